@@ -1,0 +1,189 @@
+package protocol
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+)
+
+// A Dialer opens a network connection, as net.Dialer.DialContext does.
+type Dialer = func(ctx context.Context, network, address string) (net.Conn, error)
+
+// maxHandshakeBytes bounds the first response, which may come from something that is no broker.
+const maxHandshakeBytes = 1 << 20
+
+// ConnOptions says how to connect. The zero value works.
+type ConnOptions struct {
+	Dialer   Dialer
+	ClientID string // Default "kmirror".
+	// MaxResponseBytes defaults to 1 GiB, above Kafka's largest practical fetch response.
+	MaxResponseBytes int
+	// SendBufferBytes and ReceiveBufferBytes are left to the kernel unless positive.
+	SendBufferBytes, ReceiveBufferBytes int
+	// Handshake runs once versions are known, before Dial returns.
+	Handshake func(context.Context, *Conn) error
+}
+
+// A Conn is a client's connection to one broker. One goroutine may Send while another Receives;
+// Request and Exchange do both. Close may be called at any time. After an I/O error it is closed.
+type Conn struct {
+	conn           net.Conn
+	reader         *bufio.Reader
+	formatter      *kmsg.RequestFormatter
+	versions       map[int16]kmsg.ApiVersionsResponseApiKey
+	maxBytes       int
+	out            []byte
+	sent, received int32 // Correlation ids.
+}
+
+// Dial connects to address and learns which versions it serves.
+func Dial(ctx context.Context, address string, o ConnOptions) (*Conn, error) {
+	dial := o.Dialer
+	if dial == nil {
+		dial = new(net.Dialer).DialContext
+	}
+	conn, err := dial(ctx, "tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	c := &Conn{
+		conn: conn, reader: bufio.NewReader(conn), maxBytes: maxHandshakeBytes,
+		formatter: kmsg.NewRequestFormatter(kmsg.FormatterClientID(cmp.Or(o.ClientID, "kmirror"))),
+	}
+	err = SetBuffers(conn, o.SendBufferBytes, o.ReceiveBufferBytes)
+	if err == nil {
+		err = c.learnVersions(ctx)
+	}
+	if err == nil && o.Handshake != nil {
+		err = o.Handshake(ctx, c)
+	}
+	if err != nil {
+		_ = conn.Close()
+		return nil, fmt.Errorf("connect to %s: %w", address, err)
+	}
+	c.maxBytes = cmp.Or(o.MaxResponseBytes, 1<<30)
+	return c, nil
+}
+
+// SetBuffers sizes a TCP socket's buffers, leaving to the kernel any whose size is not positive.
+func SetBuffers(conn net.Conn, sendBytes, receiveBytes int) (err error) {
+	tcp, ok := conn.(*net.TCPConn)
+	if ok && sendBytes > 0 {
+		err = tcp.SetWriteBuffer(sendBytes)
+	}
+	if ok && receiveBytes > 0 {
+		err = errors.Join(err, tcp.SetReadBuffer(receiveBytes))
+	}
+	return err
+}
+
+// learnVersions uses version 0, which every broker serves and which lists all that we need.
+func (c *Conn) learnVersions(ctx context.Context) error {
+	answer, err := c.Exchange(ctx, kmsg.NewPtrApiVersionsRequest())
+	if err != nil {
+		return err
+	}
+	resp := answer.(*kmsg.ApiVersionsResponse)
+	c.versions = make(map[int16]kmsg.ApiVersionsResponseApiKey, len(resp.ApiKeys))
+	for _, k := range resp.ApiKeys {
+		c.versions[k.ApiKey] = k
+	}
+	return kerr.ErrorForCode(resp.ErrorCode)
+}
+
+// Version is the newest version of an API that the broker serves and that is at most limit.
+func (c *Conn) Version(key, limit int16) (int16, error) {
+	served, ok := c.versions[key]
+	if !ok || served.MinVersion > limit {
+		return 0, Errorf(kerr.UnsupportedVersion, "the broker at %s does not serve API key %d at version %d or below",
+			c.conn.RemoteAddr(), key, limit)
+	}
+	return min(limit, served.MaxVersion), nil
+}
+
+// Request sends req at the newest version that both sides know, and never an API that the broker did not advertise.
+func (c *Conn) Request(ctx context.Context, req kmsg.Request) (kmsg.Response, error) {
+	version, err := c.Version(req.Key(), req.MaxVersion())
+	if err != nil {
+		return nil, err
+	}
+	req.SetVersion(version)
+	return c.Exchange(ctx, req)
+}
+
+// Exchange sends req at the version it has, and reads the response. If ctx ends first, the connection is closed.
+func (c *Conn) Exchange(ctx context.Context, req kmsg.Request) (kmsg.Response, error) {
+	stop := context.AfterFunc(ctx, func() { _ = c.Close() })
+	var body []byte
+	err := c.Send(req)
+	if err == nil {
+		body, _, err = c.Receive(req, nil)
+	}
+	if !stop() {
+		return nil, fmt.Errorf("no answer from %s: %w", c.conn.RemoteAddr(), ctx.Err())
+	} else if err != nil {
+		return nil, err
+	}
+	resp := req.ResponseKind()
+	if err := resp.ReadFrom(body); err != nil {
+		return nil, c.fail(fmt.Errorf("%w: the response to API key %d does not parse: %w", ErrFrame, req.Key(), err))
+	}
+	return resp, nil
+}
+
+// Send writes req at the version it has. Bound it with SetDeadline.
+func (c *Conn) Send(req kmsg.Request) error {
+	c.sent++
+	c.out = c.formatter.AppendRequest(c.out[:0], req, c.sent)
+	_, err := c.conn.Write(c.out)
+	return c.fail(err)
+}
+
+// Receive reads the response to the oldest unanswered request, which is of req's kind and version.
+// It returns the undecoded body, and the buffer that holds it for a later call to reuse.
+func (c *Conn) Receive(req kmsg.Request, buf []byte) (body, reuse []byte, err error) {
+	size, err := ReadFrameSize(c.reader, c.maxBytes)
+	if errors.Is(err, io.EOF) {
+		err = fmt.Errorf("the broker at %s closed the connection: %w", c.conn.RemoteAddr(), err)
+	}
+	if err == nil {
+		buf, err = ReadFrameBody(c.reader, size, buf)
+	}
+	if err != nil {
+		return nil, buf, c.fail(err)
+	}
+	c.received++
+	if len(buf) < 4 || int32(binary.BigEndian.Uint32(buf)) != c.received {
+		return nil, buf, c.fail(fmt.Errorf("%w: not the answer to request %d", ErrFrame, c.received))
+	}
+	body = buf[4:]
+	if hasResponseTags(req.Key(), req.IsFlexible()) {
+		body, err = skipTags(body)
+	}
+	return body, buf, c.fail(err)
+}
+
+func (c *Conn) fail(err error) error {
+	if err != nil {
+		_ = c.conn.Close()
+	}
+	return err
+}
+
+// SetDeadline bounds Send and Receive, as on a net.Conn.
+func (c *Conn) SetDeadline(t time.Time) error { return c.conn.SetDeadline(t) }
+
+// Stream gives up the Kafka protocol and returns the connection beneath. No request may be unanswered.
+func (c *Conn) Stream() net.Conn { return c.conn }
+
+// Close ends the connection, and with it any Send or Receive in progress.
+func (c *Conn) Close() error { return c.conn.Close() }
