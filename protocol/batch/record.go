@@ -1,0 +1,194 @@
+package batch
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"iter"
+)
+
+// A Record is one record of a batch. A nil Value is a tombstone.
+type Record struct {
+	Offset, Timestamp int64
+	Key, Value        []byte
+	Headers           []Header
+}
+
+// A Header is one of a record's headers.
+type Header struct {
+	Key   string
+	Value []byte
+}
+
+// Records yields the batch's records and, if they are malformed or expand past
+// maxBytes, a final error. Keys and values may point into b, and are never reused.
+func (b Batch) Records(maxBytes int) iter.Seq2[Record, error] {
+	return func(yield func(Record, error) bool) {
+		plain, err := b.plain(new(bytes.Buffer), maxBytes)
+		if err == nil {
+			err = b.walk(plain, true, func(r Record) bool { return yield(r, nil) })
+		}
+		if err != nil {
+			yield(Record{}, err)
+		}
+	}
+}
+
+// walk parses b's uncompressed records until visit returns false. Headers are
+// always checked, but allocated only on request.
+func (b Batch) walk(plain []byte, withHeaders bool, visit func(Record) bool) error {
+	all := cursor{rest: plain}
+	for i := range b.Count() {
+		c := cursor{rest: all.bytes()}
+		c.take(1) // Attributes, unused.
+		r := Record{Timestamp: b.FirstTimestamp() + c.varint()}
+		r.Offset = b.BaseOffset() + c.varint()
+		r.Key = c.bytes()
+		r.Value = c.bytes()
+		headers := c.varint()
+		for ; headers > 0 && !c.bad; headers-- {
+			key, value := c.bytes(), c.bytes()
+			c.bad = c.bad || key == nil
+			if withHeaders {
+				r.Headers = append(r.Headers, Header{string(key), value})
+			}
+		}
+		if c.bad || headers < 0 || len(c.rest) > 0 {
+			return fmt.Errorf("%w: record %d of %d is malformed", ErrCorrupt, i, b.Count())
+		}
+		if b.LogAppendTime() {
+			r.Timestamp = b.MaxTimestamp()
+		}
+		if !visit(r) {
+			return nil
+		}
+	}
+	if len(all.rest) > 0 || b.Count() < 0 {
+		return fmt.Errorf("%w: %d bytes follow the %d records that the header counts", ErrCorrupt, len(all.rest), b.Count())
+	}
+	return nil
+}
+
+// A cursor reads a record's fields, and remembers whether any was out of bounds.
+type cursor struct {
+	rest []byte
+	bad  bool
+}
+
+func (c *cursor) varint() int64 {
+	v, n := binary.Varint(c.rest)
+	if n <= 0 {
+		c.bad = true
+		return 0
+	}
+	c.rest = c.rest[n:]
+	return v
+}
+
+func (c *cursor) take(n int64) []byte {
+	if n > int64(len(c.rest)) {
+		c.bad = true
+		return nil
+	}
+	out := c.rest[:n:n]
+	c.rest = c.rest[n:]
+	return out
+}
+
+func (c *cursor) bytes() []byte {
+	n := c.varint()
+	if n < 0 {
+		return nil
+	}
+	return c.take(n)
+}
+
+// An encoder gathers uncompressed records for the batch that header describes.
+type encoder struct {
+	header  Batch
+	records []byte
+	body    []byte
+}
+
+func (e *encoder) add(r Record) {
+	e.body = binary.AppendVarint(append(e.body[:0], 0), r.Timestamp-e.header.FirstTimestamp())
+	e.body = binary.AppendVarint(e.body, r.Offset-e.header.BaseOffset())
+	e.body = appendBytes(appendBytes(e.body, r.Key), r.Value)
+	e.body = binary.AppendVarint(e.body, int64(len(r.Headers)))
+	for _, h := range r.Headers {
+		e.body = append(binary.AppendVarint(e.body, int64(len(h.Key))), h.Key...)
+		e.body = appendBytes(e.body, h.Value)
+	}
+	e.records = appendBytes(e.records, e.body)
+	if e.header.Count() == 0 || r.Timestamp > e.header.MaxTimestamp() {
+		e.header.put64(atMaxTime, r.Timestamp)
+	}
+	e.header.put32(atCount, e.header.Count()+1)
+}
+
+func appendBytes(dst, field []byte) []byte {
+	if field == nil {
+		return binary.AppendVarint(dst, -1)
+	}
+	return append(binary.AppendVarint(dst, int64(len(field))), field...)
+}
+
+// A Producer is who writes a batch, and the sequence number of its first record.
+type Producer struct {
+	ID            int64
+	Epoch         int16
+	Sequence      int32
+	Transactional bool
+}
+
+// NoProducer is a writer that is not idempotent.
+func NoProducer() Producer { return Producer{ID: -1, Epoch: -1, Sequence: -1} }
+
+// Build returns an uncompressed batch of the records at offsets 0 to n-1.
+func Build(p Producer, records []Record) Batch {
+	h := make(Batch, HeaderSize)
+	h[atMagic] = magic
+	if p.Transactional {
+		h[atAttributes+1] = transactionalBit
+	}
+	h.SetLeaderEpoch(-1)
+	h.put32(atLastDelta, int32(len(records)-1))
+	h.put64(atProducerID, p.ID)
+	binary.BigEndian.PutUint16(h[atProducerEpoch:], uint16(p.Epoch))
+	h.put32(atBaseSequence, p.Sequence)
+	if len(records) > 0 {
+		h.put64(atFirstTime, records[0].Timestamp)
+	}
+	e := encoder{header: h}
+	for i, r := range records {
+		r.Offset = int64(i)
+		e.add(r)
+	}
+	return append(h, e.records...).seal()
+}
+
+// Filter returns a new batch with the records that keep accepts, as a cleaner
+// leaves it: the offset range, producer and codec stay, even with no record left.
+// A deleteHorizon of zero or more is set on the batch unless it has one.
+func (b Batch) Filter(keep func(Record) bool, deleteHorizon int64) (Batch, error) {
+	e := encoder{header: bytes.Clone(b[:HeaderSize])}
+	e.header.put32(atCount, 0)
+	if deleteHorizon >= 0 && !b.has(deleteHorizonBit) {
+		e.header[atAttributes+1] |= deleteHorizonBit
+		e.header.put64(atFirstTime, deleteHorizon)
+	}
+	for r, err := range b.Records(MaxDecompressed) {
+		if err != nil {
+			return nil, err
+		}
+		if keep(r) {
+			e.add(r)
+		}
+	}
+	if e.header.Count() == 0 {
+		e.header[atAttributes+1] &^= deleteHorizonBit
+		e.header.put64(atFirstTime, -1)
+		return e.header.withRecords(nil, Uncompressed)
+	}
+	return e.header.withRecords(e.records, b.Codec())
+}
