@@ -1,0 +1,135 @@
+package settings
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/kmirror/kmirror/protocol/props"
+)
+
+// A Node is what a server.properties says about one node's place in its cluster.
+type Node struct {
+	ID        int32
+	Rack      string
+	Dirs      []string
+	Listeners []Listener
+	// InterBroker names the listener that brokers use to reach each other.
+	InterBroker string
+	// Voters gives each voter's controller address. It is empty for a cluster of one.
+	Voters map[int32]string
+	// Ignored lists, sorted, the settings given that have no meaning here.
+	Ignored []string
+}
+
+// Resolve checks the settings of a server.properties and works out the node that they describe.
+func Resolve(schema *props.Schema, given map[string]string) (Node, error) {
+	ignored, err := checkEach(schema, given)
+	if err != nil {
+		return Node{}, err
+	}
+	v := schema.Values(given)
+	n := Node{ID: v.Int32("node.id"), Rack: v.String("broker.rack"), Dirs: v.List("log.dirs"), Ignored: ignored}
+	if old := v.Int32("broker.id"); old >= 0 {
+		if v.IsSet("node.id") && old != n.ID {
+			return Node{}, fmt.Errorf("node.id is %d but broker.id is %d; remove broker.id", n.ID, old)
+		}
+		n.ID = old
+	}
+	if !v.IsSet("log.dirs") && v.IsSet("log.dir") {
+		n.Dirs = v.List("log.dir")
+	}
+	switch {
+	case len(n.Dirs) == 0:
+		return Node{}, errors.New("log.dirs names no directory")
+	case slices.ContainsFunc(n.Dirs, func(dir string) bool { return strings.Contains(dir, " #") || strings.ContainsAny(dir[:1], `"'`) }):
+		return Node{}, fmt.Errorf("log.dirs %q holds a comment or quotes, which would be part of the path; remove them", strings.Join(n.Dirs, ","))
+	case !slices.Contains(v.List("process.roles"), "broker"):
+		return Node{}, errors.New("process.roles lacks broker, and every kmirror node is one; " +
+			"set process.roles=broker,controller and give the node a listener for clients")
+	case v.String("authorizer.class.name") != "":
+		return Node{}, errors.New("authorizer.class.name is set, but kmirror does not enforce ACLs; remove it to run without them")
+	}
+	if err := n.resolveListeners(v); err != nil {
+		return Node{}, err
+	}
+	if err := n.resolveQuorum(v); err != nil {
+		return Node{}, err
+	}
+	return n, nil
+}
+
+// checkEach checks settings one by one, and returns the names of those that have no effect.
+func checkEach(schema *props.Schema, given map[string]string) ([]string, error) {
+	var ignored []string
+	var problems []error
+	known := props.NewSchema(kafkaOnlyDefs(), schema.Defs())
+	for _, name := range slices.Sorted(maps.Keys(given)) {
+		d, defined := schema.Lookup(name)
+		_, near := known.Suggest(name)
+		if defined || near {
+			problems = append(problems, known.Check(name, given[name]))
+		}
+		if !defined || d.Doc == noEffect {
+			ignored = append(ignored, name)
+		}
+	}
+	return ignored, errors.Join(problems...)
+}
+
+func (n *Node) resolveQuorum(v props.Values) error {
+	for _, entry := range v.List("controller.quorum.voters") {
+		idText, address, _ := strings.Cut(entry, "@")
+		id, idErr := strconv.ParseUint(strings.TrimSpace(idText), 10, 31)
+		addresses, err := props.HostPorts(address)
+		if idErr != nil || err != nil || len(addresses) != 1 {
+			return fmt.Errorf("controller.quorum.voters: %q is not id@host:port", entry)
+		}
+		if _, twice := n.Voters[int32(id)]; twice {
+			return fmt.Errorf("controller.quorum.voters names node %d twice", id)
+		}
+		if n.Voters == nil {
+			n.Voters = map[int32]string{}
+		}
+		n.Voters[int32(id)] = addresses[0]
+	}
+	if len(n.Voters) == 0 {
+		return n.checkAlone(v)
+	}
+	_, votes := n.Voters[n.ID]
+	switch {
+	case votes && !slices.ContainsFunc(n.Listeners, func(l Listener) bool { return l.Controller }):
+		return fmt.Errorf("node %d is in controller.quorum.voters but has no controller listener; "+
+			"add CONTROLLER://%s to listeners and set controller.listener.names=CONTROLLER", n.ID, n.Voters[n.ID])
+	case !votes && v.IsSet("process.roles") && slices.Contains(v.List("process.roles"), "controller"):
+		return fmt.Errorf("process.roles has controller, but node %d is not in controller.quorum.voters", n.ID)
+	}
+	return nil
+}
+
+// checkAlone refuses to start a cluster of one from a file that was written for a larger cluster.
+func (n *Node) checkAlone(v props.Values) error {
+	for _, entry := range v.List("controller.quorum.bootstrap.servers") {
+		addresses, err := props.HostPorts(entry)
+		if err != nil {
+			return fmt.Errorf("controller.quorum.bootstrap.servers: %w", err)
+		}
+		if len(addresses) > 1 || !slices.ContainsFunc(n.Listeners, func(l Listener) bool { return l.Controller && l.answersAt(addresses[0]) }) {
+			return fmt.Errorf("controller.quorum.bootstrap.servers names another node, %s, and kmirror's quorum is static; "+
+				"list every controller in controller.quorum.voters=id@host:port,... instead, or remove the setting for a cluster of one", entry)
+		}
+	}
+	return nil
+}
+
+// answersAt reports whether address is evidently this listener's. It looks up no names.
+func (l Listener) answersAt(address string) bool {
+	host, port, _ := net.SplitHostPort(address)
+	boundHost, boundPort, _ := net.SplitHostPort(l.Address)
+	local := func(host string) bool { return host == "localhost" || net.ParseIP(host).IsLoopback() }
+	return address == l.Advertised || port == boundPort && (host == boundHost || local(host) && (local(boundHost) || wildcard(boundHost)))
+}
