@@ -1,0 +1,182 @@
+package mirrormsg
+
+import "github.com/twmb/franz-go/pkg/kmsg"
+
+// The API keys. Apache Kafka has given the proposal's numbers to other RPCs, and vendors use 10000 and up.
+const (
+	KeyCreateMirror           int16 = 12790
+	KeyAddTopicsToMirror      int16 = 12791
+	KeyRemoveTopicsFromMirror int16 = 12792
+	KeyLastMirroredOffsets    int16 = 12793
+	KeyListMirrors            int16 = 12794
+	KeyDescribeMirrors        int16 = 12795
+	KeyReadMirrorStates       int16 = 12796
+	KeyWriteMirrorStates      int16 = 12797
+	KeyPauseMirrorTopics      int16 = 12798
+	KeyResumeMirrorTopics     int16 = 12799
+	KeyDeleteMirror           int16 = 12800
+	KeyVerifyMirror           int16 = 12801
+)
+
+const (
+	// ConfigResourceType selects a mirror's settings in DescribeConfigs and IncrementalAlterConfigs.
+	ConfigResourceType kmsg.ConfigResourceType = 64
+	// CoordinatorType is the key type with which FindCoordinator finds a mirror coordinator.
+	CoordinatorType int8 = 3
+)
+
+// Requests returns an empty request of each kind, in the order of their keys.
+func Requests() []kmsg.Request {
+	return []kmsg.Request{
+		new(CreateMirrorRequest),
+		new(AddTopicsToMirrorRequest),
+		new(RemoveTopicsFromMirrorRequest),
+		new(LastMirroredOffsetsRequest),
+		new(ListMirrorsRequest),
+		new(DescribeMirrorsRequest),
+		new(ReadMirrorStatesRequest),
+		new(WriteMirrorStatesRequest),
+		new(PauseMirrorTopicsRequest),
+		new(ResumeMirrorTopicsRequest),
+		new(DeleteMirrorRequest),
+		new(VerifyMirrorRequest),
+	}
+}
+
+// V0 gives a message its only version. It takes no bytes.
+type V0 struct{}
+
+func (V0) MaxVersion() int16 { return 0 }
+func (V0) GetVersion() int16 { return 0 }
+func (V0) SetVersion(int16)  {}
+func (V0) IsFlexible() bool  { return true }
+
+func (*CreateMirrorRequest) Key() int16                  { return KeyCreateMirror }
+func (m *CreateMirrorRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
+func (m *CreateMirrorRequest) ReadFrom(b []byte) error   { return decode(b, m) }
+func (*CreateMirrorRequest) ResponseKind() kmsg.Response { return new(CreateMirrorResponse) }
+
+func (*CreateMirrorResponse) Key() int16                 { return KeyCreateMirror }
+func (m *CreateMirrorResponse) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *CreateMirrorResponse) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*CreateMirrorResponse) RequestKind() kmsg.Request  { return new(CreateMirrorRequest) }
+
+func (*AddTopicsToMirrorRequest) Key() int16                  { return KeyAddTopicsToMirror }
+func (m *AddTopicsToMirrorRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
+func (m *AddTopicsToMirrorRequest) ReadFrom(b []byte) error   { return decode(b, m) }
+func (*AddTopicsToMirrorRequest) ResponseKind() kmsg.Response { return new(AddTopicsToMirrorResponse) }
+
+func (*AddTopicsToMirrorResponse) Key() int16                 { return KeyAddTopicsToMirror }
+func (m *AddTopicsToMirrorResponse) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *AddTopicsToMirrorResponse) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*AddTopicsToMirrorResponse) RequestKind() kmsg.Request  { return new(AddTopicsToMirrorRequest) }
+
+func (*RemoveTopicsFromMirrorRequest) Key() int16                 { return KeyRemoveTopicsFromMirror }
+func (m *RemoveTopicsFromMirrorRequest) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *RemoveTopicsFromMirrorRequest) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*RemoveTopicsFromMirrorRequest) ResponseKind() kmsg.Response {
+	return new(RemoveTopicsFromMirrorResponse)
+}
+
+func (*RemoveTopicsFromMirrorResponse) Key() int16                 { return KeyRemoveTopicsFromMirror }
+func (m *RemoveTopicsFromMirrorResponse) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *RemoveTopicsFromMirrorResponse) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*RemoveTopicsFromMirrorResponse) RequestKind() kmsg.Request {
+	return new(RemoveTopicsFromMirrorRequest)
+}
+
+func (*LastMirroredOffsetsRequest) Key() int16                 { return KeyLastMirroredOffsets }
+func (m *LastMirroredOffsetsRequest) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *LastMirroredOffsetsRequest) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*LastMirroredOffsetsRequest) ResponseKind() kmsg.Response {
+	return new(LastMirroredOffsetsResponse)
+}
+
+func (*LastMirroredOffsetsResponse) Key() int16                 { return KeyLastMirroredOffsets }
+func (m *LastMirroredOffsetsResponse) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *LastMirroredOffsetsResponse) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*LastMirroredOffsetsResponse) RequestKind() kmsg.Request {
+	return new(LastMirroredOffsetsRequest)
+}
+
+func (*ListMirrorsRequest) Key() int16                  { return KeyListMirrors }
+func (m *ListMirrorsRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
+func (m *ListMirrorsRequest) ReadFrom(b []byte) error   { return decode(b, m) }
+func (*ListMirrorsRequest) ResponseKind() kmsg.Response { return new(ListMirrorsResponse) }
+
+func (*ListMirrorsResponse) Key() int16                 { return KeyListMirrors }
+func (m *ListMirrorsResponse) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *ListMirrorsResponse) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*ListMirrorsResponse) RequestKind() kmsg.Request  { return new(ListMirrorsRequest) }
+
+func (*DescribeMirrorsRequest) Key() int16                  { return KeyDescribeMirrors }
+func (m *DescribeMirrorsRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
+func (m *DescribeMirrorsRequest) ReadFrom(b []byte) error   { return decode(b, m) }
+func (*DescribeMirrorsRequest) ResponseKind() kmsg.Response { return new(DescribeMirrorsResponse) }
+
+func (*DescribeMirrorsResponse) Key() int16                 { return KeyDescribeMirrors }
+func (m *DescribeMirrorsResponse) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *DescribeMirrorsResponse) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*DescribeMirrorsResponse) RequestKind() kmsg.Request  { return new(DescribeMirrorsRequest) }
+
+func (*ReadMirrorStatesRequest) Key() int16                  { return KeyReadMirrorStates }
+func (m *ReadMirrorStatesRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
+func (m *ReadMirrorStatesRequest) ReadFrom(b []byte) error   { return decode(b, m) }
+func (*ReadMirrorStatesRequest) ResponseKind() kmsg.Response { return new(ReadMirrorStatesResponse) }
+
+func (*ReadMirrorStatesResponse) Key() int16                 { return KeyReadMirrorStates }
+func (m *ReadMirrorStatesResponse) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *ReadMirrorStatesResponse) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*ReadMirrorStatesResponse) RequestKind() kmsg.Request  { return new(ReadMirrorStatesRequest) }
+
+func (*WriteMirrorStatesRequest) Key() int16                  { return KeyWriteMirrorStates }
+func (m *WriteMirrorStatesRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
+func (m *WriteMirrorStatesRequest) ReadFrom(b []byte) error   { return decode(b, m) }
+func (*WriteMirrorStatesRequest) ResponseKind() kmsg.Response { return new(WriteMirrorStatesResponse) }
+
+func (*WriteMirrorStatesResponse) Key() int16                 { return KeyWriteMirrorStates }
+func (m *WriteMirrorStatesResponse) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *WriteMirrorStatesResponse) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*WriteMirrorStatesResponse) RequestKind() kmsg.Request  { return new(WriteMirrorStatesRequest) }
+
+func (*PauseMirrorTopicsRequest) Key() int16                  { return KeyPauseMirrorTopics }
+func (m *PauseMirrorTopicsRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
+func (m *PauseMirrorTopicsRequest) ReadFrom(b []byte) error   { return decode(b, m) }
+func (*PauseMirrorTopicsRequest) ResponseKind() kmsg.Response { return new(PauseMirrorTopicsResponse) }
+
+func (*PauseMirrorTopicsResponse) Key() int16                 { return KeyPauseMirrorTopics }
+func (m *PauseMirrorTopicsResponse) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *PauseMirrorTopicsResponse) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*PauseMirrorTopicsResponse) RequestKind() kmsg.Request  { return new(PauseMirrorTopicsRequest) }
+
+func (*ResumeMirrorTopicsRequest) Key() int16                 { return KeyResumeMirrorTopics }
+func (m *ResumeMirrorTopicsRequest) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *ResumeMirrorTopicsRequest) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*ResumeMirrorTopicsRequest) ResponseKind() kmsg.Response {
+	return new(ResumeMirrorTopicsResponse)
+}
+
+func (*ResumeMirrorTopicsResponse) Key() int16                 { return KeyResumeMirrorTopics }
+func (m *ResumeMirrorTopicsResponse) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *ResumeMirrorTopicsResponse) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*ResumeMirrorTopicsResponse) RequestKind() kmsg.Request  { return new(ResumeMirrorTopicsRequest) }
+
+func (*DeleteMirrorRequest) Key() int16                  { return KeyDeleteMirror }
+func (m *DeleteMirrorRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
+func (m *DeleteMirrorRequest) ReadFrom(b []byte) error   { return decode(b, m) }
+func (*DeleteMirrorRequest) ResponseKind() kmsg.Response { return new(DeleteMirrorResponse) }
+
+func (*DeleteMirrorResponse) Key() int16                 { return KeyDeleteMirror }
+func (m *DeleteMirrorResponse) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *DeleteMirrorResponse) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*DeleteMirrorResponse) RequestKind() kmsg.Request  { return new(DeleteMirrorRequest) }
+
+func (*VerifyMirrorRequest) Key() int16                  { return KeyVerifyMirror }
+func (m *VerifyMirrorRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
+func (m *VerifyMirrorRequest) ReadFrom(b []byte) error   { return decode(b, m) }
+func (*VerifyMirrorRequest) ResponseKind() kmsg.Response { return new(VerifyMirrorResponse) }
+
+func (*VerifyMirrorResponse) Key() int16                 { return KeyVerifyMirror }
+func (m *VerifyMirrorResponse) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *VerifyMirrorResponse) ReadFrom(b []byte) error  { return decode(b, m) }
+func (*VerifyMirrorResponse) RequestKind() kmsg.Request  { return new(VerifyMirrorRequest) }
