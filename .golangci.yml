@@ -1,0 +1,15 @@
+version: "2"
+run:
+  build-tags: [interop]
+  timeout: 15m
+linters:
+  default: standard
+  enable: [copyloopvar, errorlint, gocritic, misspell, nolintlint, unconvert]
+  exclusions:
+    # Close, Flush, Remove and printing: code that depends on their errors checks them.
+    presets: [std-error-handling]
+formatters:
+  enable: [gofmt]
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
