@@ -1,0 +1,152 @@
+package metadata
+
+import (
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// ErrConflict is the code of a Change whose Require did not hold. Read the image again and decide afresh.
+var ErrConflict = kerr.InvalidUpdateVersion
+
+// A Change is a request to the controller: at most one operation, and any number of entries. It happens
+// whole or not at all. If the controller dies while deciding, the change is sent again, so a change that
+// fails may have been refused because its first attempt succeeded.
+type Change struct {
+	// Require lists entries that must have exactly these values, and Put those to store.
+	Require []Entry `json:",omitempty"`
+	Put     []Entry `json:",omitempty"`
+	// ValidateOnly reports what would happen and changes nothing.
+	ValidateOnly bool `json:",omitempty"`
+
+	CreateTopic *CreateTopic `json:",omitempty"`
+	AlterTopic  *AlterTopic  `json:",omitempty"`
+	DeleteTopic *DeleteTopic `json:",omitempty"`
+	SetConfigs  *SetConfigs  `json:",omitempty"`
+	// CreateACL leaves an ACL that exists with the owner it has, unless a client writes it: then it is the client's.
+	CreateACL *OwnedACL `json:",omitempty"`
+	// DeleteACL with an owner deletes the ACL only if that owner wrote it.
+	DeleteACL *OwnedACL `json:",omitempty"`
+
+	Elect    *Elect    `json:",omitempty"`
+	Reassign *Reassign `json:",omitempty"`
+
+	// The rest are sent by a broker about itself and its replicas.
+
+	Register         *Register         `json:",omitempty"`
+	SetBrokerState   *SetBrokerState   `json:",omitempty"`
+	Unregister       *int32            `json:",omitempty"`
+	ClaimProducerIDs *ClaimProducerIDs `json:",omitempty"`
+	SetISR           *SetISR           `json:",omitempty"`
+	LeaveISR         *LeaveISR         `json:",omitempty"`
+	RaiseEpoch       *RaiseEpoch       `json:",omitempty"`
+	ReleaseFence     *Leadership       `json:",omitempty"`
+}
+
+// CreateTopic makes a topic. The controller does not check its settings.
+type CreateTopic struct {
+	Name    string
+	ID      protocol.UUID // Drawn at random if zero.
+	LocalID uint64        // Drawn at random if zero.
+	// Either Partitions and ReplicationFactor, where -1 stands for the broker's default, or Assignment.
+	Partitions, ReplicationFactor int
+	Assignment                    [][]int32
+	Configs                       map[string]string
+	Internal                      bool
+	Fence                         *Fence // Fences every partition from birth.
+}
+
+// AlterTopic changes a topic. Fields left at zero change nothing.
+type AlterTopic struct {
+	Name    string
+	LocalID uint64 // If not zero, the topic must be this creation of the name.
+	// Owner passes a fence with this owner. If set, the topic must have that fence, or be given it by Fence.
+	Owner string
+	Edit
+	// Partitions raises the partition count. New partitions are fenced if the topic's fence is not lifting.
+	Partitions int
+	Assignment [][]int32 // Of the new partitions, if not left to the controller.
+	// Fence replaces the topic's fence. One that is not Lifting fences every partition; a Lifting one fences no more.
+	Fence *Fence
+	// ID gives the topic another topic id. It needs Owner.
+	ID protocol.UUID
+}
+
+// An Edit changes a set of settings.
+type Edit struct {
+	Replace bool              `json:",omitempty"` // Delete all that Set does not name.
+	Set     map[string]string `json:",omitempty"`
+	Delete  []string          `json:",omitempty"`
+}
+
+// DeleteTopic deletes a topic that has no fence.
+type DeleteTopic struct {
+	Name    string
+	LocalID uint64
+}
+
+// SetConfigs changes the dynamic settings of a broker or group.
+type SetConfigs struct {
+	Resource
+	Edit
+}
+
+// Elect moves leadership to the preferred replica or, if Unclean, gives a leaderless partition any live replica.
+type Elect struct {
+	PartitionID
+	Unclean bool
+}
+
+// Reassign starts moving a partition, or with no Replicas cancels the move.
+type Reassign struct {
+	PartitionID
+	Replicas  []int32
+	KeepCount bool // Refuse a change of replication factor.
+}
+
+// Register announces a new start of a broker.
+type Register struct {
+	Broker
+	// CleanEpoch is the broker's epoch when it last stopped with all its data on disk, or 0.
+	CleanEpoch int64
+}
+
+// SetBrokerState moves a registered broker to another state.
+type SetBrokerState struct {
+	Broker int32
+	Epoch  int64
+	State  BrokerState
+}
+
+// ClaimProducerIDs takes Count ids, if First is still the next one.
+type ClaimProducerIDs struct{ First, Count int64 }
+
+// Leadership is one leader epoch of a partition. A change that carries one fails once that epoch has ended.
+type Leadership struct {
+	PartitionID
+	LeaderEpoch int32
+}
+
+// SetISR is a leader's proposal. Whether it is accepted or not, the partition's Epoch moves on, so that no
+// delayed copy of it can be accepted later.
+type SetISR struct {
+	Leadership
+	Epoch int32
+	ISR   []int32
+	// Joining gives, for a replica that is added, the broker epoch with which it fetched.
+	Joining map[int32]int64
+}
+
+// LeaveISR takes a replica out of the ISR, unless it is the last member.
+type LeaveISR struct {
+	PartitionID
+	Broker      int32
+	BrokerEpoch int64
+	Failed      bool // Its log has failed, and stays offline until the broker registers again.
+}
+
+// RaiseEpoch begins a new leader epoch of at least AtLeast, under the same leader.
+type RaiseEpoch struct {
+	Leadership
+	AtLeast int32
+}

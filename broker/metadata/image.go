@@ -1,0 +1,214 @@
+// Package metadata is the cluster's replicated state: the records of the metadata log, the immutable
+// Image that they build, and the Changes that brokers ask the controller for. It does no I/O.
+//
+// Invariants of every Image:
+//
+//   - Nothing reachable from it is ever modified. A topic that did not change keeps its pointer in the
+//     next image, so comparing pointers finds what changed.
+//   - A partition's leader is in its ISR, and its ISR is among its replicas.
+//   - A partition is Fenced only if its topic has a Fence, and a topic has one only while a partition is.
+//
+// The package exists for kmirror's promised Go API (broker.Start and mirror.New) and may change.
+package metadata
+
+import (
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// NoLeader is the leader of an offline partition.
+const NoLeader = -1
+
+// An Image is the cluster's metadata after some prefix of the log. The zero Image is the one before any record.
+type Image struct {
+	Index uint64 // Of the last log entry applied.
+	Cluster
+	Brokers map[int32]*Broker
+	Topics  map[string]*Topic
+	Configs map[Resource]map[string]string // Dynamic settings of brokers and groups. Topics carry their own.
+	ACLs    map[ACL]string                 // To who wrote it: "" for a client, or an extension's name for itself.
+
+	byID    map[protocol.UUID]*Topic
+	entries map[string]map[string][]byte
+}
+
+// Cluster is what there is one of.
+type Cluster struct {
+	ClusterID      string `json:"id"`
+	Controller     int32  `json:"controller"`
+	NextProducerID int64  `json:"nextProducerId"`
+}
+
+// BrokerState says whether a broker may lead partitions.
+type BrokerState string
+
+// A broker is Starting from registration until it has opened its logs, and Fenced once it has stopped or missed its heartbeats.
+const (
+	Starting BrokerState = "starting"
+	Active   BrokerState = "active"
+	Stopping BrokerState = "stopping"
+	Fenced   BrokerState = "fenced"
+)
+
+// A Broker is a node's latest registration.
+type Broker struct {
+	ID          int32             `json:"id"`
+	Epoch       int64             `json:"epoch"`       // Grows with each registration.
+	Incarnation protocol.UUID     `json:"incarnation"` // New at each start of the process.
+	State       BrokerState       `json:"state"`
+	Rack        string            `json:"rack,omitempty"`
+	Endpoints   map[string]string `json:"endpoints"`   // Listener name to advertised host:port.
+	PeerAddress string            `json:"peerAddress"` // Where other brokers reach it.
+	Dirs        []string          `json:"dirs"`        // The ids of its data directories.
+}
+
+// Serving reports whether clients may be sent to b, which may be nil.
+func (b *Broker) Serving() bool { return b != nil && (b.State == Active || b.State == Stopping) }
+
+// A Topic is one creation of a name.
+type Topic struct {
+	Name string        `json:"name"`
+	ID   protocol.UUID `json:"id"`
+	// LocalID is new at each creation, unlike ID, which a mirrored topic takes from its source.
+	LocalID    uint64            `json:"localId"`
+	Internal   bool              `json:"internal,omitempty"` // A coordinator's log.
+	Configs    map[string]string `json:"configs,omitempty"`
+	Fence      *Fence            `json:"fence,omitempty"`
+	Partitions []Partition       `json:"partitions,omitempty"`
+}
+
+// A Fence makes a topic read-only for everyone but its owner. It lifts one partition at a time.
+type Fence struct {
+	Owner string `json:"owner"`
+	// Reason completes the refusal `topic "t" is read-only ...`.
+	Reason string `json:"reason"`
+	// Lifting lets leaders release their partitions, and gives writers a retriable error until they have.
+	Lifting bool `json:"lifting,omitempty"`
+	// Sets holds settings that the topic has for exactly as long as it has the fence.
+	Sets map[string]string `json:"sets,omitempty"`
+	// Alterable names the settings that others may still change. A trailing * matches any ending.
+	Alterable []string `json:"alterable,omitempty"`
+}
+
+// Refusal is the error for an attempt to change a topic behind f.
+func (f *Fence) Refusal(topic string) error {
+	return protocol.Errorf(kerr.PolicyViolation, "topic %q is read-only %s", topic, f.Reason)
+}
+
+// Allows reports whether someone other than the owner may change a setting.
+func (f *Fence) Allows(setting string) bool {
+	_, held := f.Sets[setting]
+	return !held && slices.ContainsFunc(f.Alterable, func(name string) bool {
+		prefix, wild := strings.CutSuffix(name, "*")
+		return name == setting || wild && strings.HasPrefix(setting, prefix)
+	})
+}
+
+// A Partition's JSON names are short because a record can hold 100,000 of them.
+type Partition struct {
+	Replicas []int32 `json:"r"` // In order of preference for leadership.
+	ISR      []int32 `json:"i"`
+	Leader   int32   `json:"l"`
+	// LeaderEpoch grows whenever the leader changes or restarts; Epoch grows with every change to the partition.
+	LeaderEpoch int32   `json:"le,omitempty"`
+	Epoch       int32   `json:"e,omitempty"`
+	Offline     []int32 `json:"off,omitempty"` // Replicas whose log has failed since their broker registered.
+	Fenced      bool    `json:"f,omitempty"`
+	Move        *Move   `json:"move,omitempty"`
+}
+
+// A Move is a reassignment under way. Meanwhile the partition's replicas are those of both lists.
+type Move struct {
+	From []int32 `json:"from"`
+	To   []int32 `json:"to"`
+}
+
+// Adding lists the replicas that the move creates.
+func (m *Move) Adding() []int32 { return Without(m.To, m.From...) }
+
+// Removing lists the replicas that the move deletes.
+func (m *Move) Removing() []int32 { return Without(m.From, m.To...) }
+
+// Without returns a copy of a list of brokers with some left out.
+func Without(ids []int32, drop ...int32) []int32 {
+	return slices.DeleteFunc(slices.Clone(ids), func(id int32) bool { return slices.Contains(drop, id) })
+}
+
+// A Resource has dynamic settings. The broker resource with an empty name holds the defaults for all brokers.
+type Resource struct {
+	Type kmsg.ConfigResourceType `json:"type"`
+	Name string                  `json:"name"`
+}
+
+// An ACL allows or denies one operation.
+type ACL struct {
+	ResourceType kmsg.ACLResourceType        `json:"resourceType"`
+	ResourceName string                      `json:"resourceName"`
+	PatternType  kmsg.ACLResourcePatternType `json:"patternType"`
+	Principal    string                      `json:"principal"`
+	Host         string                      `json:"host"`
+	Operation    kmsg.ACLOperation           `json:"operation"`
+	Permission   kmsg.ACLPermissionType      `json:"permission"`
+}
+
+// An Entry is a record that the broker stores without reading it. A nil Value stands for no entry.
+type Entry struct {
+	Space string `json:"space"`
+	Key   string `json:"key"`
+	Value []byte `json:"value"`
+}
+
+// TopicByID returns nil if there is no such topic.
+func (im *Image) TopicByID(id protocol.UUID) *Topic { return im.byID[id] }
+
+// TopicNames lists the topics in order.
+func (im *Image) TopicNames() []string { return slices.Sorted(maps.Keys(im.Topics)) }
+
+// Entries returns the entries of one space by key.
+func (im *Image) Entries(space string) map[string][]byte { return im.entries[space] }
+
+// Partition looks up a partition, or fails with UNKNOWN_TOPIC_OR_PARTITION.
+func (im *Image) Partition(topic string, index int32) (*Topic, Partition, error) {
+	t := im.Topics[topic]
+	if t == nil {
+		return nil, Partition{}, UnknownTopic(topic)
+	}
+	if index < 0 || int(index) >= len(t.Partitions) {
+		return nil, Partition{}, protocol.Errorf(kerr.UnknownTopicOrPartition,
+			"topic %q has %d partition(s), so there is no partition %d", topic, len(t.Partitions), index)
+	}
+	return t, t.Partitions[index], nil
+}
+
+// UnknownTopic is the error for a topic that does not exist.
+func UnknownTopic(name string) error {
+	return protocol.Errorf(kerr.UnknownTopicOrPartition, "topic %q does not exist", name)
+}
+
+var legalName = regexp.MustCompile(`^[a-zA-Z0-9._-]{1,249}$`)
+
+// CheckName applies Kafka's rules for topic names, which also make a name safe in a path.
+func CheckName(name string) error {
+	if !legalName.MatchString(name) || name == "." || name == ".." {
+		return protocol.Errorf(kerr.InvalidTopicException,
+			`name %q is not allowed: use 1 to 249 ASCII letters, digits, '.', '_' and '-', and neither "." nor ".."`, name)
+	}
+	return nil
+}
+
+// PartitionID names a partition of one creation of a topic.
+type PartitionID struct {
+	Topic   string `json:"topic"`
+	LocalID uint64 `json:"localId,omitempty"` // 0 stands for whichever topic has the name.
+	Index   int32  `json:"index"`
+}
+
+func (id PartitionID) String() string { return fmt.Sprintf("%s-%d", id.Topic, id.Index) }
