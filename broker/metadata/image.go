@@ -36,8 +36,9 @@ type Image struct {
 	Configs map[Resource]map[string]string // Dynamic settings of brokers and groups. Topics carry their own.
 	ACLs    map[ACL]string                 // To who wrote it: "" for a client, or an extension's name for itself.
 
-	byID    map[protocol.UUID]*Topic
-	entries map[string]map[string][]byte
+	byID       map[protocol.UUID]*Topic
+	entries    map[string]map[string][]byte
+	partitions int
 }
 
 // Cluster is what there is one of.
@@ -168,6 +169,9 @@ type Entry struct {
 
 // TopicByID returns nil if there is no such topic.
 func (im *Image) TopicByID(id protocol.UUID) *Topic { return im.byID[id] }
+
+// PartitionCount is the number of partitions in all topics.
+func (im *Image) PartitionCount() int { return im.partitions }
 
 // TopicNames lists the topics in order.
 func (im *Image) TopicNames() []string { return slices.Sorted(maps.Keys(im.Topics)) }

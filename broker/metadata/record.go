@@ -109,6 +109,7 @@ func (d *Draft) Apply(r Record) error {
 		d.applyTopic(*r.Topic)
 	case r.RemoveTopic != "":
 		if t := d.Topics[r.RemoveTopic]; t != nil {
+			d.partitions -= len(t.Partitions)
 			delete(own(d, topicIDs, &d.byID), t.ID)
 			delete(own(d, topics, &d.Topics), t.Name)
 		}
@@ -142,6 +143,7 @@ func (d *Draft) applyTopic(t Topic) {
 			delete(own(d, topicIDs, &d.byID), old.ID)
 		}
 	}
+	d.partitions += len(t.Partitions)
 	t.Partitions = slices.Concat(kept, t.Partitions)
 	d.owned[topicName(t.Name)] = true
 	d.putTopic(&t)

@@ -1,0 +1,122 @@
+package controller
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+func (d *decision) active(id int32) bool {
+	b := d.image.Brokers[id]
+	return b != nil && b.State == metadata.Active
+}
+
+// putBroker records b, and makes the rest of the decision see it.
+func (d *decision) putBroker(b metadata.Broker) {
+	d.emit(metadata.Record{Broker: &b})
+	view := *d.image
+	view.Brokers = map[int32]*metadata.Broker{}
+	maps.Copy(view.Brokers, d.image.Brokers)
+	view.Brokers[b.ID] = &b
+	d.image = &view
+}
+
+// eachReplica lets edit change every partition that has a replica on a broker, and settles each.
+func (d *decision) eachReplica(broker int32, edit func(*metadata.Topic, int32, *metadata.Partition)) {
+	for _, name := range d.image.TopicNames() {
+		t := d.image.Topics[name]
+		for i, p := range t.Partitions {
+			if slices.Contains(p.Replicas, broker) {
+				edit(t, int32(i), &p)
+				d.settle(t, int32(i), p)
+			}
+		}
+	}
+}
+
+// keptDirs reports whether a broker comes back with all the data directories that it had.
+func keptDirs(old, next *metadata.Broker) bool {
+	return !slices.ContainsFunc(old.Dirs, func(dir string) bool { return !slices.Contains(next.Dirs, dir) })
+}
+
+func (d *decision) register(r *metadata.Register) {
+	old := d.image.Brokers[r.ID]
+	if old != nil && old.Incarnation == r.Incarnation {
+		return
+	}
+	b := r.Broker
+	b.Epoch, b.State = int64(d.image.Index)+1, metadata.Starting
+	d.putBroker(b)
+	kept := old != nil && keptDirs(old, &b)
+	clean := kept && r.CleanEpoch == old.Epoch
+	d.eachReplica(b.ID, func(t *metadata.Topic, index int32, p *metadata.Partition) {
+		p.Offline = metadata.Without(p.Offline, b.ID)
+		switch {
+		case clean || !slices.Contains(p.ISR, b.ID):
+		case len(p.ISR) > 1:
+			p.ISR = metadata.Without(p.ISR, b.ID)
+		case kept:
+			d.risk(t, index, "broker %d, its only in-sync replica, did not stop cleanly; if the machine lost power, so did the unsynced end of the log", b.ID)
+		case len(p.Replicas) > 1:
+			p.ISR = []int32{} // Leading from an empty disk would make the other replicas erase their copies.
+			d.risk(t, index, "broker %d, its only in-sync replica, has lost its data; it stays offline until an unclean election", b.ID)
+		default:
+			d.risk(t, index, "broker %d, its only replica, has lost its data; it starts again empty", b.ID)
+		}
+	})
+}
+
+func (d *decision) risk(t *metadata.Topic, index int32, format string, args ...any) {
+	d.Risks = append(d.Risks, fmt.Sprintf("%s-%d: ", t.Name, index)+fmt.Sprintf(format, args...))
+}
+
+func (d *decision) broker(id int32, epoch int64) (*metadata.Broker, error) {
+	b := d.image.Brokers[id]
+	if b == nil {
+		return nil, protocol.Errorf(kerr.BrokerIDNotRegistered, "broker %d is not registered", id)
+	} else if b.Epoch != epoch {
+		return nil, protocol.Errorf(kerr.StaleBrokerEpoch, "another process has registered as node %d", id)
+	}
+	return b, nil
+}
+
+func (d *decision) setBrokerState(c *metadata.SetBrokerState) error {
+	old, err := d.broker(c.Broker, c.Epoch)
+	if err != nil || old.State == c.State || c.State == metadata.Stopping && old.State != metadata.Active {
+		return err
+	}
+	b := *old
+	b.State = c.State
+	d.putBroker(b)
+	d.eachReplica(b.ID, func(_ *metadata.Topic, _ int32, p *metadata.Partition) {
+		// A stopping broker leaves only if another member can lead; otherwise it serves to the last.
+		if c.State == metadata.Fenced || c.State == metadata.Stopping && d.successor(*p) != metadata.NoLeader {
+			leave(p, b.ID)
+		}
+	})
+	return nil
+}
+
+// unregister forgets a broker that has stopped for good, so that new topics are no longer placed on it.
+func (d *decision) unregister(id int32) error {
+	b := d.image.Brokers[id]
+	if b == nil {
+		return protocol.Errorf(kerr.BrokerIDNotRegistered, "broker %d is not registered", id)
+	} else if b.State != metadata.Fenced {
+		return protocol.Errorf(kerr.InvalidRequest, "broker %d is still running; stop it first", id)
+	}
+	for _, t := range d.image.Topics {
+		for i, p := range t.Partitions {
+			if slices.Contains(p.Replicas, id) {
+				return protocol.Errorf(kerr.InvalidRequest, "broker %d is still a replica of %s-%d; reassign its partitions first", id, t.Name, i)
+			}
+		}
+	}
+	d.emit(metadata.Record{RemoveBroker: &id})
+	return nil
+}

@@ -1,0 +1,231 @@
+package controller
+
+import (
+	"math"
+	"slices"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// put records a new version of a partition.
+func (d *decision) put(t *metadata.Topic, index int32, p metadata.Partition) {
+	old := t.Partitions[index]
+	if p.Epoch = old.Epoch + 1; p.Leader != old.Leader {
+		p.LeaderEpoch = max(p.LeaderEpoch, old.LeaderEpoch+1)
+	}
+	d.emit(metadata.Record{Partition: &metadata.PartitionRecord{Topic: t.Name, Index: index, Partition: p}})
+}
+
+// settle completes p's move if it can, gives it the leader that it should have, and records it if it has changed.
+func (d *decision) settle(t *metadata.Topic, index int32, p metadata.Partition) {
+	d.completeMove(&p)
+	if !d.fit(p, p.Leader) || !slices.Contains(p.ISR, p.Leader) {
+		// With no successor, a leader that is stopping or whose log has failed stays: it can still explain itself.
+		stays := d.image.Brokers[p.Leader].Serving() && slices.Contains(p.ISR, p.Leader)
+		if next := d.successor(p); next != metadata.NoLeader || !stays {
+			p.Leader = next
+		}
+	}
+	if (p.Leader == metadata.NoLeader || slices.Contains(p.Offline, p.Leader)) && d.Unclean(d.image, t) {
+		d.electUncleanly(t, index, &p)
+	}
+	old := t.Partitions[index]
+	if p.Leader != old.Leader || p.Epoch != old.Epoch || p.Move != old.Move || !slices.Equal(p.ISR, old.ISR) || !slices.Equal(p.Offline, old.Offline) {
+		d.put(t, index, p)
+	}
+}
+
+// fit reports whether a replica is able to lead, or to join the ISR.
+func (d *decision) fit(p metadata.Partition, id int32) bool {
+	return d.active(id) && !slices.Contains(p.Offline, id)
+}
+
+// successor is the most preferred member of the ISR that is fit to lead.
+func (d *decision) successor(p metadata.Partition) int32 {
+	for _, id := range p.Replicas {
+		if d.fit(p, id) && slices.Contains(p.ISR, id) {
+			return id
+		}
+	}
+	return metadata.NoLeader
+}
+
+func (d *decision) electUncleanly(t *metadata.Topic, index int32, p *metadata.Partition) bool {
+	i := slices.IndexFunc(p.Replicas, func(id int32) bool { return d.fit(*p, id) })
+	if i >= 0 {
+		d.risk(t, index, "broker %d was elected from outside the ISR %v; records that it lacks are lost", p.Replicas[i], p.ISR)
+		p.Leader, p.ISR = p.Replicas[i], []int32{p.Replicas[i]}
+	}
+	return i >= 0
+}
+
+// leave takes a broker out of the ISR unless it is the last member.
+func leave(p *metadata.Partition, id int32) {
+	if len(p.ISR) > 1 {
+		p.ISR = metadata.Without(p.ISR, id)
+	}
+}
+
+// completeMove drops the old replicas once the new ones are in sync, and one of those that stay can lead.
+func (d *decision) completeMove(p *metadata.Partition) {
+	if p.Move == nil || len(metadata.Without(p.Move.Adding(), p.ISR...)) > 0 {
+		return
+	}
+	next := *p
+	next.Replicas, next.Move = p.Move.To, nil
+	next.ISR, next.Offline = metadata.Without(p.ISR, p.Move.Removing()...), metadata.Without(p.Offline, p.Move.Removing()...)
+	shrinksBelowTarget := len(p.Move.To) < len(p.Move.From) && len(next.ISR) < len(p.Move.To)
+	if !shrinksBelowTarget && d.successor(next) != metadata.NoLeader {
+		*p = next
+	}
+}
+
+func (d *decision) partition(id metadata.PartitionID) (*metadata.Topic, metadata.Partition, error) {
+	if _, err := d.topic(id.Topic, id.LocalID); err != nil {
+		return nil, metadata.Partition{}, err
+	}
+	return d.image.Partition(id.Topic, id.Index)
+}
+
+// led looks up a partition for a change that only its current leader may ask for.
+func (d *decision) led(l metadata.Leadership) (*metadata.Topic, metadata.Partition, error) {
+	t, p, err := d.partition(l.PartitionID)
+	if err == nil && p.LeaderEpoch != l.LeaderEpoch {
+		err = protocol.Errorf(kerr.FencedLeaderEpoch, "leader epoch %d of %s has ended; it is now %d", l.LeaderEpoch, l.PartitionID, p.LeaderEpoch)
+	}
+	return t, p, err
+}
+
+func (d *decision) setISR(c *metadata.SetISR) error {
+	t, p, err := d.led(c.Leadership)
+	if err != nil {
+		return err
+	} else if p.Epoch != c.Epoch {
+		return protocol.Errorf(metadata.ErrConflict, "%s has changed since its leader proposed an ISR", c.PartitionID)
+	}
+	for _, id := range metadata.Without(c.ISR, p.ISR...) {
+		// A replica that has restarted since it caught up may have lost what it had.
+		if !slices.Contains(p.Replicas, id) || !d.fit(p, id) || d.image.Brokers[id].Epoch != c.Joining[id] {
+			err = protocol.Errorf(kerr.IneligibleReplica, "broker %d cannot join the ISR of %s", id, c.PartitionID)
+		}
+	}
+	if !slices.Contains(c.ISR, p.Leader) {
+		err = protocol.Errorf(kerr.InvalidRequest, "the ISR of %s must hold its leader", c.PartitionID)
+	}
+	if p.Epoch++; err == nil {
+		p.ISR = c.ISR
+	}
+	d.settle(t, c.Index, p)
+	return err
+}
+
+func (d *decision) leaveISR(c *metadata.LeaveISR) error {
+	if _, err := d.broker(c.Broker, c.BrokerEpoch); err != nil {
+		return err
+	}
+	t, p, err := d.partition(c.PartitionID)
+	if err != nil || !slices.Contains(p.Replicas, c.Broker) {
+		return err
+	}
+	if c.Failed && !slices.Contains(p.Offline, c.Broker) {
+		p.Offline = append(slices.Clone(p.Offline), c.Broker)
+	}
+	leave(&p, c.Broker)
+	p.Epoch++ // Voids a proposal, still on its way, that would add the replica.
+	d.settle(t, c.Index, p)
+	if !c.Failed && slices.Contains(p.ISR, c.Broker) {
+		return protocol.Errorf(kerr.NotEnoughReplicas, "broker %d is the last in-sync replica of %s", c.Broker, c.PartitionID)
+	}
+	return nil
+}
+
+// maxLeaderEpoch leaves room for a billion elections.
+const maxLeaderEpoch = math.MaxInt32 / 2
+
+func (d *decision) raiseEpoch(c *metadata.RaiseEpoch) error {
+	t, p, err := d.led(c.Leadership)
+	if err == nil {
+		p.LeaderEpoch = max(p.LeaderEpoch+1, min(c.AtLeast, maxLeaderEpoch))
+		d.put(t, c.Index, p)
+	}
+	return err
+}
+
+func (d *decision) elect(c *metadata.Elect) error {
+	t, p, err := d.partition(c.PartitionID)
+	if err != nil {
+		return err
+	}
+	preferred := p.Replicas[0]
+	switch {
+	case c.Unclean && p.Leader != metadata.NoLeader && !slices.Contains(p.Offline, p.Leader), !c.Unclean && p.Leader == preferred:
+		return protocol.Errorf(kerr.ElectionNotNeeded, "%s is led by broker %d already", c.PartitionID, p.Leader)
+	case c.Unclean:
+		if !d.electUncleanly(t, c.Index, &p) {
+			return protocol.Errorf(kerr.EligibleLeadersNotAvailable, "no replica of %s is running", c.PartitionID)
+		}
+	case d.successor(p) != preferred:
+		return protocol.Errorf(kerr.PreferredLeaderNotAvailable, "broker %d is not in the ISR of %s", preferred, c.PartitionID)
+	default:
+		p.Leader = preferred
+	}
+	d.put(t, c.Index, p)
+	return nil
+}
+
+func (d *decision) reassign(c *metadata.Reassign) error {
+	t, p, err := d.partition(c.PartitionID)
+	if err != nil {
+		return err
+	}
+	from := p.Replicas
+	if p.Move != nil {
+		from = p.Move.From
+	}
+	if c.Replicas == nil {
+		return d.cancelMove(t, c.PartitionID, p)
+	} else if err := d.checkReplicas(c.Replicas); err != nil {
+		return err
+	} else if c.KeepCount && len(c.Replicas) != len(from) {
+		return protocol.Errorf(kerr.InvalidReplicationFactor, "%s has %d replica(s), and the request does not allow that to change", c.PartitionID, len(from))
+	}
+	// Replicas of an earlier, unfinished move may be in the ISR, so they stay until this one completes.
+	p.Move = &metadata.Move{From: slices.Concat(from, metadata.Without(p.ISR, from...)), To: c.Replicas}
+	p.Replicas = slices.Concat(p.Move.To, p.Move.Removing())
+	p.Epoch++
+	d.settle(t, c.Index, p)
+	return nil
+}
+
+func (d *decision) cancelMove(t *metadata.Topic, id metadata.PartitionID, p metadata.Partition) error {
+	if p.Move == nil {
+		return protocol.Errorf(kerr.NoReassignmentInProgress, "%s is not being reassigned", id)
+	}
+	isr := metadata.Without(p.ISR, p.Move.Adding()...)
+	if len(isr) == 0 {
+		return protocol.Errorf(kerr.InvalidReplicaAssignment, "only the new replicas of %s are in sync, so going back would lose records", id)
+	}
+	p.Replicas, p.ISR, p.Offline, p.Move = p.Move.From, isr, metadata.Without(p.Offline, p.Move.Adding()...), nil
+	d.settle(t, id.Index, p)
+	return nil
+}
+
+// Tidy elects the leaders that a change of settings has made possible and, if rebalance is set, preferred ones.
+func (p Policy) Tidy(image *metadata.Image, rebalance bool) Decision {
+	d := &decision{Policy: p, image: image}
+	for _, name := range image.TopicNames() {
+		t := image.Topics[name]
+		for i, part := range t.Partitions {
+			if preferred := part.Replicas[0]; rebalance && part.Leader != preferred && part.Move == nil && d.successor(part) == preferred {
+				part.Leader = preferred
+				d.put(t, int32(i), part)
+			} else if part.Leader == metadata.NoLeader || len(part.Offline) > 0 {
+				d.settle(t, int32(i), part)
+			}
+		}
+	}
+	return d.done()
+}

@@ -1,0 +1,273 @@
+package controller
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// Limits on what the image, which every broker holds in memory, may grow to.
+const (
+	maxTopicPartitions   = 200_000
+	maxClusterPartitions = 2_000_000
+)
+
+func (d *decision) createTopic(c *metadata.CreateTopic) error {
+	if err := metadata.CheckName(c.Name); err != nil {
+		return err
+	}
+	if old := d.image.Topics[c.Name]; old != nil && old.LocalID == c.LocalID {
+		return nil // Our first attempt succeeded.
+	} else if old != nil {
+		return protocol.Errorf(kerr.TopicAlreadyExists, "Topic '%s' already exists.", c.Name)
+	}
+	if err := d.checkFreeID(c.ID); err != nil {
+		return err
+	}
+	if err := d.checkCollision(c.Name); err != nil && c.Fence == nil {
+		return err
+	}
+	t := &metadata.Topic{Name: c.Name, ID: c.ID, LocalID: c.LocalID, Internal: c.Internal, Configs: edited(c.Configs, metadata.Edit{})}
+	count := c.Partitions
+	if len(c.Assignment) > 0 {
+		count = len(c.Assignment)
+	}
+	setFence(t, c.Fence)
+	var err error
+	if t.Partitions, err = d.newPartitions(t, 0, count, c.ReplicationFactor, c.Assignment); err == nil {
+		d.emit(metadata.Record{Topic: t})
+	}
+	return err
+}
+
+func (d *decision) checkFreeID(id protocol.UUID) error {
+	if other := d.image.TopicByID(id); other != nil {
+		return protocol.Errorf(kerr.TopicAlreadyExists, "topic %q already has the topic id %s", other.Name, id)
+	}
+	return nil
+}
+
+// checkCollision refuses, as Kafka does, a name that differs from another only by '.' against '_'.
+func (d *decision) checkCollision(name string) error {
+	if !strings.ContainsAny(name, "._") {
+		return nil
+	}
+	flat := strings.ReplaceAll(name, ".", "_")
+	for other := range d.image.Topics {
+		if len(other) == len(name) && strings.ReplaceAll(other, ".", "_") == flat {
+			return protocol.Errorf(kerr.InvalidTopicException, "topic %q collides with %q: they differ only by '.' and '_'", name, other)
+		}
+	}
+	return nil
+}
+
+// newPartitions makes the partitions of t from first up to count.
+func (d *decision) newPartitions(t *metadata.Topic, first, count, replicas int, assignment [][]int32) ([]metadata.Partition, error) {
+	if count < 1 || count > maxTopicPartitions {
+		return nil, protocol.Errorf(kerr.InvalidPartitions, "a topic has 1 to %d partitions, not %d", maxTopicPartitions, count)
+	}
+	if total := d.image.PartitionCount() + count - first; total > maxClusterPartitions {
+		return nil, protocol.Errorf(kerr.PolicyViolation, "the cluster would have %d partitions, above its limit of %d", total, maxClusterPartitions)
+	}
+	var err error
+	if len(assignment) == 0 {
+		assignment, err = place(d.image, t.LocalID, first, count, replicas)
+	} else {
+		err = d.checkAssignment(assignment, count-first, replicas)
+	}
+	if err != nil {
+		return nil, err
+	}
+	partitions := make([]metadata.Partition, len(assignment))
+	for i, ids := range assignment {
+		isr := slices.DeleteFunc(slices.Clone(ids), func(id int32) bool { return !d.active(id) })
+		if len(isr) == 0 {
+			return nil, protocol.Errorf(kerr.InvalidReplicaAssignment, "none of the brokers %v is running", ids)
+		}
+		partitions[i] = metadata.Partition{Replicas: ids, ISR: isr, Leader: isr[0], Fenced: t.Fence != nil && !t.Fence.Lifting}
+	}
+	return partitions, nil
+}
+
+func (d *decision) checkAssignment(assignment [][]int32, count, replicas int) error {
+	if len(assignment) != count {
+		return protocol.Errorf(kerr.InvalidReplicaAssignment, "%d partition(s) are added but %d are assigned", count, len(assignment))
+	}
+	if replicas <= 0 {
+		replicas = len(assignment[0])
+	}
+	for _, ids := range assignment {
+		if err := d.checkReplicas(ids); err != nil {
+			return err
+		} else if len(ids) != replicas {
+			return protocol.Errorf(kerr.InvalidReplicaAssignment, "every partition needs %d replica(s), but one is assigned %v", replicas, ids)
+		}
+	}
+	return nil
+}
+
+func (d *decision) checkReplicas(ids []int32) error {
+	if len(ids) == 0 {
+		return protocol.Errorf(kerr.InvalidReplicaAssignment, "a partition needs at least one replica")
+	}
+	for i, id := range ids {
+		if d.image.Brokers[id] == nil {
+			return protocol.Errorf(kerr.InvalidReplicaAssignment, "broker %d is not registered", id)
+		} else if slices.Contains(ids[:i], id) {
+			return protocol.Errorf(kerr.InvalidReplicaAssignment, "broker %d is named twice for one partition", id)
+		}
+	}
+	return nil
+}
+
+func (d *decision) topic(name string, localID uint64) (*metadata.Topic, error) {
+	t := d.image.Topics[name]
+	if t == nil || localID != 0 && t.LocalID != localID {
+		return nil, metadata.UnknownTopic(name)
+	}
+	return t, nil
+}
+
+func (d *decision) deleteTopic(c *metadata.DeleteTopic) error {
+	t, err := d.topic(c.Name, c.LocalID)
+	switch {
+	case err != nil:
+		return err
+	case t.Fence != nil:
+		return t.Fence.Refusal(t.Name)
+	case t.Internal:
+		return protocol.Errorf(kerr.InvalidTopicException, "topic %q holds a coordinator's state and cannot be deleted", t.Name)
+	}
+	d.emit(metadata.Record{RemoveTopic: t.Name})
+	return nil
+}
+
+func (d *decision) alterTopic(c *metadata.AlterTopic) error {
+	t, err := d.topic(c.Name, c.LocalID)
+	if err != nil {
+		return err
+	}
+	next := t.Header()
+	next.Configs = edited(t.Configs, c.Edit)
+	if t.Fence != nil {
+		maps.Copy(next.Configs, t.Fence.Sets)
+	}
+	if err := checkFence(t, next.Configs, c); err != nil {
+		return err
+	}
+	if metadata.HasID(c.ID) && c.ID != t.ID {
+		if err := d.checkFreeID(c.ID); err != nil {
+			return err
+		}
+		next.ID = c.ID
+	}
+	if c.Fence != nil {
+		setFence(next, c.Fence)
+	}
+	if c.Partitions != 0 {
+		if next.Partitions, err = d.addedPartitions(t, next, c); err != nil {
+			return err
+		}
+	}
+	d.emit(metadata.Record{Topic: next})
+	if c.Fence != nil && !c.Fence.Lifting {
+		for i, p := range t.Partitions {
+			if !p.Fenced {
+				p.Fenced = true
+				d.put(t, int32(i), p)
+			}
+		}
+	}
+	return nil
+}
+
+func (d *decision) addedPartitions(t, next *metadata.Topic, c *metadata.AlterTopic) ([]metadata.Partition, error) {
+	have := len(t.Partitions)
+	switch {
+	case t.Internal:
+		return nil, protocol.Errorf(kerr.InvalidTopicException, "topic %q holds a coordinator's state, whose keys would move with more partitions", t.Name)
+	case c.Partitions == have && c.Owner != "":
+		return nil, nil
+	case c.Partitions <= have:
+		return nil, protocol.Errorf(kerr.InvalidPartitions, "topic %q already has %d partition(s); %d would not be an increase", t.Name, have, c.Partitions)
+	}
+	model := t.Partitions[0].Replicas
+	if move := t.Partitions[0].Move; move != nil {
+		model = move.To
+	}
+	return d.newPartitions(next, have, c.Partitions, len(model), c.Assignment)
+}
+
+// checkFence decides whether c, which would leave t with configs, may pass t's fence.
+func checkFence(t *metadata.Topic, configs map[string]string, c *metadata.AlterTopic) error {
+	switch fence := t.Fence; {
+	case c.Fence != nil && (c.Owner == "" || c.Fence.Owner != c.Owner), metadata.HasID(c.ID) && c.Owner == "":
+		return protocol.Errorf(kerr.InvalidRequest, "only a fence's owner can set it or change the topic id")
+	case fence == nil && c.Owner != "" && (c.Fence == nil || c.Fence.Lifting):
+		return protocol.Errorf(metadata.ErrConflict, "topic %q is no longer fenced", t.Name)
+	case fence == nil && c.Owner != "" && t.Internal:
+		return protocol.Errorf(kerr.InvalidTopicException, "topic %q holds a coordinator's state and cannot be fenced", t.Name)
+	case fence == nil || fence.Owner == c.Owner:
+		return nil
+	case c.Owner != "" || c.Partitions != 0:
+		return fence.Refusal(t.Name)
+	}
+	for _, name := range slices.Concat(slices.Sorted(maps.Keys(configs)), slices.Sorted(maps.Keys(t.Configs))) {
+		before, had := t.Configs[name]
+		if after, has := configs[name]; (before != after || had != has) && !t.Fence.Allows(name) {
+			return protocol.Errorf(kerr.PolicyViolation, "%s cannot be changed: %w", name, t.Fence.Refusal(t.Name))
+		}
+	}
+	return nil
+}
+
+// setFence replaces t's fence, and the settings that come and go with it.
+func setFence(t *metadata.Topic, fence *metadata.Fence) {
+	if t.Fence != nil {
+		for name := range t.Fence.Sets {
+			delete(t.Configs, name)
+		}
+	}
+	if t.Fence = fence; fence != nil {
+		maps.Copy(t.Configs, fence.Sets)
+	}
+}
+
+func (d *decision) releaseFence(l metadata.Leadership) error {
+	t, p, err := d.led(l)
+	if err != nil || !p.Fenced {
+		return err
+	}
+	if !t.Fence.Lifting {
+		return protocol.Errorf(metadata.ErrConflict, "the fence of topic %q is not lifting", t.Name)
+	}
+	p.Fenced = false
+	d.put(t, l.Index, p)
+	for i := len(t.Partitions) - 1; i >= 0; i-- { // From the end, since releases tend to come in order.
+		if t.Partitions[i].Fenced && int32(i) != l.Index {
+			return nil
+		}
+	}
+	next := t.Header()
+	setFence(next, nil)
+	d.emit(metadata.Record{Topic: next})
+	return nil
+}
+
+// edited returns a new, non-nil map.
+func edited(configs map[string]string, e metadata.Edit) map[string]string {
+	next := map[string]string{}
+	if !e.Replace {
+		maps.Copy(next, configs)
+	}
+	for _, name := range e.Delete {
+		delete(next, name)
+	}
+	maps.Copy(next, e.Set)
+	return next
+}

@@ -1,0 +1,254 @@
+// Package quorum replicates the metadata log with hashicorp/raft, which no other package imports.
+//
+// Invariants:
+//
+//   - Applying an entry only builds the next image. Nothing else is touched during replay.
+//   - An entry names the image on which it was decided, and is void on any other, so a controller that was
+//     deposed and elected again between deciding and writing does no harm.
+//   - The voters are fixed when the cluster is formed. Every other broker is a non-voter.
+package quorum
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/raft"
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+const (
+	// soloTimeout is Raft's least timeout. A quorum of one has nobody to wait for.
+	soloTimeout = 5 * time.Millisecond
+	// enqueueTimeout bounds the wait to hand Raft an entry.
+	enqueueTimeout = 30 * time.Second
+	// A snapshot is taken after this many entries, or this many bytes of them, so that a restart replays little.
+	snapshotEntries = 4096
+	snapshotBytes   = 16 << 20
+)
+
+// Options say how a node takes part.
+type Options struct {
+	NodeID int32
+	// Voters maps each voter to its controller listener. A cluster of one has itself alone, at any address.
+	Voters map[int32]string
+	Store  *Store
+	// ElectionTimeout bounds the time for which a silent leader is tolerated.
+	ElectionTimeout time.Duration
+	Dial            DialFunc
+	Logger          *slog.Logger
+}
+
+// A Term is a stretch of time with one known leader, or with none.
+type Term struct {
+	Leader int32 // -1 for none.
+	// LastContact is when this node last heard from another leader, or zero if it never has.
+	LastContact time.Time
+	Ended       <-chan struct{}
+}
+
+// A Quorum is this node's part in the metadata log.
+type Quorum struct {
+	opts      Options
+	raft      *raft.Raft
+	state     *state
+	transport *transport
+	done      chan struct{}
+	wg        sync.WaitGroup
+
+	mu      sync.Mutex
+	term    Term
+	endTerm chan struct{}
+}
+
+func serverID(id int32) raft.ServerID { return raft.ServerID(strconv.Itoa(int(id))) }
+
+func nodeID(id raft.ServerID) int32 {
+	n, err := strconv.ParseInt(string(id), 10, 32)
+	if err != nil {
+		return -1
+	}
+	return int32(n)
+}
+
+// Open starts taking part. On a voter's first start it forms the cluster, with the other voters.
+func Open(opts Options) (*Quorum, error) {
+	q := &Quorum{opts: opts, state: newState(), done: make(chan struct{}), endTerm: make(chan struct{})}
+	q.term = Term{Leader: -1, Ended: q.endTerm}
+	config := raft.DefaultConfig()
+	config.LocalID, config.Logger = serverID(opts.NodeID), newLogger(opts.Logger)
+	config.CommitTimeout, config.ShutdownOnRemove = 10*time.Millisecond, false
+	config.SnapshotThreshold, config.SnapshotInterval, config.TrailingLogs = snapshotEntries, 10*time.Second, 256
+	timeout := max(opts.ElectionTimeout/2, soloTimeout) // Raft waits for up to twice this.
+	if _, votes := opts.Voters[opts.NodeID]; votes && len(opts.Voters) == 1 {
+		timeout = soloTimeout
+	}
+	config.HeartbeatTimeout, config.ElectionTimeout, config.LeaderLeaseTimeout = timeout, timeout, timeout
+
+	q.transport = newTransport(q, config.Logger)
+	if err := q.start(config); err != nil {
+		return nil, errors.Join(err, q.transport.Close())
+	}
+	observations := make(chan raft.Observation, 1)
+	q.raft.RegisterObserver(raft.NewObserver(observations, false, func(o *raft.Observation) bool {
+		_, ok := o.Data.(raft.LeaderObservation)
+		return ok
+	}))
+	q.wg.Go(func() { q.watch(observations) })
+	if err := q.checkVoters(); err != nil {
+		return nil, errors.Join(err, q.Close())
+	}
+	return q, nil
+}
+
+func (q *Quorum) start(config *raft.Config) error {
+	s := q.opts.Store
+	exists, err := raft.HasExistingState(s.logs, s.stable, s.snapshots)
+	if _, votes := q.opts.Voters[q.opts.NodeID]; err == nil && votes && !exists {
+		var first raft.Configuration
+		for _, id := range slices.Sorted(maps.Keys(q.opts.Voters)) {
+			first.Servers = append(first.Servers, raft.Server{ID: serverID(id), Address: raft.ServerAddress(serverID(id))})
+		}
+		err = raft.BootstrapCluster(config, s.logs, s.stable, s.snapshots, q.transport, first)
+	}
+	if err == nil {
+		q.raft, err = raft.NewRaft(config, q.state, s.logs, s.stable, s.snapshots, q.transport)
+	}
+	if err != nil {
+		return fmt.Errorf("open the metadata log: %w", err)
+	}
+	return nil
+}
+
+// checkVoters refuses a log that was formed by other voters. Acting on it could make a second cluster under the first one's id.
+func (q *Quorum) checkVoters() error {
+	var stored []int32
+	for _, s := range q.raft.GetConfiguration().Configuration().Servers {
+		if s.Suffrage == raft.Voter {
+			stored = append(stored, nodeID(s.ID))
+		}
+	}
+	slices.Sort(stored)
+	if given := slices.Sorted(maps.Keys(q.opts.Voters)); len(stored) > 0 && !slices.Equal(stored, given) {
+		return fmt.Errorf("the data directory belongs to a cluster whose voters are %v, but controller.quorum.voters names %v; "+
+			"voters cannot change, so restore the setting or use an empty directory", stored, given)
+	}
+	return nil
+}
+
+// watch keeps the term current, and takes a snapshot when the log has grown.
+func (q *Quorum) watch(observations <-chan raft.Observation) {
+	for {
+		_, leader := q.raft.LeaderWithID()
+		q.mu.Lock()
+		close(q.endTerm)
+		q.endTerm = make(chan struct{})
+		q.term = Term{Leader: nodeID(leader), LastContact: q.raft.LastContact(), Ended: q.endTerm}
+		q.mu.Unlock()
+		for changed := false; !changed; {
+			select {
+			case <-observations:
+				changed = true
+			case <-q.state.grown:
+				q.wg.Go(func() { _ = q.raft.Snapshot().Error() }) // Raft logs a failure, and tries again by entry count.
+			case <-q.done:
+				return
+			}
+		}
+	}
+}
+
+// Term returns who leads, as far as this node knows.
+func (q *Quorum) Term() Term {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.term
+}
+
+// Image is the newest image here. On any node but the controller it may be behind.
+func (q *Quorum) Image() *metadata.Image {
+	image, _ := q.Watch()
+	return image
+}
+
+// Watch returns Image, and a channel that is closed when there is a newer one.
+func (q *Quorum) Watch() (*metadata.Image, <-chan struct{}) { return q.state.watch() }
+
+// Err is set once the log holds an entry that this node cannot apply. The image has then stopped for good.
+func (q *Quorum) Err() error { return q.state.failure() }
+
+// Barrier returns once this node, as leader, has applied all that earlier leaders committed.
+func (q *Quorum) Barrier() error { return notLeading(q.raft.Barrier(enqueueTimeout).Error()) }
+
+// Commit appends records that were decided on base, and returns the index of the image that holds them.
+// With no records it confirms that base is still the newest image anywhere.
+func (q *Quorum) Commit(base *metadata.Image, records []metadata.Record) (uint64, error) {
+	if len(records) == 0 {
+		return base.Index, notLeading(q.raft.VerifyLeader().Error())
+	}
+	data, err := encodeEntry(base.Index, records)
+	if err != nil {
+		return 0, err
+	}
+	future := q.raft.Apply(data, enqueueTimeout)
+	if err := future.Error(); err != nil {
+		return 0, notLeading(err)
+	}
+	err, _ = future.Response().(error)
+	return future.Index(), err
+}
+
+// notLeading marks Raft's errors as ones to retry elsewhere. A leader that cannot store an entry steps down.
+func notLeading(err error) error {
+	if err == nil {
+		return nil
+	}
+	return protocol.Errorf(kerr.NotController, "metadata log: %w", err)
+}
+
+// Admit makes the non-voters be exactly the registered brokers that are not voters.
+func (q *Quorum) Admit(brokers map[int32]*metadata.Broker) error {
+	missing := maps.Clone(brokers)
+	for _, s := range q.raft.GetConfiguration().Configuration().Servers {
+		delete(missing, nodeID(s.ID))
+		if s.Suffrage != raft.Voter && brokers[nodeID(s.ID)] == nil {
+			if err := q.raft.RemoveServer(s.ID, 0, enqueueTimeout).Error(); err != nil {
+				return notLeading(err)
+			}
+		}
+	}
+	for id := range missing {
+		if err := q.raft.AddNonvoter(serverID(id), raft.ServerAddress(serverID(id)), 0, enqueueTimeout).Error(); err != nil {
+			return notLeading(err)
+		}
+	}
+	return nil
+}
+
+// Resign hands leadership to a running voter, if this node has it, so that stopping costs no election timeout.
+func (q *Quorum) Resign() {
+	brokers := q.Image().Brokers
+	for id := range q.opts.Voters {
+		if q.raft.State() == raft.Leader && id != q.opts.NodeID && brokers[id].Serving() {
+			// A failure leaves the next voter to try, and in the end an ordinary election.
+			_ = q.raft.LeadershipTransferToServer(serverID(id), raft.ServerAddress(serverID(id))).Error()
+		}
+	}
+}
+
+// Close stops taking part. The store stays open.
+func (q *Quorum) Close() error {
+	close(q.done)
+	future := q.raft.Shutdown()
+	err := errors.Join(q.transport.Close(), future.Error())
+	q.wg.Wait()
+	return err
+}

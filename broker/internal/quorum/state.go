@@ -1,0 +1,152 @@
+package quorum
+
+import (
+	"bufio"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+
+	"github.com/hashicorp/raft"
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// formatVersion is in every entry and snapshot. A node refuses a newer one rather than misread it.
+const formatVersion = 1
+
+// An entry is the JSON of one log entry. A snapshot is an entry with no records, whose Base is the
+// image's index, followed by one record a line.
+type entry struct {
+	Version int               `json:"version"`
+	Base    uint64            `json:"base"`
+	Records []metadata.Record `json:"records,omitempty"`
+}
+
+func encodeEntry(base uint64, records []metadata.Record) ([]byte, error) {
+	return json.Marshal(entry{formatVersion, base, records})
+}
+
+func (e entry) checkVersion() error {
+	if e.Version > formatVersion {
+		return fmt.Errorf("it has format version %d, and this kmirror reads up to %d; upgrade it", e.Version, formatVersion)
+	}
+	return nil
+}
+
+// state is Raft's state machine.
+type state struct {
+	grown chan struct{} // Signalled after snapshotBytes of entries.
+	bytes int           // Since the last signal. Only Apply uses it.
+
+	mu    sync.Mutex
+	image *metadata.Image
+	newer chan struct{}
+	err   error
+}
+
+func newState() *state {
+	return &state{grown: make(chan struct{}, 1), image: &metadata.Image{}, newer: make(chan struct{})}
+}
+
+func (s *state) watch() (*metadata.Image, <-chan struct{}) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.image, s.newer
+}
+
+func (s *state) failure() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.err
+}
+
+func (s *state) publish(image *metadata.Image, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.image, s.err = image, err
+	close(s.newer)
+	s.newer = make(chan struct{})
+}
+
+// Apply implements raft.FSM. It returns nil or an error.
+func (s *state) Apply(log *raft.Log) any {
+	if err := s.failure(); err != nil {
+		return err
+	}
+	base, _ := s.watch()
+	var e entry
+	err := errors.Join(json.Unmarshal(log.Data, &e), e.checkVersion())
+	if err == nil && e.Base != base.Index {
+		return protocol.Errorf(kerr.NotController, "another controller wrote in the meantime")
+	}
+	draft := base.Draft()
+	for i := 0; i < len(e.Records) && err == nil; i++ {
+		err = draft.Apply(e.Records[i])
+	}
+	if err != nil {
+		err = fmt.Errorf("apply entry %d of the metadata log: %w", log.Index, err)
+		s.publish(base, err)
+		return err
+	}
+	image := draft.Image
+	image.Index = log.Index
+	s.publish(&image, nil)
+	if s.bytes += len(log.Data); s.bytes >= snapshotBytes {
+		s.bytes = 0
+		select {
+		case s.grown <- struct{}{}:
+		default:
+		}
+	}
+	return nil
+}
+
+// Snapshot implements raft.FSM. After a failure it refuses, or Raft would drop the entries that were skipped.
+func (s *state) Snapshot() (raft.FSMSnapshot, error) {
+	image, _ := s.watch()
+	return snapshot{image}, s.failure()
+}
+
+// Restore implements raft.FSM.
+func (s *state) Restore(r io.ReadCloser) error {
+	defer func() { _ = r.Close() }()
+	decoder, draft := json.NewDecoder(r), new(metadata.Image).Draft()
+	var head entry
+	err := errors.Join(decoder.Decode(&head), head.checkVersion())
+	for err == nil && decoder.More() {
+		var record metadata.Record
+		if err = decoder.Decode(&record); err == nil {
+			err = draft.Apply(record)
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("read the metadata snapshot: %w", err)
+	}
+	image := draft.Image
+	image.Index = head.Base
+	s.publish(&image, nil)
+	return nil
+}
+
+type snapshot struct{ image *metadata.Image }
+
+func (s snapshot) Persist(sink raft.SnapshotSink) error {
+	w := bufio.NewWriter(sink)
+	encoder := json.NewEncoder(w)
+	err := encoder.Encode(entry{Version: formatVersion, Base: s.image.Index})
+	for record := range s.image.Records() {
+		if err == nil {
+			err = encoder.Encode(record)
+		}
+	}
+	if err = errors.Join(err, w.Flush()); err != nil {
+		return errors.Join(err, sink.Cancel())
+	}
+	return sink.Close()
+}
+
+func (snapshot) Release() {}

@@ -1,0 +1,155 @@
+package quorum
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
+)
+
+const (
+	ioTimeout   = 5 * time.Second
+	redialPause = 100 * time.Millisecond
+	// maxRedial is how long one AppendEntries waits for its peer to come back.
+	maxRedial = 10 * time.Minute
+)
+
+// A DialFunc opens a Raft stream to the node that is expected at an address.
+type DialFunc func(ctx context.Context, node int32, address string) (net.Conn, error)
+
+var errUnreachable = errors.New("unreachable")
+
+// transport is Raft's own, over streams that the broker's listeners hand over. Raft's address for a node
+// is its id; the real one is looked up at each dial, so it may change between runs.
+type transport struct {
+	*raft.NetworkTransport
+	streams *streams
+}
+
+func newTransport(q *Quorum, logger hclog.Logger) *transport {
+	s := &streams{quorum: q, incoming: make(chan net.Conn), open: map[*stream]bool{}}
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	// Without pipelining, every AppendEntries goes through the method below.
+	config := &raft.NetworkTransportConfig{Stream: s, Logger: logger, MaxPool: 3, MaxRPCsInFlight: 1, Timeout: ioTimeout}
+	return &transport{raft.NewNetworkTransportWithConfig(config), s}
+}
+
+// AppendEntries waits for a peer that is down instead of failing. After many failures Raft would back off
+// for ten seconds, and a restarted broker would wait that long for its metadata.
+func (t *transport) AppendEntries(id raft.ServerID, to raft.ServerAddress, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
+	ended := t.streams.quorum.Term().Ended
+	for start := time.Now(); ; {
+		err := t.NetworkTransport.AppendEntries(id, to, req, resp)
+		if !errors.Is(err, errUnreachable) || time.Since(start) > maxRedial {
+			return err
+		}
+		select {
+		case <-time.After(redialPause):
+		case <-ended:
+			return err
+		case <-t.streams.ctx.Done():
+			return err
+		}
+	}
+}
+
+// Accept gives Raft a stream that a peer has opened, and returns when the stream has ended.
+func (q *Quorum) Accept(conn net.Conn) {
+	streams := q.transport.streams
+	s := streams.track(conn)
+	select {
+	case streams.incoming <- s:
+	case <-s.closed:
+	}
+	<-s.closed
+}
+
+// streams implements raft.StreamLayer. Closing it closes every stream, which Raft would leave open.
+type streams struct {
+	quorum   *Quorum
+	ctx      context.Context
+	cancel   context.CancelFunc
+	incoming chan net.Conn
+
+	mu   sync.Mutex
+	open map[*stream]bool
+}
+
+type stream struct {
+	net.Conn
+	owner  *streams
+	closed chan struct{}
+}
+
+func (s *stream) Close() error {
+	s.owner.mu.Lock()
+	if s.owner.open[s] {
+		delete(s.owner.open, s)
+		close(s.closed)
+	}
+	s.owner.mu.Unlock()
+	return s.Conn.Close()
+}
+
+func (l *streams) track(conn net.Conn) *stream {
+	s := &stream{conn, l, make(chan struct{})}
+	l.mu.Lock()
+	l.open[s] = true
+	l.mu.Unlock()
+	if l.ctx.Err() != nil {
+		_ = s.Close()
+	}
+	return s
+}
+
+func (l *streams) Dial(to raft.ServerAddress, timeout time.Duration) (net.Conn, error) {
+	id := nodeID(raft.ServerID(to))
+	address, votes := l.quorum.opts.Voters[id]
+	if !votes {
+		b := l.quorum.Image().Brokers[id]
+		if b == nil {
+			return nil, fmt.Errorf("node %d is not registered", id)
+		}
+		address = b.PeerAddress
+	}
+	ctx, cancel := context.WithTimeout(l.ctx, timeout)
+	defer cancel()
+	conn, err := l.quorum.opts.Dial(ctx, id, address)
+	if err != nil {
+		return nil, fmt.Errorf("node %d is %w: %w", id, errUnreachable, err)
+	}
+	return l.track(conn), nil
+}
+
+func (l *streams) Accept() (net.Conn, error) {
+	select {
+	case conn := <-l.incoming:
+		return conn, nil
+	case <-l.ctx.Done():
+		return nil, net.ErrClosed
+	}
+}
+
+func (l *streams) Close() error {
+	l.cancel()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for s := range l.open {
+		close(s.closed)
+		_ = s.Conn.Close()
+	}
+	clear(l.open)
+	return nil
+}
+
+func (l *streams) Addr() net.Addr { return nodeAddr(serverID(l.quorum.opts.NodeID)) }
+
+type nodeAddr string
+
+func (nodeAddr) Network() string  { return "node" }
+func (a nodeAddr) String() string { return string(a) }
