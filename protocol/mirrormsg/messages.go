@@ -9,12 +9,6 @@
 //   - ReadFrom takes any bytes: it returns an error or a message, and allocates in proportion to its input.
 package mirrormsg
 
-// Status is the outcome of a request or of one part of it.
-type Status struct {
-	ErrorCode    int16
-	ErrorMessage string
-}
-
 // Setting is one of a mirror's settings.
 type Setting struct {
 	Name  string

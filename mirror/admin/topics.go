@@ -1,0 +1,151 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+)
+
+type (
+	// A Cut is the removal of a partition's tail, which its leader saves under truncated/.
+	Cut = mirrormsg.Cut
+	// A Receipt accounts for one partition's failover. A count that is unknown is -1.
+	Receipt = mirrormsg.Receipt
+)
+
+// A Result says what a call did to each topic or, in a dry run, would do. Each topic succeeds or fails
+// alone: a call returns its Result even with an error, which then joins those of the topics.
+type Result struct {
+	Topics   []TopicResult
+	Warnings []string
+}
+
+// A TopicResult is one topic's part of a Result.
+type TopicResult struct {
+	Topic      string
+	Err        error
+	Unchanged  bool // The topic was already as asked.
+	Partitions int32
+	Cuts       []Cut
+	Receipts   []Receipt
+}
+
+func resultOf(o mirrormsg.Outcome) (Result, error) {
+	result, failures := Result{Warnings: o.Warnings}, []error{o.Err()}
+	for _, t := range o.Topics {
+		result.Topics = append(result.Topics, TopicResult{t.Topic, t.Err(), t.Unchanged, t.Partitions, t.Cuts, t.Receipts})
+		if t.Err() != nil {
+			failures = append(failures, fmt.Errorf("%s: %w", t.Topic, t.Err()))
+		}
+	}
+	return result, errors.Join(failures...)
+}
+
+func millis(d time.Duration) int32 { return int32(min(d.Milliseconds(), math.MaxInt32)) }
+
+// AddOptions modify Add.
+type AddOptions struct {
+	ReplicationFactor int16 // For topics that are created; the broker's default if 0.
+	// Truncate allows a topic that has data to be cut back to what it shares with the source.
+	Truncate bool
+	DryRun   bool
+	Timeout  time.Duration
+}
+
+// Add starts to mirror topics of the source, which are read-only here from then on.
+func (c *Client) Add(ctx context.Context, mirror string, topics []string, o AddOptions) (Result, error) {
+	wait := cmp.Or(o.Timeout, DefaultTimeout)
+	resp, err := send[*mirrormsg.AddTopicsToMirrorResponse](ctx, c, &mirrormsg.AddTopicsToMirrorRequest{
+		Selection:         mirrormsg.Selection{Mirror: mirror, Topics: topics},
+		ReplicationFactor: o.ReplicationFactor, Truncate: o.Truncate, ValidateOnly: o.DryRun, TimeoutMillis: millis(wait),
+	}, wait)
+	if err != nil {
+		return Result{}, err
+	}
+	return resultOf(resp.Outcome)
+}
+
+// RemoveOptions modify Remove.
+type RemoveOptions struct {
+	DryRun  bool
+	Timeout time.Duration
+}
+
+// Remove fails topics over, without contacting the source. It returns once they take writes; after a
+// timeout the failover goes on by itself.
+func (c *Client) Remove(ctx context.Context, mirror string, topics []string, o RemoveOptions) (Result, error) {
+	return c.remove(ctx, &mirrormsg.RemoveTopicsFromMirrorRequest{
+		Selection: mirrormsg.Selection{Mirror: mirror, Topics: topics}, ValidateOnly: o.DryRun,
+	}, o.Timeout)
+}
+
+// PromoteOptions modify Promote.
+type PromoteOptions struct {
+	QuietPeriod time.Duration
+	DryRun      bool
+	Timeout     time.Duration
+}
+
+// Promote fails topics over once the source has stood still and all of it is here. If that does not
+// come about in time, they all go on mirroring.
+func (c *Client) Promote(ctx context.Context, mirror string, topics []string, o PromoteOptions) (Result, error) {
+	return c.remove(ctx, &mirrormsg.RemoveTopicsFromMirrorRequest{
+		Selection: mirrormsg.Selection{Mirror: mirror, Topics: topics}, ValidateOnly: o.DryRun,
+		Promote: true, QuietPeriodMillis: millis(cmp.Or(o.QuietPeriod, DefaultQuietPeriod)),
+	}, o.Timeout)
+}
+
+func (c *Client) remove(ctx context.Context, req *mirrormsg.RemoveTopicsFromMirrorRequest, timeout time.Duration) (Result, error) {
+	wait := cmp.Or(timeout, DefaultTimeout)
+	if req.TimeoutMillis = millis(wait); req.Promote {
+		wait *= 2 // Once for the source to stand still, and once for the failover.
+	}
+	resp, err := send[*mirrormsg.RemoveTopicsFromMirrorResponse](ctx, c, req, wait)
+	if err != nil {
+		return Result{}, err
+	}
+	return resultOf(resp.Outcome)
+}
+
+// PauseOptions modify Pause.
+type PauseOptions struct {
+	Timeout time.Duration
+}
+
+// Pause stops copying and syncing topics, which stay read-only.
+func (c *Client) Pause(ctx context.Context, mirror string, topics []string, o PauseOptions) (Result, error) {
+	wait := cmp.Or(o.Timeout, DefaultTimeout)
+	resp, err := send[*mirrormsg.PauseMirrorTopicsResponse](ctx, c, &mirrormsg.PauseMirrorTopicsRequest{
+		Selection: mirrormsg.Selection{Mirror: mirror, Topics: topics}, TimeoutMillis: millis(wait),
+	}, wait)
+	if err != nil {
+		return Result{}, err
+	}
+	return resultOf(resp.Outcome)
+}
+
+// ResumeOptions modify Resume.
+type ResumeOptions struct {
+	// Truncate allows a partition whose source has forked to be cut back to what they share.
+	Truncate bool
+	// Recopy starts afresh each partition that has failed or may have missed tombstones.
+	Recopy  bool
+	Timeout time.Duration
+}
+
+// Resume restarts the paused and failed partitions of topics.
+func (c *Client) Resume(ctx context.Context, mirror string, topics []string, o ResumeOptions) (Result, error) {
+	wait := cmp.Or(o.Timeout, DefaultTimeout)
+	resp, err := send[*mirrormsg.ResumeMirrorTopicsResponse](ctx, c, &mirrormsg.ResumeMirrorTopicsRequest{
+		Selection: mirrormsg.Selection{Mirror: mirror, Topics: topics}, Truncate: o.Truncate, Recopy: o.Recopy, TimeoutMillis: millis(wait),
+	}, wait)
+	if err != nil {
+		return Result{}, err
+	}
+	return resultOf(resp.Outcome)
+}

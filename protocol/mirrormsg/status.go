@@ -1,0 +1,20 @@
+package mirrormsg
+
+import "github.com/kmirror/kmirror/protocol"
+
+// Status is the outcome of a request or of one part of it.
+type Status struct {
+	ErrorCode    int16
+	ErrorMessage string
+}
+
+// StatusOf gives err's code and message.
+func StatusOf(err error) Status {
+	if err == nil {
+		return Status{}
+	}
+	return Status{protocol.Code(err), *protocol.Message(err)}
+}
+
+// Err reverses StatusOf.
+func (s Status) Err() error { return protocol.ErrorFor(s.ErrorCode, &s.ErrorMessage) }

@@ -1,0 +1,267 @@
+// Package cli is kafka-mirrors without its main. Results go to stdout, and errors and warnings to stderr.
+// Text that came from a cluster is printed without control characters.
+package cli
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"text/tabwriter"
+	"time"
+	"unicode"
+
+	"github.com/spf13/pflag"
+
+	"github.com/kmirror/kmirror/mirror/admin"
+)
+
+// The exit codes.
+const (
+	exitOK      = 0
+	exitFailure = 1
+	exitUsage   = 2
+)
+
+// A usageError is a mistake on the command line.
+type usageError struct{ error }
+
+func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
+
+// A command is one run of the tool.
+type command struct {
+	stdout, stderr io.Writer
+	client         *admin.Client
+
+	bootstrap, commandConfig, mirror, mirrorConfig string
+	topics, addConfig, deleteConfig                []string
+	replicationFactor                              int16
+	timeout, quietPeriod                           time.Duration
+	json, dryRun, truncate, recopy                 bool
+	unhealthy, watch                               bool
+}
+
+// An action is one thing that the tool does. Its name is its flag.
+type action struct {
+	name, help   string
+	needs, takes []string // Flags, beside those that every action takes.
+	run          func(*command, context.Context) error
+}
+
+func actions() []action {
+	mirror, topics := []string{"mirror"}, []string{"mirror", "topic"}
+	return []action{
+		{"create", "Create a mirror, after reaching each broker of its source", []string{"mirror", "mirror-config"}, []string{"dry-run"}, (*command).create},
+		{"add", "Start copying topics, which are read-only here (also --start)", topics, []string{"replication-factor", "truncate", "dry-run", "timeout"}, (*command).add},
+		{"remove", "Fail over: make topics writable now, with or without the source (also --stop)", topics, []string{"dry-run", "timeout"}, (*command).remove},
+		{"promote", "Cut over without loss, once the source's producers have stopped", topics, []string{"quiet-period", "dry-run", "timeout"}, (*command).promote},
+		{"pause", "Stop copying topics, and keep them read-only", topics, []string{"timeout"}, (*command).pause},
+		{"resume", "Restart paused and failed partitions", topics, []string{"truncate", "recopy", "timeout"}, (*command).resume},
+		{"alter", "Change a mirror's settings, without a restart", mirror, []string{"add-config", "delete-config", "mirror-config"}, (*command).alter},
+		{"delete", "Delete a mirror whose topics have all stopped", mirror, nil, (*command).delete},
+		{"list", "List the mirrors", nil, nil, (*command).list},
+		{"describe", "Show each partition's offsets, lag, state and RPO, and the causes of trouble", nil, []string{"mirror", "topic", "unhealthy", "watch"}, (*command).describe},
+	}
+}
+
+func commonFlags() []string { return []string{"bootstrap-server", "command-config", "json"} }
+
+func (c *command) options() *pflag.FlagSet {
+	f := pflag.NewFlagSet("kafka-mirrors", pflag.ContinueOnError)
+	f.SortFlags = false
+	f.StringVar(&c.bootstrap, "bootstrap-server", "", "`HOST:PORT` of the destination cluster; several may be separated by commas")
+	f.StringVar(&c.commandConfig, "command-config", "", "`FILE` of client settings for reaching the destination")
+	f.BoolVar(&c.json, "json", false, "print JSON")
+	f.StringVar(&c.mirror, "mirror", "", "`NAME` of the mirror")
+	f.StringVar(&c.mirrorConfig, "mirror-config", "", "`FILE` of all the mirror's settings, with the source's bootstrap.servers")
+	f.StringArrayVar(&c.topics, "topic", nil, "topic name, or `PATTERN` that matches whole names; repeatable (also --topics)")
+	f.Int16Var(&c.replicationFactor, "replication-factor", 0, "`N` replicas for new topics (default: the broker's)")
+	f.BoolVar(&c.truncate, "truncate", false, "allow records that the source lacks to be cut; they are saved under truncated/")
+	f.BoolVar(&c.recopy, "recopy", false, "start afresh the partitions that have failed or may have missed tombstones")
+	f.DurationVar(&c.quietPeriod, "quiet-period", admin.DefaultQuietPeriod, "`TIME` for which the source must have stood still")
+	f.DurationVar(&c.timeout, "timeout", admin.DefaultTimeout, "`TIME` to wait for the change, such as 90s")
+	f.BoolVar(&c.dryRun, "dry-run", false, "show what would happen, and change nothing")
+	f.StringArrayVar(&c.addConfig, "add-config", nil, "settings to set, as `KEY=VALUE,...`; a list may be written KEY=[a,b]")
+	f.StringSliceVar(&c.deleteConfig, "delete-config", nil, "settings to return to their defaults, as `KEY,...`")
+	f.BoolVar(&c.unhealthy, "unhealthy", false, "show only what is unhealthy, and exit 1 if anything is")
+	f.BoolVar(&c.watch, "watch", false, "show each topic's progress every second, until interrupted")
+	return f
+}
+
+// Run runs the tool and returns its exit code.
+func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+	c := &command{stdout: stdout, stderr: stderr}
+	a, err := c.parse(args)
+	if errors.Is(err, pflag.ErrHelp) {
+		c.help()
+		return exitOK
+	}
+	if err == nil {
+		err = c.connect()
+	}
+	if err == nil {
+		err = a.run(c, ctx)
+	}
+	if err == nil {
+		return exitOK
+	}
+	for line := range strings.SplitSeq(err.Error(), "\n") {
+		fmt.Fprintln(stderr, "Error:", plain(line))
+	}
+	if errors.As(err, new(usageError)) {
+		fmt.Fprintln(stderr, "Run kafka-mirrors.sh --help for usage.")
+		return exitUsage
+	}
+	return exitFailure
+}
+
+func (c *command) parse(args []string) (action, error) {
+	flags := c.options()
+	flags.SetOutput(io.Discard)
+	aliases := map[string]pflag.NormalizedName{"start": "add", "stop": "remove", "topics": "topic"}
+	flags.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
+		if alias, ok := aliases[name]; ok {
+			return alias
+		}
+		return pflag.NormalizedName(name)
+	})
+	for _, a := range actions() {
+		flags.Bool(a.name, false, "")
+	}
+	if err := flags.Parse(args); errors.Is(err, pflag.ErrHelp) {
+		return action{}, err
+	} else if err != nil {
+		return action{}, usageError{err}
+	} else if flags.NArg() > 0 {
+		return action{}, usagef("unexpected argument %q; quote a pattern, and give each topic its own --topic", flags.Arg(0))
+	}
+	chosen := slices.DeleteFunc(actions(), func(a action) bool { return flags.Lookup(a.name).Value.String() != "true" })
+	if len(chosen) != 1 {
+		return action{}, usagef("give exactly one action, such as --create, --add, --remove or --describe")
+	}
+	return chosen[0], c.check(chosen[0], flags)
+}
+
+func (c *command) check(a action, flags *pflag.FlagSet) (err error) {
+	flags.Visit(func(f *pflag.Flag) {
+		if f.Name != a.name && !slices.Contains(slices.Concat(commonFlags(), a.needs, a.takes), f.Name) {
+			err = usagef("--%s does not go with --%s", f.Name, a.name)
+		} else if f.Value.String() == "" || f.Name == "topic" && slices.Contains(c.topics, "") {
+			err = usagef("--%s is empty", f.Name)
+		}
+	})
+	for _, name := range append([]string{"bootstrap-server"}, a.needs...) {
+		if err == nil && !flags.Changed(name) {
+			err = usagef("--%s needs --%s", a.name, name)
+		}
+	}
+	switch {
+	case err != nil:
+		return err
+	case c.timeout < time.Millisecond || c.quietPeriod < time.Millisecond:
+		return usagef("--timeout and --quiet-period must be at least 1ms")
+	case flags.Changed("replication-factor") && c.replicationFactor < 1:
+		return usagef("--replication-factor must be at least 1")
+	case c.watch && (c.json || c.unhealthy):
+		return usagef("--watch goes with neither --json nor --unhealthy")
+	}
+	return nil
+}
+
+func (c *command) connect() (err error) {
+	cfg := admin.Config{Bootstrap: c.bootstrap}
+	if _, err := admin.New(cfg); err != nil {
+		return usageError{err}
+	}
+	if c.commandConfig != "" {
+		if cfg.Settings, err = admin.ReadSettings(c.commandConfig); err != nil {
+			return err
+		}
+	}
+	c.client, err = admin.New(cfg)
+	return err
+}
+
+func (c *command) help() {
+	options := c.options()
+	spell := func(name string) string {
+		value, _ := pflag.UnquoteUsage(options.Lookup(name))
+		return strings.TrimSpace("--" + name + " " + value)
+	}
+	fmt.Fprint(c.stdout, "Manage the mirrors that copy topics from other Kafka clusters into a kmirror cluster.\n\n",
+		"Usage: kafka-mirrors.sh --bootstrap-server HOST:PORT [--command-config FILE] [--json] ACTION\n\nActions:\n")
+	for _, a := range actions() {
+		fmt.Fprint(c.stdout, "  --", a.name)
+		for _, name := range a.needs {
+			fmt.Fprint(c.stdout, " ", spell(name))
+		}
+		for _, name := range a.takes {
+			fmt.Fprint(c.stdout, " [", spell(name), "]")
+		}
+		fmt.Fprintf(c.stdout, "\n      %s.\n", a.help)
+	}
+	fmt.Fprint(c.stdout, "\nOptions:\n", options.FlagUsages(), `
+Example:
+  echo bootstrap.servers=prod-1:9092 > dr.properties
+  kafka-mirrors.sh --bootstrap-server localhost:9092 --create --mirror dr --mirror-config dr.properties
+  kafka-mirrors.sh --bootstrap-server localhost:9092 --add --mirror dr --topic 'orders.*'
+  kafka-mirrors.sh --bootstrap-server localhost:9092 --describe
+  kafka-mirrors.sh --bootstrap-server localhost:9092 --remove --mirror dr --topic '.*'
+
+A command can be run twice without harm. Exit status: 0 for success, 1 for any failure, 2 for a usage error.
+`)
+}
+
+// plain keeps a terminal from obeying text that came from elsewhere.
+func plain(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) {
+			return ' '
+		}
+		return r
+	}, text)
+}
+
+func (c *command) say(format string, args ...any) {
+	fmt.Fprintln(c.stdout, plain(fmt.Sprintf(format, args...)))
+}
+
+func (c *command) warn(warnings ...string) {
+	for _, w := range warnings {
+		fmt.Fprintln(c.stderr, "Warning:", plain(w))
+	}
+}
+
+func (c *command) printJSON(v any) error {
+	e := json.NewEncoder(c.stdout)
+	e.SetIndent("", "  ")
+	return e.Encode(v)
+}
+
+// printTable prints n rows under a header of words separated by spaces.
+func (c *command) printTable(header string, n int, row func(i int) []any) error {
+	var text strings.Builder // One write, however many cells.
+	w := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(w, strings.ReplaceAll(header, " ", "\t"))
+	for i := range n {
+		var cells []string
+		for _, cell := range row(i) {
+			cells = append(cells, plain(fmt.Sprint(cell)))
+		}
+		fmt.Fprintln(w, strings.Join(cells, "\t"))
+	}
+	_ = w.Flush() // A Builder takes every write.
+	_, err := io.WriteString(c.stdout, text.String())
+	return err
+}
+
+// known shows a negative number as unknown.
+func known(n int64) any {
+	if n < 0 {
+		return "-"
+	}
+	return n
+}

@@ -1,0 +1,153 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kmirror/kmirror/mirror/admin"
+)
+
+func (c *command) describe(ctx context.Context) error {
+	if c.watch {
+		return c.watchProgress(ctx)
+	}
+	d, err := c.client.Describe(ctx, c.mirror, c.topics...)
+	if err != nil {
+		return err
+	}
+	if c.unhealthy {
+		d.Partitions = slices.DeleteFunc(d.Partitions, func(p admin.Partition) bool { return len(p.Causes) == 0 })
+	}
+	syncs := syncCauses(d)
+	if c.json {
+		c.warn(syncs...)
+		err = c.printJSON(partitionsJSON(d.Partitions))
+	} else {
+		err = c.printTable("MIRROR TOPIC PARTITION SOURCE-OFFSET DESTINATION-OFFSET LAG STATE RPO", len(d.Partitions), func(i int) []any {
+			p := d.Partitions[i]
+			return []any{p.Mirror, p.Topic, p.Partition, known(p.SourceOffset), known(p.DestinationOffset), known(p.Lag()), p.State, span(p.RPO)}
+		})
+		c.printNotes(slices.Concat(partitionCauses(d), syncs))
+		if !c.unhealthy {
+			c.printNotes(history(d))
+		}
+	}
+	if c.unhealthy && len(d.Partitions)+len(syncs) > 0 {
+		err = errors.Join(err, fmt.Errorf("%d partition(s) and %d kind(s) of sync are unhealthy", len(d.Partitions), len(syncs)))
+	}
+	return err
+}
+
+func span(d time.Duration) string {
+	switch {
+	case d < 0:
+		return "-"
+	case d < time.Minute:
+		return fmt.Sprintf("%.1fs", d.Seconds())
+	}
+	return d.Round(time.Second).String()
+}
+
+func moment(millis int64) string { return time.UnixMilli(millis).UTC().Format(time.RFC3339) }
+
+func (c *command) printNotes(notes []string) {
+	if len(notes) > 0 {
+		c.say("")
+	}
+	for _, note := range notes {
+		c.say("%s", note)
+	}
+}
+
+// partitionCauses tells each cause once per mirror, however many partitions have it.
+func partitionCauses(d admin.Description) []string {
+	const mostNames = 5
+	type key struct{ mirror, message string }
+	var order []key
+	names, since := map[key][]string{}, map[key]int64{}
+	for _, p := range d.Partitions {
+		for _, cause := range p.Causes {
+			k := key{p.Mirror, cause.Message}
+			if names[k] == nil {
+				order, since[k] = append(order, k), cause.SinceMillis
+			}
+			names[k], since[k] = append(names[k], fmt.Sprintf("%s-%d", p.Topic, p.Partition)), min(since[k], cause.SinceMillis)
+		}
+	}
+	var notes []string
+	for _, k := range order {
+		who := strings.Join(names[k][:min(mostNames, len(names[k]))], ", ")
+		if more := len(names[k]) - mostNames; more > 0 {
+			who += fmt.Sprintf(" and %d more", more)
+		}
+		if since[k] > 0 {
+			who += ", since " + moment(since[k])
+		}
+		notes = append(notes, fmt.Sprintf("%s: %s: %s", k.mirror, who, k.message))
+	}
+	return notes
+}
+
+func syncCauses(d admin.Description) []string {
+	var notes []string
+	for _, s := range d.Syncs {
+		for _, cause := range s.Causes {
+			notes = append(notes, fmt.Sprintf("%s: sync of %s, since %s: %s", s.Mirror, s.Kind, moment(cause.SinceMillis), cause.Message))
+		}
+	}
+	return notes
+}
+
+// history tells what is worth knowing but is no trouble now.
+func history(d admin.Description) []string {
+	var notes []string
+	for _, p := range d.Partitions {
+		for _, lost := range p.LostRanges {
+			notes = append(notes, fmt.Sprintf("%s: %s-%d: offsets %d to %d were never copied (found %s)",
+				p.Mirror, p.Topic, p.Partition, lost.StartOffset, lost.EndOffset-1, moment(lost.FoundMillis)))
+		}
+	}
+	for _, o := range d.MovedOffsets {
+		notes = append(notes, fmt.Sprintf("%s: group %q has moved here for %s %v; delete those offsets to sync them again", o.Mirror, o.Group, o.Topic, o.Partitions))
+	}
+	return notes
+}
+
+type partitionJSON struct {
+	Mirror            string      `json:"mirror"`
+	Topic             string      `json:"topic"`
+	Partition         int32       `json:"partition"`
+	SourceOffset      *int64      `json:"sourceOffset"`
+	DestinationOffset *int64      `json:"destinationOffset"`
+	Lag               *int64      `json:"lag"`
+	State             admin.State `json:"state"`
+	RPOSeconds        *float64    `json:"rpoSeconds"`
+	ErrorMessage      *string     `json:"errorMessage"`
+}
+
+func nullIfNegative[N int64 | float64](n N) *N {
+	if n < 0 {
+		return nil
+	}
+	return &n
+}
+
+func partitionsJSON(partitions []admin.Partition) []partitionJSON {
+	rows := make([]partitionJSON, len(partitions))
+	for i, p := range partitions {
+		rows[i] = partitionJSON{
+			p.Mirror, p.Topic, p.Partition, nullIfNegative(p.SourceOffset), nullIfNegative(p.DestinationOffset), nullIfNegative(p.Lag()),
+			p.State, nullIfNegative(p.RPO.Seconds()), nil,
+		}
+		var messages []string
+		for _, cause := range p.Causes {
+			messages = append(messages, cause.Message)
+			rows[i].ErrorMessage = new(strings.Join(messages, "; "))
+		}
+	}
+	return rows
+}

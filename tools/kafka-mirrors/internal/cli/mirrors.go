@@ -1,0 +1,121 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/kmirror/kmirror/mirror/admin"
+)
+
+func (c *command) create(ctx context.Context) error {
+	settings, err := admin.ReadSettings(c.mirrorConfig)
+	if err != nil {
+		return err
+	}
+	created, err := c.client.Create(ctx, c.mirror, settings, admin.CreateOptions{DryRun: c.dryRun})
+	if err != nil {
+		return err
+	}
+	c.warn(created.Warnings...)
+	switch {
+	case c.json:
+		return c.printJSON(struct {
+			Mirror string `json:"mirror"`
+			DryRun bool   `json:"dryRun"`
+			admin.Created
+		}{c.mirror, c.dryRun, created})
+	case created.Unchanged:
+		c.say("Mirror %s already exists with these settings", c.mirror)
+		return nil
+	case c.dryRun:
+		c.say("Would create mirror %s from cluster %s at %s", c.mirror, created.SourceClusterID, strings.Join(created.SourceBrokers, ", "))
+	default:
+		c.say("Created mirror %s", c.mirror)
+	}
+	if !created.SourceCanMirror {
+		c.say("Note: the source has no mirroring of its own, so it cannot pull from this cluster to fail back.")
+	}
+	return nil
+}
+
+func (c *command) alter(ctx context.Context) error {
+	edits := len(c.addConfig)+len(c.deleteConfig) > 0
+	if edits == (c.mirrorConfig != "") {
+		return usagef("--alter needs either --mirror-config, or --add-config and --delete-config")
+	}
+	set, err := parseSettings(c.addConfig)
+	if err != nil {
+		return err
+	}
+	if edits {
+		err = c.client.Alter(ctx, c.mirror, set, c.deleteConfig...)
+	} else if set, err = admin.ReadSettings(c.mirrorConfig); err == nil {
+		err = c.client.Replace(ctx, c.mirror, set)
+	}
+	if err != nil {
+		return err
+	}
+	kept, err := c.client.Settings(ctx, c.mirror)
+	if err != nil {
+		return err
+	}
+	for _, name := range slices.Sorted(maps.Keys(set)) {
+		if _, ok := kept[name]; !ok {
+			c.warn(fmt.Sprintf("%s means nothing to a mirror, and is ignored", name))
+		}
+	}
+	if c.json {
+		return c.printJSON(map[string]any{"mirror": c.mirror, "settings": kept})
+	}
+	c.say("Altered mirror %s", c.mirror)
+	return nil
+}
+
+// parseSettings reads each KEY=VALUE,... of --add-config. A comma starts another setting only if a key
+// follows, and never inside the brackets that Kafka's tools put around a list.
+func parseSettings(args []string) (map[string]string, error) {
+	const key = `\s*([a-z][\w.-]*)\s*=`
+	first := regexp.MustCompile(`(?s)^` + key + `\s*(?:\[([^\[\]]*)\]\s*|(.*?))(?:,(` + key + `.*))?$`)
+	settings := map[string]string{}
+	for i, rest := range args {
+		for more := true; more; more = rest != "" {
+			m := first.FindStringSubmatch(rest)
+			if m == nil {
+				return nil, usagef("--add-config number %d does not start with KEY=", i+1) // Its text may be a secret.
+			}
+			settings[m[1]], rest = m[2]+m[3], m[4]
+		}
+	}
+	return settings, nil
+}
+
+func (c *command) delete(ctx context.Context) error {
+	existed, err := c.client.Delete(ctx, c.mirror)
+	switch {
+	case err != nil:
+		return err
+	case c.json:
+		return c.printJSON(map[string]any{"mirror": c.mirror, "unchanged": !existed})
+	case existed:
+		c.say("Deleted mirror %s", c.mirror)
+	default:
+		c.say("There is no mirror %s to delete", c.mirror)
+	}
+	return nil
+}
+
+func (c *command) list(ctx context.Context) error {
+	mirrors, err := c.client.List(ctx)
+	if err != nil {
+		return err
+	} else if c.json {
+		return c.printJSON(append([]admin.Mirror{}, mirrors...))
+	}
+	return c.printTable("MIRROR TOPICS SOURCE-BOOTSTRAP SOURCE-CLUSTER-ID", len(mirrors), func(i int) []any {
+		return []any{mirrors[i].Mirror, mirrors[i].Topics, mirrors[i].SourceBootstrap, mirrors[i].SourceClusterID}
+	})
+}
