@@ -1,0 +1,169 @@
+package storage
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/kmirror/kmirror/protocol/batch"
+)
+
+// KeepEpoch, as AppendAt's epoch, leaves each batch the leader epoch that it has.
+const KeepEpoch int32 = math.MinInt32
+
+// Appended says where a batch is. For a Duplicate, that is where it went the first time.
+type Appended struct {
+	BaseOffset, EndOffset int64
+	Duplicate             bool
+}
+
+// Append stamps b, in place, with the next offsets and with epoch, and writes it
+// unless Kafka's rules for idempotent producers and markers refuse it. The
+// batch must come from batch.Admit or a builder: its CRC is not checked again.
+func (l *Log) Append(b batch.Batch, epoch int32, now time.Time) (Appended, error) {
+	if size, err := batch.Peek(b); err != nil || size != len(b) || b.LastOffset() < b.BaseOffset() {
+		return Appended{}, fmt.Errorf("append to %s: %w: not one batch with records", l.id, batch.ErrCorrupt)
+	}
+	var done Appended
+	err := l.appendAndFlush(func() error {
+		if original, err := l.producers.admit(b); err != nil {
+			return err
+		} else if original != nil {
+			done = Appended{original.baseOffset, original.endOffset, true}
+			return nil
+		}
+		b.SetBaseOffset(l.end)
+		b.SetLeaderEpoch(epoch)
+		done = Appended{BaseOffset: b.BaseOffset(), EndOffset: b.EndOffset()}
+		return l.write(b, now.UnixMilli())
+	})
+	if err != nil {
+		return Appended{}, err
+	}
+	return done, nil
+}
+
+// AppendAt writes whole batches at their own offsets, which may have gaps, and
+// stamps them in place with epoch unless that is KeepEpoch. Producers and
+// transactions are followed but not judged. An empty log takes a first batch
+// that straddles its start; any other overlap is ErrOverlap. Bad bytes wrap
+// batch.ErrCorrupt. After either error the log is unchanged and healthy.
+func (l *Log) AppendAt(batches []byte, epoch int32, now time.Time) error {
+	if len(batches) == 0 {
+		return l.writable()
+	}
+	var end int64
+	for rest := batches; len(rest) > 0; {
+		b, next, err := batch.Next(rest)
+		if err != nil && !errors.Is(err, batch.ErrCorrupt) {
+			err = fmt.Errorf("%w: %w", batch.ErrCorrupt, err)
+		}
+		if err == nil {
+			err = checkOffsets(b, end, false)
+		}
+		if err == nil {
+			if err = b.Check(); err != nil {
+				err = fmt.Errorf("offset %d: %w", b.BaseOffset(), err)
+			}
+		}
+		if err != nil {
+			return fmt.Errorf("append to %s, byte %d of %d: %w", l.id, len(batches)-len(rest), len(batches), err)
+		}
+		if epoch != KeepEpoch {
+			b.SetLeaderEpoch(epoch)
+		}
+		rest, end = next, b.EndOffset()
+	}
+	return l.appendAndFlush(func() error {
+		if err := checkOffsets(batches, l.end, l.end == l.start); err != nil {
+			return fmt.Errorf("append to %s: %w", l.id, err)
+		}
+		return l.write(batches, now.UnixMilli())
+	})
+}
+
+// appendAndFlush runs do as the only writer, and then obeys FlushMessages
+// without holding up the next writer.
+func (l *Log) appendAndFlush(do func() error) error {
+	l.appending.Lock()
+	err := l.writable()
+	if err == nil {
+		err = do()
+	}
+	l.appending.Unlock()
+	if err != nil {
+		return err
+	}
+	l.mu.Lock()
+	due := l.cfg.FlushMessages > 0 && l.end-l.synced >= l.cfg.FlushMessages
+	l.mu.Unlock()
+	if due {
+		return l.Sync()
+	}
+	return nil
+}
+
+// write puts checked batches at the end of the log. The caller holds appending.
+func (l *Log) write(batches []byte, nowMs int64) error {
+	l.mu.Lock()
+	s := l.active()
+	if s != nil && (s.tip.pos+int64(len(batches)) > l.cfg.segmentBytes() || l.aged(s, nowMs)) {
+		l.seal(s)
+		s = nil
+	}
+	l.mu.Unlock()
+
+	flag := readWrite
+	if s == nil {
+		if err := l.createDir(); err != nil {
+			return l.failUnlessBusy(err)
+		}
+		s, flag = l.newSegment(l.end), createNew
+		s.createdMs = nowMs
+	}
+	f, err := s.file.acquire(flag)
+	if err != nil {
+		return l.failUnlessBusy(err)
+	}
+	_, err = f.WriteAt(batches, s.tip.pos)
+	s.file.release()
+
+	l.mu.Lock()
+	if err == nil {
+		l.publish(s, batches, nowMs)
+	}
+	l.mu.Unlock()
+	if err != nil && flag == createNew {
+		s.file.retire(false)
+	}
+	return l.fail(err)
+}
+
+// publish shows readers the batches just written to s. The caller holds mu.
+func (l *Log) publish(s *segment, batches []byte, nowMs int64) {
+	if s.tip.pos == 0 {
+		l.unsummarized = l.unsummarized || len(l.segments) > 0
+		l.segments = append(l.segments, s)
+	}
+	for b := range batch.All(batches) {
+		l.apply(b, s.tip.end, nowMs)
+		s.extend(b)
+	}
+	s.writtenMs = nowMs
+	l.end = s.tip.end
+	l.size += int64(len(batches))
+}
+
+// aged reports whether s is due to roll. That goes by our clock and not by the
+// records' timestamps, or a mirror of old records would roll at every append.
+func (l *Log) aged(s *segment, nowMs int64) bool {
+	over := func(limit time.Duration) bool { return limit > 0 && nowMs-s.createdMs >= limit.Milliseconds() }
+	return s.createdMs > 0 && (over(l.cfg.SegmentAge) || l.cfg.Compact && over(l.cfg.MaxCompactionLag))
+}
+
+// seal rolls the log. The next append creates a file, and Upkeep syncs this one.
+// The caller holds appending and mu.
+func (l *Log) seal(s *segment) {
+	s.sealed, s.producers, l.unsummarized = true, l.producers.encode(), true
+}

@@ -1,0 +1,141 @@
+package storage
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+)
+
+const (
+	checkpointName = "checkpoint"
+
+	// With more dirty logs than this, one syncfs beats an fsync of each, even
+	// though it also waits for other people's files.
+	manyDirtyLogs = 128
+	parallelSyncs = 16
+)
+
+// A mark is one log's line in the checkpoint. It counts only while the
+// incarnation and the generation are still the log's.
+type mark struct {
+	localID                 uint64
+	incarnation, generation int64
+	highWatermark, synced   int64
+}
+
+func (d *Dir) openLogs() []*Log {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.AppendSeq(make([]*Log, 0, len(d.logs)), maps.Values(d.logs))
+}
+
+// eachMark visits every log that is on disk.
+func (d *Dir) eachMark(visit func(logKey, mark)) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for k, m := range d.unopened {
+		visit(k, m)
+	}
+	for k, l := range d.logs {
+		l.mu.Lock()
+		m := mark{l.id.LocalID, l.incarnation, l.generation, l.highWatermark, l.synced}
+		l.mu.Unlock()
+		if m.incarnation != 0 {
+			visit(k, m)
+		}
+	}
+}
+
+// Checkpoint durably records every log's high watermark and recovery point. It
+// does no I/O if none has moved.
+func (d *Dir) Checkpoint() error {
+	d.saving.Lock()
+	defer d.saving.Unlock()
+	d.mu.Lock()
+	closed := d.closed
+	d.mu.Unlock()
+	if closed {
+		return nil // Close has the last word.
+	}
+	return d.checkpoint()
+}
+
+func (d *Dir) checkpoint() error {
+	if !d.changed.Swap(false) {
+		return nil
+	}
+	var e encoder
+	d.eachMark(func(k logKey, m mark) {
+		e.bytes([]byte(k.topic))
+		e.ints(int64(k.partition), int64(m.localID), m.incarnation, m.generation, m.highWatermark, m.synced)
+	})
+	if err := replaceFile(d.fs, d.join(checkpointName), appendSection(nil, e, 0)); err != nil {
+		d.changed.Store(true)
+		return fmt.Errorf("write the checkpoint: %w", err)
+	}
+	return nil
+}
+
+func (d *Dir) loadCheckpoint() (map[logKey]mark, error) {
+	body, err := loadSection(d.fs, d.join(checkpointName), 0, 0)
+	if errors.Is(err, os.ErrNotExist) {
+		return nil, nil
+	}
+	marks, dec := map[logKey]mark{}, decoder{rest: body}
+	for len(dec.rest) > 0 {
+		k := logKey{string(dec.bytes()), int32(dec.int())}
+		marks[k] = mark{uint64(dec.int()), dec.int(), dec.int(), dec.int(), dec.int()}
+	}
+	if err = errors.Join(err, dec.finish()); err != nil {
+		return nil, fmt.Errorf("read %s (deleting it loses no record, and is treated like a crash): %w", checkpointName, err)
+	}
+	return marks, nil
+}
+
+// Sync makes every healthy log durable. A log that it fails for goes offline.
+func (d *Dir) Sync() error {
+	type dirtyLog struct {
+		*Log
+		generation, end int64
+	}
+	var dirty []dirtyLog
+	for _, l := range d.openLogs() {
+		l.mu.Lock()
+		if l.synced < l.end && l.err == nil {
+			dirty = append(dirty, dirtyLog{l, l.generation, l.end})
+		}
+		l.mu.Unlock()
+	}
+	if len(dirty) > manyDirtyLogs {
+		if err := d.fs.SyncAll(d.path); !errors.Is(err, errors.ErrUnsupported) {
+			var failure error
+			for _, l := range dirty {
+				if err == nil {
+					l.markSynced(l.generation, l.end)
+				} else {
+					failure = l.failUnlessBusy(err) // It does not say whose bytes were lost.
+				}
+			}
+			return failure
+		}
+	}
+	var g errgroup.Group
+	g.SetLimit(parallelSyncs)
+	for _, l := range dirty {
+		g.Go(func() error {
+			l.maintaining.Lock()
+			defer l.maintaining.Unlock()
+			if l.removed {
+				return nil
+			} else if err := l.Err(); err != nil {
+				return err
+			}
+			return l.syncTo(l.end)
+		})
+	}
+	return g.Wait()
+}

@@ -1,0 +1,323 @@
+package storage
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/kmirror/kmirror/protocol/batch"
+	"github.com/kmirror/kmirror/storage/vfs"
+)
+
+const cleanedName = "cleaned" + tmpSuffix
+
+// errOvertaken ends a compaction whose segments were truncated or deleted.
+var errOvertaken = errors.New("the log changed during compaction")
+
+// cleanable returns the segments that compaction may touch: sealed, stable and,
+// where still dirty, older than MinCompactionLag. The caller holds mu.
+func (l *Log) cleanable(nowMs int64) []*segment {
+	stable, lagMs := l.lastStable(), l.cfg.MinCompactionLag.Milliseconds()
+	for i, s := range l.segments {
+		if !s.sealed || s.tip.end > stable || s.tip.end > l.dirtyFrom && lagMs > 0 && s.newestMs() > nowMs-lagMs {
+			return l.segments[:i]
+		}
+	}
+	return l.segments
+}
+
+// NeedsCompaction reports whether enough of the log is dirty, a dirty record is
+// older than MaxCompactionLag, or a tombstone or marker has outlived its horizon.
+func (l *Log) NeedsCompaction(now time.Time) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.cfg.Compact || l.closed || l.err != nil {
+		return false
+	}
+	nowMs := now.UnixMilli()
+	var dirty, total int64
+	for _, s := range l.cleanable(nowMs) {
+		total += s.tip.pos
+		if s.tip.end <= l.dirtyFrom {
+			continue
+		}
+		dirty += s.tip.pos
+		if lag := l.cfg.MaxCompactionLag; lag > 0 && nowMs-s.firstTimestamp >= lag.Milliseconds() {
+			return true
+		}
+	}
+	return total > 0 && l.cleanDueMs > 0 && nowMs >= l.cleanDueMs ||
+		dirty > 0 && float64(dirty) >= l.cfg.MinDirtyRatio*float64(total)
+}
+
+// A compaction is one pass over a log's cleanable segments.
+type compaction struct {
+	*cleaner
+	log        *Log
+	generation int64
+	dirtyFrom  int64
+	maxBytes   int64
+	views      []view
+}
+
+// Compact keeps the last record of each key in the sealed segments below the last
+// stable offset, by Kafka's rules, and merges small segments. Its table of keys
+// takes at most maxMapBytes; what does not fit is left for the next pass. It gives
+// way, without an error, to a truncation.
+func (l *Log) Compact(ctx context.Context, now time.Time, maxMapBytes int) error {
+	l.cleaning.Lock()
+	defer l.cleaning.Unlock()
+	if err := l.writable(); err != nil {
+		return err
+	}
+	c := l.planCompaction(now.UnixMilli(), maxMapBytes)
+	if c == nil {
+		return nil
+	}
+	err := c.run(ctx)
+	for _, v := range c.views {
+		v.file.unhold()
+	}
+	if c.keyless > 0 {
+		l.dir.logger.Warn("compaction dropped records that have no key", "partition", l.id.String(), "records", c.keyless)
+	}
+	switch {
+	case err == nil || ctx.Err() != nil && errors.Is(err, ctx.Err()):
+		return err
+	case l.writable() != nil:
+		return l.writable()
+	case errors.Is(err, errOvertaken) || l.currentState().generation != c.generation:
+		return nil
+	}
+	return l.storageError(err)
+}
+
+func (l *Log) planCompaction(nowMs int64, maxMapBytes int) *compaction {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	segments := l.cleanable(nowMs)
+	if !l.cfg.Compact || len(segments) == 0 {
+		return nil
+	}
+	c := &compaction{log: l, generation: l.generation, dirtyFrom: l.dirtyFrom, maxBytes: l.cfg.segmentBytes()}
+	c.cleaner = newCleaner(&l.history, nowMs, l.cfg.DeleteRetention, maxMapBytes)
+	for _, s := range segments {
+		c.views = append(c.views, s.view())
+	}
+	return c
+}
+
+func (c *compaction) run(ctx context.Context) error {
+	if err := c.mapKeys(ctx); err != nil {
+		return err
+	}
+	n := 0
+	for n < len(c.views) && c.views[n].base < c.mappedTo {
+		n++
+	}
+	if n == 0 {
+		return nil
+	}
+	if err := c.announce(c.views[:n]); err != nil {
+		return err
+	}
+	// Oldest first, so that a crash never leaves a value without its tombstone.
+	for n > 0 {
+		size, count := c.views[0].tip.pos, 1
+		for ; count < n && size+c.views[count].tip.pos <= c.maxBytes; count++ {
+			size += c.views[count].tip.pos
+		}
+		if err := c.rewrite(ctx, c.views[:count]); err != nil {
+			return err
+		}
+		for _, v := range c.views[:count] {
+			v.file.unhold()
+		}
+		c.views, n = c.views[count:], n-count
+	}
+	return c.step(nil, func(int) error {
+		return c.save(func(s *state) { s.dirtyFrom, s.cleanDueMs = max(s.dirtyFrom, c.mappedTo), c.dueMs })
+	})
+}
+
+// mapKeys notes the last offset of each key in the dirty part, until the table is full.
+func (c *compaction) mapKeys(ctx context.Context) error {
+	c.mappedTo = c.views[len(c.views)-1].tip.end
+	for _, v := range c.views {
+		if v.tip.end <= c.dirtyFrom || v.base >= c.mappedTo {
+			continue
+		}
+		err := v.file.scan(0, v.tip.pos, bulkWindow, func(sc *scanner, b batch.Batch) (more bool, err error) {
+			if b.EndOffset() <= c.dirtyFrom || b.Control() || c.isAborted(b) {
+				return true, ctx.Err()
+			}
+			if b, err = sc.whole(b); err != nil {
+				return false, err
+			}
+			more = true
+			err = sc.records(b, func(r batch.Record) bool {
+				more = r.Offset < c.dirtyFrom || c.note(r)
+				return more
+			})
+			return more, errors.Join(err, ctx.Err())
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// step runs do under maintaining, with the index of group in the log, provided
+// that the log still has those segments.
+func (c *compaction) step(group []view, do func(at int) error) error {
+	l := c.log
+	return l.maintain(func() error {
+		l.mu.Lock()
+		at, intact := 0, l.generation == c.generation
+		if len(group) > 0 {
+			at = holding(l.segments, group[0].base)
+			intact = intact && at < len(l.segments) && l.segments[at] == group[0].original
+		}
+		l.mu.Unlock()
+		if !intact {
+			return errOvertaken
+		}
+		return do(at)
+	})
+}
+
+func (c *compaction) save(change func(*state)) error {
+	l := c.log
+	next := l.currentState()
+	change(&next.state)
+	if err := l.saveState(next); err != nil {
+		return l.failUnlessBusy(err)
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.state = next.state
+	return nil
+}
+
+// announce saves, before any of it is lost, what the segments can still tell:
+// the epochs and the producers.
+func (c *compaction) announce(views []view) error {
+	l, end := c.log, views[len(views)-1].tip.end
+	return c.step(views, func(int) error {
+		if err := l.syncTo(end); err != nil {
+			return err
+		}
+		at, snapshot := l.snapshotAt, l.snapshot
+		if at < end {
+			l.mu.Lock()
+			segments := l.segments[:len(views)]
+			l.mu.Unlock()
+			ps, err := l.producersAt(segments)
+			if err != nil {
+				return err
+			}
+			at, snapshot = end, ps.encode()
+		}
+		return c.save(func(s *state) {
+			s.cleanedTo, s.snapshotAt, s.snapshot = max(s.cleanedTo, c.mappedTo), at, snapshot
+		})
+	})
+}
+
+// rewrite replaces a group of segments with one that holds what is kept of them.
+func (c *compaction) rewrite(ctx context.Context, group []view) (err error) {
+	l, tmp := c.log, c.log.path(cleanedName)
+	var f vfs.File
+	if err := c.step(group, func(int) (err error) { f, err = l.dir.fs.OpenFile(tmp, overwrite); return err }); err != nil {
+		return err
+	}
+	defer func() {
+		// Under the lock, as the name is someone else's once the log is removed.
+		err = errors.Join(err, f.Close(), l.maintain(func() error { return l.dir.fs.RemoveAll(tmp) }))
+	}()
+	out := l.newSegment(group[0].base)
+	out.sealed, out.createdMs, out.writtenMs = true, group[0].createdMs, group[len(group)-1].writtenMs
+	changed, err := c.copyKept(ctx, group, out, io.NewOffsetWriter(f, 0))
+	if err != nil || !changed {
+		return err
+	}
+	if err := f.Sync(); err != nil {
+		return err
+	}
+	return c.step(group, func(at int) error { return c.swap(at, len(group), out) })
+}
+
+func (c *compaction) copyKept(ctx context.Context, group []view, out *segment, to io.Writer) (changed bool, err error) {
+	w, end := bufio.NewWriterSize(to, bulkWindow), group[len(group)-1].tip.end
+	for _, v := range group {
+		err := v.file.scan(0, v.tip.pos, bulkWindow, func(sc *scanner, b batch.Batch) (_ bool, err error) {
+			if b, err = sc.whole(b); err != nil {
+				return false, err
+			}
+			// The last batch stays, if only as a header, so that segments still tile.
+			kept, same, err := c.clean(b, b.EndOffset() == end)
+			if err != nil {
+				return false, sc.damaged(err)
+			}
+			if changed = changed || !same; kept != nil {
+				out.extend(kept)
+				_, err = w.Write(kept)
+			}
+			return true, errors.Join(err, ctx.Err())
+		})
+		if err != nil {
+			return false, err
+		}
+	}
+	return changed || len(group) > 1, w.Flush()
+}
+
+// swap puts out in the place of count segments. The rename decides it: recovery
+// takes the segments that the new one covers for leftovers.
+func (c *compaction) swap(at, count int, out *segment) error {
+	l, fs := c.log, c.log.dir.fs
+	l.mu.Lock()
+	old := l.segments[at : at+count]
+	l.mu.Unlock()
+	// While it is in use, readers of the old first segment cannot open the new one by its name.
+	if _, err := old[0].file.acquire(readWrite); err != nil {
+		return err
+	}
+	defer old[0].file.release()
+	err := fs.RemoveAll(out.summaryPath())
+	if err == nil {
+		err = fs.SyncDir(l.path(""))
+	}
+	if err == nil {
+		err = fs.Rename(l.path(cleanedName), out.file.path)
+	}
+	if err != nil {
+		return l.fail(err)
+	}
+	l.mu.Lock()
+	l.setSegments(slices.Concat(l.segments[:at], []*segment{out}, l.segments[at+count:]))
+	if len(c.droppedMarkers) > 0 {
+		// A consumer that is told of an abort, but never meets its marker, skips the producer's later records too.
+		l.aborted = slices.DeleteFunc(slices.Clone(l.aborted), func(a abortedTxn) bool { return c.droppedMarkers[a.LastOffset] })
+		clear(c.droppedMarkers)
+	}
+	sum := l.summaryOf(out)
+	l.mu.Unlock()
+	old[0].file.retire(true)
+	if err = fs.SyncDir(l.path("")); err != nil {
+		retire(old[1:], true)
+	} else if err = l.removeSegments(old[1:]); err == nil {
+		err = sum.write(fs)
+	}
+	if err != nil {
+		return l.fail(err)
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	out.summarized, out.salt = sum.summarized, sum.salt
+	return nil
+}

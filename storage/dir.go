@@ -1,0 +1,328 @@
+package storage
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"hash/maphash"
+	"io"
+	"log/slog"
+	"math/rand/v2"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/storage/vfs"
+)
+
+const (
+	lockName      = ".lock"
+	cleanName     = "clean-shutdown"
+	truncatedName = "truncated"
+	removedSuffix = ".removed"
+
+	defaultMaxOpenFiles = 1024
+)
+
+// A LogID names a log. LocalID tells it from earlier logs of the same name.
+type LogID struct {
+	Topic     string
+	Partition int32
+	LocalID   uint64
+}
+
+// String returns topic-partition, which is the name of the log's directory.
+func (id LogID) String() string { return id.Topic + "-" + strconv.Itoa(int(id.Partition)) }
+
+// ParseLogName is the inverse of LogID.String, and so leaves LocalID zero.
+func ParseLogName(name string) (id LogID, ok bool) {
+	i := strings.LastIndexByte(name, '-')
+	partition, err := strconv.ParseUint(name[i+1:], 10, 31)
+	if i <= 0 || err != nil {
+		return LogID{}, false
+	}
+	id = LogID{Topic: name[:i], Partition: int32(partition)}
+	return id, id.String() == name
+}
+
+type logKey struct {
+	topic     string
+	partition int32
+}
+
+func (id LogID) key() logKey { return logKey{id.Topic, id.Partition} }
+
+// DirOptions may be left zero.
+type DirOptions struct {
+	MaxOpenFiles int // How many segment files stay open; 1024 if zero.
+	Logger       *slog.Logger
+}
+
+// A Dir is a locked data directory. Every method is safe for concurrent use.
+type Dir struct {
+	fs       vfs.FS
+	path     string
+	logger   *slog.Logger
+	lock     io.Closer
+	wasClean bool
+	files    fileCache
+	changed  atomic.Bool // Since the last checkpoint.
+
+	// Locks, in the order in which they are taken. A Log's mu comes after them all.
+	naming   [64]sync.Mutex // Open and Remove of the names that hash to each.
+	nameSeed maphash.Seed
+	saving   sync.Mutex // The checkpoint and identity files.
+	mu       sync.Mutex // Guards all below.
+
+	identity identityFile
+	logs     map[logKey]*Log
+	unopened map[logKey]mark // The other logs on disk.
+	closed   bool
+}
+
+// OpenDir locks a data directory, creating it if need be. It refuses one in a
+// newer format, and one of Apache Kafka's.
+func OpenDir(fs vfs.FS, path string, o DirOptions) (*Dir, error) {
+	d := &Dir{
+		fs: fs, path: filepath.Clean(path), logger: cmp.Or(o.Logger, slog.New(slog.DiscardHandler)),
+		files:    fileCache{fs: fs, limit: cmp.Or(o.MaxOpenFiles, defaultMaxOpenFiles), pinned: map[*handle]bool{}},
+		nameSeed: maphash.MakeSeed(), logs: map[logKey]*Log{}, unopened: map[logKey]mark{},
+	}
+	if err := d.open(); err != nil {
+		if d.lock != nil {
+			err = errors.Join(err, d.lock.Close())
+		}
+		return nil, fmt.Errorf("data directory %s: %w", path, err)
+	}
+	return d, nil
+}
+
+func (d *Dir) join(name string) string { return filepath.Join(d.path, name) }
+
+func (d *Dir) open() (err error) {
+	if err := vfs.MkdirAll(d.fs, d.path); err != nil {
+		return err
+	}
+	if d.lock, err = d.fs.Lock(d.join(lockName)); errors.Is(err, vfs.ErrLocked) {
+		return fmt.Errorf("another broker is using it; stop that one, or set another log.dirs: %w", err)
+	} else if err != nil {
+		return err
+	}
+	entries, err := d.fs.ReadDir(d.path)
+	if err != nil {
+		return err
+	}
+	if err := d.loadIdentity(entries); err != nil {
+		return err
+	}
+	d.wasClean = slices.Contains(entries, vfs.Entry{Name: cleanName})
+	marks, err := d.loadCheckpoint()
+	if err != nil {
+		return err
+	}
+	d.wasClean = d.wasClean && marks != nil
+	if err := errors.Join(d.fs.RemoveAll(d.join(cleanName)), d.fs.SyncDir(d.path)); err != nil {
+		return err
+	}
+	for _, e := range entries {
+		if id, ok := ParseLogName(e.Name); ok && e.IsDir {
+			err = d.discover(id, marks[id.key()])
+			delete(marks, id.key())
+		} else if e.IsDir && strings.HasSuffix(e.Name, removedSuffix) {
+			err = d.fs.RemoveAll(d.join(e.Name))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if d.wasClean && len(marks) > 0 {
+		d.logger.Warn("partition directories have disappeared since the last shutdown", "dir", d.path, "count", len(marks))
+		d.wasClean = false
+	}
+	return nil
+}
+
+// discover learns which log a partition's directory holds.
+func (d *Dir) discover(id LogID, m mark) error {
+	if !d.wasClean || m.incarnation == 0 {
+		ls, err := listLog(d.fs, d.join(id.String()))
+		if err != nil {
+			return err
+		} else if ls.incarnation == 0 {
+			return d.setAside(id.String())
+		} else if ls.incarnation != m.incarnation {
+			m = mark{localID: ls.localID}
+		}
+	}
+	d.unopened[id.key()] = m
+	return nil
+}
+
+// setAside clears away a directory that has no id file. A crash can do that to
+// one that was never synced, but so can a person, so its contents are kept.
+func (d *Dir) setAside(name string) error {
+	entries, err := d.fs.ReadDir(d.join(name))
+	if err != nil {
+		return err
+	} else if len(entries) == 0 {
+		return d.fs.RemoveAll(d.join(name))
+	}
+	to, err := d.newTruncatedDir(name, time.Now())
+	if err != nil {
+		return err
+	}
+	d.logger.Warn("moving aside a partition directory that has no .id file", "from", d.join(name), "to", to)
+	if err := d.fs.Rename(d.join(name), filepath.Join(to, name)); err != nil {
+		return err
+	}
+	return errors.Join(d.fs.SyncDir(to), d.fs.SyncDir(d.path))
+}
+
+// Path is where the directory is.
+func (d *Dir) Path() string { return d.path }
+
+// WasClean reports whether the last user closed the directory with every log
+// synced, and no log has gone since. It is false for a new directory, which may
+// stand in for a lost one.
+func (d *Dir) WasClean() bool { return d.wasClean }
+
+// List returns the logs that are on disk, open or not, by topic and partition.
+func (d *Dir) List() []LogID {
+	var ids []LogID
+	d.eachMark(func(k logKey, m mark) { ids = append(ids, LogID{k.topic, k.partition, m.localID}) })
+	slices.SortFunc(ids, func(a, b LogID) int {
+		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Partition, b.Partition))
+	})
+	return ids
+}
+
+// claim locks id's name, and returns what has that name now.
+func (d *Dir) claim(id LogID) (l *Log, m mark, unopened bool, unlock func(), err error) {
+	lock := &d.naming[maphash.Comparable(d.nameSeed, id.key())%uint64(len(d.naming))]
+	lock.Lock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.closed {
+		err = protocol.Errorf(kerr.NotLeaderForPartition, "%s: %w", id, ErrClosed)
+	}
+	m, unopened = d.unopened[id.key()]
+	if l = d.logs[id.key()]; l != nil {
+		m.localID = l.id.LocalID
+	}
+	return l, m, unopened, lock.Unlock, err
+}
+
+// Open returns a log, recovering it if it is on disk and doing no I/O if not.
+// Opening an open log again sets its Config. A log of the same name with another
+// LocalID must be removed first.
+func (d *Dir) Open(id LogID, cfg Config) (*Log, error) {
+	if id.Topic == "" || id.Partition < 0 || strings.ContainsAny(id.Topic, "/\\\x00") {
+		return nil, fmt.Errorf("topic %q, partition %d cannot name a directory", id.Topic, id.Partition)
+	}
+	l, m, unopened, unlock, err := d.claim(id)
+	defer unlock()
+	switch {
+	case err != nil:
+		return nil, err
+	case (l != nil || unopened) && m.localID != id.LocalID:
+		return nil, protocol.Errorf(kerr.KafkaStorageError,
+			"%s holds the log with local id %016x, not %016x", d.join(id.String()), m.localID, id.LocalID)
+	case l != nil:
+		l.SetConfig(cfg)
+		return l, nil
+	}
+	l = &Log{dir: d, id: id, cfg: cfg}
+	if unopened {
+		if err := l.recover(m); err != nil {
+			retire(l.segments, false)
+			return nil, l.storageError(err)
+		}
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.unopened, id.key())
+	d.logs[id.key()] = l
+	d.changed.Store(true)
+	return l, nil
+}
+
+// Remove closes a log and durably deletes it, wholly or not at all. It does
+// nothing if there is no such log, or if the name is now another LocalID's.
+func (d *Dir) Remove(id LogID) error {
+	l, m, onDisk, unlock, err := d.claim(id)
+	defer unlock()
+	if err != nil || l == nil && !onDisk || m.localID != id.LocalID {
+		return err
+	}
+	if l != nil {
+		l.close(true)
+		retire(l.segments, true)
+		onDisk = l.incarnation != 0
+	}
+	trash := d.join(fmt.Sprintf("%016x%s", rand.Uint64(), removedSuffix))
+	if onDisk {
+		if err := d.fs.Rename(d.join(id.String()), trash); err != nil {
+			return err
+		}
+	}
+	d.mu.Lock()
+	delete(d.logs, id.key())
+	delete(d.unopened, id.key())
+	d.mu.Unlock()
+	if !onDisk {
+		return nil
+	}
+	d.changed.Store(true)
+	if err := d.fs.SyncDir(d.path); err != nil {
+		return err
+	}
+	return d.fs.RemoveAll(trash)
+}
+
+// Close closes every log, syncs it, and unlocks the directory. It marks the
+// shutdown as clean unless a log has failed, or was never recovered after a crash.
+func (d *Dir) Close() error {
+	for i := range d.naming {
+		d.naming[i].Lock()
+		defer d.naming[i].Unlock()
+	}
+	d.mu.Lock()
+	again := d.closed
+	d.closed = true
+	clean := d.wasClean || len(d.unopened) == 0
+	d.mu.Unlock()
+	if again {
+		return nil
+	}
+	logs := d.openLogs()
+	for _, l := range logs {
+		l.close(false)
+	}
+	err := d.Sync()
+	for _, l := range logs {
+		l.maintaining.Lock()
+		if l.Err() == nil {
+			err = cmp.Or(err, l.summarize(minSummaryBytes))
+		}
+		l.maintaining.Unlock()
+		clean = clean && l.Err() == nil
+		retire(l.segments, false)
+	}
+	d.files.unpinAll()
+	d.saving.Lock()
+	defer d.saving.Unlock()
+	d.changed.Store(true)
+	if err = errors.Join(err, d.checkpoint()); err == nil && clean {
+		if err = vfs.WriteFile(d.fs, d.join(cleanName), nil); err == nil {
+			err = d.fs.SyncDir(d.path)
+		}
+	}
+	return errors.Join(err, d.lock.Close())
+}

@@ -1,0 +1,171 @@
+package storage
+
+import (
+	"container/list"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"github.com/kmirror/kmirror/storage/vfs"
+)
+
+const (
+	readOnly  = os.O_RDONLY
+	readWrite = os.O_RDWR
+	createNew = os.O_RDWR | os.O_CREATE | os.O_EXCL
+	overwrite = os.O_RDWR | os.O_CREATE | os.O_TRUNC
+)
+
+var errGone = errors.New("the segment was removed")
+
+// A fileCache keeps at most limit segment files open, or as many as are in use
+// at one moment if that is more. The least recently used is closed first.
+type fileCache struct {
+	fs    vfs.FS
+	limit int
+
+	mu     sync.Mutex
+	open   int
+	idle   list.List // Of *handle, the most recently used last.
+	pinned map[*handle]bool
+}
+
+// A handle is a segment's file, open or not.
+type handle struct {
+	cache *fileCache
+	path  string
+	// holds counts readers and Slices. A hold costs no descriptor until the
+	// file loses its name; then one is pinned for as long as there are holds.
+	holds atomic.Int32
+
+	opening sync.Mutex // Keeps the name from going away during an open. Taken before cache.mu.
+	// Guarded by cache.mu:
+	file    vfs.File
+	users   int32
+	retired bool
+	idle    *list.Element
+}
+
+// use runs do with the file open.
+func (h *handle) use(do func(vfs.File) error) error {
+	f, err := h.acquire(readWrite)
+	if err != nil {
+		return err
+	}
+	defer h.release()
+	return do(f)
+}
+
+func (h *handle) acquire(flag int) (vfs.File, error) {
+	h.opening.Lock()
+	defer h.opening.Unlock()
+	c := h.cache
+	c.mu.Lock()
+	f, retired := h.file, h.retired
+	if f != nil {
+		h.users++
+		c.unlist(h)
+	}
+	c.mu.Unlock()
+	if f != nil {
+		return f, nil
+	} else if retired {
+		return nil, fmt.Errorf("read %s: %w", h.path, errGone)
+	}
+	f, err := c.fs.OpenFile(h.path, flag)
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	h.file, h.users = f, 1
+	c.open++
+	c.unlockAndTrim(nil)
+	return f, nil
+}
+
+func (h *handle) release() {
+	h.cache.mu.Lock()
+	h.users--
+	h.cache.unlockAndTrim(h)
+}
+
+func (h *handle) hold() { h.holds.Add(1) }
+
+func (h *handle) unhold() {
+	if h.holds.Add(-1) > 0 {
+		return
+	}
+	c := h.cache
+	c.mu.Lock()
+	delete(c.pinned, h)
+	c.unlockAndTrim(h)
+}
+
+// retire is called before the file loses its name, once no new hold can begin.
+// If readable, those who hold it can go on reading, as long as that pins no more
+// than half of the cache.
+func (h *handle) retire(readable bool) {
+	c := h.cache
+	opened := false
+	if readable && h.holds.Load() > 0 {
+		_, err := h.acquire(readWrite) // On failure the holders get errGone.
+		opened = err == nil
+	}
+	h.opening.Lock()
+	defer h.opening.Unlock()
+	c.mu.Lock()
+	h.retired = true
+	if opened {
+		h.users--
+		if h.holds.Load() > 0 && len(c.pinned) <= c.limit/2 {
+			c.pinned[h] = true
+		}
+	}
+	c.unlockAndTrim(h)
+}
+
+// unpinAll closes the files that unreleased Slices still hold.
+func (c *fileCache) unpinAll() {
+	c.mu.Lock()
+	pinned := c.pinned
+	c.pinned = map[*handle]bool{}
+	c.mu.Unlock()
+	for h := range pinned {
+		c.mu.Lock()
+		c.unlockAndTrim(h)
+	}
+}
+
+func (c *fileCache) unlist(h *handle) {
+	if h.idle != nil {
+		c.idle.Remove(h.idle)
+		h.idle = nil
+	}
+}
+
+// unlockAndTrim puts changed, if any, where it now belongs, and closes what is
+// surplus after letting go of the lock.
+func (c *fileCache) unlockAndTrim(changed *handle) {
+	surplus := make([]vfs.File, 0, 2)
+	evict := func(h *handle) {
+		c.unlist(h)
+		surplus, h.file = append(surplus, h.file), nil
+		c.open--
+	}
+	if h := changed; h != nil && h.file != nil && h.users == 0 && !c.pinned[h] {
+		if h.retired {
+			evict(h)
+		} else if h.idle == nil {
+			h.idle = c.idle.PushBack(h)
+		}
+	}
+	for c.open > c.limit && c.idle.Len() > 0 {
+		evict(c.idle.Front().Value.(*handle))
+	}
+	c.mu.Unlock()
+	for _, f := range surplus {
+		_ = f.Close() // A failed write-back is reported by the next fsync, on any descriptor.
+	}
+}

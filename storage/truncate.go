@@ -1,0 +1,277 @@
+package storage
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/kmirror/kmirror/storage/vfs"
+)
+
+// AdvanceStart durably deletes the records below offset, which may be inside a
+// batch, and raises the high watermark to it. Beyond End it empties the log,
+// makes offset the End, and forgets the producers, whose markers may have been
+// in the range that was skipped.
+func (l *Log) AdvanceStart(offset int64) error {
+	if offset <= l.Offsets().Start {
+		return l.writable()
+	}
+	return l.exclusively(func() error {
+		if offset <= l.start {
+			return nil
+		}
+		n := holding(l.segments, offset)
+		gone, kept := l.segments[:n], slices.Clone(l.segments[n:])
+		next, err := l.stateFrom(offset, gone, kept)
+		if err != nil {
+			return l.storageError(err)
+		}
+		if err := l.saveState(next); err != nil {
+			return l.fail(err)
+		}
+		l.mu.Lock()
+		if offset > l.end {
+			l.producers = producers{}
+		}
+		l.aborted = slices.Clone(l.abortedIn(offset, l.end))
+		l.state, l.epochs, l.synced = next.state, next.epochs, max(l.synced, next.synced)
+		l.end, l.highWatermark = max(l.end, offset), max(l.highWatermark, offset)
+		l.settle(l.highWatermark)
+		l.setSegments(kept)
+		l.mu.Unlock()
+		return l.fail(l.removeSegments(gone))
+	})
+}
+
+// stateFrom returns the state for a log that starts at offset.
+func (l *Log) stateFrom(offset int64, gone, kept []*segment) (stateFile, error) {
+	next := l.currentState()
+	next.start, next.epochs = offset, next.epochs.from(offset)
+	if len(kept) == 0 {
+		next.firstBase, next.synced, next.snapshotAt, next.snapshot = offset, offset, offset, nil
+		if offset == l.end {
+			next.snapshot = l.producers.encode()
+		}
+		return next, nil
+	}
+	next.firstBase = kept[0].base
+	if next.snapshotAt < next.firstBase {
+		ps, err := l.producersAt(gone)
+		if err != nil {
+			return next, err
+		}
+		next.snapshotAt, next.snapshot = next.firstBase, ps.encode()
+	}
+	return next, nil
+}
+
+// removeSegments deletes files that recovery would take for leftovers anyway.
+func (l *Log) removeSegments(segments []*segment) error {
+	retire(segments, true)
+	for _, s := range segments {
+		if err := errors.Join(l.dir.fs.RemoveAll(s.summaryPath()), l.dir.fs.RemoveAll(s.file.path)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// TruncateTo durably drops every batch that does not end at or below offset. End
+// becomes the end of the last batch kept, or Start if there is none. Below Start
+// it leaves an empty log at offset.
+func (l *Log) TruncateTo(offset int64) error {
+	if offset < 0 {
+		return fmt.Errorf("truncate %s: negative offset %d", l.id, offset)
+	}
+	return l.exclusively(func() error {
+		if offset >= l.end {
+			return nil
+		} else if offset <= l.start {
+			return l.empty(offset, l.epochs.before(offset))
+		}
+		i, at, err := l.locate(offset)
+		if err != nil {
+			return l.storageError(err)
+		} else if at.end <= l.start {
+			return l.empty(l.start, l.epochs.before(l.start))
+		}
+		return l.cutAt(i, at)
+	})
+}
+
+// Reset durably leaves an empty log at offset, with no history.
+func (l *Log) Reset(offset int64) error {
+	if offset < 0 {
+		return fmt.Errorf("reset %s: negative offset %d", l.id, offset)
+	}
+	return l.exclusively(func() error {
+		if l.incarnation == 0 && offset == 0 {
+			return nil
+		}
+		return l.empty(offset, nil)
+	})
+}
+
+// locate returns the point before the first batch that ends above offset, which
+// is below End, and its segment's index. The caller holds maintaining.
+func (l *Log) locate(offset int64) (i int, at point, err error) {
+	l.mu.Lock()
+	i = holding(l.segments, offset)
+	v := l.segments[i].view()
+	l.mu.Unlock()
+	defer v.file.unhold()
+	if err = l.withIndex(&v); err == nil {
+		at, _, err = v.seekOffset(offset)
+	}
+	return i, at, err
+}
+
+func (l *Log) empty(offset int64, es epochs) error {
+	next := stateFile{highWatermark: offset, synced: offset, epochs: es, cut: &cut{}}
+	next.state = state{start: offset, firstBase: offset, snapshotAt: offset}
+	return l.applyCut(next, nil, history{epochs: es})
+}
+
+// cutAt ends the log at a point in its ith segment.
+func (l *Log) cutAt(i int, at point) error {
+	// The new state vouches for all that is kept.
+	if err := l.syncTo(at.end); err != nil {
+		return err
+	}
+	old, kept := l.segments[i], slices.Clone(l.segments[:i])
+	ps, err := l.producersAt(kept)
+	h := history{producers: ps}
+	if err == nil && at.pos > 0 {
+		s := newSegment(old.file, old.base)
+		err = s.replay(at.pos, &h, false)
+		s.createdMs, s.writtenMs, s.sealed, s.producers = old.createdMs, old.writtenMs, true, h.producers.encode()
+		kept = append(kept, s)
+	}
+	if err != nil {
+		return l.storageError(err)
+	}
+	h.epochs, h.aborted = l.epochs.before(at.end), l.abortedIn(0, at.end)
+
+	next := l.currentState()
+	next.cleanedTo, next.dirtyFrom = min(next.cleanedTo, at.end), min(next.dirtyFrom, at.end)
+	next.snapshotAt, next.snapshot = at.end, h.producers.encode()
+	next.highWatermark, next.synced = min(next.highWatermark, at.end), at.end
+	next.epochs, next.cut = h.epochs, &cut{old.base, at.pos}
+	return l.applyCut(next, kept, h)
+}
+
+// applyCut records a cut, which decides it, and then carries it out. The log
+// ends at next.synced.
+func (l *Log) applyCut(next stateFile, kept []*segment, h history) error {
+	next.generation = l.generation + 1
+	if err := l.saveState(next); err != nil {
+		return l.fail(err)
+	}
+	l.mu.Lock()
+	gone := l.segments[len(kept):]
+	l.state, l.history, l.unsummarized = next.state, h, true
+	l.end, l.synced = next.synced, next.synced
+	l.highWatermark = max(l.start, min(l.highWatermark, l.end))
+	l.settle(l.highWatermark)
+	l.setSegments(kept)
+	l.mu.Unlock()
+	retire(gone, false)
+	return l.fail(l.finishCut(next))
+}
+
+// finishCut carries out the cut that the state file holds, and then clears it.
+func (l *Log) finishCut(f stateFile) error {
+	if err := l.cutFiles(*f.cut); err != nil {
+		return err
+	}
+	f.cut = nil
+	return l.saveState(f)
+}
+
+// cutFiles durably removes everything after c. It can be repeated.
+func (l *Log) cutFiles(c cut) error {
+	fs := l.dir.fs
+	entries, err := fs.ReadDir(l.path(""))
+	if err != nil {
+		return err
+	}
+	for _, e := range entries {
+		base, suffix, ok := parseSegmentName(e.Name)
+		switch {
+		case !ok || base < c.base:
+		case base == c.base && suffix == logSuffix && c.size > 0:
+			err = shorten(fs, l.path(e.Name), c.size)
+		default:
+			err = fs.RemoveAll(l.path(e.Name))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return fs.SyncDir(l.path(""))
+}
+
+func shorten(fs vfs.FS, path string, size int64) error {
+	f, err := fs.OpenFile(path, readWrite)
+	if err != nil {
+		return err
+	}
+	if err = f.Truncate(size); err == nil {
+		err = f.Sync()
+	}
+	return errors.Join(err, f.Close())
+}
+
+// SaveTail durably copies the batches that TruncateTo(offset) would drop to one
+// new file under truncated/, and returns its path, or "" if there are none.
+func (l *Log) SaveTail(offset int64, now time.Time) (path string, err error) {
+	err = l.exclusively(func() error {
+		if offset = max(offset, l.start); offset >= l.end {
+			return nil
+		}
+		i, at, err := l.locate(offset)
+		if err != nil {
+			return l.storageError(err)
+		}
+		dir, err := l.dir.newTruncatedDir(l.id.String(), now)
+		if err != nil {
+			return l.storageError(err)
+		}
+		path = filepath.Join(dir, segmentName(at.end, logSuffix))
+		return l.storageError(vfs.Replace(l.dir.fs, path, func(w io.Writer) error {
+			for _, s := range l.segments[i:] {
+				if _, err := (Slice{file: s.file, pos: at.pos, size: int(s.tip.pos - at.pos)}).WriteTo(w); err != nil {
+					return err
+				}
+				at.pos = 0
+			}
+			return nil
+		}))
+	})
+	if err != nil {
+		return "", err
+	}
+	return path, nil
+}
+
+// newTruncatedDir durably creates truncated/<name>/<time>, later than any that exists.
+func (d *Dir) newTruncatedDir(name string, now time.Time) (string, error) {
+	parent := filepath.Join(d.path, truncatedName, name)
+	if err := vfs.MkdirAll(d.fs, parent); err != nil {
+		return "", err
+	}
+	for ; ; now = now.Add(time.Millisecond) {
+		dir := filepath.Join(parent, now.UTC().Format("20060102T150405.000Z"))
+		if err := d.fs.Mkdir(dir); errors.Is(err, os.ErrExist) {
+			continue
+		} else if err != nil {
+			return "", err
+		}
+		// Another log may have created the upper levels, and not yet synced them.
+		return dir, errors.Join(d.fs.SyncDir(parent), d.fs.SyncDir(filepath.Dir(parent)), d.fs.SyncDir(d.path))
+	}
+}
