@@ -1,0 +1,103 @@
+package prefix
+
+import (
+	"context"
+	"fmt"
+	"math"
+
+	"github.com/kmirror/kmirror/protocol/batch"
+)
+
+// windowBytes is how much of the local log is compared just below an offset before that offset is believed.
+const windowBytes = 1 << 20
+
+// NoBound lets Find search the whole of both logs.
+const NoBound = math.MaxInt64
+
+// A Match is how far two logs agree.
+type Match struct {
+	// End is a batch boundary in both logs below which they agree, or None if they have no record in common.
+	End int64
+	// Differs is the lowest offset at which they were seen to hold different records, or None.
+	Differs int64
+}
+
+// Find returns the end of the common prefix, which is at most bound. If the logs agree just below the
+// bound, or the shorter one's end, it reads about 1 MiB of each.
+func Find(ctx context.Context, local, source Log, bound int64) (Match, error) {
+	m := Match{End: None, Differs: None}
+	low := max(local.Start, source.Start)
+	scan := func(from, to, limit int64, maxBytes int) (Scan, error) {
+		s, err := compare(ctx, local, source, from, to, limit, maxBytes)
+		if s.Differs != None && (m.Differs == None || s.Differs < m.Differs) {
+			m.Differs = s.Differs
+		}
+		return s, err
+	}
+	for end := min(local.End, source.End, bound); end > low; {
+		from, err := windowStart(ctx, local, low, end)
+		if err != nil {
+			return m, err
+		}
+		s, err := scan(from, end, end, math.MaxInt)
+		if err != nil {
+			return m, err
+		} else if s.Agreed != None && s.Differs == None {
+			m.End = s.Agreed
+			break
+		}
+		// Bisect below the window. What that finds may be a coincidence, so it gets a window of its own.
+		agreed, limit := s.Agreed, end-1
+		for lo, hi := low, from; s.Agreed == None && lo < hi; {
+			mid := lo + (hi-lo)/2
+			if probe, err := scan(mid, hi, limit, 0); err != nil {
+				return m, err
+			} else if probe.Agreed != None {
+				agreed, lo = probe.Agreed, probe.Agreed
+			} else {
+				hi = mid
+			}
+		}
+		end = agreed
+	}
+	return m, nil
+}
+
+// windowStart returns an offset, at least low, from which the local log holds up to windowBytes before end.
+func windowStart(ctx context.Context, local Log, low, end int64) (int64, error) {
+	from := end - 1
+	for from > low {
+		wider := max(low, from-(end-from))
+		buf, err := local.Read(ctx, wider, windowBytes)
+		if err != nil {
+			return 0, err
+		}
+		reached := wider
+		for b := range batch.All(buf) {
+			reached = b.EndOffset()
+		}
+		if reached < end && len(buf) > 0 {
+			break
+		}
+		from = wider
+	}
+	return from, nil
+}
+
+// Cut returns the offset at which the local log must end before it can follow the source, and why, if that
+// is below its end. An offset of 0 starts it afresh. The local cleaner has acted on records below cleanedEnd.
+func (m Match) Cut(local Log, cleanedEnd int64) (offset int64, reason string) {
+	switch {
+	case m.End == local.End:
+		return local.End, ""
+	case m.End == None && m.Differs != None:
+		return 0, fmt.Sprintf("the logs differ at offset %d and have no record in common", m.Differs)
+	case m.End == None:
+		return 0, "the logs have no record in common, so nothing shows that they agree"
+	case m.End < cleanedEnd:
+		return 0, fmt.Sprintf("the logs agree below offset %d, but compaction here has already acted on records beyond it", m.End)
+	case m.Differs != None:
+		return m.End, fmt.Sprintf("the logs differ at offset %d", m.Differs)
+	}
+	return m.End, fmt.Sprintf("the source is not known to hold these records from offset %d on", m.End)
+}

@@ -1,0 +1,169 @@
+// Package source reads from a mirror's source cluster. It never writes there, and creates no topic by asking.
+//
+// Invariants:
+//
+//   - Metadata and connections are given out only if they come from the pinned cluster.
+//   - A mirror RPC goes only to a broker that has advertised it.
+//   - Every call ends within its context and the configured timeouts, and none retries for long.
+package source
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+	"github.com/twmb/franz-go/pkg/kversion"
+
+	"github.com/kmirror/kmirror/mirror/internal/gather"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+)
+
+// ErrOtherCluster means that an address no longer leads to the pinned cluster.
+var ErrOtherCluster = errors.New("the source's address leads to another cluster")
+
+// Config says how to reach a source. Two equal values make equal clients.
+type Config struct {
+	Bootstrap                           string // Addresses separated by commas, and nothing else.
+	ClusterID                           string
+	ClientID                            string
+	RequestTimeout, ConnectTimeout      time.Duration
+	SendBufferBytes, ReceiveBufferBytes int
+}
+
+// A Client is safe for concurrent use. It connects when it is first used.
+type Client struct {
+	cfg     Config
+	dialer  protocol.Dialer
+	kafka   *kgo.Client
+	topics  *gather.Group[struct{}, string, Topic]
+	offsets *gather.Group[int32, Partition, Offsets]
+}
+
+// New returns a client that connects through dialer.
+func New(cfg Config, dialer protocol.Dialer) (*Client, error) {
+	c := &Client{cfg: cfg, dialer: dialer}
+	versions := kversion.Stable()
+	versions.SetMaxKeyVersion(kmsg.Fetch.Int16(), 12) // The last to take names, which every source has.
+	var err error
+	c.kafka, err = kgo.NewClient(
+		kgo.SeedBrokers(strings.Split(cfg.Bootstrap, ",")...), kgo.ClientID(cfg.ClientID), kgo.Dialer(c.dial),
+		kgo.MaxVersions(versions), kgo.DisableClientMetrics(), kgo.BrokerMaxReadBytes(1<<30),
+		kgo.RequestTimeoutOverhead(min(max(cfg.RequestTimeout, time.Second), 15*time.Minute)),
+		kgo.RequestRetries(1+strings.Count(cfg.Bootstrap, ",")), // Enough to pass over dead addresses.
+		kgo.RetryBackoffFn(func(int) time.Duration { return 10 * time.Millisecond }),
+	)
+	if err != nil {
+		return nil, err
+	}
+	c.topics, c.offsets = gather.New(c.lookUpTopics), gather.New(c.listOffsets)
+	return c, nil
+}
+
+// Close ends every call in progress.
+func (c *Client) Close() {
+	c.topics.Close()
+	c.offsets.Close()
+	c.kafka.Close()
+}
+
+// Kafka is the client for requests that this package has no method for. Check the cluster with List first.
+func (c *Client) Kafka() *kgo.Client { return c.kafka }
+
+func (c *Client) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, c.cfg.ConnectTimeout)
+	defer cancel()
+	return c.dialer(ctx, network, address)
+}
+
+// connect opens a connection of our own, and asks what is behind it.
+func (c *Client) connect(ctx context.Context, address string) (*protocol.Conn, Listing, error) {
+	ctx, cancel := context.WithTimeout(ctx, c.cfg.ConnectTimeout)
+	defer cancel()
+	conn, err := protocol.Dial(ctx, address, protocol.ConnOptions{
+		Dialer: c.dialer, ClientID: c.cfg.ClientID, SendBufferBytes: c.cfg.SendBufferBytes, ReceiveBufferBytes: c.cfg.ReceiveBufferBytes,
+	})
+	if err != nil {
+		return nil, Listing{}, err
+	}
+	l, err := list(ctx, conn, []string{})
+	if err != nil {
+		_ = conn.Close()
+		return nil, l, err
+	}
+	return conn, l, nil
+}
+
+// Dial connects to a broker of the pinned cluster.
+func (c *Client) Dial(ctx context.Context, address string) (*protocol.Conn, error) {
+	conn, l, err := c.connect(ctx, address)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.pinned(l); err != nil {
+		_ = conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+func (c *Client) pinned(l Listing) error {
+	if l.ClusterID != c.cfg.ClusterID {
+		return fmt.Errorf("%w: its id is %s, and the mirror was created for %s", ErrOtherCluster, l.ClusterID, c.cfg.ClusterID)
+	}
+	return nil
+}
+
+// LastMirrored asks how far the source had copied the topics of the cluster ourID. It returns nothing if
+// the source does not mirror at all.
+func (c *Client) LastMirrored(ctx context.Context, ourID string, topics []string) (map[string]mirrormsg.LastMirroredTopic, error) {
+	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
+	defer cancel()
+	l, err := c.List(ctx, []string{})
+	if err != nil {
+		return nil, err
+	}
+	var conn *protocol.Conn
+	for _, address := range l.Brokers {
+		if conn, err = c.Dial(ctx, address); err == nil {
+			break
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	if !canMirror(conn) {
+		return nil, nil
+	}
+	resp, err := request[*mirrormsg.LastMirroredOffsetsResponse](ctx, conn, &mirrormsg.LastMirroredOffsetsRequest{ClusterID: ourID, Topics: topics})
+	if err == nil {
+		err = resp.Err()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("ask the source for its last mirrored offsets: %w", err)
+	}
+	byName := map[string]mirrormsg.LastMirroredTopic{}
+	for _, t := range resp.Topics {
+		byName[t.Topic] = t
+	}
+	return byName, nil
+}
+
+func canMirror(conn *protocol.Conn) bool {
+	_, err := conn.Version(mirrormsg.KeyLastMirroredOffsets, 0)
+	return err == nil
+}
+
+func request[R kmsg.Response](ctx context.Context, to kmsg.Requestor, req kmsg.Request) (none R, err error) {
+	resp, err := to.Request(ctx, req)
+	if err != nil {
+		return none, err
+	}
+	return resp.(R), nil
+}
