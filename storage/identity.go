@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 
 	"github.com/kmirror/kmirror/storage/vfs"
 )
@@ -97,6 +98,10 @@ func (d *Dir) format(entries []vfs.Entry) error {
 			return fmt.Errorf("it holds %s, which looks like a partition, but no %s; restore that file, or set log.dirs to an empty directory",
 				e.Name, identityName)
 		}
+	}
+	// Whoever created the directory may not have synced its name. We may not be allowed to.
+	if err := d.fs.SyncDir(filepath.Dir(d.path)); err != nil && !errors.Is(err, os.ErrPermission) {
+		return err
 	}
 	var id [16]byte
 	_, _ = rand.Read(id[:]) // It never fails.

@@ -115,12 +115,13 @@ func (r *recovery) loadState(m mark) (err error) {
 			return err
 		}
 		r.rooted = true
-		if f.cut != nil {
+		if !r.dir.wasClean {
+			err = fs.SyncDir(dir) // The last process may have died between the rename and this.
+		}
+		if err == nil && f.cut != nil {
 			if err = r.finishCut(f); err == nil {
 				r.listing, err = listLog(fs, dir)
 			}
-		} else if !r.dir.wasClean {
-			err = fs.SyncDir(dir) // The last process may have died between the rename and this.
 		}
 	}
 	if m.incarnation == r.incarnation && m.generation > f.generation {
@@ -299,10 +300,13 @@ func (r *recovery) finish() error {
 		return r.empty(r.start, r.epochs.before(r.start))
 	}
 	r.aborted = r.abortedIn(r.start, r.end)
-	r.highWatermark = max(r.start, min(r.highWatermark, r.end))
+	kept := r.epochs.before(r.end)
+	lost := r.highWatermark > r.end || len(kept) < len(r.epochs)
+	r.highWatermark, r.epochs = max(r.start, min(r.highWatermark, r.end)), kept
 	r.settle(r.highWatermark)
-	if kept := r.epochs.before(r.end); len(kept) < len(r.epochs) {
-		r.epochs = kept
+	if lost {
+		// Or the next recovery would apply the old values to new batches.
+		r.generation++
 		return r.saveState(r.currentState())
 	}
 	return nil
