@@ -31,6 +31,7 @@ type listing struct {
 	localID     uint64
 	incarnation int64 // 0 if the id file is missing.
 	hasState    bool
+	salvage     bool
 	bases       []int64 // Of the segments, rising.
 	summaries   []int64
 	temporary   []string
@@ -47,6 +48,8 @@ func listLog(fs vfs.FS, path string) (ls listing, err error) {
 			ls.summaries = append(ls.summaries, base)
 		case e.Name == stateName:
 			ls.hasState = true
+		case e.Name == salvageName:
+			ls.salvage, ls.temporary = true, append(ls.temporary, e.Name)
 		case strings.HasSuffix(e.Name, tmpSuffix):
 			ls.temporary = append(ls.temporary, e.Name)
 		case strings.HasSuffix(e.Name, ".id"):
@@ -73,23 +76,21 @@ type recovery struct {
 // recover reads the log's directory. It trusts summaries, and checks the CRC of
 // every batch that none covers. Where the batches stop making sense:
 //
-//	below the recovery point, or below a summary  an error, and no file changes
-//	anywhere else                                 a torn tail, which is cut
+//	above all that is known to be synced   a torn tail, which is cut
+//	below it, with a salvage file          the rest is saved and cut
+//	below it otherwise                     an error, and no segment changes
 func (l *Log) recover(m mark) error {
 	r := recovery{Log: l}
 	if err := r.loadState(m); err != nil {
 		return err
 	}
 	var damage *damageError
-	if err := r.loadSegments(); errors.As(err, &damage) {
-		if err := r.cutTornTail(damage); err != nil {
-			return err
-		}
-	} else if err != nil {
-		return err
+	err := r.loadSegments()
+	if errors.As(err, &damage) {
+		err = r.repair(damage)
 	}
-	if l.end < l.synced {
-		return r.missing(l.synced)
+	if err != nil {
+		return err
 	}
 	if err := r.catchUp(); err != nil {
 		return err
@@ -161,6 +162,9 @@ func (r *recovery) loadSegments() error {
 			return err
 		}
 	}
+	if r.end < r.synced {
+		return r.missing(r.synced)
+	}
 	return nil
 }
 
@@ -186,11 +190,11 @@ func (r *recovery) loadSegment(base int64, last bool) (err error) {
 	if err := s.file.use(func(f vfs.File) (err error) { size, err = f.Size(); return err }); err != nil {
 		return err
 	}
-	if sum := r.summary(s); sum != nil {
+	sum := r.summary(s)
+	if sum != nil {
 		r.synced = max(r.synced, sum.tip.end)
-		if size < sum.tip.pos {
-			return &damageError{s.file.path, size, fmt.Errorf("the file ends there, but had %d bytes", sum.tip.pos)}
-		}
+	}
+	if sum != nil && size >= sum.tip.pos {
 		if err := r.adopt(s, sum, last || size > sum.tip.pos); err != nil {
 			return err
 		}
@@ -238,20 +242,23 @@ func (r *recovery) catchUp() (err error) {
 	return err
 }
 
-// cutTornTail drops everything after the last sound batch, unless any of it was synced.
-func (r *recovery) cutTornTail(damage *damageError) error {
-	for _, base := range r.listing.summaries {
-		if base >= r.end {
-			if sum := r.summary(r.newSegment(base)); sum != nil {
-				return damage
-			}
-		}
-	}
-	if r.end < r.synced {
-		return damage
+func (r *recovery) repair(damage *damageError) error {
+	synced := r.end < r.synced || slices.ContainsFunc(r.listing.summaries, func(base int64) bool {
+		return base >= r.end && r.summary(r.newSegment(base)) != nil
+	})
+	if synced && r.listing.salvage {
+		return r.salvage(damage)
+	} else if synced {
+		return fmt.Errorf("%w; to copy the partition from another replica, delete its directory; "+
+			"to keep what precedes the damage, create the file %s; then restart", damage, r.path(salvageName))
 	}
 	r.dir.logger.Warn("cutting a tail that was being written when the broker stopped",
 		"partition", r.id.String(), "end", r.end, "file", damage.path, "byte", damage.pos, "cause", damage.cause.Error())
+	return r.cutTail()
+}
+
+// cutTail drops everything after the last sound batch.
+func (r *recovery) cutTail() error {
 	c := cut{base: r.firstBase}
 	if n := len(r.segments); n > 0 {
 		if err := r.catchUp(); err != nil {
