@@ -16,6 +16,8 @@ type Caller struct {
 	Host      string // The peer's address, without the port.
 	ClientID  string
 	Listener  string // The name of the listener that took the request.
+	// Self is set when the broker calls its own handler, which needs no authorization.
+	Self bool
 }
 
 // An API is one request kind and the versions of it that work.

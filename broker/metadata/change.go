@@ -1,6 +1,8 @@
 package metadata
 
 import (
+	"maps"
+
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/kmirror/kmirror/protocol"
@@ -79,6 +81,19 @@ type Edit struct {
 	Delete  []string          `json:",omitempty"`
 }
 
+// Applied returns the edited settings as a new map, which is never nil.
+func (e Edit) Applied(settings map[string]string) map[string]string {
+	next := map[string]string{}
+	if !e.Replace {
+		maps.Copy(next, settings)
+	}
+	for _, name := range e.Delete {
+		delete(next, name)
+	}
+	maps.Copy(next, e.Set)
+	return next
+}
+
 // DeleteTopic deletes a topic that has no fence.
 type DeleteTopic struct {
 	Name    string
@@ -144,6 +159,9 @@ type LeaveISR struct {
 	BrokerEpoch int64
 	Failed      bool // Its log has failed, and stays offline until the broker registers again.
 }
+
+// MaxRaisedEpoch caps RaiseEpoch.AtLeast, to leave room for a billion elections.
+const MaxRaisedEpoch = 1 << 30
 
 // RaiseEpoch begins a new leader epoch of at least AtLeast, under the same leader.
 type RaiseEpoch struct {

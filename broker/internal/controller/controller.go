@@ -197,10 +197,11 @@ func (c *Controller) expireSessions() error {
 
 // Heartbeat renews a broker's session. It reports whether the broker must ask to become active.
 func (c *Controller) Heartbeat(id int32, epoch int64) (fenced bool, err error) {
-	if !c.Active() {
+	image := c.quorum.Image()
+	if !c.Active() || int64(image.Index) < epoch { // A later controller gave out that epoch.
 		return false, c.notController()
 	}
-	b, err := (&decision{image: c.quorum.Image()}).broker(id, epoch)
+	b, err := (&decision{image: image}).broker(id, epoch)
 	if err != nil {
 		return false, err
 	}

@@ -81,7 +81,7 @@ func (d *decision) operate(c metadata.Change) error {
 	case c.DeleteTopic != nil:
 		return d.deleteTopic(c.DeleteTopic)
 	case c.SetConfigs != nil:
-		values := edited(d.image.Configs[c.SetConfigs.Resource], c.SetConfigs.Edit)
+		values := c.SetConfigs.Applied(d.image.Configs[c.SetConfigs.Resource])
 		d.emit(metadata.Record{Configs: &metadata.ConfigsRecord{Resource: c.SetConfigs.Resource, Values: values}})
 	case c.CreateACL != nil:
 		if owner, exists := d.image.ACLs[c.CreateACL.ACL]; !exists || owner != "" && c.CreateACL.Owner == "" {

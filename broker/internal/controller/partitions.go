@@ -1,7 +1,6 @@
 package controller
 
 import (
-	"math"
 	"slices"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -142,13 +141,10 @@ func (d *decision) leaveISR(c *metadata.LeaveISR) error {
 	return nil
 }
 
-// maxLeaderEpoch leaves room for a billion elections.
-const maxLeaderEpoch = math.MaxInt32 / 2
-
 func (d *decision) raiseEpoch(c *metadata.RaiseEpoch) error {
 	t, p, err := d.led(c.Leadership)
 	if err == nil {
-		p.LeaderEpoch = max(p.LeaderEpoch+1, min(c.AtLeast, maxLeaderEpoch))
+		p.LeaderEpoch = max(p.LeaderEpoch+1, min(c.AtLeast, metadata.MaxRaisedEpoch))
 		d.put(t, c.Index, p)
 	}
 	return err

@@ -32,7 +32,7 @@ func (d *decision) createTopic(c *metadata.CreateTopic) error {
 	if err := d.checkCollision(c.Name); err != nil && c.Fence == nil {
 		return err
 	}
-	t := &metadata.Topic{Name: c.Name, ID: c.ID, LocalID: c.LocalID, Internal: c.Internal, Configs: edited(c.Configs, metadata.Edit{})}
+	t := &metadata.Topic{Name: c.Name, ID: c.ID, LocalID: c.LocalID, Internal: c.Internal, Configs: metadata.Edit{}.Applied(c.Configs)}
 	count := c.Partitions
 	if len(c.Assignment) > 0 {
 		count = len(c.Assignment)
@@ -153,7 +153,7 @@ func (d *decision) alterTopic(c *metadata.AlterTopic) error {
 		return err
 	}
 	next := t.Header()
-	next.Configs = edited(t.Configs, c.Edit)
+	next.Configs = c.Applied(t.Configs)
 	if t.Fence != nil {
 		maps.Copy(next.Configs, t.Fence.Sets)
 	}
@@ -257,17 +257,4 @@ func (d *decision) releaseFence(l metadata.Leadership) error {
 	setFence(next, nil)
 	d.emit(metadata.Record{Topic: next})
 	return nil
-}
-
-// edited returns a new, non-nil map.
-func edited(configs map[string]string, e metadata.Edit) map[string]string {
-	next := map[string]string{}
-	if !e.Replace {
-		maps.Copy(next, configs)
-	}
-	for _, name := range e.Delete {
-		delete(next, name)
-	}
-	maps.Copy(next, e.Set)
-	return next
 }

@@ -21,6 +21,14 @@ type Store struct {
 	close     func() error
 }
 
+const dbName = "raft.db"
+
+// StoreExists reports whether a directory of the real filesystem holds a store.
+func StoreExists(dir string) bool {
+	_, err := os.Stat(filepath.Join(dir, dbName))
+	return err == nil
+}
+
 // OpenStore opens, or creates, the store in a directory of the real filesystem.
 func OpenStore(dir string, logger *slog.Logger) (*Store, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
@@ -30,7 +38,7 @@ func OpenStore(dir string, logger *slog.Logger) (*Store, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open the metadata snapshots in %s: %w", dir, err)
 	}
-	db, err := raftboltdb.New(raftboltdb.Options{Path: filepath.Join(dir, "raft.db"), BoltOptions: &bbolt.Options{Timeout: time.Second}})
+	db, err := raftboltdb.New(raftboltdb.Options{Path: filepath.Join(dir, dbName), BoltOptions: &bbolt.Options{Timeout: time.Second}})
 	if err != nil {
 		return nil, fmt.Errorf("open the metadata log in %s: %w", dir, err)
 	}

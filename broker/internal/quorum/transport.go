@@ -19,8 +19,8 @@ const (
 	maxRedial = 10 * time.Minute
 )
 
-// A DialFunc opens a Raft stream to the node that is expected at an address.
-type DialFunc func(ctx context.Context, node int32, address string) (net.Conn, error)
+// A DialFunc opens a Raft stream to the node that is expected at an address. Our metadata so far says that we are of a cluster.
+type DialFunc func(ctx context.Context, node int32, address, cluster string) (net.Conn, error)
 
 var errUnreachable = errors.New("unreachable")
 
@@ -119,7 +119,7 @@ func (l *streams) Dial(to raft.ServerAddress, timeout time.Duration) (net.Conn, 
 	}
 	ctx, cancel := context.WithTimeout(l.ctx, timeout)
 	defer cancel()
-	conn, err := l.quorum.opts.Dial(ctx, id, address)
+	conn, err := l.quorum.opts.Dial(ctx, id, address, l.quorum.Image().ClusterID)
 	if err != nil {
 		return nil, fmt.Errorf("node %d is %w: %w", id, errUnreachable, err)
 	}

@@ -1,0 +1,93 @@
+package brokertest
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// pollInterval is how often a wait looks at its condition.
+const pollInterval = 10 * time.Millisecond
+
+// Start is New for a test: the cluster logs through t, and is closed when t ends.
+func Start(t testing.TB, opts Options) *Cluster {
+	t.Helper()
+	if opts.Logger == nil {
+		opts.Logger = slog.New(slog.NewTextHandler(t.Output(), nil))
+	}
+	c, err := New(opts)
+	if err != nil {
+		t.Fatalf("start a cluster: %v", err)
+	}
+	t.Cleanup(func() {
+		if err := c.Close(); err != nil {
+			t.Errorf("close the cluster: %v", err)
+		}
+	})
+	return c
+}
+
+// Client returns a client of the cluster that is quick to notice changes, and is closed when t ends.
+func (c *Cluster) Client(t testing.TB, opts ...kgo.Opt) *kgo.Client {
+	t.Helper()
+	client, err := kgo.NewClient(append([]kgo.Opt{
+		kgo.SeedBrokers(c.Addrs()...), kgo.MetadataMinAge(20 * time.Millisecond), kgo.FetchMaxWait(200 * time.Millisecond),
+		kgo.RetryBackoffFn(func(tries int) time.Duration { return min(time.Duration(tries)*20*time.Millisecond, 500*time.Millisecond) }),
+	}, opts...)...)
+	if err != nil {
+		t.Fatalf("make a client: %v", err)
+	}
+	t.Cleanup(client.Close)
+	return client
+}
+
+// Request sends one request to one broker on a connection of its own, with no retry.
+func (c *Cluster) Request(ctx context.Context, id int32, req kmsg.Request) (kmsg.Response, error) {
+	conn, err := protocol.Dial(ctx, c.Addr(id), protocol.ConnOptions{})
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = conn.Close() }()
+	return conn.Request(ctx, req)
+}
+
+// awaitKnown waits until the brokers that have just started all list each other, so that any can be a client's first.
+func (c *Cluster) awaitKnown(ctx context.Context, ids []int32) error {
+	for i := 0; i < len(ids) && len(ids) > 1; {
+		resp, err := c.Request(ctx, ids[i], kmsg.NewPtrDescribeClusterRequest())
+		if err != nil {
+			return fmt.Errorf("ask broker %d for its cluster: %w", ids[i], err)
+		}
+		missing := slices.Clone(ids)
+		for _, b := range resp.(*kmsg.DescribeClusterResponse).Brokers {
+			missing = slices.DeleteFunc(missing, func(id int32) bool { return id == b.NodeID })
+		}
+		if len(missing) == 0 {
+			i++
+		} else {
+			time.Sleep(pollInterval)
+		}
+	}
+	return nil
+}
+
+// Eventually calls check until it returns nil, and fails the test with its last error after a minute.
+func Eventually(t testing.TB, check func() error) {
+	t.Helper()
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(pollInterval) {
+		err := check()
+		if err == nil {
+			return
+		} else if time.Now().After(deadline) {
+			t.Fatalf("still after a minute: %v", err)
+		}
+	}
+}

@@ -1,0 +1,78 @@
+// Package acl decides what a caller may do, by the ACLs in the metadata and Kafka's rules: a matching DENY
+// wins, and otherwise a matching ALLOW is needed.
+package acl
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// ClusterName is the name of the one cluster resource.
+const ClusterName = "kafka-cluster"
+
+// An Authorizer applies ACLs. A nil one allows everything, as a Kafka broker with no authorizer.class.name does.
+type Authorizer struct {
+	SuperUsers []string
+	// AllowUncovered opens to everyone a resource that no ACL covers.
+	AllowUncovered bool
+}
+
+// Check returns the error, with the resource type's own code, if who may not do op.
+func (a *Authorizer) Check(image *metadata.Image, who *protocol.Caller, op kmsg.ACLOperation, kind kmsg.ACLResourceType, name string) error {
+	if a == nil || who.Self || slices.Contains(a.SuperUsers, who.Principal) {
+		return nil
+	}
+	covered, allowed := false, false
+	for acl := range image.ACLs {
+		if !covers(acl, kind, name) {
+			continue
+		}
+		if covered = true; !applies(acl, who, op) {
+			continue
+		}
+		if allowed = acl.Permission == kmsg.ACLPermissionTypeAllow; !allowed {
+			break
+		}
+	}
+	if allowed || !covered && a.AllowUncovered {
+		return nil
+	}
+	code := kerr.ClusterAuthorizationFailed
+	switch kind {
+	case kmsg.ACLResourceTypeTopic:
+		code = kerr.TopicAuthorizationFailed
+	case kmsg.ACLResourceTypeGroup:
+		code = kerr.GroupAuthorizationFailed
+	case kmsg.ACLResourceTypeTransactionalId:
+		code = kerr.TransactionalIDAuthorizationFailed
+	}
+	return protocol.Errorf(code, "%s lacks %s on %s %q", who.Principal, op, kind, name)
+}
+
+func covers(acl metadata.ACL, kind kmsg.ACLResourceType, name string) bool {
+	if acl.PatternType == kmsg.ACLResourcePatternTypePrefixed {
+		return acl.ResourceType == kind && strings.HasPrefix(name, acl.ResourceName)
+	}
+	return acl.ResourceType == kind && (acl.ResourceName == name || acl.ResourceName == "*")
+}
+
+func applies(acl metadata.ACL, who *protocol.Caller, op kmsg.ACLOperation) bool {
+	if acl.Principal != who.Principal && acl.Principal != "User:*" || acl.Host != who.Host && acl.Host != "*" {
+		return false
+	}
+	// Being allowed to use or change something implies being allowed to see it. A DENY implies nothing.
+	implied := false
+	switch acl.Operation {
+	case kmsg.ACLOperationRead, kmsg.ACLOperationWrite, kmsg.ACLOperationDelete, kmsg.ACLOperationAlter:
+		implied = op == kmsg.ACLOperationDescribe
+	case kmsg.ACLOperationAlterConfigs:
+		implied = op == kmsg.ACLOperationDescribeConfigs
+	}
+	return acl.Operation == op || acl.Operation == kmsg.ACLOperationAll || implied && acl.Permission == kmsg.ACLPermissionTypeAllow
+}

@@ -1,0 +1,90 @@
+// Package api serves the Kafka requests that need no coordinator: metadata, records, topics and settings.
+//
+// A handler authorizes, delegates and encodes. It authorizes before it looks anything up, so that a refusal
+// does not reveal what exists. Each topic or partition in a request succeeds or fails alone.
+package api
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/internal/node"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+type handlers struct {
+	*node.Node
+	sessions *sessions
+}
+
+// Attach registers the handlers with a node.
+func Attach(n *node.Node) {
+	h := &handlers{Node: n, sessions: newSessions(n.Settings().Int("max.incremental.fetch.session.cache.slots"))}
+	n.Go(h.sessions.expire)
+	h.addConfigResources()
+	n.Handle(
+		// As in Kafka 4, versions 0 to 2 are listed and then refused: librdkafka turns off compression without them.
+		protocol.Serve(0, 13, h.produce),
+		protocol.Serve(4, 18, h.fetch),
+		protocol.Serve(1, 11, h.listOffsets),
+		protocol.Serve(0, 13, h.metadata),
+		protocol.Serve(0, 6, h.findCoordinator),
+		protocol.Serve(2, 7, h.createTopics),
+		protocol.Serve(1, 6, h.deleteTopics),
+		protocol.Serve(0, 2, h.deleteRecords),
+		protocol.Serve(0, 5, h.initProducerID),
+		protocol.Serve(2, 4, h.offsetForLeaderEpoch),
+		protocol.Serve(1, 4, h.describeConfigs),
+		protocol.Serve(0, 2, h.alterConfigs),
+		protocol.Serve(1, 4, h.describeLogDirs),
+		protocol.Serve(0, 3, h.createPartitions),
+		protocol.Serve(0, 2, h.electLeaders),
+		protocol.Serve(0, 1, h.incrementalAlterConfigs),
+		protocol.Serve(0, 1, h.alterReassignments),
+		protocol.Serve(0, 0, h.listReassignments),
+		protocol.Serve(0, 2, h.describeCluster),
+		protocol.Serve(0, 0, h.unregisterBroker),
+		protocol.Serve(0, 1, h.listConfigResources),
+		protocol.Serve(0, 0, h.describeTopicPartitions),
+	)
+}
+
+// Versions serves ApiVersions for one listener's table. It needs no metadata, and so answers at once.
+func Versions(table protocol.Table, features map[string]int16) protocol.API {
+	return protocol.Serve(0, 4, func(_ context.Context, _ *protocol.Caller, req *kmsg.ApiVersionsRequest) kmsg.Response {
+		resp := req.ResponseKind().(*kmsg.ApiVersionsResponse)
+		resp.ApiKeys, resp.FinalizedFeaturesEpoch = table.Versions(), 1
+		for _, name := range slices.Sorted(maps.Keys(features)) {
+			level := features[name]
+			resp.SupportedFeatures = append(resp.SupportedFeatures, kmsg.ApiVersionsResponseSupportedFeature{Name: name, MinVersion: level, MaxVersion: level})
+			resp.FinalizedFeatures = append(resp.FinalizedFeatures, kmsg.ApiVersionsResponseFinalizedFeature{Name: name, MinVersionLevel: level, MaxVersionLevel: level})
+		}
+		return resp
+	})
+}
+
+// maxWait caps any wait that a request asks for.
+const maxWait = 30 * time.Minute
+
+func millis(ms int32) time.Duration { return min(time.Duration(ms)*time.Millisecond, maxWait) }
+
+// adminContext bounds a change of metadata by its request's timeout. Some clients send none.
+func (h *handlers) adminContext(ctx context.Context, timeoutMillis int32) (context.Context, context.CancelFunc) {
+	if timeoutMillis <= 0 {
+		return h.RequestContext(ctx)
+	}
+	return context.WithTimeout(ctx, millis(timeoutMillis))
+}
+
+// counts tallies how often each key occurs among items, for the requests that refuse duplicates.
+func counts[T any, K comparable](items []T, key func(T) K) map[K]int {
+	seen := make(map[K]int, len(items))
+	for _, item := range items {
+		seen[key(item)]++
+	}
+	return seen
+}

@@ -1,0 +1,30 @@
+package api
+
+import (
+	"context"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+)
+
+// A changeList collects what one request asks of the controller, to send it all at once.
+type changeList struct {
+	changes []metadata.Change
+	reports []func(error)
+}
+
+// add reports refusal if there is one, and otherwise the change's outcome once the list has been sent.
+func (l *changeList) add(change metadata.Change, refusal error, report func(error)) {
+	if refusal != nil {
+		report(refusal)
+		return
+	}
+	l.changes, l.reports = append(l.changes, change), append(l.reports, report)
+}
+
+func (h *handlers) send(ctx context.Context, timeoutMillis int32, l changeList) {
+	ctx, cancel := h.adminContext(ctx, timeoutMillis)
+	defer cancel()
+	for i, err := range h.Change(ctx, l.changes...) {
+		l.reports[i](err)
+	}
+}

@@ -1,0 +1,260 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/kmirror/kmirror/broker/internal/node"
+	"github.com/kmirror/kmirror/broker/internal/settings"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/props"
+)
+
+// maxParallelAlters is how many resources of one request are altered at once, and so share a write to the metadata log.
+const maxParallelAlters = 256
+
+type (
+	setting = kmsg.DescribeConfigsResponseResourceConfig
+	synonym = kmsg.DescribeConfigsResponseResourceConfigConfigSynonym
+)
+
+// resource authorizes op on a config resource, and returns its kind and its own settings.
+func (h *handlers) resource(who *protocol.Caller, op kmsg.ACLOperation, id metadata.Resource) (node.ConfigResource, map[string]string, error) {
+	kind, ok := h.ConfigResources[id.Type]
+	if !ok {
+		return kind, nil, protocol.Errorf(kerr.InvalidRequest, "this broker has no settings of resource type %d", id.Type)
+	} else if err := kind.Authorize(who, op, id.Name); err != nil {
+		return kind, nil, err
+	}
+	own, err := kind.Own(id.Name)
+	return kind, own, err
+}
+
+// describeConfigs serves DescribeConfigs v1-4.
+func (h *handlers) describeConfigs(_ context.Context, who *protocol.Caller, req *kmsg.DescribeConfigsRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.DescribeConfigsResponse)
+	for _, r := range req.Resources {
+		out := kmsg.DescribeConfigsResponseResource{ResourceType: r.ResourceType, ResourceName: r.ResourceName}
+		kind, own, err := h.resource(who, kmsg.ACLOperationDescribeConfigs, metadata.Resource{Type: r.ResourceType, Name: r.ResourceName})
+		var all []setting
+		if err == nil && r.ResourceType == kmsg.ConfigResourceTypeBroker {
+			all, err = h.describeBroker(kind.Schema, r.ResourceName, own)
+		} else if err == nil {
+			all = h.describeSettings(kind, own)
+		}
+		for _, s := range all {
+			if !req.IncludeSynonyms {
+				s.ConfigSynonyms = nil
+			}
+			if !req.IncludeDocumentation {
+				s.Documentation = nil
+			}
+			if len(r.ConfigNames) == 0 || slices.Contains(r.ConfigNames, s.Name) {
+				out.Configs = append(out.Configs, s)
+			}
+		}
+		out.ErrorCode, out.ErrorMessage = protocol.Code(err), protocol.Message(err)
+		resp.Resources = append(resp.Resources, out)
+	}
+	return resp
+}
+
+// synonyms lists, in order of precedence, the values that layers give to any of names.
+func synonyms(layers []node.Layer, names ...string) (found []synonym) {
+	for _, name := range names {
+		for _, layer := range layers {
+			if value, ok := layer.Values[name]; ok {
+				found = append(found, synonym{Name: name, Value: &value, Source: layer.Source})
+			}
+		}
+	}
+	return found
+}
+
+func describeSetting(def props.Def, value string, from []synonym) setting {
+	types := map[props.Type]kmsg.ConfigType{
+		props.String: kmsg.ConfigTypeString, props.Bool: kmsg.ConfigTypeBoolean, props.Int: kmsg.ConfigTypeInt, props.Long: kmsg.ConfigTypeLong,
+		props.Double: kmsg.ConfigTypeDouble, props.List: kmsg.ConfigTypeList, props.Password: kmsg.ConfigTypePassword,
+	}
+	s := setting{
+		Name: def.Name, Value: &value, ReadOnly: !def.Dynamic, Source: kmsg.ConfigSourceDefaultConfig, IsSensitive: def.Type == props.Password,
+		ConfigSynonyms: from, ConfigType: types[def.Type], Documentation: &def.Doc,
+	}
+	if len(from) > 0 {
+		s.Source = from[0].Source
+	}
+	if s.IsSensitive || value == "" && def.Type != props.String && def.Type != props.List {
+		s.Value = nil
+	}
+	for i := 0; s.IsSensitive && i < len(from); i++ {
+		from[i].Value = nil
+	}
+	return s
+}
+
+// describeSettings describes a resource whose settings may fall back to the broker's.
+func (h *handlers) describeSettings(kind node.ConfigResource, own map[string]string) (all []setting) {
+	brokerSchema, _ := h.Schemas()
+	layers, values := h.BrokerLayers(h.Image()), settings.TopicValues(kind.Schema, own, h.Settings())
+	for _, def := range kind.Schema.Defs() {
+		from := append(synonyms([]node.Layer{{Source: kind.Source, Values: own}}, def.Name), synonyms(layers, def.Fallback...)...)
+		for _, name := range def.Fallback {
+			if fallback, _ := brokerSchema.Lookup(name); fallback.Default != "" {
+				from = append(from, synonym{Name: name, Value: &fallback.Default, Source: kmsg.ConfigSourceDefaultConfig})
+			}
+		}
+		all = append(all, describeSetting(def, values.String(def.Name), from))
+	}
+	for _, name := range slices.Sorted(maps.Keys(own)) {
+		if _, known := kind.Schema.Lookup(name); !known { // Nothing says that it is no secret.
+			all = append(all, setting{Name: name, Source: kind.Source, IsSensitive: true})
+		}
+	}
+	return all
+}
+
+// describeBroker describes this broker or, for an empty name, just the defaults that have been set for all brokers.
+func (h *handlers) describeBroker(schema *props.Schema, name string, own map[string]string) (all []setting, err error) {
+	layers, values := h.BrokerLayers(h.Image()), h.Settings()
+	if name == "" {
+		layers, values = []node.Layer{{Source: kmsg.ConfigSourceDynamicDefaultBrokerConfig, Values: own}}, schema.Values(own)
+	} else if name != strconv.Itoa(int(h.ID())) {
+		return nil, protocol.Errorf(kerr.InvalidRequest, "this is broker %d; ask broker %s for its own settings", h.ID(), name)
+	}
+	for _, def := range schema.Defs() {
+		from := synonyms(layers, def.Name)
+		if name == "" && len(from) == 0 {
+			continue
+		} else if def.Default != "" {
+			from = append(from, synonym{Name: def.Name, Value: &def.Default, Source: kmsg.ConfigSourceDefaultConfig})
+		}
+		all = append(all, describeSetting(def, values.String(def.Name), from))
+	}
+	return all, nil
+}
+
+// An alteration is one resource's share of either alter request.
+type alteration struct {
+	id      metadata.Resource
+	replace bool
+	configs []kmsg.IncrementalAlterConfigsRequestResourceConfig
+}
+
+// alterConfigs serves AlterConfigs v0-2, which replaces all of a resource's own settings.
+func (h *handlers) alterConfigs(ctx context.Context, who *protocol.Caller, req *kmsg.AlterConfigsRequest) kmsg.Response {
+	resp, all := req.ResponseKind().(*kmsg.AlterConfigsResponse), make([]alteration, len(req.Resources))
+	for i, r := range req.Resources {
+		all[i] = alteration{id: metadata.Resource{Type: r.ResourceType, Name: r.ResourceName}, replace: true}
+		for _, c := range r.Configs {
+			all[i].configs = append(all[i].configs, kmsg.IncrementalAlterConfigsRequestResourceConfig{Name: c.Name, Value: c.Value})
+		}
+	}
+	for i, err := range h.alterAll(ctx, who, all, req.ValidateOnly) {
+		resp.Resources = append(resp.Resources, kmsg.AlterConfigsResponseResource{
+			ResourceType: all[i].id.Type, ResourceName: all[i].id.Name, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err),
+		})
+	}
+	return resp
+}
+
+// incrementalAlterConfigs serves IncrementalAlterConfigs v0-1.
+func (h *handlers) incrementalAlterConfigs(ctx context.Context, who *protocol.Caller, req *kmsg.IncrementalAlterConfigsRequest) kmsg.Response {
+	resp, all := req.ResponseKind().(*kmsg.IncrementalAlterConfigsResponse), make([]alteration, len(req.Resources))
+	for i, r := range req.Resources {
+		all[i] = alteration{id: metadata.Resource{Type: r.ResourceType, Name: r.ResourceName}, configs: r.Configs}
+	}
+	for i, err := range h.alterAll(ctx, who, all, req.ValidateOnly) {
+		resp.Resources = append(resp.Resources, kmsg.IncrementalAlterConfigsResponseResource{
+			ResourceType: all[i].id.Type, ResourceName: all[i].id.Name, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err),
+		})
+	}
+	return resp
+}
+
+func (h *handlers) alterAll(ctx context.Context, who *protocol.Caller, all []alteration, validateOnly bool) []error {
+	ctx, cancel := h.RequestContext(ctx)
+	defer cancel()
+	times, outcomes := counts(all, func(a alteration) metadata.Resource { return a.id }), make([]error, len(all))
+	var group errgroup.Group
+	group.SetLimit(maxParallelAlters)
+	for i, a := range all {
+		group.Go(func() error {
+			kind, own, err := h.resource(who, kmsg.ACLOperationAlterConfigs, a.id)
+			var edit metadata.Edit
+			if err = cmp.Or(namedTwice(times[a.id], a.id.Name), err); err == nil {
+				edit, err = a.edit(kind.Schema, settings.TopicValues(kind.Schema, own, h.Settings()))
+			}
+			if outcomes[i] = err; err == nil {
+				outcomes[i] = kind.Alter(ctx, a.id.Name, edit, validateOnly)
+			}
+			return nil
+		})
+	}
+	_ = group.Wait() // The errors are in outcomes.
+	return outcomes
+}
+
+// edit turns appending to a list, and subtracting from one, into setting it.
+func (a alteration) edit(schema *props.Schema, current props.Values) (metadata.Edit, error) {
+	edit := metadata.Edit{Replace: a.replace, Set: map[string]string{}}
+	times := counts(a.configs, func(c kmsg.IncrementalAlterConfigsRequestResourceConfig) string { return c.Name })
+	for _, c := range a.configs {
+		switch def, _ := schema.Lookup(c.Name); {
+		case times[c.Name] > 1:
+			return edit, namedTwice(times[c.Name], c.Name)
+		case c.Op == kmsg.IncrementalAlterConfigOpDelete:
+			edit.Delete = append(edit.Delete, c.Name)
+		case c.Value == nil:
+			return edit, protocol.Errorf(kerr.InvalidRequest, "setting %s has no value", c.Name)
+		case c.Op == kmsg.IncrementalAlterConfigOpSet:
+			edit.Set[c.Name] = *c.Value
+		case c.Op != kmsg.IncrementalAlterConfigOpAppend && c.Op != kmsg.IncrementalAlterConfigOpSubtract:
+			return edit, protocol.Errorf(kerr.InvalidRequest, "there is no operation %d on a setting", c.Op)
+		case def.Type != props.List:
+			return edit, protocol.Errorf(kerr.InvalidConfig, "%s is not a list, so it cannot be appended to or subtracted from", c.Name)
+		default:
+			items := current.List(c.Name)
+			for _, item := range schema.Values(map[string]string{c.Name: *c.Value}).List(c.Name) {
+				if c.Op == kmsg.IncrementalAlterConfigOpSubtract {
+					items = slices.DeleteFunc(items, func(have string) bool { return have == item })
+				} else if !slices.Contains(items, item) {
+					items = append(items, item)
+				}
+			}
+			edit.Set[c.Name] = strings.Join(items, ",")
+		}
+	}
+	return edit, nil
+}
+
+// listConfigResources serves ListConfigResources v0-1. Version 0 lists client metrics subscriptions, of which there are none.
+func (h *handlers) listConfigResources(_ context.Context, who *protocol.Caller, req *kmsg.ListConfigResourcesRequest) kmsg.Response {
+	resp, types := req.ResponseKind().(*kmsg.ListConfigResourcesResponse), slices.Compact(slices.Sorted(slices.Values(req.ResourceTypes)))
+	if resp.ErrorCode = protocol.Code(h.AuthorizeCluster(who, kmsg.ACLOperationDescribeConfigs)); resp.ErrorCode != 0 || req.Version == 0 {
+		return resp
+	}
+	if len(types) == 0 { // Kafka's own types, since its clients know no others.
+		types = []int8{int8(kmsg.ConfigResourceTypeTopic), int8(kmsg.ConfigResourceTypeBroker), int8(groupResource)}
+	}
+	for _, t := range types {
+		const brokerLogger, clientMetrics = 8, 16 // Kafka has these, and we have none of either.
+		if kind, ok := h.ConfigResources[kmsg.ConfigResourceType(t)]; ok {
+			for _, name := range kind.List() {
+				resp.ConfigResources = append(resp.ConfigResources, kmsg.ListConfigResourcesResponseConfigResource{Name: name, Type: t})
+			}
+		} else if t != brokerLogger && t != clientMetrics {
+			resp.ErrorCode, resp.ConfigResources = kerr.UnsupportedVersion.Code, nil
+			break
+		}
+	}
+	return resp
+}

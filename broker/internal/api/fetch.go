@@ -1,0 +1,221 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/internal/replica"
+	"github.com/kmirror/kmirror/broker/internal/replication"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/storage"
+)
+
+const (
+	// debugReplica, as a request's replica id, asks for the log's end rather than its high watermark.
+	debugReplica  = -2
+	readCommitted = 1
+)
+
+// A poll is one fetch request being served.
+type poll struct {
+	*handlers
+	who     *protocol.Caller
+	req     *kmsg.FetchRequest
+	replica int32 // Negative for a consumer.
+	full    bool  // Every partition is answered, whether it has news or not.
+}
+
+// An answer is what there is to say about one partition now.
+type answer struct {
+	*entry
+	out     kmsg.FetchResponseTopicPartition
+	records storage.Slice
+	// starved is set if there are records that did not fit in the response.
+	starved bool
+}
+
+// fetch serves Fetch v4-18, from leaders only. Version 7 adds sessions, 12 divergence by epoch, 13 names topics by
+// id, and 15 moves the follower's id into ReplicaState.
+func (h *handlers) fetch(ctx context.Context, who *protocol.Caller, req *kmsg.FetchRequest) kmsg.Response {
+	resp := &fetchResponse{FetchResponse: req.ResponseKind().(*kmsg.FetchResponse)}
+	p := poll{handlers: h, who: who, req: req, replica: req.ReplicaID, full: req.SessionEpoch == 0 || req.SessionEpoch == -1}
+	if req.Version >= 15 {
+		p.replica = req.ReplicaState.ID
+	}
+	if p.replica >= 0 && req.ClusterID != nil && *req.ClusterID != h.Image().ClusterID {
+		resp.ErrorCode = kerr.InconsistentClusterID.Code
+		return resp
+	}
+	s, err := h.sessions.acquire(who, req, p.replica >= 0)
+	if resp.ErrorCode = protocol.Code(err); err != nil {
+		return resp
+	}
+	defer h.sessions.release(s)
+	s.update(req)
+	resp.SessionID = s.id
+
+	answers := p.wait(ctx, s)
+	// Those that got nothing for lack of room go first next time, and those that were served go last.
+	for _, served := range []bool{false, true} {
+		for _, a := range answers {
+			if a.inRound = false; served == (a.records.Len() > 0) && (served || a.starved || a.out.ErrorCode != 0) {
+				a.Changed()
+			}
+		}
+	}
+	for _, a := range answers {
+		if p.full || a.isNews() {
+			a.highWatermark, a.lastStable, a.start = a.out.HighWatermark, a.out.LastStableOffset, a.out.LogStartOffset
+			resp.add(a)
+		}
+	}
+	return resp
+}
+
+func (a *answer) isNews() bool {
+	return a.records.Len() > 0 || a.out.ErrorCode != 0 || a.out.DivergingEpoch.EndOffset >= 0 ||
+		a.out.HighWatermark != a.highWatermark || a.out.LastStableOffset != a.lastStable || a.out.LogStartOffset != a.start
+}
+
+// isUrgent reports whether an answer ends the wait, however few bytes there are.
+func (p *poll) isUrgent(a *answer) bool {
+	switch a.out.ErrorCode {
+	case 0:
+		return a.out.DivergingEpoch.EndOffset >= 0 || a.highWatermark >= 0 && a.out.LogStartOffset != a.start
+	case kerr.UnknownLeaderEpoch.Code, kerr.UnknownTopicID.Code, kerr.UnknownTopicOrPartition.Code:
+		return p.replica < 0 // A follower has heard of it before us, and we will in a moment.
+	}
+	return true
+}
+
+// wait looks at the partitions that have changed, again and again, until there is enough to say or the time is up.
+func (p *poll) wait(ctx context.Context, s *session) []answer {
+	timer := time.NewTimer(millis(p.req.MaxWaitMillis))
+	defer timer.Stop()
+	maxBytes := min(int(p.req.MaxBytes), p.Settings().Int("fetch.max.bytes"))
+	var round []*entry
+	var answers []answer
+	for last := p.req.MaxWaitMillis <= 0 || len(s.entries) == 0; ; {
+		image, newer := p.Watch()
+		round, answers = s.takeNews(round), answers[:0]
+		size, urgent := 0, false
+		for _, e := range round {
+			a := answer{entry: e}
+			p.look(image, &a, maxBytes-size, size == 0)
+			if e.inRound = p.full || a.starved || a.isNews(); e.inRound {
+				answers, size, urgent = append(answers, a), size+a.records.Len(), urgent || p.isUrgent(&a)
+			}
+		}
+		if last || urgent || size >= min(int(p.req.MinBytes), max(maxBytes, 1)) {
+			return answers
+		}
+		round = slices.DeleteFunc(round, func(e *entry) bool { return !e.inRound })
+		for _, a := range answers {
+			a.records.Release()
+		}
+		select {
+		case <-s.wake:
+		case <-newer:
+		case <-timer.C:
+			last = true
+		case <-ctx.Done():
+			last = true
+		}
+	}
+}
+
+// look fills in a. With first set, it returns a batch even if that is larger than room, so that the client can go on.
+func (p *poll) look(image *metadata.Image, a *answer, room int, first bool) {
+	a.out.Default()
+	a.out.Partition, a.out.HighWatermark = a.key.index, -1
+	lead, err := p.resolve(image, a.entry)
+	if err == nil {
+		err = p.read(lead, a, room, first)
+		// Once the epoch has ended, the log may be another leader's in the making.
+		err = cmp.Or(lead.Err(), err)
+	}
+	if a.out.ErrorCode = protocol.Code(err); err == nil {
+		return
+	}
+	a.records.Release()
+	a.records, a.starved, a.out.AbortedTransactions = storage.Slice{}, false, nil
+	if a.out.ErrorCode == kerr.UnknownServerError.Code {
+		a.out.ErrorCode = kerr.KafkaStorageError.Code
+		p.Logger().Error("cannot read a log", "partition", a.watched.ID().String(), "error", err)
+	}
+	// A follower whose log ends before our start needs to know where that is.
+	if p.replica < 0 || !errors.Is(err, kerr.OffsetOutOfRange) {
+		a.out.HighWatermark, a.out.LastStableOffset, a.out.LogStartOffset = -1, -1, -1
+	}
+}
+
+func (p *poll) resolve(image *metadata.Image, e *entry) (*replica.Lead, error) {
+	who := p.who
+	if p.replica >= 0 {
+		if p.AuthorizeCluster(who, kmsg.ACLOperationClusterAction) != nil {
+			return nil, kerr.TopicAuthorizationFailed
+		}
+		who = &protocol.Caller{Self: true}
+	}
+	var t *metadata.Topic
+	var err error
+	if p.req.Version >= 13 {
+		t, err = p.topicWithID(image, who, kmsg.ACLOperationRead, e.key.id)
+	} else {
+		t, err = p.topicNamed(image, who, kmsg.ACLOperationRead, e.key.topic)
+	}
+	if err != nil {
+		return nil, err
+	}
+	partition, err := p.Replicas().Partition(t.Name, e.key.index)
+	if e.watch(partition); err != nil { // Before reading, so that no change is missed.
+		return nil, err
+	} else if partition.ID().LocalID != t.LocalID {
+		return nil, metadata.UnknownTopic(t.Name)
+	}
+	return partition.Lead(e.want.CurrentLeaderEpoch)
+}
+
+func (p *poll) read(lead *replica.Lead, a *answer, room int, first bool) (err error) {
+	log, want := lead.Log(), a.want
+	var d replication.Divergence
+	var diverges bool
+	if p.replica >= 0 {
+		d, diverges = lead.Fetched(replication.Fetch{
+			Replica: p.replica, BrokerEpoch: p.req.ReplicaState.Epoch, Start: want.LogStartOffset, End: want.FetchOffset, LastEpoch: want.LastFetchedEpoch,
+		})
+	} else if want.LastFetchedEpoch >= 0 {
+		d, diverges = replication.Diverges(log, want.FetchOffset, want.LastFetchedEpoch)
+	}
+	o := log.Offsets()
+	a.out.HighWatermark, a.out.LastStableOffset, a.out.LogStartOffset = o.HighWatermark, o.LastStable, o.Start
+	if diverges && want.FetchOffset >= o.Start {
+		a.out.DivergingEpoch.Epoch, a.out.DivergingEpoch.EndOffset = d.Epoch, d.End
+		return nil
+	}
+	limit, committed := o.HighWatermark, false
+	if p.replica >= 0 || p.replica == debugReplica {
+		limit = o.End
+	} else if p.req.IsolationLevel == readCommitted {
+		limit, committed, a.out.AbortedTransactions = o.LastStable, true, []kmsg.FetchResponseTopicPartitionAbortedTransaction{}
+	}
+	if a.records, err = log.Read(want.FetchOffset, limit, max(0, min(room, int(want.PartitionMaxBytes))), first); err != nil {
+		return err
+	}
+	if a.starved = a.records.Len() == 0 && want.FetchOffset < limit; !committed || a.records.Len() == 0 {
+		return nil
+	}
+	aborted, err := log.Aborted(want.FetchOffset, a.records.EndOffset())
+	for _, txn := range aborted {
+		a.out.AbortedTransactions = append(a.out.AbortedTransactions,
+			kmsg.FetchResponseTopicPartitionAbortedTransaction{ProducerID: txn.ProducerID, FirstOffset: txn.FirstOffset})
+	}
+	return err
+}

@@ -1,0 +1,125 @@
+package api
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/internal/replica"
+	"github.com/kmirror/kmirror/broker/internal/server"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+const zstdCodec = 4
+
+// A write is one partition's share of a produce request.
+type write struct {
+	out  *kmsg.ProduceResponseTopicPartition
+	lead *replica.Lead
+	end  int64
+	err  error
+}
+
+// produce serves Produce v3-13. Version 7 adds zstd, and 13 names topics by id. All partitions are appended to
+// before any is waited for, so that they replicate together.
+func (h *handlers) produce(ctx context.Context, who *protocol.Caller, req *kmsg.ProduceRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.ProduceResponse)
+	resp.Topics = make([]kmsg.ProduceResponseTopic, len(req.Topics))
+	var writes []write
+	for i, topic := range req.Topics {
+		t, refusal := h.producedTopic(who, req, topic)
+		resp.Topics[i] = kmsg.ProduceResponseTopic{
+			Topic: topic.Topic, TopicID: topic.TopicID, Partitions: make([]kmsg.ProduceResponseTopicPartition, len(topic.Partitions)),
+		}
+		for j, partition := range topic.Partitions {
+			w := write{out: &resp.Topics[i].Partitions[j], err: refusal}
+			w.out.Default()
+			if w.out.Partition = partition.Partition; refusal == nil {
+				w.err = h.appendProduced(req, t, partition, &w)
+			}
+			writes = append(writes, w)
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, millis(req.TimeoutMillis))
+	defer cancel()
+	for _, w := range writes {
+		if w.err == nil && req.Acks == -1 {
+			w.err = w.lead.AwaitReplicated(ctx, w.end)
+		}
+		if w.err != nil && req.Acks == 0 {
+			return server.Hangup{Response: resp, Cause: fmt.Errorf("a write with acks=0 failed: %w", w.err)}
+		} else if w.err != nil {
+			w.out.BaseOffset, w.out.ErrorCode, w.out.ErrorMessage = -1, protocol.Code(w.err), protocol.Message(w.err)
+		}
+	}
+	if req.Acks == 0 {
+		return nil
+	}
+	return resp
+}
+
+func (h *handlers) producedTopic(who *protocol.Caller, req *kmsg.ProduceRequest, topic kmsg.ProduceRequestTopic) (t *metadata.Topic, err error) {
+	if req.Version < 3 {
+		return nil, protocol.Errorf(kerr.UnsupportedVersion, "Produce needs version 3 or later")
+	} else if req.Version >= 13 {
+		t, err = h.topicWithID(h.Image(), who, kmsg.ACLOperationWrite, topic.TopicID)
+	} else {
+		t, err = h.topicNamed(h.Image(), who, kmsg.ACLOperationWrite, topic.Topic)
+	}
+	switch {
+	case err != nil:
+		return nil, err
+	case req.Acks < -1 || req.Acks > 1:
+		return nil, protocol.Errorf(kerr.InvalidRequiredAcks, "acks is %d, and must be 0, 1 or -1", req.Acks)
+	case t.Internal:
+		return nil, protocol.Errorf(kerr.InvalidTopicException, "topic %q holds a coordinator's state, and only the broker writes to it", t.Name)
+	}
+	return t, nil
+}
+
+// lead returns our leadership of a partition of this very creation of a topic.
+func (h *handlers) lead(t *metadata.Topic, index, epoch int32) (*replica.Lead, error) {
+	lead, err := h.Replicas().Lead(t.Name, index, epoch)
+	if err == nil && lead.ID().LocalID != t.LocalID {
+		return nil, metadata.UnknownTopic(t.Name)
+	}
+	return lead, err
+}
+
+func (h *handlers) appendProduced(req *kmsg.ProduceRequest, t *metadata.Topic, partition kmsg.ProduceRequestTopicPartition, w *write) (err error) {
+	if w.lead, err = h.lead(t, partition.Partition, replica.AnyEpoch); err != nil {
+		return err
+	}
+	b, err := w.lead.Admit(partition.Records)
+	switch {
+	case err != nil:
+		return err
+	case b.Codec() == zstdCodec && req.Version < 7:
+		return protocol.Errorf(kerr.UnsupportedCompressionType, "zstd needs Produce version 7 or later")
+	case b.Transactional():
+		return protocol.Errorf(kerr.InvalidTxnState, "producer %d has no transaction open", b.ProducerID())
+	}
+	done, err := w.lead.Produce(b, req.Acks == -1)
+	w.end, w.out.BaseOffset, w.out.LogStartOffset = done.EndOffset, done.BaseOffset, w.lead.Offsets().Start
+	if err == nil && b.LogAppendTime() {
+		w.out.LogAppendTime = b.MaxTimestamp()
+	}
+	return err
+}
+
+// initProducerID serves InitProducerId v0-5. A producer without a transactional id gets a new id each time.
+func (h *handlers) initProducerID(ctx context.Context, _ *protocol.Caller, req *kmsg.InitProducerIDRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.InitProducerIDResponse)
+	resp.ProducerID, resp.ProducerEpoch = -1, -1
+	if req.TransactionalID != nil {
+		resp.ErrorCode = kerr.InvalidRequest.Code
+	} else if id, err := h.NextProducerID(ctx); err != nil {
+		resp.ErrorCode = kerr.CoordinatorLoadInProgress.Code
+	} else {
+		resp.ProducerID, resp.ProducerEpoch = id, 0
+	}
+	return resp
+}

@@ -1,0 +1,239 @@
+package api
+
+import (
+	"context"
+	"math"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/internal/replica"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+const (
+	// sessionIdleLimit is how long a fetch session outlives its last request.
+	sessionIdleLimit = 2 * time.Minute
+	// maxSessionPartitions bounds what a client can make us remember by adding to a session.
+	maxSessionPartitions = 1_000_000
+)
+
+// A session is the partitions that one client fetches. A fetch without one has a session that lasts one request.
+//
+// Partitions tell their entries of changes, and only entries that have news are looked at, so a fetch costs
+// nothing for the partitions that are idle.
+type session struct {
+	id        int32 // 0 if it is not in the cache.
+	principal string
+	follower  bool
+	byID      bool
+
+	// Guarded by sessions.mu. Whoever has set busy owns entries.
+	nextEpoch     int32
+	busy, evicted bool
+	lastUsed      time.Time
+
+	entries map[entryKey]*entry
+
+	wake chan struct{}
+	mu   sync.Mutex
+	news []*entry // Each has queued set.
+}
+
+type entryKey struct {
+	topic string
+	id    protocol.UUID
+	index int32
+}
+
+// An entry is one partition in a session.
+type entry struct {
+	session *session
+	key     entryKey
+	queued  bool // Guarded by session.mu.
+
+	want      kmsg.FetchRequestTopicPartition
+	watched   *replica.Partition
+	forgotten bool
+	inRound   bool
+	// What the client was last told.
+	highWatermark, lastStable, start int64
+}
+
+// Changed implements replica.Watcher.
+func (e *entry) Changed() {
+	s := e.session
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !e.queued {
+		e.queued, s.news = true, append(s.news, e)
+		select {
+		case s.wake <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// watch makes e hear of changes to p, which may be nil, and to no other partition.
+func (e *entry) watch(p *replica.Partition) {
+	if e.watched == p {
+		return
+	} else if e.watched != nil {
+		e.watched.Unwatch(e)
+	}
+	if e.watched = p; p != nil {
+		p.Watch(e)
+	}
+}
+
+// takeNews appends to round the entries that have changed and are not in it yet.
+func (s *session) takeNews(round []*entry) []*entry {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, e := range s.news {
+		if e.queued = false; !e.inRound && !e.forgotten {
+			e.inRound, round = true, append(round, e)
+		}
+	}
+	clear(s.news)
+	s.news = s.news[:0]
+	select {
+	case <-s.wake:
+	default:
+	}
+	return round
+}
+
+// update takes in a request's changes to the set of partitions.
+func (s *session) update(req *kmsg.FetchRequest) {
+	for _, t := range req.Topics {
+		for _, p := range t.Partitions {
+			key := entryKey{t.Topic, t.TopicID, p.Partition}
+			e := s.entries[key]
+			if e == nil {
+				e = &entry{session: s, key: key, highWatermark: -1}
+				s.entries[key] = e
+			}
+			e.want = p
+			e.Changed()
+		}
+	}
+	for _, t := range req.ForgottenTopics {
+		for _, index := range t.Partitions {
+			if e := s.entries[entryKey{t.Topic, t.TopicID, index}]; e != nil {
+				e.forgotten = true
+				e.watch(nil)
+				delete(s.entries, e.key)
+			}
+		}
+	}
+}
+
+func (s *session) close() {
+	for _, e := range s.entries {
+		e.watch(nil)
+	}
+}
+
+// sessions is the cache of incremental fetch sessions (KIP-227).
+type sessions struct {
+	slots int
+	mu    sync.Mutex
+	byID  map[int32]*session
+}
+
+func newSessions(slots int) *sessions { return &sessions{slots: slots, byID: map[int32]*session{}} }
+
+// acquire returns the session for a request, which the caller owns until release. Epoch -1 asks for no session
+// and 0 for a new one; both end the session that the request names.
+func (c *sessions) acquire(who *protocol.Caller, req *kmsg.FetchRequest, follower bool) (*session, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	s := c.byID[req.SessionID]
+	if s != nil && (s.principal != who.Principal || s.follower != follower) {
+		s = nil
+	}
+	if req.SessionEpoch == 0 || req.SessionEpoch == -1 {
+		c.evict(s)
+		s = &session{
+			principal: who.Principal, follower: follower, byID: req.Version >= 13, nextEpoch: 1, busy: true, lastUsed: time.Now(),
+			entries: map[entryKey]*entry{}, wake: make(chan struct{}, 1),
+		}
+		if req.SessionEpoch == 0 && c.makeRoom(follower) {
+			for s.id == 0 || c.byID[s.id] != nil {
+				s.id = rand.Int32()
+			}
+			c.byID[s.id] = s
+		}
+		return s, nil
+	}
+	switch {
+	case s == nil:
+		return nil, kerr.FetchSessionIDNotFound
+	case s.busy || s.nextEpoch != req.SessionEpoch:
+		return nil, kerr.InvalidFetchSessionEpoch
+	case s.byID != (req.Version >= 13):
+		return nil, kerr.FetchSessionTopicIDError
+	}
+	s.busy, s.nextEpoch = true, s.nextEpoch%math.MaxInt32+1
+	return s, nil
+}
+
+// makeRoom reports whether a new session fits. A follower's takes the place of the least recently used consumer's.
+func (c *sessions) makeRoom(follower bool) bool {
+	if len(c.byID) >= c.slots && follower {
+		var oldest *session
+		for _, s := range c.byID {
+			if !s.follower && (oldest == nil || s.lastUsed.Before(oldest.lastUsed)) {
+				oldest = s
+			}
+		}
+		c.evict(oldest)
+	}
+	return len(c.byID) < c.slots
+}
+
+func (c *sessions) evict(s *session) {
+	if s != nil {
+		delete(c.byID, s.id)
+		if s.evicted = true; !s.busy {
+			s.close()
+		}
+	}
+}
+
+func (c *sessions) release(s *session) {
+	c.mu.Lock()
+	if len(s.entries) > maxSessionPartitions && !s.evicted {
+		c.evict(s)
+	}
+	s.busy, s.lastUsed = false, time.Now()
+	ended := s.id == 0 || s.evicted
+	c.mu.Unlock()
+	if ended {
+		s.close()
+	}
+}
+
+// expire drops the sessions of clients that have gone, until ctx ends.
+func (c *sessions) expire(ctx context.Context) {
+	ticker := time.NewTicker(sessionIdleLimit / 4)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+		case <-ctx.Done():
+			return
+		}
+		c.mu.Lock()
+		for _, s := range c.byID {
+			if !s.busy && time.Since(s.lastUsed) > sessionIdleLimit {
+				c.evict(s)
+			}
+		}
+		c.mu.Unlock()
+	}
+}

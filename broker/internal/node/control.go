@@ -1,0 +1,200 @@
+package node
+
+// This file is the traffic of the quorum: reaching the controller, and serving as it.
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// changeCall carries every change of metadata. Unlike Kafka's Envelope, its answer says which image holds the
+// outcome, so the broker that forwards a request can wait until it sees the result itself.
+var changeCall = Call[changeRequest, changeAnswer]{Key: 12789, Name: "ChangeMetadata"}
+
+type changeRequest struct {
+	ClusterID string
+	Changes   []metadata.Change
+}
+
+type changeAnswer struct {
+	Index    uint64
+	Outcomes []*Failure
+}
+
+// raftCall turns its connection into a Raft stream, after whatever handshake the listener demands.
+var raftCall = Call[raftRequest, struct{}]{Key: 12788, Name: "RaftStream"}
+
+type raftRequest struct {
+	ClusterID string
+	To        int32
+}
+
+// controllerPause spaces the rounds of looking for the controller.
+const controllerPause = 50 * time.Millisecond
+
+// toController calls try on one voter after another until the controller has answered. try gets an empty
+// address for this node. An attempt ends after its time, or when another voter is elected.
+func (n *Node) toController(ctx context.Context, attempt time.Duration, try func(ctx context.Context, address string) error) error {
+	voters := slices.Sorted(maps.Keys(n.opts.Voters))
+	for turn := 0; ; turn++ {
+		term := n.quorum.Term()
+		target := voters[turn/2%len(voters)]
+		if term.Leader >= 0 && turn%2 == 0 {
+			target = term.Leader
+		}
+		address := n.opts.Voters[target]
+		if target == n.ID() && (term.Leader == target || len(voters) == 1) {
+			address = ""
+		}
+		err := n.attempt(ctx, attempt, target, func(ctx context.Context) error { return try(ctx, address) })
+		if _, coded := errors.AsType[*kerr.Error](err); err == nil || coded && !errors.Is(err, kerr.NotController) {
+			n.peers.setControllerError(nil)
+			return err
+		} else if ctx.Err() != nil {
+			return fmt.Errorf("no controller: %v: %w", err, ctx.Err()) //nolint:errorlint // The code is the timeout's, not the last voter's.
+		}
+		n.peers.setControllerError(err)
+		pause := controllerPause
+		if term.Leader == n.ID() {
+			pause = time.Millisecond // It is about to take office.
+		}
+		select {
+		case <-time.After(pause):
+		case <-term.Ended:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (n *Node) attempt(ctx context.Context, timeout time.Duration, target int32, try func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	watched := make(chan struct{})
+	defer func() { cancel(); <-watched }()
+	go func(ended <-chan struct{}) {
+		defer close(watched)
+		for {
+			select {
+			case <-ended:
+			case <-ctx.Done():
+				return
+			}
+			term := n.quorum.Term()
+			if ended = term.Ended; term.Leader >= 0 && term.Leader != target {
+				cancel()
+			}
+		}
+	}(n.quorum.Term().Ended)
+	return try(ctx)
+}
+
+// propose sends changes to the controller until it has answered.
+func (n *Node) propose(ctx context.Context, changes []metadata.Change) (index uint64, outcomes []error, err error) {
+	req := changeRequest{n.clusterID(), changes}
+	var answer changeAnswer
+	err = n.toController(ctx, n.static.Millis("request.timeout.ms"), func(ctx context.Context, address string) (err error) {
+		if address == "" {
+			answer, err = n.serveChange(ctx, req)
+		} else {
+			answer, err = changeCall.answer(n.exchange(ctx, address, changeCall.request(req)))
+		}
+		return err
+	})
+	if err == nil && len(answer.Outcomes) != len(changes) {
+		err = fmt.Errorf("the controller answered %d of %d changes", len(answer.Outcomes), len(changes))
+	}
+	for _, failure := range answer.Outcomes {
+		outcomes = append(outcomes, failure.Err())
+	}
+	return answer.Index, outcomes, err
+}
+
+// clusterID is the cluster that our data belongs to, or "" if we have none yet.
+func (n *Node) clusterID() string { return cmp.Or(n.storedClusterID, n.quorum.Image().ClusterID) }
+
+func checkCluster(theirs, ours string) error {
+	if theirs != "" && ours != "" && theirs != ours {
+		return protocol.Errorf(kerr.InconsistentClusterID,
+			"the data in log.dirs belongs to cluster %s, but the controller's cluster is %s; check log.dirs and controller.quorum.voters", theirs, ours)
+	}
+	return nil
+}
+
+func (n *Node) serveChange(_ context.Context, req changeRequest) (answer changeAnswer, err error) {
+	if n.controller.Active() { // Any other node may be the one with the wrong data.
+		if err := checkCluster(req.ClusterID, n.quorum.Image().ClusterID); err != nil {
+			return answer, err
+		}
+	}
+	var outcomes []error
+	answer.Index, outcomes, err = n.controller.Propose(req.Changes)
+	for _, outcome := range outcomes {
+		answer.Outcomes = append(answer.Outcomes, FailureOf(outcome))
+	}
+	return answer, err
+}
+
+func (n *Node) serveHeartbeat(_ context.Context, who *protocol.Caller, req *kmsg.BrokerHeartbeatRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.BrokerHeartbeatResponse)
+	err := n.AuthorizeCluster(who, kmsg.ACLOperationClusterAction)
+	if err == nil {
+		resp.IsFenced, err = n.controller.Heartbeat(req.BrokerID, req.BrokerEpoch)
+	}
+	resp.ErrorCode, resp.IsCaughtUp = protocol.Code(err), req.CurrentMetadataOffset >= req.BrokerEpoch
+	return resp
+}
+
+// ControllerAPIs are what a controller listener serves.
+func (n *Node) ControllerAPIs() []protocol.API {
+	return []protocol.API{changeCall.API(n, n.serveChange), protocol.Serve(0, 1, n.serveHeartbeat), n.RaftAPI()}
+}
+
+// RaftAPI accepts Raft streams. A node that is no voter serves it on its inter-broker listener.
+func (n *Node) RaftAPI() protocol.API {
+	api := raftCall.API(n, func(_ context.Context, req raftRequest) (struct{}, error) {
+		if req.To != n.ID() {
+			return struct{}{}, protocol.Errorf(kerr.InconsistentVoterSet, "this is node %d, not node %d; check controller.quorum.voters", n.ID(), req.To)
+		}
+		return struct{}{}, checkCluster(req.ClusterID, n.clusterID())
+	})
+	serve := api.Serve
+	api.Serve = func(ctx context.Context, who *protocol.Caller, req kmsg.Request) kmsg.Response {
+		resp := serve(ctx, who, req)
+		if _, err := raftCall.answer(resp, nil); err != nil {
+			return resp
+		}
+		return raftStream{resp, n}
+	}
+	return api
+}
+
+type raftStream struct {
+	kmsg.Response
+	node *Node
+}
+
+func (s raftStream) TakeOver(conn net.Conn) { s.node.quorum.Accept(conn) }
+
+func (n *Node) dialRaft(ctx context.Context, node int32, address, cluster string) (net.Conn, error) {
+	conn, err := protocol.Dial(ctx, address, n.connOptions())
+	if err != nil {
+		return nil, err
+	}
+	req := raftCall.request(raftRequest{ClusterID: cmp.Or(n.storedClusterID, cluster), To: node})
+	if _, err := raftCall.answer(conn.Exchange(ctx, req)); err != nil {
+		_ = conn.Close()
+		return nil, err
+	}
+	return conn.Stream(), nil
+}

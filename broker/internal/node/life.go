@@ -1,0 +1,317 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/internal/replica"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/storage"
+)
+
+const (
+	// handoverTimeout bounds a controlled shutdown.
+	handoverTimeout = 30 * time.Second
+	// waitNotice is how often a node that cannot join says so.
+	waitNotice = 5 * time.Second
+)
+
+// life is the state of a node's own goroutines.
+type life struct {
+	ctx    context.Context // Ends when the node stops or fails.
+	cancel context.CancelCauseFunc
+	wg     sync.WaitGroup
+	ready  chan struct{}
+
+	// stating is held while the node asks for a change of its own state. stopping is set under it.
+	stating  sync.Mutex
+	stopping atomic.Bool
+	renewed  atomic.Pointer[time.Time] // When we sent the last heartbeat that a controller took.
+}
+
+// ErrStopped is why a node that was told to stop is done.
+var ErrStopped = errors.New("the broker has been stopped")
+
+func (l *life) init() {
+	l.ctx, l.cancel = context.WithCancelCause(context.Background())
+	l.ready = make(chan struct{})
+}
+
+// Ready is closed once the node has joined its cluster and opened its logs.
+func (n *Node) Ready() <-chan struct{} { return n.ready }
+
+// Context ends when the node stops or cannot go on, and its cause says which.
+func (n *Node) Context() context.Context { return n.ctx }
+
+// Stale reports whether the node has been out of touch with the controller for so long that other brokers
+// may have been given its partitions.
+func (n *Node) Stale() bool {
+	at := n.renewed.Load()
+	return at == nil || time.Since(*at) > n.static.Millis("broker.session.timeout.ms")
+}
+
+// Start joins the cluster in the background.
+func (n *Node) Start() error {
+	if n.err != nil {
+		return n.err
+	}
+	n.wg.Go(func() { n.controller.Run(n.ctx) })
+	n.wg.Go(n.runProposer)
+	n.wg.Go(func() {
+		if err := n.join(); err != nil {
+			n.cancel(err)
+		}
+	})
+	return nil
+}
+
+func (n *Node) join() error {
+	joined := make(chan struct{})
+	defer close(joined)
+	n.wg.Go(func() { n.watchQuorum(joined) })
+	image, err := n.register()
+	if err != nil {
+		return err
+	}
+	n.wg.Go(n.heartbeats)
+	for _, dir := range n.dirs {
+		if identity := (storage.Identity{ClusterID: image.ClusterID, NodeID: n.ID()}); dir.Identity() != identity {
+			if err := dir.SetIdentity(identity); err != nil {
+				return err
+			}
+		}
+	}
+	n.replicas = replica.NewSet(replica.Options{
+		NodeID: n.ID(), BrokerEpoch: n.epoch, Dirs: n.dirs, Logger: n.opts.Logger, Settings: n.static,
+		TopicSettings: n.TopicSettings, Change: n.Change, Dial: n.dialLeader,
+	})
+	n.replicas.Apply(image)
+	n.publish(image)
+	n.wg.Go(n.followMetadata)
+	n.wg.Go(func() { n.replicas.Run(n.ctx) })
+	if err := n.setState(n.ctx, metadata.Active); err != nil {
+		return err
+	}
+	n.opts.Logger.Info("broker is ready", "cluster", image.ClusterID, "listeners", n.opts.Endpoints)
+	for _, task := range n.tasks {
+		n.wg.Go(func() { task(n.ctx) })
+	}
+	close(n.ready)
+	return nil
+}
+
+// watchQuorum stops the node if its copy of the metadata log fails, and says why joining takes long.
+func (n *Node) watchQuorum(joined <-chan struct{}) {
+	notices := time.NewTicker(waitNotice)
+	defer notices.Stop()
+	for {
+		_, newer := n.quorum.Watch()
+		if err := n.quorum.Err(); err != nil {
+			n.cancel(err)
+		}
+		select {
+		case <-newer:
+		case <-joined:
+			joined = nil
+			notices.Stop()
+		case <-notices.C:
+			if n.renewed.Load() == nil {
+				n.opts.Logger.Warn("waiting for a controller; a majority of the voters must be running",
+					"voters", n.opts.Voters, "error", n.peers.lastControllerError())
+			}
+		case <-n.ctx.Done():
+			return
+		}
+	}
+}
+
+// register returns an image that holds this start of the node.
+func (n *Node) register() (*metadata.Image, error) {
+	r := &metadata.Register{CleanEpoch: n.opts.Store.CleanEpoch(), Broker: metadata.Broker{
+		ID: n.ID(), Incarnation: protocol.NewUUID(), Rack: n.opts.Rack, Endpoints: n.opts.Endpoints, PeerAddress: n.opts.Endpoints[n.opts.InterBroker],
+	}}
+	for _, dir := range n.dirs {
+		if r.Dirs = append(r.Dirs, dir.ID()); !dir.WasClean() {
+			r.CleanEpoch = 0
+		}
+	}
+	session := n.static.Millis("broker.session.timeout.ms")
+	var firstRefusal time.Time
+	for {
+		sent := time.Now()
+		index, outcomes, err := n.propose(n.ctx, []metadata.Change{{Register: r}})
+		if err == nil {
+			err = outcomes[0]
+		}
+		if err == nil {
+			image, err := awaitIndex(n.ctx, n.quorum.Watch, index)
+			if err != nil {
+				return nil, err
+			}
+			if b := image.Brokers[n.ID()]; b == nil || b.Incarnation != r.Incarnation {
+				return nil, fmt.Errorf("another process has registered as node %d", n.ID())
+			}
+			n.epoch = image.Brokers[n.ID()].Epoch
+			n.renewed.Store(&sent)
+			return image, nil
+		}
+		// The holder of our id may be our own last run, on a disk that has been replaced. Its session will end.
+		if firstRefusal.IsZero() {
+			firstRefusal = sent
+		}
+		if !errors.Is(err, kerr.DuplicateBrokerRegistration) || time.Since(firstRefusal) > session*3/2 {
+			return nil, err
+		}
+		sleep(n.ctx, session/10)
+	}
+}
+
+func sleep(ctx context.Context, d time.Duration) {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+}
+
+func (n *Node) followMetadata() {
+	for {
+		image, err := awaitIndex(n.ctx, n.quorum.Watch, n.Image().Index+1)
+		if err != nil {
+			return
+		}
+		// The partitions that this image gives to our id are meant for that other process.
+		if b := image.Brokers[n.ID()]; b == nil || b.Epoch != n.epoch {
+			n.cancel(fmt.Errorf("another process has registered as node %d, or it has been unregistered", n.ID()))
+			return
+		}
+		n.replicas.Apply(image)
+		n.publish(image)
+	}
+}
+
+// setState asks the controller for a state. Once the node is stopping, it no longer asks to be active.
+func (n *Node) setState(ctx context.Context, state metadata.BrokerState) error {
+	n.stating.Lock()
+	defer n.stating.Unlock()
+	if state == metadata.Active && n.stopping.Load() {
+		return nil
+	}
+	return n.Change(ctx, metadata.Change{SetBrokerState: &metadata.SetBrokerState{Broker: n.ID(), Epoch: n.epoch, State: state}})[0]
+}
+
+func (n *Node) heartbeats() {
+	session := n.static.Millis("broker.session.timeout.ms")
+	interval := min(n.static.Millis("broker.heartbeat.interval.ms"), session/3)
+	for lost := false; n.ctx.Err() == nil; sleep(n.ctx, interval) {
+		sent := time.Now()
+		ctx, cancel := context.WithTimeout(n.ctx, session)
+		fenced, err := n.heartbeat(ctx, session/3)
+		select {
+		case <-n.ready:
+			if fenced {
+				n.opts.Logger.Warn("the controller has fenced this broker, which asks to come back")
+				err = n.setState(ctx, metadata.Active)
+			}
+		default:
+		}
+		cancel()
+		switch {
+		case errors.Is(err, kerr.StaleBrokerEpoch), errors.Is(err, kerr.BrokerIDNotRegistered):
+			n.cancel(fmt.Errorf("the controller no longer knows this process as node %d: %w", n.ID(), err))
+		case err != nil && !lost && n.ctx.Err() == nil:
+			n.opts.Logger.Warn("no controller answers; this broker's metadata is stale", "error", err)
+		case err == nil:
+			n.renewed.Store(&sent)
+		}
+		lost = err != nil
+	}
+}
+
+func (n *Node) heartbeat(ctx context.Context, attempt time.Duration) (fenced bool, err error) {
+	err = n.toController(ctx, attempt, func(ctx context.Context, address string) (err error) {
+		if address == "" {
+			fenced, err = n.controller.Heartbeat(n.ID(), n.epoch)
+			return err
+		}
+		req := &kmsg.BrokerHeartbeatRequest{BrokerID: n.ID(), BrokerEpoch: n.epoch, CurrentMetadataOffset: int64(n.Image().Index)}
+		answer, err := n.exchange(ctx, address, req)
+		if err != nil {
+			return err
+		}
+		resp := answer.(*kmsg.BrokerHeartbeatResponse)
+		fenced = resp.IsFenced
+		return kerr.ErrorForCode(resp.ErrorCode)
+	})
+	return fenced, err
+}
+
+// HandOver moves this node's leaderships to others, so that stopping costs clients only a retry.
+func (n *Node) HandOver() {
+	n.stopping.Store(true)
+	select {
+	case <-n.ready:
+	default:
+		return
+	}
+	if len(n.Image().Brokers) == 1 || !n.static.Bool("controlled.shutdown.enable") {
+		return
+	}
+	ctx, cancel := context.WithTimeout(n.ctx, handoverTimeout)
+	defer cancel()
+	n.wg.Go(func() { n.cancelWhenLeaderless(ctx, cancel) })
+	err := n.setState(ctx, metadata.Stopping)
+	if err == nil {
+		err = n.setState(ctx, metadata.Fenced)
+	}
+	if err != nil {
+		n.opts.Logger.Warn("stopping without handing over partitions", "error", err)
+		return
+	}
+	n.quorum.Resign()
+}
+
+// cancelWhenLeaderless spares the last voters of a cluster that is being stopped the wait for a quorum that has gone.
+func (n *Node) cancelWhenLeaderless(ctx context.Context, cancel func()) {
+	for ctx.Err() == nil {
+		term := n.quorum.Term()
+		var expired <-chan time.Time
+		if term.Leader < 0 {
+			expired = time.After(n.static.Millis("controller.quorum.election.timeout.ms") * 3 / 2)
+		}
+		select {
+		case <-expired:
+			cancel()
+		case <-term.Ended:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// Halt ends the node's goroutines and tasks, and its leaderships. Call it once, then stop the handlers, then Close.
+func (n *Node) Halt() error {
+	n.cancel(ErrStopped)
+	err := n.quorum.Close()
+	n.wg.Wait()
+	if n.replicas != nil {
+		n.replicas.Close()
+	}
+	return err
+}
+
+// Close closes the node's files. If clean is set, its next start may keep its places in ISRs.
+func (n *Node) Close(clean bool) (err error) {
+	n.peers.close()
+	if clean && n.replicas != nil {
+		// The mark counts only together with the directories' own, which they write once their logs are on disk.
+		err = n.opts.Store.SetCleanEpoch(n.epoch)
+	}
+	return errors.Join(err, n.closeFiles())
+}

@@ -1,0 +1,184 @@
+// Package node is one broker's place in its cluster: its data directories, its part in the quorum, its
+// replicas, and its ways to reach the controller and other brokers. Request handlers and coordinators are
+// built on it.
+//
+// Invariants:
+//
+//   - Logs are touched only after the node has registered and caught up with the metadata, never during replay.
+//   - An image is published only after the replicas match it, so whoever sees that we lead can get the Lead.
+//   - When Change returns success, the published image holds the change.
+package node
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/coord"
+	"github.com/kmirror/kmirror/broker/internal/acl"
+	"github.com/kmirror/kmirror/broker/internal/controller"
+	"github.com/kmirror/kmirror/broker/internal/quorum"
+	"github.com/kmirror/kmirror/broker/internal/replica"
+	"github.com/kmirror/kmirror/broker/internal/settings"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/props"
+	"github.com/kmirror/kmirror/storage"
+	"github.com/kmirror/kmirror/storage/vfs"
+)
+
+// Options describe a node.
+type Options struct {
+	settings.Node
+	Given                     map[string]string // The static settings.
+	BrokerSchema, TopicSchema *props.Schema
+	Endpoints                 map[string]string // Listener name to advertised address, without the controller's.
+	FS                        vfs.FS
+	Store                     *quorum.Store // If nil, one is opened in the first data directory.
+	Dialer                    protocol.Dialer
+	Logger                    *slog.Logger
+}
+
+// A Node is a broker without its listeners and handlers.
+type Node struct {
+	Registry
+	opts       Options
+	static     props.Values
+	authorizer *acl.Authorizer
+
+	dirs []*storage.Dir
+	// storedClusterID is the cluster that the directories belonged to when they were opened, if any.
+	storedClusterID string
+	quorum          *quorum.Quorum
+	controller      *controller.Controller
+	peers           peers
+	proposer        proposer
+	ids             producerIDs
+	life
+
+	// These are set before ready is closed.
+	epoch    int64
+	replicas *replica.Set
+
+	published atomic.Pointer[publication]
+}
+
+type publication struct {
+	image *metadata.Image
+	newer chan struct{}
+}
+
+// ID is the node's id.
+func (n *Node) ID() int32 { return n.opts.ID }
+
+// Logger is the broker's logger.
+func (n *Node) Logger() *slog.Logger { return n.opts.Logger }
+
+// Dialer opens the broker's outgoing connections.
+func (n *Node) Dialer() protocol.Dialer { return n.opts.Dialer }
+
+// Replicas returns the partitions on this broker. Handlers and tasks run only once there are any to return.
+func (n *Node) Replicas() *replica.Set { return n.replicas }
+
+// Dirs returns the data directories.
+func (n *Node) Dirs() []*storage.Dir { return n.dirs }
+
+// Image is the current metadata.
+func (n *Node) Image() *metadata.Image { return n.published.Load().image }
+
+// Watch returns Image, and a channel that is closed when there is a newer one.
+func (n *Node) Watch() (*metadata.Image, <-chan struct{}) {
+	p := n.published.Load()
+	return p.image, p.newer
+}
+
+func (n *Node) publish(image *metadata.Image) {
+	if old := n.published.Swap(&publication{image, make(chan struct{})}); old != nil {
+		close(old.newer)
+	}
+}
+
+// awaitIndex returns the first image from watch that is at index or later.
+func awaitIndex(ctx context.Context, watch func() (*metadata.Image, <-chan struct{}), index uint64) (*metadata.Image, error) {
+	for {
+		image, newer := watch()
+		if image.Index >= index {
+			return image, nil
+		}
+		select {
+		case <-newer:
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+// CoordinatorLog implements coord.Broker.
+func (n *Node) CoordinatorLog(topic string, partition int32) (coord.Log, error) {
+	lead, err := n.replicas.Lead(topic, partition, replica.AnyEpoch)
+	if err != nil {
+		return nil, err
+	}
+	return lead, lead.Log().Err()
+}
+
+// Authorize returns the error, with the resource type's own code, if who may not do op.
+func (n *Node) Authorize(who *protocol.Caller, op kmsg.ACLOperation, kind kmsg.ACLResourceType, name string) error {
+	return n.authorizer.Check(n.Image(), who, op, kind, name)
+}
+
+// AuthorizeCluster is Authorize for the cluster.
+func (n *Node) AuthorizeCluster(who *protocol.Caller, op kmsg.ACLOperation) error {
+	return n.Authorize(who, op, kmsg.ACLResourceTypeCluster, acl.ClusterName)
+}
+
+// AuthorizeTopic is Authorize for a topic.
+func (n *Node) AuthorizeTopic(who *protocol.Caller, op kmsg.ACLOperation, topic string) error {
+	return n.Authorize(who, op, kmsg.ACLResourceTypeTopic, topic)
+}
+
+// Operations gives, as the protocol's bit field, which of ops who may do.
+func (n *Node) Operations(who *protocol.Caller, kind kmsg.ACLResourceType, name string, ops ...kmsg.ACLOperation) (bits int32) {
+	for _, op := range ops {
+		if n.Authorize(who, op, kind, name) == nil {
+			bits |= 1 << op
+		}
+	}
+	return bits
+}
+
+// producerIDBlock is how many ids a broker claims at once.
+const producerIDBlock = 1000
+
+type producerIDs struct {
+	mu        sync.Mutex
+	next, end int64
+}
+
+// NextProducerID returns an id that no producer has had.
+func (n *Node) NextProducerID(ctx context.Context) (int64, error) {
+	ctx, cancel := n.RequestContext(ctx)
+	defer cancel()
+	ids := &n.ids
+	ids.mu.Lock()
+	defer ids.mu.Unlock()
+	for ids.next == ids.end {
+		first := n.Image().NextProducerID
+		err := n.Change(ctx, metadata.Change{ClaimProducerIDs: &metadata.ClaimProducerIDs{First: first, Count: producerIDBlock}})[0]
+		if err == nil {
+			ids.next, ids.end = first, first+producerIDBlock
+		} else if protocol.Code(err) != metadata.ErrConflict.Code {
+			return -1, err
+		}
+	}
+	ids.next++
+	return ids.next - 1, nil
+}
+
+// RequestContext bounds, by request.timeout.ms, work for a request that states no timeout of its own.
+func (n *Node) RequestContext(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(ctx, n.static.Millis("request.timeout.ms"))
+}

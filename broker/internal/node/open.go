@@ -1,0 +1,91 @@
+package node
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/internal/controller"
+	"github.com/kmirror/kmirror/broker/internal/quorum"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/storage"
+)
+
+// Open locks the data directories and opens the metadata log. The node does nothing more until Start.
+func Open(opts Options) (*Node, error) {
+	if len(opts.Voters) == 0 {
+		opts.Voters = map[int32]string{opts.ID: ""}
+	}
+	n := &Node{opts: opts, static: opts.BrokerSchema.Values(opts.Given)}
+	n.Registry = Registry{
+		APIs: protocol.Table{}, Coordinators: map[int8]Coordinator{},
+		ConfigResources: map[kmsg.ConfigResourceType]ConfigResource{}, Features: map[string]int16{},
+	}
+	n.life.init()
+	n.proposer.due = make(chan struct{}, 1)
+	n.publish(&metadata.Image{})
+	if err := n.open(); err != nil {
+		return nil, errors.Join(err, n.closeFiles())
+	}
+	policy := controller.Policy{Unclean: func(image *metadata.Image, t *metadata.Topic) bool {
+		return n.TopicSettings(image, t).Bool("unclean.leader.election.enable")
+	}}
+	options := controller.Options{Policy: policy, NodeID: n.ID(), SessionTimeout: n.static.Millis("broker.session.timeout.ms"), Logger: opts.Logger}
+	if n.static.Bool("auto.leader.rebalance.enable") {
+		options.RebalanceInterval = min(n.static.Millis("leader.imbalance.check.interval.seconds"), 1<<50) * 1000
+	}
+	n.controller = controller.New(n.quorum, options)
+	return n, nil
+}
+
+func (n *Node) open() (err error) {
+	for _, path := range n.opts.Node.Dirs {
+		maxOpen := max(1, n.static.Int("log.max.open.files")/len(n.opts.Node.Dirs))
+		dir, err := storage.OpenDir(n.opts.FS, path, storage.DirOptions{MaxOpenFiles: maxOpen, Logger: n.opts.Logger})
+		if err != nil {
+			return err
+		}
+		n.dirs = append(n.dirs, dir)
+		if owner := dir.Identity().NodeID; owner >= 0 && owner != n.ID() {
+			return fmt.Errorf("data directory %s belongs to node %d, but node.id is %d", path, owner, n.ID())
+		}
+		if id := dir.Identity().ClusterID; id != "" && n.storedClusterID != "" && id != n.storedClusterID {
+			return fmt.Errorf("data directory %s belongs to cluster %s, but another in log.dirs to cluster %s", path, id, n.storedClusterID)
+		} else if id != "" {
+			n.storedClusterID = id
+		}
+	}
+	if n.opts.Store == nil {
+		if n.opts.Store, err = quorum.OpenStore(n.metadataDir(), n.opts.Logger); err != nil {
+			return err
+		}
+	}
+	n.quorum, err = quorum.Open(quorum.Options{
+		NodeID: n.ID(), Voters: n.opts.Voters, Store: n.opts.Store, Logger: n.opts.Logger, Dial: n.dialRaft,
+		ElectionTimeout: n.static.Millis("controller.quorum.election.timeout.ms"),
+	})
+	return err
+}
+
+// metadataDir is where the metadata log is, whatever the order of log.dirs, or else in the first directory.
+func (n *Node) metadataDir() string {
+	for _, dir := range n.dirs {
+		if path := filepath.Join(dir.Path(), "metadata"); quorum.StoreExists(path) {
+			return path
+		}
+	}
+	return filepath.Join(n.dirs[0].Path(), "metadata")
+}
+
+func (n *Node) closeFiles() (err error) {
+	if n.opts.Store != nil {
+		err = n.opts.Store.Close()
+	}
+	for _, dir := range n.dirs {
+		err = errors.Join(err, dir.Close())
+	}
+	return err
+}

@@ -1,0 +1,189 @@
+package node
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// maxIdleConns is how many connections to one address are kept for reuse.
+const maxIdleConns = 16
+
+// peers keeps connections to other nodes.
+type peers struct {
+	mu            sync.Mutex
+	idle          map[string][]*protocol.Conn
+	closed        bool
+	controllerErr error
+}
+
+func (p *peers) take(address string) *protocol.Conn {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	conns := p.idle[address]
+	if len(conns) == 0 {
+		return nil
+	}
+	p.idle[address] = conns[:len(conns)-1]
+	return conns[len(conns)-1]
+}
+
+func (p *peers) keep(address string, conn *protocol.Conn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed || len(p.idle[address]) >= maxIdleConns {
+		_ = conn.Close()
+		return
+	}
+	if p.idle == nil {
+		p.idle = map[string][]*protocol.Conn{}
+	}
+	p.idle[address] = append(p.idle[address], conn)
+}
+
+// forget closes the idle connections to an address, once one of them has turned out to be dead.
+func (p *peers) forget(address string) {
+	for conn := p.take(address); conn != nil; conn = p.take(address) {
+		_ = conn.Close()
+	}
+}
+
+func (p *peers) close() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, conns := range p.idle {
+		for _, conn := range conns {
+			_ = conn.Close()
+		}
+	}
+	p.idle, p.closed = nil, true
+}
+
+func (p *peers) setControllerError(err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.controllerErr = err
+}
+
+// lastControllerError says why the last attempt to reach the controller failed, if it did.
+func (p *peers) lastControllerError() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.controllerErr
+}
+
+func (n *Node) connOptions() protocol.ConnOptions {
+	return protocol.ConnOptions{Dialer: n.opts.Dialer, ClientID: fmt.Sprintf("kmirror-broker-%d", n.ID())}
+}
+
+// exchange sends one request to an address. If a kept connection turns out to be dead, it sends it again on a
+// new one, so the request must be one that can be repeated.
+func (n *Node) exchange(ctx context.Context, address string, req kmsg.Request) (kmsg.Response, error) {
+	for conn := n.peers.take(address); ; conn = nil {
+		kept := conn != nil
+		var err error
+		if !kept {
+			if conn, err = protocol.Dial(ctx, address, n.connOptions()); err != nil {
+				return nil, err
+			}
+		}
+		send := conn.Request
+		if api, ok := n.APIs[req.Key()]; ok && api.Unlisted || req.Key() == changeCall.Key {
+			send = conn.Exchange
+		}
+		resp, err := send(ctx, req)
+		if err == nil {
+			n.peers.keep(address, conn)
+			return resp, nil
+		}
+		_ = conn.Close()
+		if n.peers.forget(address); !kept || ctx.Err() != nil {
+			return nil, err
+		}
+	}
+}
+
+func (n *Node) peerAddress(broker int32) (string, error) {
+	b := n.Image().Brokers[broker]
+	if !b.Serving() {
+		return "", protocol.Errorf(kerr.BrokerNotAvailable, "broker %d is not running", broker)
+	}
+	return b.PeerAddress, nil
+}
+
+func (n *Node) dialLeader(ctx context.Context, broker int32) (*protocol.Conn, error) {
+	// The replicas learn of a leader before the image that names it is published.
+	b := n.quorum.Image().Brokers[broker]
+	if b == nil {
+		return nil, fmt.Errorf("broker %d is not registered", broker)
+	}
+	opts := n.connOptions()
+	opts.ReceiveBufferBytes = n.static.Int("replica.socket.receive.buffer.bytes")
+	return protocol.Dial(ctx, b.PeerAddress, opts)
+}
+
+// Send sends a request to a broker, at the newest version that both know, with this broker's authority.
+// For this broker it calls the handler directly. The request must be one that can be repeated. Without a
+// deadline in ctx it has request.timeout.ms, and it ends early if the broker is fenced.
+func (n *Node) Send(ctx context.Context, broker int32, req kmsg.Request) (kmsg.Response, error) {
+	if _, bounded := ctx.Deadline(); !bounded {
+		var cancel context.CancelFunc
+		ctx, cancel = n.RequestContext(ctx)
+		defer cancel()
+	}
+	if broker == n.ID() {
+		return n.serveSelf(ctx, req)
+	}
+	address, err := n.peerAddress(broker)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	watched := make(chan struct{})
+	defer func() { cancel(); <-watched }()
+	go func() {
+		defer close(watched)
+		defer cancel()
+		for image, newer := n.Watch(); image.Brokers[broker].Serving(); image, newer = n.Watch() {
+			select {
+			case <-newer:
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+	resp, err := n.exchange(ctx, address, req)
+	if err != nil {
+		return nil, protocol.Errorf(kerr.BrokerNotAvailable, "broker %d: %w", broker, err)
+	}
+	return resp, nil
+}
+
+// serveSelf goes through bytes both ways, so that a local call shares no memory and behaves like any other.
+func (n *Node) serveSelf(ctx context.Context, req kmsg.Request) (kmsg.Response, error) {
+	api, ok := n.APIs[req.Key()]
+	if !ok {
+		return nil, protocol.Errorf(kerr.UnsupportedVersion, "this broker does not serve API key %d", req.Key())
+	}
+	req.SetVersion(min(req.MaxVersion(), api.MaxVersion))
+	copied := api.New()
+	copied.SetVersion(req.GetVersion())
+	if err := copied.ReadFrom(req.AppendTo(nil)); err != nil {
+		return nil, err
+	}
+	answer := api.Serve(ctx, &protocol.Caller{Self: true, Listener: n.opts.InterBroker}, copied)
+	if answer == nil {
+		return nil, protocol.Errorf(kerr.BrokerNotAvailable, "broker %d gave no answer to %s", n.ID(), api.Name)
+	}
+	if held, ok := answer.(interface{ Release() }); ok {
+		defer held.Release()
+	}
+	answer.SetVersion(req.GetVersion())
+	resp := req.ResponseKind()
+	return resp, resp.ReadFrom(answer.AppendTo(nil))
+}

@@ -1,0 +1,153 @@
+package node
+
+import (
+	"context"
+	"math/rand/v2"
+	"slices"
+	"sync"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// maxBatchChanges bounds one entry of the metadata log, so that Raft can send it well within its timeouts.
+const maxBatchChanges = 10_000
+
+// A proposer sends the changes of all the node's callers to the controller, as many at a time as are waiting.
+type proposer struct {
+	due   chan struct{}
+	mu    sync.Mutex
+	queue []*proposal
+}
+
+type proposal struct {
+	ctx     context.Context
+	changes []metadata.Change
+	done    chan struct{}
+	// Set before done is closed.
+	index    uint64
+	outcomes []error
+}
+
+// Change asks the controller for changes, and returns the outcome of each once this node's image reflects it.
+// It keeps trying until ctx ends; a change that then fails with REQUEST_TIMED_OUT may still happen.
+func (n *Node) Change(ctx context.Context, changes ...metadata.Change) []error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(n.ctx, cancel)()
+	var proposals []*proposal
+	for chunk := range slices.Chunk(n.completed(changes), maxBatchChanges) {
+		proposals = append(proposals, &proposal{ctx: ctx, changes: chunk, done: make(chan struct{})})
+	}
+	n.proposer.push(proposals)
+	outcomes := make([]error, 0, len(changes))
+	for _, p := range proposals {
+		var err error
+		select {
+		case <-p.done:
+			_, err = awaitIndex(ctx, n.Watch, p.index)
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
+		if err == nil {
+			outcomes = append(outcomes, p.outcomes...)
+			continue
+		}
+		if cause := n.peers.lastControllerError(); cause != nil {
+			err = cause
+		}
+		err = protocol.Errorf(kerr.RequestTimedOut, "the controller did not confirm the change in time, and it may still happen: %w", err)
+		outcomes = append(outcomes, slices.Repeat([]error{err}, len(p.changes))...)
+	}
+	return outcomes
+}
+
+// completed fills in what a CreateTopic leaves to the broker. With its ids chosen here, sending it twice is harmless.
+func (n *Node) completed(changes []metadata.Change) []metadata.Change {
+	changes = slices.Clone(changes)
+	for i, change := range changes {
+		if change.CreateTopic == nil {
+			continue
+		}
+		c := *change.CreateTopic
+		if !metadata.HasID(c.ID) {
+			c.ID = protocol.NewUUID()
+		}
+		if c.LocalID == 0 {
+			c.LocalID = 1 + rand.Uint64N(1<<63-1)
+		}
+		if c.Partitions == -1 && len(c.Assignment) == 0 {
+			c.Partitions = n.static.Int("num.partitions")
+		}
+		if c.ReplicationFactor == -1 && len(c.Assignment) == 0 {
+			c.ReplicationFactor = n.static.Int("default.replication.factor")
+		}
+		changes[i].CreateTopic = &c
+	}
+	return changes
+}
+
+func (q *proposer) push(proposals []*proposal) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.queue = append(q.queue, proposals...)
+	select {
+	case q.due <- struct{}{}:
+	default:
+	}
+}
+
+// take removes the next batch from the queue, leaving out callers that have given up.
+func (q *proposer) take() (batch []*proposal, changes []metadata.Change) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for len(q.queue) > 0 && len(changes)+len(q.queue[0].changes) <= maxBatchChanges {
+		if p := q.queue[0]; p.ctx.Err() == nil {
+			batch, changes = append(batch, p), append(changes, p.changes...)
+		}
+		q.queue[0], q.queue = nil, q.queue[1:]
+	}
+	return batch, changes
+}
+
+func (n *Node) runProposer() {
+	for n.ctx.Err() == nil {
+		batch, changes := n.proposer.take()
+		if len(batch) == 0 {
+			select {
+			case <-n.proposer.due:
+			case <-n.ctx.Done():
+			}
+			continue
+		}
+		// A round ends early when one of its callers gives up, so that nothing is sent long after it has failed.
+		ctx, cancel := context.WithCancel(n.ctx)
+		for _, p := range batch {
+			stop := context.AfterFunc(p.ctx, cancel)
+			context.AfterFunc(ctx, func() { stop() })
+		}
+		index, outcomes, err := n.propose(ctx, changes)
+		interrupted := err != nil && ctx.Err() != nil
+		cancel()
+		if interrupted {
+			n.proposer.mu.Lock()
+			n.proposer.queue = append(batch, n.proposer.queue...)
+			n.proposer.mu.Unlock()
+			continue
+		} else if err != nil {
+			outcomes = slices.Repeat([]error{err}, len(changes))
+		}
+		for _, p := range batch {
+			p.index, p.outcomes, outcomes = index, outcomes[:len(p.changes)], outcomes[len(p.changes):]
+			close(p.done)
+		}
+	}
+}
+
+// CatchUp returns once the image holds every change that had been made, through any broker, before the call.
+func (n *Node) CatchUp(ctx context.Context) error {
+	// A change that requires nothing but the absence of an entry that nobody writes.
+	return n.Change(ctx, metadata.Change{Require: []metadata.Entry{{}}})[0]
+}

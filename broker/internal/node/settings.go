@@ -1,0 +1,56 @@
+package node
+
+import (
+	"strconv"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/internal/settings"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol/props"
+)
+
+// A Layer is the settings that come from one source.
+type Layer struct {
+	Source kmsg.ConfigSource
+	Values map[string]string
+}
+
+// Schemas returns the definitions of broker and topic settings, those of extensions included.
+func (n *Node) Schemas() (broker, topic *props.Schema) {
+	return n.opts.BrokerSchema, n.opts.TopicSchema
+}
+
+// BrokerLayers lists where this broker's settings come from, in order of precedence.
+func (n *Node) BrokerLayers(image *metadata.Image) []Layer {
+	dynamic := func(name string) map[string]string {
+		return image.Configs[metadata.Resource{Type: kmsg.ConfigResourceTypeBroker, Name: name}]
+	}
+	return []Layer{
+		{kmsg.ConfigSourceDynamicBrokerConfig, dynamic(strconv.Itoa(int(n.ID())))},
+		{kmsg.ConfigSourceDynamicDefaultBrokerConfig, dynamic("")},
+		{kmsg.ConfigSourceStaticBrokerConfig, n.opts.Given},
+	}
+}
+
+func (n *Node) settingsIn(image *metadata.Image) props.Values {
+	layers := n.BrokerLayers(image)
+	return n.opts.BrokerSchema.Values(layers[0].Values, layers[1].Values, layers[2].Values)
+}
+
+// Settings returns the broker's settings in force now, dynamic ones included.
+func (n *Node) Settings() props.Values { return n.settingsIn(n.Image()) }
+
+// TopicSettings returns a topic's settings in force.
+func (n *Node) TopicSettings(image *metadata.Image, t *metadata.Topic) props.Values {
+	return settings.TopicValues(n.opts.TopicSchema, t.Configs, n.settingsIn(image))
+}
+
+// InternalReplicas reads the replication factor of an internal topic from a broker setting. One that was
+// left at its default is capped at the number of voters.
+func (n *Node) InternalReplicas(setting string) int {
+	if n.static.IsSet(setting) {
+		return n.static.Int(setting)
+	}
+	return min(n.static.Int(setting), len(n.opts.Voters))
+}

@@ -1,0 +1,48 @@
+package replica
+
+import (
+	"math"
+	"slices"
+	"time"
+
+	"github.com/kmirror/kmirror/protocol/batch"
+	"github.com/kmirror/kmirror/protocol/props"
+	"github.com/kmirror/kmirror/storage"
+)
+
+// config is a topic's settings in force, parsed once for all its partitions.
+type config struct {
+	log    storage.Config
+	rules  batch.Rules
+	minISR int
+}
+
+func newConfig(topic, broker props.Values) *config {
+	// never turns Kafka's "never", the largest number, into storage's.
+	never := func(name string) time.Duration {
+		if topic.Long(name) == math.MaxInt64 {
+			return 0
+		}
+		return max(topic.Millis(name), time.Nanosecond)
+	}
+	policy := topic.List("cleanup.policy")
+	c := &config{minISR: topic.Int("min.insync.replicas")}
+	c.log = storage.Config{
+		SegmentBytes: topic.Long("segment.bytes"), SegmentAge: never("segment.ms"),
+		FlushMessages: topic.Long("flush.messages"), FlushInterval: never("flush.ms"),
+		Delete: slices.Contains(policy, "delete"), Compact: slices.Contains(policy, "compact"),
+		RetentionBytes: max(topic.Long("retention.bytes"), -1), RetentionAge: topic.Millis("retention.ms"),
+		DeleteRetention: topic.Millis("delete.retention.ms"), MinDirtyRatio: topic.Float("min.cleanable.dirty.ratio"),
+		MinCompactionLag: topic.Millis("min.compaction.lag.ms"), MaxCompactionLag: never("max.compaction.lag.ms"),
+		ProducerExpiry: broker.Millis("producer.id.expiration.ms"),
+	}
+	if c.log.FlushMessages == math.MaxInt64 {
+		c.log.FlushMessages = 0
+	}
+	c.rules = batch.Rules{
+		MaxBytes: topic.Int("max.message.bytes"), RequireKeys: c.log.Compact, Codec: topic.String("compression.type"),
+		LogAppendTime: topic.String("message.timestamp.type") == "LogAppendTime",
+		MaxBefore:     topic.Long("message.timestamp.before.max.ms"), MaxAfter: topic.Long("message.timestamp.after.max.ms"),
+	}
+	return c
+}

@@ -1,0 +1,157 @@
+package replica
+
+import (
+	"context"
+	"errors"
+	"hash/crc32"
+	"sync/atomic"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/fetch"
+	"github.com/kmirror/kmirror/broker/internal/replication"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/storage"
+)
+
+// fetchers holds the connections to other leaders. Only the set's Apply and Close use it.
+type fetchers struct {
+	set *Set
+	all map[fetcherID]*fetch.Fetcher
+}
+
+type fetcherID struct {
+	broker int32
+	slot   uint32
+}
+
+func (fs *fetchers) get(clusterID string, leader int32, id metadata.PartitionID) *fetch.Fetcher {
+	opts := fs.set.opts
+	key := fetcherID{leader, (crc32.ChecksumIEEE([]byte(id.Topic)) + uint32(id.Index)) % uint32(opts.Settings.Int("num.replica.fetchers"))}
+	if fs.all == nil {
+		fs.all = map[fetcherID]*fetch.Fetcher{}
+	}
+	if fs.all[key] == nil {
+		down := false
+		fs.all[key] = fetch.New(fetch.Config{
+			Dial:    func(ctx context.Context) (*protocol.Conn, error) { return opts.Dial(ctx, leader) },
+			Replica: &fetch.Replica{ID: opts.NodeID, ClusterID: clusterID, BrokerEpoch: func() int64 { return opts.BrokerEpoch }},
+			Limits: fetch.Limits{
+				MinBytes: opts.Settings.Int32("replica.fetch.min.bytes"), MaxBytes: opts.Settings.Int32("replica.fetch.response.max.bytes"),
+				PartitionMaxBytes: opts.Settings.Int32("replica.fetch.max.bytes"), MaxWait: opts.Settings.Millis("replica.fetch.wait.max.ms"),
+				Timeout: opts.Settings.Millis("replica.socket.timeout.ms"), Backoff: opts.Settings.Millis("replica.fetch.backoff.ms"),
+			},
+			Answered: func(fetch.Round) { down = false },
+			Down: func(err error) {
+				if !down {
+					opts.Logger.Warn("cannot fetch from a leader", "broker", leader, "error", err)
+				}
+				down = true
+			},
+		})
+	}
+	return fs.all[key]
+}
+
+func (fs *fetchers) closeIdle() {
+	for key, f := range fs.all {
+		if f.Len() == 0 {
+			f.Close()
+			delete(fs.all, key)
+		}
+	}
+}
+
+// A follower copies a partition from its leader for one leader epoch.
+type follower struct {
+	p         *Partition
+	epoch     int32
+	fetcher   *fetch.Fetcher
+	partition fetch.Partition
+
+	leaving   bool        // We have asked to leave the ISR.
+	left      atomic.Bool // The controller has confirmed it, and we have not fetched in agreement since.
+	lastError string
+}
+
+func (p *Partition) follow(image *metadata.Image, t *metadata.Topic, meta metadata.Partition) {
+	f := &follower{
+		p: p, epoch: meta.LeaderEpoch, fetcher: p.set.leaders.get(image.ClusterID, meta.Leader, p.id),
+		partition: fetch.Partition{Topic: t.Name, TopicID: t.ID, Index: p.id.Index},
+	}
+	p.following = f
+	f.fetcher.Add(f.partition, f.position(), f.handle)
+}
+
+func (p *Partition) unfollow() {
+	if f := p.following; f != nil {
+		f.fetcher.Remove(f.partition)
+		p.following = nil
+	}
+}
+
+func (f *follower) position() fetch.Position {
+	o := f.p.log.Offsets()
+	return fetch.Position{Offset: o.End, CurrentLeaderEpoch: f.epoch, LastFetchedEpoch: f.p.log.LastEpoch(), LogStartOffset: o.Start}
+}
+
+var errLeaving = errors.New("waiting to leave the ISR")
+
+func (f *follower) handle(r fetch.Result) fetch.Next {
+	err := f.p.checked(f.take(r))
+	if f.p.log.Err() != nil {
+		return fetch.Next{Drop: true}
+	}
+	// Retriable errors say that one side's metadata is behind, which mends itself.
+	if err != nil && !errors.Is(err, errLeaving) && (!kerr.IsRetriable(err) || errors.Is(err, kerr.KafkaStorageError)) &&
+		!errors.Is(err, kerr.FencedLeaderEpoch) && err.Error() != f.lastError {
+		f.lastError = err.Error()
+		f.p.set.opts.Logger.Warn("cannot replicate a partition", "topic", f.p.id.Topic, "partition", f.p.id.Index, "error", err)
+	}
+	return fetch.Next{Position: f.position(), Backoff: err != nil}
+}
+
+func (f *follower) take(r fetch.Result) error {
+	log := f.p.log
+	switch {
+	case errors.Is(r.Err, kerr.OffsetOutOfRange) && r.LogStartOffset > log.Offsets().End:
+		return log.AdvanceStart(r.LogStartOffset)
+	case r.Err != nil:
+		return r.Err
+	case r.Diverging != nil:
+		return f.truncate(replication.Divergence{Epoch: r.Diverging.Epoch, End: r.Diverging.EndOffset}, r.LogStartOffset)
+	}
+	f.leaving = false
+	f.left.Store(false)
+	if len(r.Batches) > 0 {
+		if err := log.AppendAt(r.Batches, storage.KeepEpoch, time.Now()); err != nil {
+			return err
+		}
+	}
+	log.SetHighWatermark(r.HighWatermark)
+	if r.LogStartOffset > log.Offsets().Start {
+		return log.AdvanceStart(r.LogStartOffset)
+	}
+	return nil
+}
+
+func (f *follower) truncate(d replication.Divergence, leaderStart int64) error {
+	log, logger := f.p.log, f.p.set.opts.Logger.With("topic", f.p.id.Topic, "partition", f.p.id.Index)
+	o := log.Offsets()
+	offset, afresh := replication.Truncation(replication.FollowerLog{Epochs: log, Start: o.Start, End: o.End, CleanedTo: log.CleanedTo()}, d)
+	switch {
+	case !afresh:
+		logger.Info("truncating to the leader's log", "offset", offset, "end", o.End, "highWatermark", o.HighWatermark)
+		return log.TruncateTo(offset)
+	case f.left.Swap(false):
+		f.leaving = false
+		logger.Info("fetching the log afresh, since truncating cannot make it match the leader's", "offset", offset)
+		return log.Reset(leaderStart)
+	case !f.leaving:
+		f.leaving = true
+		f.p.set.outbox.send(f.p.leaveISR(false), func(err error) { f.left.Store(err == nil) })
+	}
+	return errLeaving
+}

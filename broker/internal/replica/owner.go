@@ -1,0 +1,105 @@
+package replica
+
+// The methods here are for the owner of a partition's fence.
+
+import (
+	"context"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/batch"
+)
+
+// writeFenced is write for a partition that must be fenced.
+func (l *Lead) writeFenced(f func(p *Partition, now time.Time) error) error {
+	return l.write(func(p *Partition, now time.Time) error {
+		if p.fence == nil {
+			return protocol.Errorf(kerr.InvalidRequest, "%s is not fenced, so only producers write to it", p.id)
+		}
+		return f(p, now)
+	})
+}
+
+// AppendAt appends whole batches to a fenced partition at their own offsets, which may leave gaps.
+// It checks their CRCs, and stamps them in place with the leader epoch.
+func (l *Lead) AppendAt(batches []byte) error {
+	return l.writeFenced(func(p *Partition, now time.Time) error { return p.log.AppendAt(batches, l.epoch, now) })
+}
+
+// AdvanceStart durably moves a fenced partition's start up. Beyond the end, it leaves an empty log there.
+func (l *Lead) AdvanceStart(offset int64) error {
+	return l.writeFenced(func(p *Partition, _ time.Time) error { return p.log.AdvanceStart(offset) })
+}
+
+// AbortOpenTxns ends each open transaction of a fenced partition with an ABORT marker that has the
+// producer's last epochs. It returns their producer ids.
+func (l *Lead) AbortOpenTxns() (aborted []int64, err error) {
+	err = l.writeFenced(func(p *Partition, now time.Time) error {
+		for _, producer := range p.log.Producers() {
+			if producer.TxnFirstOffset < 0 {
+				continue
+			}
+			marker := batch.Marker{ProducerID: producer.ID, ProducerEpoch: producer.Epoch, CoordinatorEpoch: max(producer.CoordinatorEpoch, 0)}
+			if _, err := p.log.Append(batch.BuildMarker(marker, now.UnixMilli()), l.epoch, now); err != nil {
+				return err
+			}
+			aborted = append(aborted, producer.ID)
+		}
+		return nil
+	})
+	return aborted, err
+}
+
+// AwaitISR returns once every member of the ISR, whatever its size, has confirmed in this epoch that it
+// holds the whole log and nothing else.
+func (l *Lead) AwaitISR(ctx context.Context) error {
+	return l.await(ctx, func(*Partition) (bool, error) {
+		end := l.Offsets().End
+		return l.core.Replicated(end) >= end, nil
+	})
+}
+
+// Cut saves a fenced partition's batches that do not end at or below offset under truncated/, and removes
+// them. Below the start, it leaves an empty log at offset. It returns the saved file, or "" if there were no
+// such batches. Followers find the cut by epoch, so Cut begins a new one, which ends this Lead.
+func (l *Lead) Cut(ctx context.Context, offset int64) (saved string, err error) {
+	err = l.writeFenced(func(p *Partition, now time.Time) error {
+		if saved, err = p.log.SaveTail(offset, now); err != nil {
+			return err
+		}
+		l.cut = true
+		// Through the outbox, so that the partition does not stay stuck if the caller gives up.
+		defer p.set.outbox.send(metadata.Change{RaiseEpoch: &metadata.RaiseEpoch{Leadership: l.leadership()}}, nil)
+		if offset < l.Offsets().Start {
+			return p.log.Reset(offset)
+		}
+		return p.log.TruncateTo(offset)
+	})
+	if err != nil {
+		return saved, err
+	}
+	select {
+	case <-l.ctx.Done():
+		return saved, nil
+	case <-ctx.Done():
+		return saved, ctx.Err()
+	}
+}
+
+// RaiseEpoch does nothing if the leader epoch is at least atLeast. Otherwise it begins such an epoch, which
+// ends this Lead. Calls made at the same time share one write to the metadata log.
+func (l *Lead) RaiseEpoch(ctx context.Context, atLeast int32) error {
+	if l.epoch >= min(atLeast, metadata.MaxRaisedEpoch) {
+		return l.Err()
+	}
+	return l.p.set.opts.Change(ctx, metadata.Change{RaiseEpoch: &metadata.RaiseEpoch{Leadership: l.leadership(), AtLeast: atLeast}})[0]
+}
+
+// ReleaseFence makes the partition writable, if its topic's fence is lifting. When it returns, this broker
+// takes writes. Calls made at the same time share one write to the metadata log.
+func (l *Lead) ReleaseFence(ctx context.Context) error {
+	return l.p.set.opts.Change(ctx, metadata.Change{ReleaseFence: new(l.leadership())})[0]
+}

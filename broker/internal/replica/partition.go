@@ -1,0 +1,183 @@
+package replica
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/internal/replication"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/storage"
+)
+
+// A Watcher is told, with the partition locked, that its offsets or leadership may have changed.
+type Watcher interface{ Changed() }
+
+// A Partition is one replica.
+type Partition struct {
+	set *Set
+	id  metadata.PartitionID
+	dir *storage.Dir
+	log *storage.Log // Nil if it could not be opened.
+
+	following *follower // Only the set's Apply and Close use it.
+
+	// writing is held across a leader's check and its write, and across a change of role or fence.
+	writing sync.Mutex
+
+	mu       sync.Mutex
+	meta     metadata.Partition
+	fence    *metadata.Fence // Nil unless this partition is fenced.
+	config   *config
+	lead     *Lead
+	failure  error
+	watchers []Watcher
+	changed  chan struct{} // Made by the first waiter, and closed at the next change.
+}
+
+// ID names the partition.
+func (p *Partition) ID() metadata.PartitionID { return p.id }
+
+// Dir is the data directory that holds the replica.
+func (p *Partition) Dir() *storage.Dir { return p.dir }
+
+// Log returns the log, for reading.
+func (p *Partition) Log() (*storage.Log, error) {
+	if p.log == nil {
+		return nil, p.failure
+	}
+	return p.log, nil
+}
+
+// update takes in a newer version of the partition's metadata.
+func (p *Partition) update(image *metadata.Image, t *metadata.Topic, c *config) {
+	meta, self := t.Partitions[p.id.Index], p.set.opts.NodeID
+	if f := p.following; f != nil && (f.epoch != meta.LeaderEpoch || f.partition.TopicID != t.ID) {
+		p.unfollow()
+	}
+	p.writing.Lock()
+	p.mu.Lock()
+	if c != p.config && p.log != nil {
+		p.log.SetConfig(c.log)
+	}
+	if p.meta, p.config, p.fence = meta, c, nil; meta.Fenced {
+		p.fence = t.Fence
+	}
+	if p.lead != nil && p.lead.epoch != meta.LeaderEpoch {
+		p.endLead()
+	}
+	if p.lead != nil {
+		p.lead.core.Observe(meta, time.Now())
+	} else if meta.Leader == self && p.log != nil {
+		p.lead = &Lead{p: p, epoch: meta.LeaderEpoch, core: replication.Lead(meta, p.log.Offsets().End, time.Now())}
+		p.lead.ctx, p.lead.cancel = context.WithCancelCause(context.Background())
+	}
+	p.advance()
+	healthy := p.failure == nil
+	p.mu.Unlock()
+	p.writing.Unlock()
+	if p.following == nil && healthy && meta.Leader != self && meta.Leader != metadata.NoLeader {
+		p.follow(image, t, meta)
+	}
+}
+
+// stop ends the replica's role for good.
+func (p *Partition) stop() {
+	p.unfollow()
+	p.writing.Lock()
+	defer p.writing.Unlock()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.meta.Leader = metadata.NoLeader; p.lead != nil {
+		p.endLead()
+	}
+	p.notify()
+}
+
+func (p *Partition) endLead() {
+	p.lead.cancel(kerr.NotLeaderForPartition)
+	p.lead = nil
+}
+
+// advance moves the high watermark as far as it may go, and tells everyone who waits. It needs mu.
+func (p *Partition) advance() {
+	if p.lead != nil {
+		p.log.SetHighWatermark(p.lead.core.Replicated(p.log.Offsets().End))
+	}
+	p.notify()
+}
+
+func (p *Partition) notify() {
+	for _, w := range p.watchers {
+		w.Changed()
+	}
+	if p.changed != nil {
+		close(p.changed)
+		p.changed = nil
+	}
+}
+
+// Watch adds a watcher, until Unwatch.
+func (p *Partition) Watch(w Watcher) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.watchers = append(p.watchers, w)
+}
+
+// Unwatch removes a watcher.
+func (p *Partition) Unwatch(w Watcher) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if i := slices.Index(p.watchers, w); i >= 0 {
+		p.watchers = slices.Delete(p.watchers, i, i+1)
+	}
+}
+
+// Lead returns our leadership, if it is in the epoch that the caller knows.
+func (p *Partition) Lead(epoch int32) (*Lead, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case epoch >= 0 && epoch < p.meta.LeaderEpoch:
+		return nil, protocol.Errorf(kerr.FencedLeaderEpoch, "%s is in leader epoch %d, not %d", p.id, p.meta.LeaderEpoch, epoch)
+	case epoch > p.meta.LeaderEpoch:
+		return nil, protocol.Errorf(kerr.UnknownLeaderEpoch, "broker %d has not yet heard of leader epoch %d of %s", p.set.opts.NodeID, epoch, p.id)
+	case p.lead != nil:
+		return p.lead, nil
+	case p.meta.Leader == p.set.opts.NodeID:
+		return nil, p.failure
+	}
+	return nil, p.notLeader()
+}
+
+func (p *Partition) notLeader() error {
+	return protocol.Errorf(kerr.NotLeaderForPartition, "broker %d does not lead %s", p.set.opts.NodeID, p.id)
+}
+
+// checked passes on the outcome of a write, and takes the replica offline if the log has failed.
+func (p *Partition) checked(err error) error {
+	if err != nil && p.log.Err() != nil {
+		p.fail(p.log.Err())
+	}
+	return err
+}
+
+func (p *Partition) fail(cause error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.failure == nil {
+		p.failure = cause
+		p.set.opts.Logger.Error("log is offline until the broker restarts", "topic", p.id.Topic, "partition", p.id.Index, "error", cause)
+		p.set.outbox.send(p.leaveISR(true), nil)
+	}
+}
+
+func (p *Partition) leaveISR(failed bool) metadata.Change {
+	return metadata.Change{LeaveISR: &metadata.LeaveISR{
+		PartitionID: p.id, Broker: p.set.opts.NodeID, BrokerEpoch: p.set.opts.BrokerEpoch, Failed: failed,
+	}}
+}

@@ -1,0 +1,226 @@
+// Package replica runs the partitions that a broker holds: it opens their logs, leads or follows as the
+// metadata says, and keeps the logs up. The protocol's decisions are package replication's.
+//
+// Invariants:
+//
+//   - A log is written only through the Lead of the current leader epoch, or by the follower of that epoch.
+//   - No write that starts after a fence has been applied here passes it, other than the owner's.
+//   - A log that fails is reported to the controller once, and takes no more writes until the broker restarts.
+//
+// Locks are taken in the order Partition.writing, Partition.mu. A partition at rest has no goroutine or timer.
+package replica
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"slices"
+
+	"sync/atomic"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/props"
+	"github.com/kmirror/kmirror/storage"
+)
+
+// Options are what a Set takes from its broker.
+type Options struct {
+	NodeID      int32
+	BrokerEpoch int64
+	Dirs        []*storage.Dir
+	Logger      *slog.Logger
+	// Settings are the broker's static ones.
+	Settings      props.Values
+	TopicSettings func(*metadata.Image, *metadata.Topic) props.Values
+	Change        func(context.Context, ...metadata.Change) []error
+	Dial          func(ctx context.Context, broker int32) (*protocol.Conn, error)
+}
+
+// A Set is all the replicas on one broker.
+type Set struct {
+	opts    Options
+	state   atomic.Pointer[state]
+	outbox  outbox
+	leaders fetchers
+	maxLag  time.Duration
+
+	// Only Apply uses these.
+	unclaimed map[storage.LogID]*storage.Dir // Logs on disk that the first image has not yet accounted for.
+	logsIn    map[*storage.Dir]int
+}
+
+// state is the replicas as of one image. It is immutable.
+type state struct {
+	image  *metadata.Image
+	topics map[string]*topic
+}
+
+type topic struct {
+	meta       *metadata.Topic
+	config     *config
+	partitions []*Partition // By index; nil where we hold no replica.
+}
+
+// NewSet returns a set that has no replicas until Apply.
+func NewSet(opts Options) *Set {
+	s := &Set{opts: opts, unclaimed: map[storage.LogID]*storage.Dir{}, logsIn: map[*storage.Dir]int{}}
+	s.state.Store(&state{image: &metadata.Image{}})
+	s.outbox.due = make(chan struct{}, 1)
+	s.leaders, s.maxLag = fetchers{set: s}, opts.Settings.Millis("replica.lag.time.max.ms")
+	for _, dir := range opts.Dirs {
+		for _, id := range dir.List() {
+			s.unclaimed[id] = dir
+			s.logsIn[dir]++
+		}
+	}
+	return s
+}
+
+// Apply makes the replicas match an image, which must be one that the broker has caught up to: logs that it
+// does not assign here are deleted. Calls must not overlap.
+func (s *Set) Apply(image *metadata.Image) {
+	old := s.state.Load()
+	next := &state{image: image, topics: make(map[string]*topic, len(image.Topics))}
+	s.removeStrays(image)
+	for name, t := range old.topics {
+		if now := image.Topics[name]; now == nil || now.LocalID != t.meta.LocalID {
+			for _, p := range t.partitions {
+				s.remove(p)
+			}
+		}
+	}
+	defaultsChanged := !maps.EqualFunc(old.image.Configs, image.Configs, maps.Equal)
+	for name, meta := range image.Topics {
+		t := old.topics[name]
+		if t == nil || t.meta.LocalID != meta.LocalID {
+			t = &topic{}
+		}
+		if t.meta != meta || defaultsChanged {
+			t = s.applyTopic(image, t, meta, defaultsChanged)
+		}
+		next.topics[name] = t
+	}
+	s.state.Store(next)
+	s.leaders.closeIdle()
+	if !maps.Equal(old.image.Brokers, image.Brokers) {
+		s.reviewISRs() // A follower that has caught up may have been waiting for its broker to become active.
+	}
+}
+
+func (s *Set) applyTopic(image *metadata.Image, old *topic, meta *metadata.Topic, defaultsChanged bool) *topic {
+	t := &topic{meta: meta, config: old.config, partitions: make([]*Partition, len(meta.Partitions))}
+	copy(t.partitions, old.partitions)
+	if old.meta == nil || defaultsChanged || !maps.Equal(old.meta.Configs, meta.Configs) {
+		t.config = newConfig(s.opts.TopicSettings(image, meta), s.opts.Settings)
+	}
+	topicChanged := t.config != old.config || meta.Fence != old.meta.Fence || meta.ID != old.meta.ID
+	for i, part := range meta.Partitions {
+		p := t.partitions[i]
+		switch {
+		case !slices.Contains(part.Replicas, s.opts.NodeID):
+			s.remove(p)
+			t.partitions[i] = nil
+			continue
+		case p == nil:
+			p = s.open(metadata.PartitionID{Topic: meta.Name, LocalID: meta.LocalID, Index: int32(i)}, t.config)
+			t.partitions[i] = p
+		case !topicChanged && part.Epoch == old.meta.Partitions[i].Epoch:
+			continue
+		}
+		p.update(image, meta, t.config)
+	}
+	return t
+}
+
+func logID(id metadata.PartitionID) storage.LogID {
+	return storage.LogID{Topic: id.Topic, Partition: id.Index, LocalID: id.LocalID}
+}
+
+func (s *Set) open(id metadata.PartitionID, c *config) *Partition {
+	dir := s.unclaimed[logID(id)]
+	if delete(s.unclaimed, logID(id)); dir == nil {
+		dir = slices.MinFunc(s.opts.Dirs, func(a, b *storage.Dir) int { return s.logsIn[a] - s.logsIn[b] })
+		s.logsIn[dir]++
+	}
+	p := &Partition{set: s, id: id, dir: dir}
+	log, err := dir.Open(logID(id), c.log)
+	if err != nil {
+		p.fail(protocol.Errorf(kerr.KafkaStorageError, "the log of %s cannot be opened: %w", id, err))
+		return p
+	}
+	p.log = log
+	return p
+}
+
+// removeStrays deletes the logs of partitions that were deleted or moved while the broker was down.
+func (s *Set) removeStrays(image *metadata.Image) {
+	for id, dir := range s.unclaimed {
+		t, p, err := image.Partition(id.Topic, id.Partition)
+		if err != nil || t.LocalID != id.LocalID || !slices.Contains(p.Replicas, s.opts.NodeID) {
+			s.opts.Logger.Info("deleting a log that is no longer assigned to this broker", "topic", id.Topic, "partition", id.Partition)
+			s.deleteLog(dir, id)
+			delete(s.unclaimed, id)
+		}
+	}
+}
+
+func (s *Set) remove(p *Partition) {
+	if p != nil {
+		p.stop()
+		s.deleteLog(p.dir, logID(p.id))
+	}
+}
+
+func (s *Set) deleteLog(dir *storage.Dir, id storage.LogID) {
+	s.logsIn[dir]--
+	if err := dir.Remove(id); err != nil {
+		s.opts.Logger.Error("cannot delete a log", "topic", id.Topic, "partition", id.Partition, "error", err)
+	}
+}
+
+// All yields every replica.
+func (s *Set) All(yield func(*Partition) bool) {
+	for _, t := range s.state.Load().topics {
+		for _, p := range t.partitions {
+			if p != nil && !yield(p) {
+				return
+			}
+		}
+	}
+}
+
+// Partition returns our replica of a partition.
+func (s *Set) Partition(topic string, index int32) (*Partition, error) {
+	state := s.state.Load()
+	if _, _, err := state.image.Partition(topic, index); err != nil {
+		return nil, err
+	}
+	if p := state.topics[topic].partitions[index]; p != nil {
+		return p, nil
+	}
+	return nil, protocol.Errorf(kerr.NotLeaderForPartition, "broker %d holds no replica of %s-%d", s.opts.NodeID, topic, index)
+}
+
+// AnyEpoch stands for a client that does not say which leader epoch it knows.
+const AnyEpoch = -1
+
+// Lead returns our leadership of a partition, if it is in the epoch that the caller knows.
+func (s *Set) Lead(topic string, index, epoch int32) (*Lead, error) {
+	p, err := s.Partition(topic, index)
+	if err != nil {
+		return nil, err
+	}
+	return p.Lead(epoch)
+}
+
+// Close ends every leadership and stops following. The logs stay open, for their directories to close.
+func (s *Set) Close() {
+	for p := range s.All {
+		p.stop()
+	}
+	s.leaders.closeIdle()
+}

@@ -1,0 +1,157 @@
+package replica
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+)
+
+// upkeepInterval is the precision of segment.ms and flush.ms.
+const upkeepInterval = time.Second
+
+// Run does the set's timed work until ctx ends. Each job has its own goroutine, so a slow disk or an absent
+// controller delays only what depends on it.
+func (s *Set) Run(ctx context.Context) {
+	var wg sync.WaitGroup
+	every := func(interval time.Duration, job func()) {
+		wg.Go(func() {
+			ticker := time.NewTicker(max(interval, 10*time.Millisecond))
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ticker.C:
+					job()
+				case <-ctx.Done():
+					return
+				}
+			}
+		})
+	}
+	settings := s.opts.Settings
+	every(s.maxLag/4, s.reviewISRs)
+	every(upkeepInterval, s.upkeep)
+	every(settings.Millis("replica.high.watermark.checkpoint.interval.ms"), s.checkpoint)
+	every(settings.Millis("log.retention.check.interval.ms"), s.retain)
+	if settings.Bool("log.cleaner.enable") {
+		every(settings.Millis("log.cleaner.backoff.ms"), func() { s.compact(ctx) })
+	}
+	s.outbox.run(ctx, s.opts.Change)
+	wg.Wait()
+}
+
+func (s *Set) reviewISRs() {
+	now := time.Now()
+	for p := range s.All {
+		p.mu.Lock()
+		if p.lead != nil && len(p.meta.Replicas) > 1 {
+			p.lead.review(now)
+		}
+		p.mu.Unlock()
+	}
+}
+
+// healthy yields the replicas whose logs work, and takes offline any that has failed on its own.
+func (s *Set) healthy(yield func(*Partition) bool) {
+	for p := range s.All {
+		if p.log != nil && p.checked(p.log.Err()) == nil && !yield(p) {
+			return
+		}
+	}
+}
+
+// report logs the failure of a job, unless it has taken the log offline or the log has been deleted under it.
+func (s *Set) report(p *Partition, job string, err error) {
+	if p.checked(err) == nil || p.log.Err() != nil {
+		return
+	}
+	if current, _ := s.Partition(p.id.Topic, p.id.Index); current == p {
+		s.opts.Logger.Error(job+" failed", "topic", p.id.Topic, "partition", p.id.Index, "error", err)
+	}
+}
+
+func (s *Set) upkeep() {
+	now := time.Now()
+	for p := range s.healthy {
+		s.report(p, "log upkeep", p.log.Upkeep(now))
+	}
+}
+
+func (s *Set) checkpoint() {
+	for _, dir := range s.opts.Dirs {
+		if err := dir.Checkpoint(); err != nil {
+			s.opts.Logger.Error("cannot save high watermarks", "dir", dir.Path(), "error", err)
+		}
+	}
+}
+
+// retain applies retention where we lead; followers take their start from us. It rests behind a fence, or the
+// copy of a lost source would drain away.
+func (s *Set) retain() {
+	for p := range s.healthy {
+		lead, err := p.Lead(AnyEpoch)
+		if err != nil || p.log.RetainedFrom(time.Now()) <= lead.Offsets().Start {
+			continue
+		}
+		err = lead.write(func(p *Partition, now time.Time) error {
+			if start := p.log.RetainedFrom(now); p.fence == nil && start > lead.Offsets().Start {
+				s.opts.Logger.Info("deleting records by retention", "topic", p.id.Topic, "partition", p.id.Index, "below", start)
+				return p.log.AdvanceStart(start)
+			}
+			return nil
+		})
+		if lead.Err() == nil {
+			s.report(p, "retention", err)
+		}
+	}
+}
+
+func (s *Set) compact(ctx context.Context) {
+	for p := range s.healthy {
+		if ctx.Err() == nil && p.log.NeedsCompaction(time.Now()) {
+			if err := p.log.Compact(ctx, time.Now(), s.opts.Settings.Int("log.cleaner.dedupe.buffer.size")); ctx.Err() == nil {
+				s.report(p, "compaction", err)
+			}
+		}
+	}
+}
+
+// An outbox sends changes to the controller for callers that cannot wait. A partition has at most a few in it.
+type outbox struct {
+	due     chan struct{}
+	mu      sync.Mutex
+	changes []metadata.Change
+	answers []func(error)
+}
+
+// send queues a change. If answer is not nil, it is called once the controller has decided.
+func (o *outbox) send(c metadata.Change, answer func(error)) {
+	o.mu.Lock()
+	o.changes, o.answers = append(o.changes, c), append(o.answers, answer)
+	o.mu.Unlock()
+	select {
+	case o.due <- struct{}{}:
+	default:
+	}
+}
+
+// run ignores refusals: each means that the partition has changed, and the new image says what is due then.
+func (o *outbox) run(ctx context.Context, change func(context.Context, ...metadata.Change) []error) {
+	for {
+		select {
+		case <-o.due:
+		case <-ctx.Done():
+			return
+		}
+		o.mu.Lock()
+		changes, answers := o.changes, o.answers
+		o.changes, o.answers = nil, nil
+		o.mu.Unlock()
+		for i, err := range change(ctx, changes...) {
+			if answers[i] != nil {
+				answers[i](err)
+			}
+		}
+	}
+}

@@ -1,0 +1,169 @@
+package server
+
+import (
+	"bufio"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"runtime/debug"
+	"syscall"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/protocol"
+)
+
+const (
+	// transferTimeout bounds the time that a client may take to send a request it has begun, or to read a response.
+	transferTimeout = 2 * time.Minute
+	// smallBytes is the size up to which a request is exempt from MaxQueuedBytes, so that fetches and
+	// heartbeats never wait behind the writes that wait for them. It also bounds the buffer a connection keeps.
+	smallBytes = 64 << 10
+)
+
+type connection struct {
+	server *Server
+	conn   net.Conn
+	reader *bufio.Reader
+	table  protocol.Table
+	caller protocol.Caller
+	out    []byte
+}
+
+// errDone ends a connection that has nothing to complain of.
+var errDone = errors.New("done")
+
+func (s *Server) serveConn(listener string, conn net.Conn, table protocol.Table) {
+	host, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
+	c := &connection{
+		server: s, conn: conn, reader: bufio.NewReader(conn), table: table,
+		caller: protocol.Caller{Principal: "User:ANONYMOUS", Host: host, Listener: listener},
+	}
+	err := protocol.SetBuffers(conn, s.opts.SendBufferBytes, s.opts.ReceiveBufferBytes)
+	for err == nil {
+		err = c.serveRequest()
+	}
+	for _, routine := range []error{errDone, io.EOF, io.ErrClosedPipe, net.ErrClosed, syscall.ECONNRESET, syscall.EPIPE} {
+		if errors.Is(err, routine) || s.ctx.Err() != nil {
+			return
+		}
+	}
+	s.opts.Logger.Warn("closing a connection", "listener", listener, "client", conn.RemoteAddr().String(), "clientId", c.caller.ClientID, "error", err)
+}
+
+func (c *connection) serveRequest() error {
+	s := c.server
+	size, err := c.nextSize()
+	if err != nil {
+		return err
+	}
+	// Only produce requests share buffers: other handlers may keep the bytes of theirs.
+	buf := new([]byte)
+	if key, _ := c.reader.Peek(min(size, 2)); len(key) == 2 && binary.BigEndian.Uint16(key) == uint16(kmsg.Produce) {
+		buf = s.buffers.Get().(*[]byte)
+		defer s.buffers.Put(buf)
+	}
+	release := func() {}
+	if s.memory != nil && size > smallBytes {
+		if err := s.memory.Acquire(s.ctx, int64(size)); err != nil {
+			return err
+		}
+		release = func() { s.memory.Release(int64(size)); size = 0 }
+		defer release()
+	}
+	if *buf, err = protocol.ReadFrameBody(c.reader, size, *buf); err != nil {
+		return err
+	}
+	header, rest, err := protocol.ParseHeader(*buf)
+	if err != nil {
+		return err
+	}
+	c.caller.ClientID = header.ClientID
+	req, err := c.table.Decode(header, rest)
+	if header.Key == kmsg.ApiVersions.Int16() && errors.Is(err, kerr.UnsupportedVersion) {
+		// The one request that is answered at any version: in version 0, with the versions to try instead.
+		return c.respond(header, &kmsg.ApiVersionsResponse{ErrorCode: kerr.UnsupportedVersion.Code, ApiKeys: c.table.Versions()})
+	} else if err != nil {
+		return err
+	}
+	if header.Key != kmsg.Produce.Int16() {
+		release() // The others may wait for a long time, and for each other.
+	}
+	resp, err := c.call(req)
+	if err != nil || resp == nil {
+		return err
+	}
+	resp.SetVersion(header.Version)
+	return c.respond(header, resp)
+}
+
+// nextSize waits for a request to begin, and starts the clock for the rest of it.
+func (c *connection) nextSize() (int, error) {
+	var idleUntil time.Time
+	if timeout := c.server.opts.IdleTimeout; timeout > 0 {
+		idleUntil = time.Now().Add(timeout)
+	}
+	if err := c.conn.SetReadDeadline(idleUntil); err != nil {
+		return 0, err
+	}
+	size, err := protocol.ReadFrameSize(c.reader, c.server.opts.MaxRequestBytes)
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return 0, errDone
+	} else if err == nil && size > c.reader.Buffered() {
+		err = c.conn.SetReadDeadline(time.Now().Add(transferTimeout))
+	}
+	return size, err
+}
+
+// call runs the handler. A panic costs one connection, since the broker may be running inside someone's tests.
+func (c *connection) call(req kmsg.Request) (resp kmsg.Response, err error) {
+	api, s, caller := c.table[req.Key()], c.server, c.caller
+	defer func() {
+		if cause := recover(); cause != nil {
+			s.opts.Logger.Error("a handler panicked", "api", api.Name, "panic", cause, "stack", string(debug.Stack()))
+			err = fmt.Errorf("%s failed", api.Name)
+		}
+	}()
+	if s.opts.Intercept == nil || api.Unlisted {
+		return api.Serve(s.ctx, &caller, req), nil
+	}
+	return s.opts.Intercept(s.ctx, req, func() kmsg.Response { return api.Serve(s.ctx, &caller, req) })
+}
+
+func (c *connection) respond(header protocol.Header, resp kmsg.Response) error {
+	if hangup, ok := resp.(Hangup); ok {
+		return hangup.Cause
+	}
+	streamed, streams := resp.(Streamed)
+	if streams {
+		defer streamed.Release()
+	}
+	if err := c.conn.SetWriteDeadline(time.Now().Add(transferTimeout)); err != nil {
+		return err
+	}
+	frame := protocol.AppendResponseHeader(c.out[:0], header.CorrelationID, resp)
+	if streams {
+		return streamed.Stream(c.conn, frame)
+	}
+	frame = resp.AppendTo(frame)
+	protocol.SetFrameSize(frame, 0)
+	if cap(frame) <= smallBytes {
+		c.out = frame
+	}
+	if _, err := c.conn.Write(frame); err != nil {
+		return err
+	}
+	if takeover, ok := resp.(Takeover); ok {
+		if err := c.conn.SetDeadline(time.Time{}); err != nil {
+			return err
+		}
+		takeover.TakeOver(c.conn)
+		return errDone
+	}
+	return nil
+}

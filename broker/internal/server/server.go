@@ -1,0 +1,137 @@
+// Package server takes connections and turns their frames into calls of a table's handlers.
+//
+// As in Kafka, a connection's requests are served one at a time and in order. Bytes that are no request, or a
+// request that is not served, close that connection with a logged cause and harm no other.
+package server
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// An Interceptor sees each request from the network before its handler, which it may call as serve.
+// An error closes the connection, and a nil response sends nothing.
+type Interceptor = func(ctx context.Context, req kmsg.Request, serve func() kmsg.Response) (kmsg.Response, error)
+
+// A Streamed response writes its own frame, which begins with head, so that it can send records from their files.
+// Release is called once it has been sent or dropped.
+type Streamed interface {
+	Stream(w io.Writer, head []byte) error
+	Release()
+}
+
+// A Takeover response is given the connection after it has been sent. The connection is closed when TakeOver returns.
+type Takeover interface{ TakeOver(net.Conn) }
+
+// Hangup is a response that closes the connection, which is how a producer with acks=0 hears of an error.
+type Hangup struct {
+	kmsg.Response
+	Cause error
+}
+
+// Options bound what clients can ask of a server.
+type Options struct {
+	MaxRequestBytes int
+	// MaxQueuedBytes bounds the large requests held at once, if positive. Others wait their turn.
+	MaxQueuedBytes int64
+	MaxConnections int
+	// IdleTimeout bounds the wait for a request, if positive.
+	IdleTimeout                         time.Duration
+	SendBufferBytes, ReceiveBufferBytes int
+	Intercept                           Interceptor
+	Logger                              *slog.Logger
+}
+
+// A Server serves any number of listeners.
+type Server struct {
+	opts    Options
+	ctx     context.Context
+	cancel  context.CancelFunc
+	wg      sync.WaitGroup
+	memory  *semaphore.Weighted
+	buffers sync.Pool // Of *[]byte, for produce requests.
+
+	mu    sync.Mutex
+	conns map[net.Conn]bool
+}
+
+// New returns a server with no listeners.
+func New(opts Options) *Server {
+	s := &Server{opts: opts, conns: map[net.Conn]bool{}}
+	s.buffers.New = func() any { return new([]byte) }
+	if opts.MaxQueuedBytes > 0 {
+		s.memory = semaphore.NewWeighted(max(opts.MaxQueuedBytes, int64(opts.MaxRequestBytes)))
+	}
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	return s
+}
+
+// acceptPause spaces attempts to accept while the process is out of file descriptors.
+const acceptPause = 100 * time.Millisecond
+
+// Serve takes connections from l until Close, which closes l.
+func (s *Server) Serve(name string, l net.Listener, table protocol.Table) {
+	s.wg.Go(func() {
+		<-s.ctx.Done()
+		_ = l.Close()
+	})
+	s.wg.Go(func() {
+		for {
+			conn, err := l.Accept()
+			if errors.Is(err, net.ErrClosed) || err != nil && s.ctx.Err() != nil {
+				return
+			} else if err != nil {
+				s.opts.Logger.Error("cannot accept a connection", "listener", name, "error", err)
+				time.Sleep(acceptPause)
+			} else if s.track(conn) {
+				s.wg.Go(func() {
+					defer s.untrack(conn)
+					s.serveConn(name, conn, table)
+				})
+			}
+		}
+	})
+}
+
+func (s *Server) track(conn net.Conn) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	full := len(s.conns) >= s.opts.MaxConnections
+	if full {
+		s.opts.Logger.Warn("refusing a connection above max.connections", "client", conn.RemoteAddr().String(), "limit", s.opts.MaxConnections)
+	}
+	if full || s.ctx.Err() != nil {
+		_ = conn.Close()
+		return false
+	}
+	s.conns[conn] = true
+	return true
+}
+
+func (s *Server) untrack(conn net.Conn) {
+	_ = conn.Close()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.conns, conn)
+}
+
+// Close closes the listeners and connections, ends the handlers' context, and waits for them.
+func (s *Server) Close() {
+	s.mu.Lock()
+	s.cancel()
+	for conn := range s.conns {
+		_ = conn.Close()
+	}
+	s.mu.Unlock()
+	s.wg.Wait()
+}

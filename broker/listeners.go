@@ -1,0 +1,83 @@
+package broker
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"slices"
+
+	"github.com/kmirror/kmirror/broker/internal/api"
+	"github.com/kmirror/kmirror/broker/internal/node"
+	"github.com/kmirror/kmirror/broker/internal/server"
+	"github.com/kmirror/kmirror/broker/internal/settings"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// listeners are a broker's sockets, by listener name.
+type listeners struct {
+	given, bound map[string]net.Listener
+	first        string // The address of the first one for clients.
+}
+
+// bind opens the listeners, and returns the advertised addresses of those for clients.
+func (ls *listeners) bind(wanted []settings.Listener) (map[string]string, error) {
+	for name := range ls.given {
+		if !slices.ContainsFunc(wanted, func(l settings.Listener) bool { return l.Name == name }) {
+			return nil, fmt.Errorf("Config.Listeners has %q, which the listeners setting does not name", name)
+		}
+	}
+	ls.bound = map[string]net.Listener{}
+	endpoints := map[string]string{}
+	for _, l := range wanted {
+		socket := ls.given[l.Name]
+		if socket == nil {
+			var err error
+			if socket, err = net.Listen("tcp", l.Address); err != nil {
+				return nil, fmt.Errorf("listener %s: %w", l.Name, err)
+			}
+		}
+		if ls.bound[l.Name] = socket; l.Controller {
+			continue
+		}
+		address := l.Advertised
+		if address == "" && ls.given[l.Name] == nil {
+			address = l.Address // A host name stays a name.
+		}
+		host, port, _ := net.SplitHostPort(cmp.Or(address, socket.Addr().String()))
+		if port == "0" {
+			_, port, _ = net.SplitHostPort(socket.Addr().String())
+		}
+		endpoints[l.Name] = net.JoinHostPort(host, port)
+		ls.first = cmp.Or(ls.first, endpoints[l.Name])
+	}
+	return endpoints, nil
+}
+
+// serve gives each listener the APIs that belong on it.
+func (ls *listeners) serve(s *server.Server, n *node.Node, self settings.Node) error {
+	for _, l := range self.Listeners {
+		table := maps.Clone(n.APIs)
+		var err error
+		if l.Controller {
+			table = protocol.Table{}
+			err = table.Add(n.ControllerAPIs()...)
+		} else if l.Name != self.InterBroker {
+			maps.DeleteFunc(table, func(_ int16, api protocol.API) bool { return api.Unlisted })
+		} else if _, votes := self.Voters[self.ID]; !votes && len(self.Voters) > 0 {
+			err = table.Add(n.RaftAPI())
+		}
+		if err := errors.Join(err, table.Add(api.Versions(table, n.Features))); err != nil {
+			return err
+		}
+		s.Serve(l.Name, ls.bound[l.Name], table)
+	}
+	return nil
+}
+
+func (ls *listeners) close() {
+	for _, l := range slices.Concat(slices.Collect(maps.Values(ls.given)), slices.Collect(maps.Values(ls.bound))) {
+		_ = l.Close() // Most are closed already.
+	}
+}
