@@ -105,7 +105,8 @@ func (c *cleaner) clean(b batch.Batch, keepHeader bool) (kept batch.Batch, same 
 	for r, err := range b.Records(batch.MaxDecompressed) {
 		if err != nil {
 			return nil, false, err
-		} else if survives(r) {
+		}
+		if survives(r) {
 			count, waiting = count+1, waiting || mapped && mortal(r)
 		} else if r.Key == nil {
 			c.keyless++

@@ -155,7 +155,8 @@ func (d *Dir) discover(id LogID, m mark) error {
 		ls, err := listLog(d.fs, d.join(id.String()))
 		if err != nil {
 			return err
-		} else if ls.incarnation == 0 {
+		}
+		if ls.incarnation == 0 {
 			return d.setAside(id.String())
 		} else if ls.incarnation != m.incarnation {
 			m = mark{localID: ls.localID}

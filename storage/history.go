@@ -121,7 +121,8 @@ func (l *Log) producersAt(segments []*segment) (producers, error) {
 				return producers{}, err
 			}
 			break
-		} else if from == 0 {
+		}
+		if from == 0 {
 			break
 		} else if boundary >= l.cleanedTo {
 			if saved, ok := segments[from-1].savedProducers(l.dir.fs); ok {

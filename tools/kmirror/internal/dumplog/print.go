@@ -115,11 +115,12 @@ func (d *dump) printBatch(o origin, pos int64, b batch.Batch) error {
 	}
 	if d.records && line.Marker == nil {
 		for r, err := range b.Records(batch.MaxDecompressed) {
-			if err != nil {
+			switch {
+			case err != nil:
 				damage = cmp.Or(damage, err)
-			} else if d.json {
+			case d.json:
 				line.Records = append(line.Records, d.describeRecord(o, r))
-			} else {
+			default:
 				fmt.Fprintln(d.out, d.describeRecord(o, r))
 			}
 		}
