@@ -18,10 +18,12 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/internal/api"
+	"github.com/kmirror/kmirror/broker/internal/group"
 	"github.com/kmirror/kmirror/broker/internal/node"
 	"github.com/kmirror/kmirror/broker/internal/quorum"
 	"github.com/kmirror/kmirror/broker/internal/server"
 	"github.com/kmirror/kmirror/broker/internal/settings"
+	"github.com/kmirror/kmirror/broker/internal/share"
 	"github.com/kmirror/kmirror/protocol/props"
 	"github.com/kmirror/kmirror/storage/vfs"
 )
@@ -129,7 +131,8 @@ func (b *Broker) resolve(cfg Config, extensions []Extension) (opts node.Options,
 // attach gives the node its handlers, coordinators and extensions.
 func (b *Broker) attach(extensions []Extension) error {
 	api.Attach(b.node)
-	host := &Host{node: b.node}
+	host := &Host{node: b.node, groups: group.Attach(b.node)}
+	share.Attach(b.node, host.groups)
 	for _, e := range extensions {
 		if err := e.Attach(host); err != nil {
 			return err

@@ -7,6 +7,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/coord"
+	"github.com/kmirror/kmirror/broker/internal/group"
 	"github.com/kmirror/kmirror/broker/internal/node"
 	"github.com/kmirror/kmirror/broker/internal/replica"
 	"github.com/kmirror/kmirror/broker/metadata"
@@ -24,7 +25,10 @@ type Extension interface {
 
 // A Host is a broker as its extensions see it. Handle, Go and the Add methods are for Attach only.
 // It is a coord.Broker.
-type Host struct{ node *node.Node }
+type Host struct {
+	node   *node.Node
+	groups *group.Coordinator
+}
 
 type (
 	// A Lead is this broker's leadership of a partition for one leader epoch.

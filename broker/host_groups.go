@@ -1,0 +1,44 @@
+package broker
+
+import (
+	"context"
+
+	"github.com/kmirror/kmirror/broker/internal/group"
+	"github.com/kmirror/kmirror/broker/metadata"
+)
+
+type (
+	// An OwnedOffset is a commit that an extension makes on a group's behalf.
+	OwnedOffset = group.OwnedOffset
+	// An OwnedResult answers an OwnedOffset.
+	OwnedResult = group.OwnedResult
+	// An OffsetBound is the highest offset that groups may have in a partition.
+	OffsetBound = group.Bound
+)
+
+// What can become of an OwnedOffset.
+const (
+	OffsetFailed      = group.Failed  // See the result's error.
+	OffsetApplied     = group.Applied // The group is at the offset.
+	OffsetGroupActive = group.Active  // The group has members, or is committing the partition in a transaction.
+	OffsetMoved       = group.Moved   // A client has written the offset since the given time.
+)
+
+// The calls below work from any broker. They follow coordinators that move, until ctx ends or for a minute, and can be repeated.
+
+// CommitOffsets commits offsets and share start offsets under an owner's name, and returns a result for each.
+// The coordinator decides, so no client's commit can be overwritten by a race. They do not expire while their topic is fenced.
+func (h *Host) CommitOffsets(ctx context.Context, owner string, offsets []OwnedOffset) []OwnedResult {
+	return h.groups.CommitAsOwner(ctx, owner, offsets)
+}
+
+// LowerOffsets brings every group's offsets and share start offsets down to the bounds, and counts those that it
+// changed. Unless owner is empty, it touches only what that owner wrote. Each call visits every coordinator.
+func (h *Host) LowerOffsets(ctx context.Context, owner string, bounds []OffsetBound) (lowered int, err error) {
+	return h.groups.Lower(ctx, owner, bounds)
+}
+
+// ConsumingGroups lists, in order, the groups whose members read any of the partitions, or that are committing one in a transaction.
+func (h *Host) ConsumingGroups(ctx context.Context, partitions []metadata.PartitionID) ([]string, error) {
+	return h.groups.Consumers(ctx, partitions)
+}

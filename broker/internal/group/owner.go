@@ -1,0 +1,140 @@
+package group
+
+import (
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// An OwnedOffset is a commit that an owner, such as a mirror, makes on a group's behalf.
+type OwnedOffset struct {
+	Group string
+	// Share makes Offset the start offset of a share group.
+	Share     bool
+	Partition metadata.PartitionID
+	Offset    int64
+	Metadata  string
+	// Since protects an offset that a client has written at or after this time.
+	Since time.Time
+}
+
+// An Outcome says what became of an OwnedOffset.
+type Outcome int8
+
+// The outcomes. Only Applied changes anything.
+const (
+	Failed  Outcome = iota // See the error.
+	Applied                // The group is at the offset now, and perhaps was before.
+	Active                 // The group has members, or an open transaction that commits the partition.
+	Moved                  // A client has written the offset since the given time.
+)
+
+// A Bound is the highest offset that groups may have in a partition.
+type Bound struct {
+	Partition metadata.PartitionID
+	Offset    int64
+}
+
+// topicOf returns the topic of a partition that must exist.
+func (s *shard) topicOf(id metadata.PartitionID) (*metadata.Topic, error) {
+	t, _, err := s.image.Partition(id.Topic, id.Index)
+	if err == nil && id.LocalID != 0 && id.LocalID != t.LocalID {
+		return nil, protocol.Errorf(kerr.UnknownTopicOrPartition, "topic %q has been deleted and created again", id.Topic)
+	}
+	return t, err
+}
+
+func (s *shard) commitAsOwner(owner string, c OwnedOffset) (Outcome, error) {
+	t, err := s.topicOf(c.Partition)
+	if err != nil {
+		return Failed, err
+	} else if err := checkLength(c.Group); err != nil {
+		return Failed, err
+	}
+	g, p := s.group(c.Group), partition{t.Name, c.Partition.Index}
+	defer s.file(g)
+	switch {
+	case c.Offset < 0:
+		return Failed, protocol.Errorf(kerr.InvalidRequest, "offset %d is negative", c.Offset)
+	case g.busy() || g.unsettled(p):
+		return Active, nil
+	case c.Share:
+		return s.startAsOwner(g, p, t, owner, c)
+	case g.Type == shareType:
+		return Failed, protocol.Errorf(kerr.GroupIDNotFound, "group %q is a share group here", g.id)
+	}
+	old, ok := s.committed(g, p)
+	if ok && old.owner == "" && old.time >= c.Since.UnixMilli() {
+		return Moved, nil
+	}
+	if !ok || old.owner != owner || old.offset != c.Offset || old.metadata != c.Metadata {
+		s.writeOffset(g.id, p, offset{offset: c.Offset, leaderEpoch: -1, metadata: c.Metadata, time: s.now.UnixMilli(), owner: owner, localID: t.LocalID})
+	}
+	return Applied, nil
+}
+
+func (s *shard) startAsOwner(g *group, p partition, t *metadata.Topic, owner string, c OwnedOffset) (Outcome, error) {
+	if err := s.becomeShare(g); err != nil {
+		return Failed, err
+	}
+	old := s.shareState(g, p)
+	if old != nil && old.Owner == "" && old.Time >= c.Since.UnixMilli() {
+		return Moved, nil
+	}
+	if old == nil || old.Owner != owner || old.Start != c.Offset {
+		s.resetShare(g, p, shareState{ShareState: ShareState{Start: c.Offset}, LocalID: t.LocalID, Owner: owner, Time: s.now.UnixMilli()})
+	}
+	return Applied, nil
+}
+
+// lower brings offsets and share start offsets down to their bounds, and counts those that it changed. If an owner is
+// named, it touches only what that owner wrote. Who wrote an offset, and when, stays as it was.
+func (s *shard) lower(bounds []Bound, owner string) (lowered int) {
+	limits := map[partition]int64{}
+	for _, b := range bounds {
+		if _, err := s.topicOf(b.Partition); err == nil {
+			limits[partition{b.Partition.Topic, b.Partition.Index}] = b.Offset
+		}
+	}
+	for _, g := range s.groups {
+		for p, o := range g.offsets {
+			if limit, ok := limits[p]; ok && o.offset > limit && (owner == "" || o.owner == owner) && s.liveTopic(p.topic, o.localID) != nil {
+				o.offset, o.leaderEpoch = limit, -1
+				s.writeOffset(g.id, p, o)
+				lowered++
+			}
+		}
+		for p := range g.shares {
+			limit, ok := limits[p]
+			if old := s.shareState(g, p); ok && old != nil && old.end() > limit && (owner == "" || old.Owner == owner) {
+				state := *old
+				state.ShareState = old.cut(limit)
+				s.resetShare(g, p, state)
+				lowered++
+			}
+		}
+	}
+	return lowered
+}
+
+// consumers lists the groups that have members reading one of the partitions, or are committing one in a transaction.
+func (s *shard) consumers(ids []metadata.PartitionID) (groups []string) {
+	for _, g := range s.groups {
+		if !g.hasMembers() && len(g.pending) == 0 {
+			continue
+		}
+		subscribed, known := s.subscriptions(g)
+		if slices.ContainsFunc(ids, func(id metadata.PartitionID) bool {
+			p := partition{id.Topic, id.Index}
+			_, committed := s.committed(g, p)
+			return subscribed[id.Topic] || !known && committed || g.unsettled(p)
+		}) {
+			groups = append(groups, g.id)
+		}
+	}
+	return groups
+}

@@ -1,0 +1,209 @@
+package group
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// A pulse is the heartbeat of a consumer or share group's member. What has not changed since its last one is nil, or -1.
+type pulse struct {
+	who                               *protocol.Caller
+	groupType, group, member          string
+	epoch                             int32
+	instance, rack, pattern, assignor *string
+	rebalanceTimeoutMillis            int32
+	topics                            []string
+	owned                             slots
+	guest                             *guest // Set if it stands for a JoinGroup.
+}
+
+// A verdict answers a pulse.
+type verdict struct {
+	member   string
+	epoch    int32
+	interval time.Duration
+	assigned slots // Nil if the member knows.
+}
+
+// check refuses a heartbeat that is wrong whatever the state of its group.
+func (p *pulse) check(assignors []string) error {
+	invalid := func(why string) error { return protocol.Errorf(kerr.InvalidRequest, "%s", why) }
+	consumer, joining := p.groupType == consumerType, p.epoch == joinEpoch
+	switch {
+	case p.group == "" || p.member == "":
+		return invalid("the group id and the member id cannot be empty")
+	case p.instance != nil && *p.instance == "", p.rack != nil && *p.rack == "":
+		return invalid("an instance id or rack must be null or not empty")
+	case max(len(p.group), len(p.member), len(orEmpty(p.instance)), len(orEmpty(p.rack)), len(orEmpty(p.pattern))) > maxNameBytes:
+		return invalid("an id or pattern is longer than 32767 bytes")
+	case p.epoch < awayEpoch || p.epoch == awayEpoch && p.instance == nil:
+		return invalid("the member epoch must be at least -1, or -2 with an instance id")
+	case joining && consumer && (p.rebalanceTimeoutMillis < 0 || p.owned == nil || len(p.owned) > 0):
+		return invalid("a member that joins must give a rebalance timeout and an empty list of partitions")
+	case joining && consumer && p.topics == nil && p.pattern == nil, joining && !consumer && len(p.topics) == 0:
+		return invalid("a member that joins must give a subscription")
+	case p.assignor != nil && !slices.Contains(assignors, *p.assignor):
+		return protocol.Errorf(kerr.UnsupportedAssignor, "assignor %.100q is not one of group.consumer.assignors, %v", *p.assignor, assignors)
+	case p.pattern != nil:
+		_, err := compilePattern(*p.pattern)
+		return err
+	}
+	return nil
+}
+
+// pulse handles a heartbeat that has passed its check.
+func (s *shard) pulse(p *pulse) (verdict, error) {
+	g, err := s.groupFor(p)
+	if err != nil {
+		return verdict{}, err
+	}
+	defer s.file(g)
+	old, err := s.identify(g, p)
+	if err != nil {
+		s.downgrade(g) // If it was upgraded for this member.
+		return verdict{}, err
+	}
+	if p.epoch < 0 {
+		s.depart(g, old, p.epoch)
+		return verdict{member: p.member, epoch: p.epoch}, nil
+	}
+	m, changed := s.update(g, old, p)
+	if changed || g.modern.planned != s.image.Index {
+		s.plan(g)
+	}
+	before := m.Assigned
+	if s.reconcile(g, m, p.owned) || changed {
+		s.write(memberKey(g.id, m.id), m)
+	}
+	timing := s.env.groupSettings(s.image, g.id)
+	m.expires = s.now.Add(timing.Millis(g.Type + ".session.timeout.ms"))
+	v := verdict{member: m.id, epoch: m.Epoch, interval: timing.Millis(g.Type + ".heartbeat.interval.ms")}
+	// A client sends its subscription again after any error, when it may have missed a reply.
+	if p.epoch != m.Epoch || p.topics != nil || p.pattern != nil || !before.same(m.Assigned) || p.owned != nil && !p.owned.same(m.Assigned) {
+		v.assigned = slots{}
+		maps.Copy(v.assigned, m.Assigned)
+	}
+	return v, nil
+}
+
+// groupFor finds the group, or makes it for a member that joins. A classic group becomes a consumer group.
+func (s *shard) groupFor(p *pulse) (*group, error) {
+	g := s.groups[p.group]
+	if p.epoch == joinEpoch && (g == nil || g.Type == classicType && p.groupType == consumerType && !g.hasMembers()) {
+		g = s.group(p.group)
+		g.header, g.classic = header{Type: p.groupType, ProtocolType: p.groupType}, classic{}
+	} else if p.epoch == joinEpoch && g.Type == classicType && p.groupType == consumerType {
+		return g, s.upgrade(g)
+	}
+	return s.typed(p.group, p.groupType)
+}
+
+// identify returns the member that sent a heartbeat, or the static one that it takes over from, or nil for a new one.
+func (s *shard) identify(g *group, p *pulse) (*member, error) {
+	m, namesake := g.modern.members[p.member], g.modern.static[orEmpty(p.instance)]
+	switch {
+	case namesake != nil && namesake != m && p.epoch != joinEpoch:
+		return nil, protocol.Errorf(kerr.FencedInstanceID, "another member has taken instance id %q", *p.instance)
+	case namesake != nil && namesake != m && (namesake.Epoch != awayEpoch && namesake.Guest == nil || m != nil):
+		return nil, protocol.Errorf(kerr.UnreleasedInstanceID, "member %q still has instance id %q", namesake.id, *p.instance)
+	case namesake != nil && namesake != m:
+		return namesake, nil
+	case m == nil && p.epoch == joinEpoch:
+		return nil, s.checkRoom(g)
+	case m == nil, p.instance != nil && namesake == nil && p.epoch != joinEpoch:
+		return nil, protocol.Errorf(kerr.UnknownMemberID, "%q is not a member of group %q", p.member, g.id)
+	case p.epoch <= joinEpoch || p.epoch == m.Epoch:
+		return m, nil
+	case p.epoch == m.PreviousEpoch && m.Epoch != awayEpoch && (g.Type == shareType || p.owned != nil && p.owned.within(m.Assigned)):
+		return m, nil // It missed the reply that gave it its epoch.
+	}
+	return nil, protocol.Errorf(kerr.FencedMemberEpoch, "the member is at epoch %d, not %d; it must give up its partitions and join again", m.Epoch, p.epoch)
+}
+
+func (s *shard) checkRoom(g *group) error {
+	if key := "group." + g.Type + ".max.size"; len(g.modern.members) >= s.env.broker.Int(key) {
+		return protocol.Errorf(kerr.GroupMaxSizeReached, "group %q has the %d members that %s allows", g.id, len(g.modern.members), key)
+	}
+	return nil
+}
+
+func (s *shard) depart(g *group, m *member, epoch int32) {
+	if epoch == leaveEpoch {
+		s.removeModern(g, m, "it left")
+		s.shrunk(g)
+		return
+	}
+	g.modern.unindex(m)
+	m.Epoch, m.Revoking = awayEpoch, nil
+	g.modern.index(m)
+	s.write(memberKey(g.id, m.id), m)
+}
+
+// update applies what a heartbeat says about its sender, and reports whether any of it is new.
+func (s *shard) update(g *group, old *member, p *pulse) (*member, bool) {
+	if old == nil {
+		old = &member{}
+	}
+	m := *old
+	m.id, m.ClientID, m.Host, m.Principal, m.Guest = p.member, p.who.ClientID, p.who.Host, p.who.Principal, p.guest
+	if p.epoch == joinEpoch { // It says all there is, and has given up all that it held.
+		m.Instance, m.Rack, m.Pattern, m.Assignor, m.Topics = orEmpty(p.instance), "", "", "", nil
+		m.Epoch, m.Revoking, m.rejoinBy = joinEpoch, nil, time.Time{}
+	}
+	m.Rack, m.Pattern, m.Assignor = *cmp.Or(p.rack, &m.Rack), *cmp.Or(p.pattern, &m.Pattern), *cmp.Or(p.assignor, &m.Assignor)
+	if p.rebalanceTimeoutMillis >= 0 {
+		m.RebalanceTimeout = millis(p.rebalanceTimeoutMillis)
+	}
+	if p.topics != nil {
+		m.Topics = slices.Compact(slices.Sorted(slices.Values(p.topics)))
+	}
+	details := func(m *member) any {
+		return [...]any{m.ClientID, m.Host, m.Principal, m.Rack, m.Pattern, m.Assignor, m.RebalanceTimeout, m.Guest}
+	}
+	if p.epoch != joinEpoch && details(&m) == details(old) && slices.Equal(m.Topics, old.Topics) {
+		return old, false
+	}
+	if old.id != "" && old.id != m.id {
+		s.erase(memberKey(g.id, old.id))
+	}
+	g.modern.unindex(old)
+	g.modern.index(&m)
+	return &m, true
+}
+
+// reconcile takes a member one step towards its target, given what it says that it owns, and reports whether it moved.
+func (s *shard) reconcile(g *group, m *member, owned slots) bool {
+	if m.Epoch == g.Epoch && len(m.Revoking) == 0 && m.Assigned.same(m.Target) {
+		return false
+	}
+	// mayOwn is false only if the member has just told us that it has none of them.
+	mayOwn := func(partitions slots) bool {
+		still, _ := partitions.split(owned)
+		return g.Type == consumerType && len(partitions) > 0 && (owned == nil || len(still) > 0)
+	}
+	if mayOwn(m.Revoking) {
+		return false
+	}
+	was := *m
+	g.modern.unindex(m)
+	defer g.modern.index(m)
+	if m.Assigned, m.Revoking = m.Assigned.split(m.Target); mayOwn(m.Revoking) {
+		m.revokeBy = s.now.Add(m.RebalanceTimeout)
+		return true
+	}
+	if m.Revoking = nil; m.Epoch != g.Epoch {
+		m.PreviousEpoch, m.Epoch = m.Epoch, g.Epoch
+	}
+	for p := range m.Target {
+		if _, has := m.Assigned[p]; !has && (g.Type == shareType || g.modern.holders[p] == nil) {
+			put((*map[slot]int32)(&m.Assigned), p, m.Epoch)
+		}
+	}
+	return was.Epoch != m.Epoch || len(was.Revoking) > 0 || !was.Assigned.same(m.Assigned)
+}

@@ -1,0 +1,237 @@
+package group
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/coord"
+	"github.com/kmirror/kmirror/broker/internal/node"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+const (
+	// routeWait bounds an errand, which outlasts an election or two.
+	routeWait  = time.Minute
+	routePause = 100 * time.Millisecond
+	// maxErrandCommits keeps a request between brokers, and the batch that it writes, to a few MB unless metadata is long.
+	maxErrandCommits = 5000
+)
+
+var errandCall = node.Call[errand, []report]{Key: 12787, Name: "GroupErrand"}
+
+// An errand is work that a broker asks of shards, wherever they are. It has one kind of work, which is safe to repeat.
+type errand struct {
+	Shards    []int32
+	Owner     string                  `json:",omitempty"`
+	Commits   map[int32][]OwnedOffset `json:",omitempty"` // By shard.
+	Bounds    []Bound                 `json:",omitempty"`
+	Consumers []metadata.PartitionID  `json:",omitempty"`
+	Share     *shareCall              `json:",omitempty"`
+}
+
+// A report is one shard's answer to an errand.
+type report struct {
+	Failure  *node.Failure `json:",omitempty"`
+	Outcomes []outcome     `json:",omitempty"`
+	Lowered  int           `json:",omitempty"`
+	Groups   []string      `json:",omitempty"`
+	State    ShareState    `json:",omitzero"`
+}
+
+type outcome struct {
+	Outcome Outcome
+	Failure *node.Failure `json:",omitempty"`
+}
+
+// passing reports whether the shard is to be asked again.
+func (r report) passing() bool {
+	err := r.Failure.Err()
+	return errors.Is(err, kerr.NotCoordinator) || errors.Is(err, kerr.CoordinatorNotAvailable) || errors.Is(err, kerr.CoordinatorLoadInProgress)
+}
+
+func (s *shard) runErrand(e *errand, index int32) (r report, err error) {
+	for _, c := range e.Commits[index] {
+		result, err := s.commitAsOwner(e.Owner, c)
+		r.Outcomes = append(r.Outcomes, outcome{result, node.FailureOf(err)})
+	}
+	switch {
+	case e.Bounds != nil:
+		r.Lowered = s.lower(e.Bounds, e.Owner)
+	case e.Consumers != nil:
+		r.Groups = s.consumers(e.Consumers)
+	case e.Share != nil:
+		r.State, err = s.serveLeader(e.Share)
+	}
+	return r, err
+}
+
+// runErrand runs an errand on shards of this broker.
+func (c *Coordinator) runErrand(ctx context.Context, e *errand) []report {
+	reports := make([]report, len(e.Shards))
+	var wg sync.WaitGroup
+	for i, index := range e.Shards {
+		wg.Go(func() {
+			reports[i].Failure = node.FailureOf(c.runOn(ctx, index, func(s *shard) (err error) {
+				reports[i], err = s.runErrand(e, index)
+				return err
+			}))
+		})
+	}
+	wg.Wait()
+	return reports
+}
+
+// route takes an errand to the leaders of its shards, and follows those that move, until ctx ends or routeWait has passed.
+func (c *Coordinator) route(ctx context.Context, e errand) map[int32]report {
+	ctx, cancel := context.WithTimeout(ctx, routeWait)
+	defer cancel()
+	reports := map[int32]report{}
+	for {
+		byLeader := map[int32][]int32{}
+		for _, index := range e.Shards {
+			leader := c.env.image().Topics[Topic].Partitions[index].Leader
+			byLeader[leader] = append(byLeader[leader], index)
+		}
+		var mu sync.Mutex
+		var wg sync.WaitGroup
+		for leader, shards := range byLeader {
+			wg.Go(func() {
+				answers := c.deliver(ctx, leader, e.only(shards))
+				mu.Lock()
+				defer mu.Unlock()
+				for i, index := range shards {
+					reports[index] = answers[i]
+				}
+			})
+		}
+		wg.Wait()
+		if e.Shards = slices.DeleteFunc(e.Shards, func(index int32) bool { return !reports[index].passing() }); len(e.Shards) == 0 {
+			return reports
+		}
+		select {
+		case <-time.After(routePause):
+		case <-ctx.Done():
+			return reports
+		}
+	}
+}
+
+func (e errand) only(shards []int32) *errand {
+	e.Shards, e.Commits = shards, maps.Clone(e.Commits)
+	maps.DeleteFunc(e.Commits, func(index int32, _ []OwnedOffset) bool { return !slices.Contains(shards, index) })
+	return &e
+}
+
+// deliver returns a report for each shard of an errand that one broker leads.
+func (c *Coordinator) deliver(ctx context.Context, leader int32, e *errand) []report {
+	if leader == c.node.ID() {
+		return c.runErrand(ctx, e)
+	}
+	reports, err := errandCall.Send(ctx, c.node, leader, *e)
+	if err == nil && len(reports) != len(e.Shards) {
+		err = fmt.Errorf("got %d answers to %d questions", len(reports), len(e.Shards))
+	}
+	if err != nil {
+		err = protocol.Errorf(kerr.CoordinatorNotAvailable, "reach the group coordinator on broker %d: %w", leader, err)
+		return slices.Repeat([]report{{Failure: node.FailureOf(err)}}, len(e.Shards))
+	}
+	return reports
+}
+
+// An OwnedResult answers an OwnedOffset. Err is set if the outcome is Failed.
+type OwnedResult struct {
+	Outcome Outcome
+	Err     error
+}
+
+// CommitAsOwner commits offsets under an owner's name, each unless its group is active or a client has moved it.
+func (c *Coordinator) CommitAsOwner(ctx context.Context, owner string, offsets []OwnedOffset) []OwnedResult {
+	if len(offsets) == 0 {
+		return nil
+	}
+	t, err := c.runtime.Topic(ctx)
+	if owner == "" {
+		err = errors.New("an owner needs a name")
+	}
+	if err != nil {
+		return slices.Repeat([]OwnedResult{{Err: err}}, len(offsets))
+	}
+	results := make([]OwnedResult, 0, len(offsets))
+	for chunk := range slices.Chunk(offsets, maxErrandCommits) {
+		commits := map[int32][]OwnedOffset{}
+		for _, o := range chunk {
+			index := coord.PartitionFor(o.Group, len(t.Partitions))
+			commits[index] = append(commits[index], o)
+		}
+		reports := c.route(ctx, errand{Shards: slices.Collect(maps.Keys(commits)), Owner: owner, Commits: commits})
+		taken := map[int32]int{}
+		for _, o := range chunk {
+			index := coord.PartitionFor(o.Group, len(t.Partitions))
+			result := OwnedResult{Err: reports[index].Failure.Err()}
+			if result.Err == nil {
+				answer := reports[index].Outcomes[taken[index]]
+				result = OwnedResult{answer.Outcome, answer.Failure.Err()}
+			}
+			results = append(results, result)
+			taken[index]++
+		}
+	}
+	return results
+}
+
+// broadcast routes an errand to all shards, of which there are none before the first group. It returns one of their errors.
+func (c *Coordinator) broadcast(ctx context.Context, e errand, take func(report)) (err error) {
+	if t := c.env.image().Topics[Topic]; t != nil {
+		for index := range t.Partitions {
+			e.Shards = append(e.Shards, int32(index))
+		}
+	}
+	for _, r := range c.route(ctx, e) {
+		take(r)
+		err = cmp.Or(err, r.Failure.Err())
+	}
+	return err
+}
+
+// Lower brings every group's offsets and share start offsets down to the bounds, and counts those that it changed.
+// Unless owner is empty, it touches only what that owner wrote. After an error it may have done a part.
+func (c *Coordinator) Lower(ctx context.Context, owner string, bounds []Bound) (lowered int, err error) {
+	err = c.broadcast(ctx, errand{Owner: owner, Bounds: bounds}, func(r report) { lowered += r.Lowered })
+	return lowered, err
+}
+
+// Consumers lists, in order, the groups whose members read any of the partitions, or that have an offset for one in an open transaction.
+func (c *Coordinator) Consumers(ctx context.Context, partitions []metadata.PartitionID) (groups []string, err error) {
+	err = c.broadcast(ctx, errand{Consumers: partitions}, func(r report) { groups = append(groups, r.Groups...) })
+	slices.Sort(groups)
+	return groups, err
+}
+
+// LoadShare returns a share group's state in a partition for its leader, and fences earlier leaders.
+func (c *Coordinator) LoadShare(ctx context.Context, id string, p metadata.PartitionID, leaderEpoch int32) (ShareState, error) {
+	return c.callShare(ctx, &shareCall{Group: id, Partition: p, State: ShareState{LeaderEpoch: leaderEpoch}})
+}
+
+// SaveShare stores a later form of what LoadShare returned. It fails with FENCED_STATE_EPOCH if someone else has set the state since.
+func (c *Coordinator) SaveShare(ctx context.Context, id string, p metadata.PartitionID, state ShareState) error {
+	_, err := c.callShare(ctx, &shareCall{Group: id, Partition: p, Save: true, State: state})
+	return err
+}
+
+func (c *Coordinator) callShare(ctx context.Context, call *shareCall) (ShareState, error) {
+	index := c.runtime.Partition(call.Group)
+	if index < 0 {
+		return ShareState{}, notFound(call.Group)
+	}
+	r := c.route(ctx, errand{Shards: []int32{index}, Share: call})[index]
+	return r.State, r.Failure.Err()
+}
