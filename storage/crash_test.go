@@ -139,3 +139,48 @@ func TestFailureOfEveryOperationIsReportedAndRecoverable(t *testing.T) {
 		disk{fmt.Sprint("operation ", n), mem.CrashClone(uint64(n)), []model{before, d.model}}.recoverAndCheck(t, cfg, picker(0), false)
 	}
 }
+
+// Random workloads seldom hit the few operations in which a cut or a compaction
+// swaps files, with the right ones lost. So these get many power cuts each.
+func TestPowerCutsWhileFilesAreSwapped(t *testing.T) {
+	compact := func(l *Log) error { return l.Compact(t.Context(), t0, 1<<20) }
+	for name, tc := range map[string]struct {
+		summarized bool
+		change     func(*Log) error
+		after      func(model) model
+	}{
+		"compaction of unsynced segments":   {false, compact, func(m model) model { return m }},
+		"compaction of summarized segments": {true, compact, func(m model) model { return m }},
+		"truncation":                        {true, func(l *Log) error { return l.TruncateTo(1) }, func(m model) model { return m.truncated(1) }},
+		"deletion":                          {false, func(l *Log) error { return l.AdvanceStart(3) }, func(m model) model { return m.advanced(3) }},
+	} {
+		mem, cfg, luck := vfs.NewMem(), modelConfig(150), picker(1)
+		var disks []*vfs.Mem
+		watching := false
+		l := openLog(t, beforeEachChange(mem, func(vfs.Op) {
+			for i := 0; watching && i < 24; i++ {
+				disks = append(disks, mem.CrashClone(uint64(luck(1<<20))))
+			}
+		}), cfg)
+		m := model{cleanedTo: 6}
+		for i := range 7 {
+			b := plain(fmt.Sprint("a=", i))
+			put(t, l, b)
+			m = m.appended(b)
+		}
+		if tc.summarized {
+			must(t, l.Upkeep(t0))
+			m.synced = 6
+		}
+		watching = true
+		l.SetConfig(modelConfig(300))
+		must(t, tc.change(l))
+		for i, fs := range disks {
+			k := disk{fmt.Sprintf("%s, cut %d", name, i), fs, []model{m, tc.after(m)}}
+			if l := openLog(t, fs.Clone(), cfg); l.CleanedTo() > l.Offsets().End {
+				t.Fatalf("%s: cleaned to %d, beyond %+v", k.name, l.CleanedTo(), l.Offsets())
+			}
+			k.recoverAndCheck(t, cfg, luck, false)
+		}
+	}
+}
