@@ -1,0 +1,413 @@
+package replication_test
+
+import (
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/kmirror/kmirror/broker/internal/controller"
+	"github.com/kmirror/kmirror/broker/internal/replication"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+var (
+	schedules = flag.Int("schedules", 10000, "how many seeds the simulation runs")
+	firstSeed = flag.Uint64("seed", 0, "the first of them")
+)
+
+// TestSimulation runs one partition on three brokers, with the real controller and replication decisions, under
+// random schedules. Messages are delayed, reordered, duplicated and lost; brokers learn metadata late, are cut off,
+// are fenced while alive, and crash with or without their unsynced tail or their disk.
+//
+// After every step, while one in-sync replica has kept its data:
+//   - no leader, however stale, has acknowledged a record that contradicts another acknowledgement;
+//   - every in-sync replica that has kept its data holds every acknowledged record;
+//   - below its own high watermark, every replica holds the acknowledged records and no others.
+//
+// Once the faults end, all three must become equal and in sync.
+func TestSimulation(t *testing.T) {
+	var acknowledged, elections, truncations, waived atomic.Int64
+	var wg sync.WaitGroup
+	const workers = 2
+	for worker := range workers {
+		wg.Go(func() {
+			for i := worker; i < *schedules && !t.Failed(); i += workers {
+				seed := *firstSeed + uint64(i)
+				s := newSimulation(seed)
+				if err := s.run(); err != nil {
+					t.Errorf("-seed %d -schedules 1: %v", seed, err)
+				}
+				acknowledged.Add(int64(len(s.acknowledged)))
+				elections.Add(int64(s.partition().LeaderEpoch))
+				truncations.Add(int64(s.truncations))
+				if s.waived {
+					waived.Add(1)
+				}
+			}
+		})
+	}
+	wg.Wait()
+	t.Logf("%d schedules: %d records acknowledged, %d leader epochs, %d truncations; %d ended early, having lost every in-sync copy",
+		*schedules, acknowledged.Load(), elections.Load(), truncations.Load(), waived.Load())
+	if n := int64(*schedules); n >= 100 && !t.Failed() && (waived.Load() > n/2 || truncations.Load() < n/4 || acknowledged.Load() < 5*n) {
+		t.Error("the schedules exercise too little")
+	}
+}
+
+const (
+	steps  = 600
+	maxLag = 10 * time.Second
+)
+
+var id = metadata.PartitionID{Topic: "t", LocalID: 1}
+
+type record struct {
+	offset int64
+	epoch  int32
+	value  int
+}
+
+// modelLog may have gaps, as a mirror's has. An epoch starts at the log's end before its first record.
+type modelLog []record
+
+func (l modelLog) end() int64 {
+	if len(l) == 0 {
+		return 0
+	}
+	return l[len(l)-1].offset + 1
+}
+
+func (l modelLog) lastEpoch() int32 {
+	if len(l) == 0 {
+		return -1
+	}
+	return l[len(l)-1].epoch
+}
+
+func (l modelLog) EpochEnd(epoch int32) (int32, int64) {
+	n := len(l)
+	for n > 0 && l[n-1].epoch > epoch {
+		n--
+	}
+	if n == 0 {
+		return epoch, 0
+	}
+	return l[n-1].epoch, l[:n].end()
+}
+
+func (l modelLog) below(offset int64) modelLog {
+	n := len(l)
+	for n > 0 && l[n-1].offset >= offset {
+		n--
+	}
+	return l[:n:n]
+}
+
+type simBroker struct {
+	id            int32
+	disk          int
+	log           modelLog
+	synced        int
+	highWatermark int64
+
+	up, cutOff bool
+	damaged    bool // It has lost data, and the controller does not know yet.
+	epoch      int64
+	seen       int // How many images it has applied.
+	partition  metadata.Partition
+	leader     *replication.Leader
+	proposal   *metadata.Change // Sent again and again, until the partition changes.
+	fetchID    int              // Of the fetch in flight, or 0.
+}
+
+type message struct {
+	from, to int32 // 0 is the controller.
+	deliver  func()
+}
+
+type simulation struct {
+	rand    *rand.Rand
+	now     time.Time
+	images  []*metadata.Image
+	brokers []*simBroker
+	network []message
+	counter int
+
+	acknowledged modelLog
+	truncations  int
+	waived       bool
+	err          error
+}
+
+func newSimulation(seed uint64) *simulation {
+	s := &simulation{rand: rand.New(rand.NewPCG(seed, 0)), now: time.Unix(0, 0), images: []*metadata.Image{{}}}
+	for id := range int32(3) {
+		s.brokers = append(s.brokers, &simBroker{id: id + 1})
+		s.restart(s.brokers[id])
+		s.setState(s.brokers[id], metadata.Active)
+	}
+	s.decide(metadata.Change{CreateTopic: &metadata.CreateTopic{Name: id.Topic, LocalID: id.LocalID, Assignment: [][]int32{{1, 2, 3}}}})
+	for _, b := range s.brokers {
+		s.learn(b, len(s.images))
+	}
+	return s
+}
+
+func (s *simulation) image() *metadata.Image { return s.images[len(s.images)-1] }
+
+func (s *simulation) partition() metadata.Partition { return s.image().Topics[id.Topic].Partitions[0] }
+
+func (s *simulation) failf(format string, args ...any) {
+	if s.err == nil {
+		s.err = fmt.Errorf(format, args...)
+	}
+}
+
+func (s *simulation) decide(c metadata.Change) {
+	policy := controller.Policy{Unclean: func(*metadata.Image, *metadata.Topic) bool { return false }}
+	d, _ := policy.Decide(s.image(), c) // Brokers go by the image, not by the answer.
+	if len(d.Records) == 0 {
+		return
+	}
+	draft := s.image().Draft()
+	for _, r := range d.Records {
+		if err := draft.Apply(r); err != nil {
+			s.failf("apply: %v", err)
+		}
+	}
+	draft.Index++
+	s.images = append(s.images, &draft.Image)
+}
+
+func (s *simulation) setState(b *simBroker, state metadata.BrokerState) {
+	s.decide(metadata.Change{SetBrokerState: &metadata.SetBrokerState{Broker: b.id, Epoch: b.epoch, State: state}})
+}
+
+func (s *simulation) send(from, to int32, deliver func()) {
+	s.network = append(s.network, message{from, to, deliver})
+}
+
+func (s *simulation) deliver(i int) {
+	m := s.network[i]
+	s.network = slices.Delete(s.network, i, i+1)
+	if (m.from == 0 || !s.brokers[m.from-1].cutOff) && (m.to == 0 || !s.brokers[m.to-1].cutOff) {
+		m.deliver()
+	}
+}
+
+// learn applies the nth image, skipping those between, as a broker that is behind does.
+func (s *simulation) learn(b *simBroker, n int) {
+	b.seen = n
+	t := s.images[n-1].Topics[id.Topic]
+	if t == nil {
+		return
+	}
+	p := t.Partitions[0]
+	if p.LeaderEpoch != b.partition.LeaderEpoch {
+		b.leader, b.fetchID = nil, 0
+	}
+	if p.Epoch != b.partition.Epoch {
+		b.proposal = nil
+	}
+	if b.partition = p; b.leader != nil {
+		b.leader.Observe(p, s.now)
+	} else if p.Leader == b.id {
+		b.leader = replication.Lead(p, b.log.end(), s.now)
+	}
+	s.advance(b)
+}
+
+func (s *simulation) advance(b *simBroker) {
+	if b.leader == nil {
+		return
+	}
+	b.highWatermark = max(b.highWatermark, b.leader.Replicated(b.log.end()))
+	if committed := b.log.below(b.highWatermark); len(committed) > len(s.acknowledged) {
+		if !slices.Equal(committed[:len(s.acknowledged)], s.acknowledged) {
+			s.failf("broker %d acknowledges %v after %v", b.id, committed, s.acknowledged)
+		}
+		s.acknowledged = slices.Clone(committed)
+	}
+}
+
+func (s *simulation) produce(b *simBroker) {
+	if b.leader == nil {
+		return
+	}
+	b.leader.Appending(b.log.end(), s.now)
+	s.counter++
+	gap := int64(max(0, s.rand.IntN(8)-5))
+	b.log = append(b.log, record{b.log.end() + gap, b.partition.LeaderEpoch, s.counter})
+	s.advance(b)
+}
+
+func (s *simulation) review(b *simBroker) {
+	if b.leader == nil {
+		return
+	}
+	view := replication.View{End: b.log.end(), HighWatermark: b.highWatermark, Brokers: s.images[b.seen-1].Brokers, MaxLag: maxLag, Now: s.now}
+	if p, due := b.leader.Propose(view); due {
+		b.proposal = &metadata.Change{SetISR: &metadata.SetISR{
+			Leadership: metadata.Leadership{PartitionID: id, LeaderEpoch: b.partition.LeaderEpoch}, Epoch: p.Epoch, ISR: p.ISR, Joining: p.Joining,
+		}}
+	}
+	if change := b.proposal; change != nil {
+		s.send(b.id, 0, func() { s.decide(*change) })
+	}
+}
+
+// fetch abandons any fetch in flight, as a timeout does, and sends another.
+func (s *simulation) fetch(f *simBroker) {
+	if f.partition.Leader == f.id || f.partition.Leader == metadata.NoLeader {
+		return
+	}
+	s.counter++
+	f.fetchID = s.counter
+	fetchID, epoch, l := f.fetchID, f.partition.LeaderEpoch, s.brokers[f.partition.Leader-1]
+	req := replication.Fetch{Replica: f.id, BrokerEpoch: f.epoch, End: f.log.end(), LastEpoch: f.log.lastEpoch()}
+	s.send(f.id, l.id, func() {
+		if l.leader == nil || l.partition.LeaderEpoch != epoch {
+			return
+		}
+		d, diverges := l.leader.Fetched(req, l.log, l.log.end(), s.now)
+		s.advance(l)
+		s.review(l)
+		records := slices.Clone(l.log[len(l.log.below(req.End)):])
+		records, highWatermark := records[:min(len(records), 1+s.rand.IntN(6))], l.highWatermark
+		s.send(l.id, f.id, func() {
+			if f.fetchID != fetchID {
+				return
+			}
+			if diverges {
+				s.truncate(f, d)
+			} else {
+				f.log = append(f.log, records...)
+				f.highWatermark = max(f.highWatermark, min(highWatermark, f.log.end()))
+			}
+			s.fetch(f)
+		})
+	})
+}
+
+func (s *simulation) truncate(f *simBroker, d replication.Divergence) {
+	offset, afresh := replication.Truncation(replication.FollowerLog{Epochs: f.log, End: f.log.end()}, d)
+	if afresh {
+		s.failf("broker %d, whose log is neither compacted nor trimmed, is told to start afresh", f.id)
+	}
+	s.truncations++
+	f.log = f.log.below(offset)
+	f.synced, f.highWatermark = min(f.synced, len(f.log)), min(f.highWatermark, f.log.end())
+}
+
+func (s *simulation) crash(b *simBroker) {
+	b.up, b.leader, b.fetchID, b.proposal = false, nil, 0, nil
+	had := len(b.log)
+	switch s.rand.IntN(8) {
+	case 0:
+		b.disk, b.log, b.damaged = b.disk+1, nil, true
+	case 1, 2, 3:
+		keep := b.synced + s.rand.IntN(had-b.synced+1)
+		b.log, b.damaged = b.log[:keep:keep], b.damaged || keep < had
+	}
+	b.synced, b.highWatermark = len(b.log), b.log.below(s.rand.Int64N(b.highWatermark+1)).end()
+}
+
+func (s *simulation) restart(b *simBroker) {
+	s.counter++
+	incarnation := protocol.UUID{byte(s.counter), byte(s.counter >> 8), 1}
+	s.decide(metadata.Change{Register: &metadata.Register{Broker: metadata.Broker{ID: b.id, Incarnation: incarnation, Dirs: []string{fmt.Sprint(b.disk)}}}})
+	b.up, b.damaged, b.epoch = true, false, s.image().Brokers[b.id].Epoch
+	s.learn(b, len(s.images))
+}
+
+func (s *simulation) step() {
+	b := s.brokers[s.rand.IntN(len(s.brokers))]
+	switch n := s.rand.IntN(1000); {
+	case n < 450 && len(s.network) > 0:
+		s.deliver(s.rand.IntN(len(s.network)))
+	case n < 465 && len(s.network) > 0:
+		s.network = s.network[1:]
+	case n < 500:
+		s.now = s.now.Add(time.Duration(s.rand.Int64N(int64(maxLag))))
+	case n < 512:
+		s.setState(b, metadata.Fenced)
+	case n < 522:
+		s.decide(metadata.Change{Elect: &metadata.Elect{PartitionID: id}})
+	case n < 550:
+		b.cutOff = !b.cutOff && n < 530
+	case !b.up:
+		if n < 700 {
+			s.restart(b)
+		}
+	case n < 560:
+		s.crash(b)
+	case n < 575:
+		b.synced = len(b.log)
+	case n < 640 && !b.cutOff:
+		s.setState(b, metadata.Active)
+	case n < 740 && !b.cutOff:
+		s.learn(b, b.seen+s.rand.IntN(len(s.images)-b.seen+1))
+	case n < 780:
+		s.review(b)
+	case n < 860:
+		s.fetch(b)
+	default:
+		s.produce(b)
+	}
+}
+
+func (s *simulation) check() {
+	s.waived = true
+	for _, id := range s.partition().ISR {
+		if b := s.brokers[id-1]; !b.damaged {
+			if s.waived = false; len(b.log) < len(s.acknowledged) || !slices.Equal(b.log[:len(s.acknowledged)], s.acknowledged) {
+				s.failf("in-sync broker %d holds %v, but %v is acknowledged", id, b.log, s.acknowledged)
+			}
+		}
+	}
+	for _, b := range s.brokers {
+		if committed := b.log.below(b.highWatermark); !slices.Equal(committed, s.acknowledged.below(b.highWatermark)) {
+			s.failf("broker %d holds %v below its high watermark, but %v is acknowledged", b.id, committed, s.acknowledged)
+		}
+	}
+}
+
+func (s *simulation) run() error {
+	for range steps {
+		if s.step(); s.err == nil {
+			s.check()
+		}
+		if s.err != nil || s.waived {
+			return s.err
+		}
+	}
+	for range 50 + steps/4 {
+		for _, b := range s.brokers {
+			if b.cutOff = false; !b.up {
+				s.restart(b)
+			}
+			if s.check(); s.err != nil || s.waived {
+				return s.err
+			}
+			s.setState(b, metadata.Active)
+			s.learn(b, len(s.images))
+			s.review(b)
+			s.fetch(b)
+		}
+		for range 2 * len(s.network) {
+			if len(s.network) > 0 {
+				s.deliver(0)
+			}
+		}
+		if len(s.partition().ISR) == 3 && !slices.ContainsFunc(s.brokers, func(b *simBroker) bool { return !slices.Equal(b.log, s.acknowledged) }) {
+			return s.err
+		}
+	}
+	return fmt.Errorf("the replicas do not converge: %+v", s.partition())
+}
