@@ -30,7 +30,7 @@ func (a *Authorizer) Check(image *metadata.Image, who *protocol.Caller, op kmsg.
 	}
 	covered, allowed := false, false
 	for acl := range image.ACLs {
-		if !covers(acl, kind, name) {
+		if !Covers(acl, kind, name) {
 			continue
 		}
 		if covered = true; !applies(acl, who, op) {
@@ -55,7 +55,8 @@ func (a *Authorizer) Check(image *metadata.Image, who *protocol.Caller, op kmsg.
 	return protocol.Errorf(code, "%s lacks %s on %s %q", who.Principal, op, kind, name)
 }
 
-func covers(acl metadata.ACL, kind kmsg.ACLResourceType, name string) bool {
+// Covers reports whether an ACL is about a resource.
+func Covers(acl metadata.ACL, kind kmsg.ACLResourceType, name string) bool {
 	if acl.PatternType == kmsg.ACLResourcePatternTypePrefixed {
 		return acl.ResourceType == kind && strings.HasPrefix(name, acl.ResourceName)
 	}
