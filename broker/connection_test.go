@@ -90,9 +90,9 @@ func TestInterceptorAnswersOrPassesOn(t *testing.T) {
 func TestStartNamesWhatIsWrong(t *testing.T) {
 	f := start(t, brokertest.Options{Dir: t.TempDir()})
 	for want, settings := range map[string]map[string]string{
-		"address already in use": {"listeners": "PLAINTEXT://" + f.Addr(1), "log.dirs": t.TempDir()},
-		"in use by another":      {"listeners": "PLAINTEXT://127.0.0.1:0", "log.dirs": f.DataDir(1)},
-		"num.partitions":         {"num.partition": "3"},
+		"address already in use":  {"listeners": "PLAINTEXT://" + f.Addr(1), "log.dirs": t.TempDir()},
+		"another broker is using": {"listeners": "PLAINTEXT://127.0.0.1:0", "log.dirs": f.DataDir(1)},
+		"num.partitions":          {"num.partition": "3"},
 	} {
 		b, err := broker.Start(broker.Config{Settings: settings})
 		if err == nil {

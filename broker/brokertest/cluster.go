@@ -67,7 +67,7 @@ func New(opts Options) (*Cluster, error) {
 		if err != nil {
 			return nil, errors.Join(err, c.Close())
 		} else if n.controller != nil {
-			voters = append(voters, fmt.Sprintf("%d@%s", n.id, n.controller.Addr()))
+			voters = append(voters, fmt.Sprintf("%d@%s", n.id, n.controller.addr))
 		}
 	}
 	c.voters = strings.Join(voters, ",")
@@ -113,7 +113,7 @@ func (c *Cluster) IDs() (ids []int32) {
 }
 
 // Addr is a broker's address for clients. It stays the same across restarts.
-func (c *Cluster) Addr(id int32) string { return c.node(id).client.Addr().String() }
+func (c *Cluster) Addr(id int32) string { return c.node(id).client.addr }
 
 // Addrs lists every broker's Addr.
 func (c *Cluster) Addrs() (addrs []string) {
@@ -131,27 +131,33 @@ func (c *Cluster) DataDir(id int32) string {
 // Disk is a broker's filesystem, which can be made to fail.
 func (c *Cluster) Disk(id int32) *vfs.Faulty { return c.node(id).disk }
 
-func (c *Cluster) config(n *node) broker.Config {
+func (c *Cluster) config(n *node) (broker.Config, error) {
+	clients, err := n.client.listen()
+	if err != nil {
+		return broker.Config{}, err
+	}
 	cfg := broker.Config{
 		Settings: map[string]string{
-			"node.id": strconv.Itoa(int(n.id)), "log.dirs": c.DataDir(n.id), "listeners": "PLAINTEXT://" + n.client.Addr().String(),
+			"node.id": strconv.Itoa(int(n.id)), "log.dirs": c.DataDir(n.id), "listeners": "PLAINTEXT://" + n.client.addr,
 			"broker.session.timeout.ms": "3000", "broker.heartbeat.interval.ms": "200", "replica.fetch.backoff.ms": "100",
 			"group.initial.rebalance.delay.ms": "0", "offsets.topic.num.partitions": "4", "transaction.state.log.num.partitions": "4",
 		},
-		Listeners: map[string]net.Listener{"PLAINTEXT": n.client.listen()},
+		Listeners: map[string]net.Listener{"PLAINTEXT": clients},
 		Dialer:    c.network.dialer(n.id), FS: n.disk, Metadata: n.metadata, Logger: c.opts.Logger,
 	}
 	if c.voters != "" {
 		cfg.Settings["controller.quorum.voters"], cfg.Settings["controller.listener.names"] = c.voters, "CONTROLLER"
 	}
 	if n.controller != nil {
-		cfg.Settings["listeners"] += ",CONTROLLER://" + n.controller.Addr().String()
-		cfg.Listeners["CONTROLLER"] = n.controller.listen()
+		cfg.Settings["listeners"] += ",CONTROLLER://" + n.controller.addr
+		if cfg.Listeners["CONTROLLER"], err = n.controller.listen(); err != nil {
+			return cfg, errors.Join(err, clients.Close())
+		}
 	}
 	if maps.Copy(cfg.Settings, c.opts.Settings); c.opts.Configure != nil {
 		c.opts.Configure(n.id, &cfg)
 	}
-	return cfg
+	return cfg, nil
 }
 
 // Restart starts brokers that are down, and waits until they are ready, which takes a majority of the voters.
@@ -165,8 +171,11 @@ func (c *Cluster) Restart(ids ...int32) error {
 		if c.opts.Extensions != nil {
 			extensions = c.opts.Extensions()
 		}
-		var err error
-		if n.broker, err = broker.Start(c.config(n), extensions...); err != nil {
+		cfg, err := c.config(n)
+		if err == nil {
+			n.broker, err = broker.Start(cfg, extensions...)
+		}
+		if err != nil {
 			return fmt.Errorf("start broker %d: %w", id, err)
 		}
 	}
@@ -216,7 +225,7 @@ func (c *Cluster) CutPower(id int32, seed uint64) error {
 	// Nothing that the broker does after the instant of the copy may reach anyone.
 	c.Isolate(id)
 	defer c.Rejoin(id)
-	n.client.refuse()
+	n.client.hangUp()
 	left := n.memory.CrashClone(seed)
 	err := c.Kill(id)
 	n.memory, n.disk = left, vfs.NewFaulty(left)
