@@ -52,8 +52,11 @@ func (c *Coordinator) joinGroup(ctx context.Context, who *protocol.Caller, req *
 	return resp
 }
 
-// syncGroup serves SyncGroup v0-5.
+// syncGroup serves SyncGroup v0-5. In v5 the member must name the protocol.
 func (c *Coordinator) syncGroup(ctx context.Context, who *protocol.Caller, req *kmsg.SyncGroupRequest) kmsg.Response {
+	if req.Version >= 5 && (req.ProtocolType == nil || req.Protocol == nil) {
+		return &kmsg.SyncGroupResponse{ErrorCode: kerr.InconsistentGroupProtocol.Code}
+	}
 	resp, err := await(ctx, c, who, req.Group, func(s *shard, reply chan<- *kmsg.SyncGroupResponse) error { return s.sync(req, reply) })
 	if err != nil {
 		return &kmsg.SyncGroupResponse{ErrorCode: protocol.Code(err)}

@@ -206,6 +206,9 @@ func (s *shard) deleteOffsets(id string, targets []commit) error {
 	if g.hasMembers() && g.ProtocolType != consumerType {
 		return kerr.NonEmptyGroup
 	}
+	if !g.stored && !g.busy() {
+		s.writeHeader(g) // As in Kafka, the group outlasts its last offset until the next sweep.
+	}
 	subscribed, known := s.subscriptions(g)
 	for _, t := range targets {
 		if _, ok := g.offsets[t.partition]; !known || subscribed[t.topic] {

@@ -276,7 +276,6 @@ func (x *exchange) response() *kmsg.ShareFetchResponse {
 			Partition: at.index, Records: a.batches, AcquiredRecords: a.acquired,
 			ErrorCode: protocol.Code(a.fetchErr), ErrorMessage: protocol.Message(a.fetchErr),
 			AcknowledgeErrorCode: protocol.Code(a.ackErr), AcknowledgeErrorMessage: protocol.Message(a.ackErr),
-			CurrentLeader: kmsg.ShareFetchResponseTopicPartitionCurrentLeader{LeaderID: -1, LeaderEpoch: -1},
 		}
 		if p.Records == nil {
 			p.Records = []byte{} // The field is not nullable from v1 on.
@@ -295,6 +294,7 @@ func (x *exchange) response() *kmsg.ShareFetchResponse {
 
 // redirect tells the client which other broker leads a partition, if one is known to, and where that broker is.
 func (x *exchange) redirect(resp *kmsg.ShareFetchResponse, at place, leader *kmsg.ShareFetchResponseTopicPartitionCurrentLeader) {
+	leader.LeaderID, leader.LeaderEpoch = -1, -1
 	image := x.node.Image()
 	t := image.TopicByID(at.topic)
 	if t == nil {

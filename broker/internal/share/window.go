@@ -218,7 +218,11 @@ func (w *window) acknowledge(acks []ack, member string, r rules, now time.Time) 
 		if a.kind == ackRenew && !r.mayRenew {
 			return protocol.Errorf(kerr.InvalidRecordState, "the group has share.renew.acknowledge.enable=false")
 		} else if a.end > w.end() {
-			return protocol.Errorf(kerr.InvalidRecordState, "offset %d is not in flight; this broker may have begun to lead the partition since", a.end-1)
+			code := kerr.InvalidRequest
+			if len(w.spans) == 0 {
+				code = kerr.InvalidRecordState
+			}
+			return protocol.Errorf(code, "offset %d is not in flight; this broker may have begun to lead the partition since", a.end-1)
 		}
 		for i := w.find(a.first); i < len(w.spans) && w.spans[i].first < a.end; i++ {
 			if s := w.spans[i]; s.holder != member && (a.kind != ackGap || !s.done) {

@@ -1,14 +1,12 @@
 package share
 
 import (
-	"errors"
 	"math"
 	"slices"
 	"testing"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
-	"github.com/twmb/franz-go/pkg/kerr"
 	"pgregory.net/rapid"
 
 	"github.com/kmirror/kmirror/broker/internal/group"
@@ -79,7 +77,7 @@ func TestWindowMatchesAModelWithOneFatePerOffset(t *testing.T) {
 				member, first, end := draw(t)
 				kind, start := rapid.Int8Range(ackAccept, ackRenew).Draw(t, "type"), max(first, min(w.start, end))
 				foreign := slices.ContainsFunc(m[start:end], func(f fate) bool { return f.holder != member })
-				if err := w.acknowledge([]ack{{first, end, kind}}, member, r, now); foreign != errors.Is(err, kerr.InvalidRecordState) {
+				if err := w.acknowledge([]ack{{first, end, kind}}, member, r, now); foreign != (err != nil) {
 					t.Fatalf("error = %v for %+v", err, m[start:end])
 				}
 				for o := start; o < end && !foreign; o++ {
