@@ -93,6 +93,8 @@ type Result struct {
 	Diverging *Divergence
 	// AsOf is a local time no later than the moment that the answer describes.
 	AsOf time.Time
+	// Throttled answers may be empty whatever the log holds.
+	Throttled bool
 	// Err is the broker's *kerr.Error, or wraps batch.ErrOldFormat or batch.ErrCorrupt.
 	Err error
 }

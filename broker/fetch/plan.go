@@ -301,7 +301,7 @@ func (p *plan) response(resp *kmsg.FetchResponse, asOf time.Time, out []delivery
 				continue
 			}
 			r := resultOf(&t.Partitions[j], e.pos, asOf)
-			if len(r.Batches) > 0 {
+			if r.Throttled = resp.ThrottleMillis > 0; len(r.Batches) > 0 {
 				p.turns++
 				e.pos, e.turn = r.Position, p.turns
 				p.touch(e)

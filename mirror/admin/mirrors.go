@@ -71,7 +71,7 @@ func (c *Client) Settings(ctx context.Context, mirror string) (map[string]string
 			return nil, err
 		}
 		for _, s := range r.Configs {
-			if s.Source == kmsg.ConfigSourceDefaultConfig {
+			if s.Source != mirrormsg.ConfigSource {
 				continue
 			}
 			if settings[s.Name] = ""; s.Value != nil {

@@ -21,6 +21,8 @@ const (
 const (
 	// ConfigResourceType selects a mirror's settings in DescribeConfigs and IncrementalAlterConfigs.
 	ConfigResourceType kmsg.ConfigResourceType = 64
+	// ConfigSource marks a mirror's own settings in DescribeConfigs. Clients know no sources but Kafka's.
+	ConfigSource = kmsg.ConfigSourceDynamicTopicConfig
 	// CoordinatorType is the key type with which FindCoordinator finds a mirror coordinator.
 	CoordinatorType int8 = 3
 )

@@ -200,6 +200,7 @@ type ListedMirror struct {
 type DescribeMirrorsRequest struct {
 	V0
 	Selection
+	Receipts    bool // Include the partitions' receipts.
 	LeadersOnly bool // Between brokers: only what the receiver leads or syncs. Topics are then names.
 }
 
@@ -235,7 +236,7 @@ type DescribedPartition struct {
 	RPOMillis         int64
 	Causes            []Cause
 	LostRanges        []LostRange
-	Cuts              []Cut     // The cut that Request led to, if any.
+	Cuts              []Cut     // The last cut of this run, if any.
 	Receipts          []Receipt // The failover's receipt or, before one, what it would be now.
 }
 
@@ -286,6 +287,7 @@ type PartitionState struct {
 	SinceMillis int64 `json:"sinceMillis"`
 	Request     int64 `json:"request,omitzero"` // The last request that has had its effect.
 	Aligned     bool  `json:"aligned,omitzero"` // This run has got through PREPARING.
+	Afresh      bool  `json:"afresh,omitzero"`  // The log was emptied, so what lies below the source's start is no loss.
 
 	SourceEpoch    int32 `json:"sourceEpoch,omitzero"`    // The highest seen.
 	SourceOffset   int64 `json:"sourceOffset,omitzero"`   // As last seen, while copying stands still; else 0.

@@ -18,3 +18,6 @@ func StatusOf(err error) Status {
 
 // Err reverses StatusOf.
 func (s Status) Err() error { return protocol.ErrorFor(s.ErrorCode, &s.ErrorMessage) }
+
+// Fail sets s to the status of err.
+func (s *Status) Fail(err error) { *s = StatusOf(err) }

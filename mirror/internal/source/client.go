@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 	"time"
 
@@ -27,6 +28,9 @@ import (
 // ErrOtherCluster means that an address no longer leads to the pinned cluster.
 var ErrOtherCluster = errors.New("the source's address leads to another cluster")
 
+// maxSearches bounds the calls of Find that read at once, each of which holds a few MiB.
+const maxSearches = 16
+
 // Config says how to reach a source. Two equal values make equal clients.
 type Config struct {
 	Bootstrap                           string // Addresses separated by commas, and nothing else.
@@ -38,16 +42,18 @@ type Config struct {
 
 // A Client is safe for concurrent use. It connects when it is first used.
 type Client struct {
-	cfg     Config
-	dialer  protocol.Dialer
-	kafka   *kgo.Client
-	topics  *gather.Group[struct{}, string, Topic]
-	offsets *gather.Group[int32, Partition, Offsets]
+	cfg          Config
+	dialer       protocol.Dialer
+	kafka        *kgo.Client
+	searches     chan struct{}
+	topics       *gather.Group[struct{}, string, Topic]
+	offsets      *gather.Group[int32, Partition, Offsets]
+	lastMirrored *gather.Group[string, string, mirrormsg.LastMirroredTopic]
 }
 
 // New returns a client that connects through dialer.
 func New(cfg Config, dialer protocol.Dialer) (*Client, error) {
-	c := &Client{cfg: cfg, dialer: dialer}
+	c := &Client{cfg: cfg, dialer: dialer, searches: make(chan struct{}, maxSearches)}
 	versions := kversion.Stable()
 	versions.SetMaxKeyVersion(kmsg.Fetch.Int16(), 12) // The last to take names, which every source has.
 	var err error
@@ -61,7 +67,7 @@ func New(cfg Config, dialer protocol.Dialer) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	c.topics, c.offsets = gather.New(c.lookUpTopics), gather.New(c.listOffsets)
+	c.topics, c.offsets, c.lastMirrored = gather.New(c.lookUpTopics), gather.New(c.listOffsets), gather.New(c.askLastMirrored)
 	return c, nil
 }
 
@@ -69,6 +75,7 @@ func New(cfg Config, dialer protocol.Dialer) (*Client, error) {
 func (c *Client) Close() {
 	c.topics.Close()
 	c.offsets.Close()
+	c.lastMirrored.Close()
 	c.kafka.Close()
 }
 
@@ -119,9 +126,20 @@ func (c *Client) pinned(l Listing) error {
 	return nil
 }
 
-// LastMirrored asks how far the source had copied the topics of the cluster ourID. It returns nothing if
-// the source does not mirror at all.
-func (c *Client) LastMirrored(ctx context.Context, ourID string, topics []string) (map[string]mirrormsg.LastMirroredTopic, error) {
+// LastMirrored asks how far the source had copied a topic of the cluster ourID. The answer is empty if the
+// source does not mirror at all. Concurrent calls share requests.
+func (c *Client) LastMirrored(ctx context.Context, ourID, topic string) (mirrormsg.LastMirroredTopic, error) {
+	t, err := c.lastMirrored.Do(ctx, ourID, topic)
+	if err == nil {
+		err = t.Err()
+	}
+	if err != nil {
+		return t, fmt.Errorf("ask the source for its last mirrored offsets: %w", err)
+	}
+	return t, nil
+}
+
+func (c *Client) askLastMirrored(ctx context.Context, ourID string, topics []string) ([]mirrormsg.LastMirroredTopic, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
 	defer cancel()
 	l, err := c.List(ctx, []string{})
@@ -138,22 +156,25 @@ func (c *Client) LastMirrored(ctx context.Context, ourID string, topics []string
 		return nil, err
 	}
 	defer conn.Close()
+	answers := make([]mirrormsg.LastMirroredTopic, len(topics))
 	if !canMirror(conn) {
-		return nil, nil
+		return answers, nil
 	}
-	resp, err := request[*mirrormsg.LastMirroredOffsetsResponse](ctx, conn, &mirrormsg.LastMirroredOffsetsRequest{ClusterID: ourID, Topics: topics})
-	if err == nil {
-		err = resp.Err()
-	}
+	resp, err := request[*mirrormsg.LastMirroredOffsetsResponse](ctx, conn, &mirrormsg.LastMirroredOffsetsRequest{ClusterID: ourID, Topics: distinct(topics)})
 	if err != nil {
-		return nil, fmt.Errorf("ask the source for its last mirrored offsets: %w", err)
+		return nil, err
 	}
 	byName := map[string]mirrormsg.LastMirroredTopic{}
 	for _, t := range resp.Topics {
 		byName[t.Topic] = t
 	}
-	return byName, nil
+	for i, name := range topics {
+		answers[i] = byName[name]
+	}
+	return answers, resp.Err()
 }
+
+func distinct(names []string) []string { return slices.Compact(slices.Sorted(slices.Values(names))) }
 
 func canMirror(conn *protocol.Conn) bool {
 	_, err := conn.Version(mirrormsg.KeyLastMirroredOffsets, 0)

@@ -139,3 +139,16 @@ func (c *Client) read(ctx context.Context, p Partition, offset int64, maxBytes i
 		}
 	}
 }
+
+// Find returns how far a local log agrees with a partition of the source, up to bound.
+func (c *Client) Find(ctx context.Context, local prefix.Log, p Partition, o Offsets, bound int64) (prefix.Match, error) {
+	if local.Start < local.End { // An empty log needs no reads, so it does not queue behind those that do.
+		select {
+		case c.searches <- struct{}{}:
+			defer func() { <-c.searches }()
+		case <-ctx.Done():
+			return prefix.Match{}, ctx.Err()
+		}
+	}
+	return prefix.Find(ctx, local, c.Log(p, o), bound)
+}

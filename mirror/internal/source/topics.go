@@ -128,7 +128,7 @@ func (c *Client) Topic(ctx context.Context, name string) (Topic, error) {
 }
 
 func (c *Client) lookUpTopics(ctx context.Context, _ struct{}, names []string) ([]Topic, error) {
-	l, err := c.List(ctx, slices.Compact(slices.Sorted(slices.Values(names))))
+	l, err := c.List(ctx, distinct(names))
 	topics := make([]Topic, len(names))
 	for i, name := range names {
 		topics[i] = l.Topics[name]

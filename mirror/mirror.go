@@ -1,0 +1,186 @@
+// Package mirror adds cluster mirroring (KIP-1279) to a broker:
+//
+//	b, err := broker.Start(cfg, mirror.New())
+//
+// A mirror copies topics from a source cluster byte for byte, at the same offsets, and keeps them read-only
+// until they fail over. Package mirror/admin manages mirrors, and docs/mirroring.md says what they do.
+//
+// Intent (follow, pause, stop) lives in the cluster's metadata, and progress in the topic __mirror_state.
+// The two cannot change together, so:
+//
+//   - A partition's life cycle is a pure function of both (lifecycle.go), and its leader alone drives it.
+//   - Every step can be repeated. A state is recorded only once the work for it is done.
+//   - A partition is writable only after its STOPPED record is durable.
+//   - Nothing is appended to a log that has not been confirmed against the current source leader's.
+//   - A record leaves a log only by following the source's log start, by compaction, or into truncated/.
+//   - Nothing that a failover does needs the source.
+package mirror
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"maps"
+	"reflect"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker"
+	"github.com/kmirror/kmirror/mirror/internal/source"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+	"github.com/kmirror/kmirror/protocol/props"
+)
+
+// An Extension is mirroring for one start of one broker.
+type Extension struct {
+	schema  *props.Schema // Of a mirror's settings.
+	host    *broker.Host
+	log     *slog.Logger
+	store   *store
+	engine  *engine
+	syncers syncers
+	// life ends when the broker stops.
+	life context.Context
+
+	viewMu   sync.Mutex
+	lastView *view
+}
+
+// New returns an extension to pass to broker.Start. Its settings are among the broker's.
+func New() *Extension { return &Extension{schema: mirrorSchema(), lastView: new(view)} }
+
+// Settings implements broker.Extension.
+func (*Extension) Settings() (forBrokers, forTopics []props.Def) { return brokerDefs(), topicDefs() }
+
+// Attach implements broker.Extension.
+func (e *Extension) Attach(host *broker.Host) error {
+	if e.host != nil {
+		return errors.New("a mirror extension serves one start of one broker; call mirror.New again")
+	}
+	e.host, e.log, e.store = host, host.Logger(), newStore(host)
+	e.engine = newEngine(e)
+	const alter, describe, betweenBrokers = kmsg.ACLOperationAlter, kmsg.ACLOperationDescribe, kmsg.ACLOperationClusterAction
+	host.Handle(
+		serve(e, alter, e.createMirror),
+		serve(e, alter, e.addTopics),
+		serve(e, alter, e.removeTopics),
+		serve(e, alter, e.pauseTopics),
+		serve(e, alter, e.resumeTopics),
+		serve(e, alter, e.deleteMirror),
+		serve(e, describe, e.listMirrors),
+		serve(e, describe, e.describeMirrors),
+		serve(e, describe, e.lastMirroredOffsets),
+		serve(e, betweenBrokers, e.store.serveRead),
+		serve(e, betweenBrokers, e.store.serveWrite),
+	)
+	host.AddCoordinator(mirrormsg.CoordinatorType, broker.Coordinator{Topic: stateTopic, Locate: e.locateCoordinator})
+	host.AddConfigResource(mirrormsg.ConfigResourceType, broker.ConfigResource{
+		Schema: e.schema, Source: mirrormsg.ConfigSource, Own: e.settingsOfMirror, Alter: e.alterMirror,
+		Authorize: func(who *protocol.Caller, op kmsg.ACLOperation, _ string) error {
+			if op == kmsg.ACLOperationDescribeConfigs {
+				return host.AuthorizeCluster(who, describe)
+			}
+			return host.AuthorizeCluster(who, alter)
+		},
+		List: func() []string { return slices.Sorted(maps.Keys(host.Image().Entries(mirrorSpace))) },
+	})
+	var stop context.CancelFunc
+	e.life, stop = context.WithCancel(context.Background())
+	host.Go(func(ctx context.Context) { <-ctx.Done(); stop() })
+	host.Go(e.store.run)
+	host.Go(e.engine.run)
+	host.Go(e.runSyncs)
+	return nil
+}
+
+// A response is that of a mirror RPC.
+type response interface {
+	kmsg.Response
+	Err() error
+	Fail(error)
+}
+
+// serve makes an API of a handler that fills in its response. The caller needs op on the cluster.
+func serve[T any, Req interface {
+	*T
+	kmsg.Request
+}, Resp response](e *Extension, op kmsg.ACLOperation, handler func(context.Context, Req, Resp) error) protocol.API {
+	api := protocol.Serve(0, 0, func(ctx context.Context, who *protocol.Caller, req Req) kmsg.Response {
+		resp := req.ResponseKind().(Resp)
+		err := e.host.AuthorizeCluster(who, op)
+		if err == nil {
+			err = handler(ctx, req, resp)
+		}
+		resp.Fail(err)
+		return resp
+	})
+	api.Name = strings.TrimSuffix(reflect.TypeFor[T]().Name(), "Request")
+	return api
+}
+
+// ask sends a mirror RPC to a broker of ours, which may be this one.
+func ask[Resp response](ctx context.Context, host *broker.Host, to int32, req kmsg.Request) (none Resp, err error) {
+	resp, err := host.Send(ctx, to, req)
+	if err != nil {
+		return none, err
+	}
+	return resp.(Resp), resp.(Resp).Err()
+}
+
+// askAll sends a request to some brokers at once, and calls each with every outcome in turn.
+func askAll[Resp response](ctx context.Context, host *broker.Host, brokers map[int32]bool, req func() kmsg.Request, each func(broker int32, resp Resp, err error)) {
+	var mu sync.Mutex
+	var wg sync.WaitGroup
+	for id := range brokers {
+		wg.Go(func() {
+			resp, err := ask[Resp](ctx, host, id, req())
+			mu.Lock()
+			defer mu.Unlock()
+			each(id, resp, err)
+		})
+	}
+	wg.Wait()
+}
+
+// leadersOf returns the brokers that lead some partition of topics.
+func leadersOf(topics []*topic) map[int32]bool {
+	leaders := map[int32]bool{}
+	for _, t := range topics {
+		for _, p := range t.Partitions {
+			if p.Leader >= 0 {
+				leaders[p.Leader] = true
+			}
+		}
+	}
+	return leaders
+}
+
+// defaultTimeout bounds a request that names no timeout.
+const defaultTimeout = time.Minute
+
+// within bounds ctx by a request's timeout.
+func within(ctx context.Context, millis int32) (context.Context, context.CancelFunc) {
+	if millis <= 0 {
+		return context.WithTimeout(ctx, defaultTimeout)
+	}
+	return context.WithTimeout(ctx, time.Duration(millis)*time.Millisecond)
+}
+
+// sourceOf returns a new client for a mirror's source, which the caller must close.
+func (e *Extension) sourceOf(m *mirror) (*source.Client, error) {
+	return source.New(m.connection.source, e.host.Dialer())
+}
+
+// locateCoordinator serves FindCoordinator, whose key is a topic id in text form or a mirror's name.
+func (e *Extension) locateCoordinator(ctx context.Context, who *protocol.Caller, key string) (int32, error) {
+	if err := e.host.AuthorizeCluster(who, kmsg.ACLOperationDescribe); err != nil {
+		return unknown, err
+	}
+	_, coordinator, err := e.store.shards.Locate(ctx, key)
+	return coordinator, err
+}

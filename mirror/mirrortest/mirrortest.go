@@ -1,0 +1,141 @@
+// Package mirrortest runs kmirror clusters inside a Go test, so that an application can be tested across a failover:
+//
+//	source := mirrortest.StartSource(t, kfake.SeedTopics(3, "orders"))
+//	dr := mirrortest.Start(t, mirrortest.Options{})
+//	dr.Mirror(t, "dr", source.ListenAddrs(), "orders")
+//	// Produce to the source.
+//	dr.AwaitCaughtUp(t, "orders")
+//	source.Close()
+//	dr.FailOver(t, "dr", "orders")
+//	// Point the application at dr.Addrs().
+//
+// Any Kafka cluster can be the source, another Cluster too. Everything listens on loopback, and is closed when the test ends.
+package mirrortest
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kfake"
+
+	"github.com/kmirror/kmirror/broker"
+	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/mirror"
+	"github.com/kmirror/kmirror/mirror/admin"
+)
+
+// Options describe a cluster. The zero value is one broker with its data in memory.
+type Options struct {
+	// Brokers have the ids 1 to Brokers. The first three are the voters.
+	Brokers int
+	// Dir holds the data on disk.
+	Dir string
+	// Settings are those of a server.properties. They override the cluster's own, which favour quick tests.
+	Settings map[string]string
+	// Logger defaults to the test's log.
+	Logger *slog.Logger
+	// Configure may change a broker's configuration before each start.
+	Configure func(id int32, cfg *broker.Config)
+}
+
+// A Cluster is a kmirror cluster. Of the methods that it takes from brokertest, Addr, Addrs, Client, Stop,
+// Kill and Restart are promised to stay.
+type Cluster struct {
+	*brokertest.Cluster
+	// Admin manages the cluster's mirrors.
+	Admin *admin.Client
+	links *links
+}
+
+// Start starts a cluster and waits until every broker is ready.
+func Start(t testing.TB, o Options) *Cluster {
+	t.Helper()
+	c := &Cluster{links: newLinks()}
+	settings := map[string]string{"mirror.topic.num.partitions": "4", "replica.fetch.wait.max.ms": "50", "reconnect.backoff.max.ms": "100"}
+	maps.Copy(settings, o.Settings)
+	c.Cluster = brokertest.Start(t, brokertest.Options{
+		Brokers: o.Brokers, Dir: o.Dir, Settings: settings, Logger: o.Logger,
+		Extensions: func() []broker.Extension { return []broker.Extension{mirror.New()} },
+		Configure: func(id int32, cfg *broker.Config) {
+			if cfg.Dialer = c.links.over(cfg.Dialer); o.Configure != nil {
+				o.Configure(id, cfg)
+			}
+		},
+	})
+	var err error
+	if c.Admin, err = admin.New(admin.Config{Bootstrap: strings.Join(c.Addrs(), ",")}); err != nil {
+		t.Fatal(err)
+	}
+	return c
+}
+
+// StartSource starts a kfake cluster, of one broker unless opts say otherwise.
+func StartSource(t testing.TB, opts ...kfake.Opt) *kfake.Cluster {
+	t.Helper()
+	source, err := kfake.NewCluster(append([]kfake.Opt{kfake.NumBrokers(1)}, opts...)...)
+	if err != nil {
+		t.Fatalf("start a source: %v", err)
+	}
+	t.Cleanup(source.Close)
+	return source
+}
+
+// Mirror creates a mirror of the cluster at source, unless it exists, and adds topics to it, if any are given.
+func (c *Cluster) Mirror(t testing.TB, name string, source []string, topics ...string) {
+	t.Helper()
+	_, err := c.Admin.Create(t.Context(), name, map[string]string{"bootstrap.servers": strings.Join(source, ",")}, admin.CreateOptions{})
+	if err == nil && len(topics) > 0 {
+		_, err = c.Admin.Add(t.Context(), name, topics, admin.AddOptions{ReplicationFactor: int16(min(3, len(c.IDs())))})
+	}
+	if err != nil {
+		t.Fatalf("mirror %v: %v", topics, err)
+	}
+}
+
+// FailOver removes topics from a mirror, and returns once they take writes.
+func (c *Cluster) FailOver(t testing.TB, name string, topics ...string) admin.Result {
+	t.Helper()
+	result, err := c.Admin.Remove(t.Context(), name, topics, admin.RemoveOptions{})
+	if err != nil {
+		t.Fatalf("fail over %v: %v", topics, err)
+	}
+	return result
+}
+
+// Await returns the partitions of topics, or of all mirrored topics, once ok holds for each. It fails the test after a minute.
+func (c *Cluster) Await(t testing.TB, ok func(admin.Partition) bool, topics ...string) []admin.Partition {
+	t.Helper()
+	return c.await(t, topics, func(p admin.Partition, _ time.Time) bool { return ok(p) })
+}
+
+// AwaitCaughtUp returns once consumers here can read all that the source held when it was called.
+func (c *Cluster) AwaitCaughtUp(t testing.TB, topics ...string) []admin.Partition {
+	t.Helper()
+	called := time.Now()
+	return c.await(t, topics, func(p admin.Partition, asked time.Time) bool {
+		return p.State == admin.Mirroring && p.Lag() == 0 && p.RPO >= 0 && asked.Add(-p.RPO-time.Millisecond).After(called)
+	})
+}
+
+func (c *Cluster) await(t testing.TB, topics []string, ok func(p admin.Partition, asked time.Time) bool) (partitions []admin.Partition) {
+	t.Helper()
+	brokertest.Eventually(t, func() error {
+		asked := time.Now()
+		d, err := c.Admin.Describe(t.Context(), "", topics...)
+		if partitions = d.Partitions; err == nil && len(partitions) == 0 {
+			return errors.New("no topic is mirrored")
+		}
+		for _, p := range partitions {
+			if !ok(p, asked) {
+				return fmt.Errorf("waiting for %+v", p)
+			}
+		}
+		return err
+	})
+	return partitions
+}
