@@ -1,4 +1,5 @@
 GO ?= go
+BIN ?= bin
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kmirror
 LINT_VERSION := v2.12.2
 LINT := $(CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
@@ -7,16 +8,16 @@ LINT := $(CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
 
 # bin/kmirror, bin/kafka-mirrors and bin/kafka-mirrors.sh.
 build:
-	CGO_ENABLED=0 $(GO) build -o bin/ ./tools/kmirror ./tools/kafka-mirrors
-	install -m 755 tools/kafka-mirrors.sh bin/
+	CGO_ENABLED=0 $(GO) build -o "$(BIN)/" ./tools/kmirror ./tools/kafka-mirrors
+	install -m 755 tools/kafka-mirrors.sh "$(BIN)/"
 
 # Mirrors an embedded source and fails over.
 demo: build
-	bin/kmirror demo
+	"$(BIN)/kmirror" demo
 
 # Every test that needs only Go.
 test:
-	$(GO) test -race -timeout 15m ./...
+	$(GO) test -race -count 1 -timeout 15m ./...
 
 lint: $(LINT)
 	$(GO) vet -tags interop ./...

@@ -20,6 +20,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/protocol"
+
+	"github.com/kmirror/kmirror/tests/loopback"
 )
 
 // patience bounds starting and stopping on a loaded machine.
@@ -79,7 +81,7 @@ func Start(ctx context.Context, o Options) (*Broker, error) {
 	if o.Dir == "" || strings.Contains(o.Dir, ",") {
 		return nil, fmt.Errorf("start Apache Kafka: need a directory with no comma in its path, not %q", o.Dir)
 	}
-	free, err := FreeAddrs(2)
+	free, err := loopback.FreeAddrs(2)
 	if err != nil {
 		return nil, err
 	}
@@ -93,20 +95,6 @@ func Start(ctx context.Context, o Options) (*Broker, error) {
 		return nil, fmt.Errorf("start Apache Kafka %s: %w", o.Version, err)
 	}
 	return b, nil
-}
-
-// FreeAddrs returns n distinct loopback addresses that nothing listens on.
-func FreeAddrs(n int) ([]string, error) {
-	var addrs []string
-	for range n {
-		l, err := net.Listen("tcp", "127.0.0.1:0")
-		if err != nil {
-			return nil, err
-		}
-		defer func() { _ = l.Close() }()
-		addrs = append(addrs, l.Addr().String())
-	}
-	return addrs, nil
 }
 
 func (b *Broker) path(name string) string { return filepath.Join(b.options.Dir, name) }

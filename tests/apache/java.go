@@ -17,6 +17,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/kmirror/kmirror/tests/loopback"
 )
 
 // The versions of Apache Kafka that pom.xml can fetch. Tools are always those of Latest.
@@ -97,7 +99,7 @@ func (j Java) command(ctx context.Context, version, class string, args ...string
 	argv := slices.Concat(j.Prefix, []string{"java", "-cp", filepath.Join(jars, "*"), "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"},
 		j.Options, []string{class}, args)
 	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
-	dieWithParent(cmd)
+	loopback.DieWithParent(cmd)
 	return cmd, nil
 }
 
