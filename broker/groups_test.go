@@ -20,6 +20,8 @@ import (
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/broker/brokertest"
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/protocol/props"
 )
 
@@ -319,5 +321,28 @@ func TestAnExtensionCommitsThroughAnyBrokerAndGivesWayToClients(t *testing.T) {
 	f.awaitCommitted("moved", 45)
 	for _, group := range numbers(0, 8) {
 		f.awaitCommitted(group, 40)
+	}
+}
+
+func TestTransactionalOffsetsAreUnstableUntilTheirMarker(t *testing.T) {
+	f, host := startGroups(t, 1, nil)
+	f.create("t", [][]int32{{1}})
+	f.must(f.admin.CommitAllOffsets(f.ctx, "g", offsetOfT(1)))
+	partition, err := host.Groups().Partition(f.ctx, "g")
+	f.must(err)
+	for at, commits := range map[int64]bool{5: true, 9: false} {
+		f.must(f.admin.CommitAllOffsets(f.ctx, "g", offsetOfT(1)))
+		api := host.Groups().TxnOffsetCommit(func(_ context.Context, _ *kmsg.TxnOffsetCommitRequest, _ int32, write func() error) error {
+			return write()
+		})
+		resp := api.Serve(f.ctx, &protocol.Caller{}, &kmsg.TxnOffsetCommitRequest{Version: 4, Group: "g", ProducerID: 7, Generation: -1,
+			Topics: []kmsg.TxnOffsetCommitRequestTopic{{Topic: "t", Partitions: []kmsg.TxnOffsetCommitRequestTopicPartition{{Offset: at}}}}})
+		wantCode(t, "commit", resp.(*kmsg.TxnOffsetCommitResponse).Topics[0].Partitions[0].ErrorCode, nil)
+		f.must(errors.Join(f.Kill(1), f.Restart(1)))
+		f.awaitCommitted("g", 1)
+		stable := ask[*kmsg.OffsetFetchResponse](f, 1, &kmsg.OffsetFetchRequest{RequireStable: true, Groups: []kmsg.OffsetFetchRequestGroup{{Group: "g", MemberEpoch: -1}}})
+		wantCode(t, "stable fetch", stable.Groups[0].Topics[0].Partitions[0].ErrorCode, kerr.UnstableOffsetCommit)
+		f.must(host.Groups().EndTxn(f.ctx, partition, batch.Marker{ProducerID: 7, Commit: commits}))
+		f.awaitCommitted("g", map[bool]int64{true: at, false: 1}[commits])
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/kmirror/kmirror/broker/brokertest"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/batch"
 )
 
 // setGroup sets one of group g's settings, and waits until broker 1 has it.
@@ -225,4 +226,57 @@ func TestAShareGroupStartsWhereItWasPutWhileEmpty(t *testing.T) {
 	_, err = f.admin.DeleteRecords(f.ctx, offsetOfT(7))
 	f.must(err)
 	consumeFrom(7)
+}
+
+func TestAShareGroupThatReadsCommittedPassesOverAbortedRecordsAndMarkers(t *testing.T) {
+	f, host := startGroups(t, 1, map[string]string{"group.share.record.lock.duration.ms": "600000"})
+	f.create("t", [][]int32{{1}})
+	f.setGroup("share.auto.offset.reset", "earliest")
+	f.setGroup("share.isolation.level", "read_committed")
+	lead, err := host.Lead("t", 0)
+	f.must(err)
+	now := time.Now().UnixMilli()
+	write := func(batches ...batch.Batch) {
+		for _, b := range batches {
+			_, err := lead.AppendOwn(b)
+			f.must(err)
+		}
+	}
+	record := func(producer int64) batch.Batch {
+		return batch.Build(batch.Producer{ID: producer, Transactional: true}, []batch.Record{{Timestamp: now}})
+	}
+	end := func(producer int64, commit bool) batch.Batch {
+		return batch.BuildMarker(batch.Marker{ProducerID: producer, Commit: commit}, now)
+	}
+	write(record(1), record(2), end(1, false), end(2, true), record(3))
+	a := f.sharer("a", 1)
+	a.expect(100, "1-1 x1")
+	f.must(a.ack(1, 1, kgo.AckAccept))
+	f.awaitShareStart(4, 1)
+	write(end(3, true))
+	a.expect(100, "4-4 x1")
+}
+
+func TestAShareGroupCrossesTheGapsOfACompactedTopic(t *testing.T) {
+	f, _ := startGroups(t, 1, map[string]string{"log.cleaner.backoff.ms": "20", "group.share.record.lock.duration.ms": "600000"})
+	f.create("t", [][]int32{{1}}, "cleanup.policy=compact", "segment.bytes=14", "min.cleanable.dirty.ratio=0")
+	f.setGroup("share.auto.offset.reset", "earliest")
+	for _, key := range []string{"a", "b", "b", "b", "c"} {
+		f.produce("t", key)
+	}
+	brokertest.Eventually(t, func() error {
+		data, err := f.logBytes(1, "t")
+		var records int32
+		for b := range batch.All(data) {
+			records += b.Count()
+		}
+		if records != 3 {
+			return fmt.Errorf("%d records are left (%w)", records, err)
+		}
+		return nil
+	})
+	a := f.sharer("a", 1)
+	a.expect(100, "0-0 x1", "3-4 x1")
+	f.must(errors.Join(a.ack(0, 0, kgo.AckAccept), a.ack(3, 4, kgo.AckAccept)))
+	f.awaitShareStart(5, 0)
 }

@@ -139,7 +139,8 @@ func (u *uniform) balance() {
 			from := slices.MaxFunc(givers, u.byLoad)
 			if !slices.ContainsFunc(u.held, func(held []slot) bool { return len(held)+1 < len(u.held[from]) }) {
 				break
-			} else if u.shed(from) {
+			}
+			if u.shed(from) {
 				moved = true
 			} else {
 				givers = slices.DeleteFunc(givers, func(i int) bool { return i == from })

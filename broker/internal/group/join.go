@@ -15,8 +15,12 @@ import (
 	"github.com/kmirror/kmirror/protocol"
 )
 
-// maxProtocols bounds the assignors that one member offers. Clients have a handful.
-const maxProtocols = 100
+const (
+	// maxProtocols bounds the assignors that one member offers. Clients have a handful.
+	maxProtocols = 100
+	// maxInvited bounds the member ids that a group has given out and that have not been used yet.
+	maxInvited = 100_000
+)
 
 func joinRefusal(memberID string, err error) *kmsg.JoinGroupResponse {
 	return &kmsg.JoinGroupResponse{ErrorCode: protocol.Code(err), Generation: -1, MemberID: memberID}
@@ -104,6 +108,8 @@ func (s *shard) vet(g *group, next *classicMember, protocolType string) (known *
 	switch _, invited := c.invited[next.ID]; {
 	case g.Type == shareType:
 		return nil, kerr.InconsistentGroupProtocol
+	case next.ID == "" && len(c.invited) >= maxInvited:
+		return nil, kerr.CoordinatorLoadInProgress // The client backs off while some lapse.
 	case next.ID == "":
 		known = c.static[next.Instance]
 	case !invited || next.Instance != "":

@@ -17,7 +17,7 @@ func offsetDefs() []props.Def {
 		integer("offsets.topic.num.partitions", "50", 1, "The partitions of __consumer_offsets."),
 		atMost(1<<15-1, integer("offsets.topic.replication.factor", "3", 1, "The replicas of __consumer_offsets.")),
 		integer("offsets.topic.segment.bytes", "104857600", 1, "The segment size of __consumer_offsets."),
-		integer("offsets.commit.timeout.ms", "5000", 1, "How long a write of the group coordinator waits for its replicas."),
+		integer("offsets.commit.timeout.ms", "5000", 1, "How long an offset commit waits for its replicas."),
 		integer("offsets.retention.minutes", "10080", 1, "How long offsets that nobody consumes from are kept."),
 		long("offsets.retention.check.interval.ms", "600000", 1, "How often expired offsets are removed."),
 		integer("offset.metadata.max.bytes", "4096", 0, "The longest metadata in an offset commit."),

@@ -239,11 +239,12 @@ func (p *partition) fetch(member string, q *quota, r rules, now time.Time) (d de
 // take acquires what is available of a batch, and reports whether the fetch can go on.
 func (d *delivery) take(w *window, b batch.Batch, member string, q *quota, r rules, now time.Time) bool {
 	first, ok := w.next(b.BaseOffset(), r)
-	if !ok || q.spent() {
+	switch {
+	case !ok || q.spent():
 		return false
-	} else if first >= b.EndOffset() {
+	case first >= b.EndOffset():
 		return true
-	} else if q.taken && len(b) > q.bytes {
+	case q.taken && len(b) > q.bytes:
 		return false
 	}
 	limit, count := int64(math.MaxInt64), int64(0)
