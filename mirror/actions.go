@@ -3,6 +3,7 @@ package mirror
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math"
 	"slices"
 	"time"
@@ -58,6 +59,8 @@ func (p *part) perform(ctx context.Context, a action, f *facts) (err error) {
 		if _, err = p.engine.syncs.Do(ctx, struct{}{}, p.lead); err == nil {
 			err = p.lead.Sync()
 		}
+	case clampOffsets:
+		err = p.lowerOffsets(ctx, ownerOf(f.want.Mirror), f.have.Receipt.LastMirroredOffset+1)
 	case releaseFence:
 		err = p.lead.ReleaseFence(ctx)
 		p.mu.Lock()
@@ -136,6 +139,9 @@ func (p *part) align(ctx context.Context, f *facts) error {
 	f.have.Afresh = s.cut == 0
 	if err := p.save(ctx, f.have); err != nil {
 		return err
+	}
+	if err := p.lowerOffsets(ctx, everyone, s.common); err != nil {
+		return fmt.Errorf("lower the offsets of groups: %w", err)
 	}
 	if cleaned, err := cleanedEnd(p.lead); err != nil || s.cut > 0 && s.cut < cleaned {
 		return errors.Join(err, errors.New("compaction has passed the cut meanwhile"))

@@ -138,16 +138,27 @@ func (a adder) checkExisting(ctx context.Context, v *view, all map[string]*addit
 	})
 	names = slices.DeleteFunc(names, func(name string) bool { return !all[name].open() })
 	a.preview(ctx, all, names)
-	for _, name := range names {
-		t, records := all[name], int64(0)
-		t.result.Cuts = slices.DeleteFunc(t.result.Cuts, func(c mirrormsg.Cut) bool { return c.Records == 0 })
-		for _, cut := range t.result.Cuts {
-			records += cut.Records
-		}
-		if t.open() && records > 0 && !a.req.Truncate {
-			t.refuse(kerr.PolicyViolation, "%d record(s) here would be cut, in %d partition(s); --truncate allows that, and saves them under truncated/",
-				records, len(t.result.Cuts))
-		}
+	eachAtOnce(names, func(name string) { a.checkCuts(ctx, all[name]) })
+}
+
+func (a adder) checkCuts(ctx context.Context, t *addition) {
+	t.result.Cuts = slices.DeleteFunc(t.result.Cuts, func(c mirrormsg.Cut) bool { return c.Records == 0 })
+	var records int64
+	var partitions []metadata.PartitionID
+	for _, cut := range t.result.Cuts {
+		records += cut.Records
+		partitions = append(partitions, metadata.PartitionID{Topic: t.local.Name, LocalID: t.local.LocalID, Index: cut.Partition})
+	}
+	if !t.open() || records == 0 {
+		return
+	} else if !a.req.Truncate {
+		t.refuse(kerr.PolicyViolation, "%d record(s) here would be cut, in %d partition(s); --truncate allows that, and saves them under truncated/",
+			records, len(partitions))
+		return
+	}
+	groups, err := a.host.ConsumingGroups(ctx, partitions)
+	if t.result.Fail(err); len(groups) > 0 {
+		t.refuse(kerr.PolicyViolation, "records would be cut from under the consumers of these groups, which must stop first: %s", some(groups))
 	}
 }
 

@@ -20,6 +20,7 @@ type engine struct {
 	*Extension
 	revisions atomic.Int64
 	workers   sync.WaitGroup
+	lowerings *gather.Group[string, broker.OffsetBound, struct{}]
 	syncs     *gather.Group[struct{}, *broker.Lead, struct{}]
 
 	// Only run uses these.
@@ -49,7 +50,7 @@ type turn struct {
 
 func newEngine(x *Extension) *engine {
 	e := &engine{Extension: x, feeds: map[string]*feed{}, parts: map[string][]*part{}}
-	e.syncs = gather.New(e.syncMany)
+	e.syncs, e.lowerings = gather.New(e.syncMany), gather.New(e.lowerMany)
 	return e
 }
 
@@ -65,6 +66,7 @@ func (e *engine) run(ctx context.Context) {
 	e.reconcile(&view{})
 	e.workers.Wait()
 	e.syncs.Close()
+	e.lowerings.Close()
 }
 
 // reconcile gives each fenced partition that we lead a part, and each mirror that has parts a feed.

@@ -198,7 +198,9 @@ func namesOf(topics []*topic) []string {
 }
 
 // owner is the name under which a mirror holds fences and writes to the broker.
-func (m *mirror) owner() string { return "mirror " + m.name }
+func (m *mirror) owner() string { return ownerOf(m.name) }
+
+func ownerOf(mirror string) string { return "mirror " + mirror }
 
 func (m *mirror) fence() *metadata.Fence {
 	return &metadata.Fence{

@@ -33,6 +33,7 @@ const (
 	abortTransactions action = "abort open transactions"
 	awaitReplicas     action = "wait for the in-sync replicas"
 	syncToDisk        action = "sync the log"
+	clampOffsets      action = "clamp the synced group offsets"
 	releaseFence      action = "lift the fence"
 )
 
@@ -95,7 +96,7 @@ func next(f facts) (step, bool) {
 	halt := []action{stopFetching}
 	switch state := f.have.State; {
 	case state == stopping: // Never turn back: half a failover may be on disk.
-		return step{do: []action{lowerReceipt, raiseEpoch, abortTransactions, awaitReplicas, syncToDisk}, then: stopped}, true
+		return step{do: []action{lowerReceipt, raiseEpoch, abortTransactions, awaitReplicas, syncToDisk, clampOffsets}, then: stopped}, true
 	case state == stopped: // A leader from an unclean election may lack the markers.
 		return step{do: []action{abortTransactions, releaseFence}}, true
 	case f.want.Goal == stop:
@@ -138,6 +139,9 @@ func nextWhileFollowing(f facts) (step, bool) {
 // after returns the record that follows r once s is done. PREPARING does not answer a request, so that
 // its permission to cut lasts until the cut is made, and no longer.
 func (s step) after(r record, want topicEntry, nowMillis int64) record {
+	if r.State != preparing && (s.then == preparing || r.Request != want.Request) {
+		r.Cuts = nil
+	}
 	if r.State != s.then {
 		r.State, r.SinceMillis = s.then, nowMillis
 	}

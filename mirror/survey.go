@@ -39,6 +39,8 @@ type survey struct {
 	// cut is where the local log must end, and reason why, if that is below its end.
 	cut    int64
 	reason string
+	// common is the offset below which a consumer has read nothing but the source's records. It can lie above the cut.
+	common int64
 	// short says that the only sign of a fork is that the source's log ends below ours.
 	short bool
 }
@@ -70,9 +72,10 @@ func takeSurvey(ctx context.Context, p surveyed) (s survey, err error) {
 	}
 	s.short = p.running && match.Differs == prefix.None && s.source.End < s.local.End
 	if p.running && match.Differs == prefix.None && !s.short {
-		s.cut = s.local.End
+		s.cut, s.common = s.local.End, s.local.End
 		return s, nil
 	}
+	s.common = max(match.End, s.source.Start)
 	cleaned, err := cleanedEnd(p.lead)
 	if s.cut, s.reason = match.Cut(s.local, cleaned); s.short {
 		s.reason = fmt.Sprintf("the source's log ends at offset %d, below ours at %d", s.source.End, s.local.End)

@@ -236,7 +236,7 @@ type DescribedPartition struct {
 	RPOMillis         int64
 	Causes            []Cause
 	LostRanges        []LostRange
-	Cuts              []Cut     // The last cut of this run, if any.
+	Cuts              []Cut     // The cut that Request led to, if any.
 	Receipts          []Receipt // The failover's receipt or, before one, what it would be now.
 }
 
