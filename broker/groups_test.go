@@ -227,10 +227,11 @@ func TestAGroupOutlivesItsCoordinator(t *testing.T) {
 			f.must(f.Kill(f.coordinator("g")))
 			f.awaitGroupType(groupType)
 			f.awaitCommitted("g", 10)
-			tm.hire("b", opts...)
-			tm.awaitShares(map[string]int{"a": 1, "b": 1})
+			// Records come first: kgo's KIP-848 heartbeats go on dialing a dead coordinator until a commit looks up the new one.
 			f.produce("t", numbers(10, 20)...)
 			f.awaitCommitted("g", 20)
+			tm.hire("b", opts...)
+			tm.awaitShares(map[string]int{"a": 1, "b": 1})
 			tm.wantRead(numbers(0, 20))
 		})
 	}
