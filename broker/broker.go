@@ -24,6 +24,7 @@ import (
 	"github.com/kmirror/kmirror/broker/internal/server"
 	"github.com/kmirror/kmirror/broker/internal/settings"
 	"github.com/kmirror/kmirror/broker/internal/share"
+	"github.com/kmirror/kmirror/broker/internal/txn"
 	"github.com/kmirror/kmirror/protocol/props"
 	"github.com/kmirror/kmirror/storage/vfs"
 )
@@ -130,8 +131,9 @@ func (b *Broker) resolve(cfg Config, extensions []Extension) (opts node.Options,
 
 // attach gives the node its handlers, coordinators and extensions.
 func (b *Broker) attach(extensions []Extension) error {
-	api.Attach(b.node)
 	host := &Host{node: b.node, groups: group.Attach(b.node)}
+	host.txns = txn.Attach(b.node, host.groups)
+	api.Attach(b.node, host.txns)
 	share.Attach(b.node, host.groups)
 	for _, e := range extensions {
 		if err := e.Attach(host); err != nil {

@@ -10,6 +10,7 @@ import (
 	"github.com/kmirror/kmirror/broker/internal/group"
 	"github.com/kmirror/kmirror/broker/internal/node"
 	"github.com/kmirror/kmirror/broker/internal/replica"
+	"github.com/kmirror/kmirror/broker/internal/txn"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/props"
@@ -28,6 +29,7 @@ type Extension interface {
 type Host struct {
 	node   *node.Node
 	groups *group.Coordinator
+	txns   *txn.Coordinator
 }
 
 type (

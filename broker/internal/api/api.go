@@ -13,17 +13,19 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/internal/node"
+	"github.com/kmirror/kmirror/broker/internal/txn"
 	"github.com/kmirror/kmirror/protocol"
 )
 
 type handlers struct {
 	*node.Node
 	sessions *sessions
+	txns     *txn.Coordinator
 }
 
 // Attach registers the handlers with a node.
-func Attach(n *node.Node) {
-	h := &handlers{Node: n, sessions: newSessions(n.Settings().Int("max.incremental.fetch.session.cache.slots"))}
+func Attach(n *node.Node, txns *txn.Coordinator) {
+	h := &handlers{Node: n, txns: txns, sessions: newSessions(n.Settings().Int("max.incremental.fetch.session.cache.slots"))}
 	n.Go(h.sessions.expire)
 	h.addConfigResources()
 	n.Handle(
@@ -36,7 +38,6 @@ func Attach(n *node.Node) {
 		protocol.Serve(2, 7, h.createTopics),
 		protocol.Serve(1, 6, h.deleteTopics),
 		protocol.Serve(0, 2, h.deleteRecords),
-		protocol.Serve(0, 5, h.initProducerID),
 		protocol.Serve(2, 4, h.offsetForLeaderEpoch),
 		protocol.Serve(1, 3, h.describeACLs),
 		protocol.Serve(1, 3, h.createACLs),

@@ -9,40 +9,48 @@ import (
 
 	"github.com/kmirror/kmirror/broker/internal/replica"
 	"github.com/kmirror/kmirror/broker/internal/server"
+	"github.com/kmirror/kmirror/broker/internal/txn"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/batch"
 )
-
-const zstdCodec = 4
 
 // A write is one partition's share of a produce request.
 type write struct {
-	out  *kmsg.ProduceResponseTopicPartition
-	lead *replica.Lead
-	end  int64
-	err  error
+	out   *kmsg.ProduceResponseTopicPartition
+	lead  *replica.Lead
+	batch batch.Batch
+	end   int64
+	err   error
 }
 
-// produce serves Produce v3-13. Version 7 adds zstd, and 13 names topics by id. All partitions are appended to
-// before any is waited for, so that they replicate together.
+// produce serves Produce v3-13. Version 7 adds zstd, 12 joins partitions to a transaction, and 13 names topics
+// by id. All partitions are appended to before any is waited for, so that they replicate together.
 func (h *handlers) produce(ctx context.Context, who *protocol.Caller, req *kmsg.ProduceRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.ProduceResponse)
 	resp.Topics = make([]kmsg.ProduceResponseTopic, len(req.Topics))
-	var writes []write
+	var writes []*write
+	var inTxn []txn.Write
 	for i, topic := range req.Topics {
 		t, refusal := h.producedTopic(who, req, topic)
 		resp.Topics[i] = kmsg.ProduceResponseTopic{
 			Topic: topic.Topic, TopicID: topic.TopicID, Partitions: make([]kmsg.ProduceResponseTopicPartition, len(topic.Partitions)),
 		}
 		for j, partition := range topic.Partitions {
-			w := write{out: &resp.Topics[i].Partitions[j], err: refusal}
+			w := &write{out: &resp.Topics[i].Partitions[j], err: refusal}
 			w.out.Default()
 			if w.out.Partition = partition.Partition; refusal == nil {
-				w.err = h.appendProduced(req, t, partition, &w)
+				w.err = h.admit(req, t, partition, w)
+			}
+			if w.err == nil && w.batch.Transactional() {
+				inTxn = append(inTxn, txn.Write{Lead: w.lead, Batch: w.batch, Do: func() error { return w.append(req) }, Err: &w.err})
+			} else if w.err == nil {
+				w.err = w.append(req)
 			}
 			writes = append(writes, w)
 		}
 	}
+	h.txns.GuardProduce(ctx, who, req, inTxn)
 	ctx, cancel := context.WithTimeout(ctx, millis(req.TimeoutMillis))
 	defer cancel()
 	for _, w := range writes {
@@ -89,37 +97,21 @@ func (h *handlers) lead(t *metadata.Topic, index, epoch int32) (*replica.Lead, e
 	return lead, err
 }
 
-func (h *handlers) appendProduced(req *kmsg.ProduceRequest, t *metadata.Topic, partition kmsg.ProduceRequestTopicPartition, w *write) (err error) {
+func (h *handlers) admit(req *kmsg.ProduceRequest, t *metadata.Topic, partition kmsg.ProduceRequestTopicPartition, w *write) (err error) {
 	if w.lead, err = h.lead(t, partition.Partition, replica.AnyEpoch); err != nil {
 		return err
 	}
-	b, err := w.lead.Admit(partition.Records)
-	switch {
-	case err != nil:
-		return err
-	case b.Codec() == zstdCodec && req.Version < 7:
+	if w.batch, err = w.lead.Admit(partition.Records); err == nil && w.batch.Codec() == batch.Zstd && req.Version < 7 {
 		return protocol.Errorf(kerr.UnsupportedCompressionType, "zstd needs Produce version 7 or later")
-	case b.Transactional():
-		return protocol.Errorf(kerr.InvalidTxnState, "producer %d has no transaction open", b.ProducerID())
-	}
-	done, err := w.lead.Produce(b, req.Acks == -1)
-	w.end, w.out.BaseOffset, w.out.LogStartOffset = done.EndOffset, done.BaseOffset, w.lead.Offsets().Start
-	if err == nil && b.LogAppendTime() {
-		w.out.LogAppendTime = b.MaxTimestamp()
 	}
 	return err
 }
 
-// initProducerID serves InitProducerId v0-5. A producer without a transactional id gets a new id each time.
-func (h *handlers) initProducerID(ctx context.Context, _ *protocol.Caller, req *kmsg.InitProducerIDRequest) kmsg.Response {
-	resp := req.ResponseKind().(*kmsg.InitProducerIDResponse)
-	resp.ProducerID, resp.ProducerEpoch = -1, -1
-	if req.TransactionalID != nil {
-		resp.ErrorCode = kerr.InvalidRequest.Code
-	} else if id, err := h.NextProducerID(ctx); err != nil {
-		resp.ErrorCode = kerr.CoordinatorLoadInProgress.Code
-	} else {
-		resp.ProducerID, resp.ProducerEpoch = id, 0
+func (w *write) append(req *kmsg.ProduceRequest) error {
+	done, err := w.lead.Produce(w.batch, req.Acks == -1)
+	w.end, w.out.BaseOffset, w.out.LogStartOffset = done.EndOffset, done.BaseOffset, w.lead.Offsets().Start
+	if err == nil && w.batch.LogAppendTime() {
+		w.out.LogAppendTime = w.batch.MaxTimestamp()
 	}
-	return resp
+	return err
 }

@@ -1,0 +1,168 @@
+package txn
+
+import (
+	"context"
+	"errors"
+	"reflect"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/coord"
+	"github.com/kmirror/kmirror/broker/internal/group"
+	"github.com/kmirror/kmirror/broker/internal/node"
+	"github.com/kmirror/kmirror/broker/internal/replica"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// Topic is the coordinator's log.
+const Topic = "__transaction_state"
+
+const (
+	// txnKeyType is how FindCoordinator asks for a transactional id.
+	txnKeyType = 1
+	// markerWait is how long a request waits for the last transaction's markers before it is told
+	// CONCURRENT_TRANSACTIONS. They usually take far less than a client's backoff would.
+	markerWait = time.Second
+
+	minBackoff, maxBackoff = 10 * time.Millisecond, time.Second
+)
+
+// A Coordinator serves the transactional ids whose partitions of [Topic] this broker leads, and guards
+// the transactional writes to all partitions that it leads.
+type Coordinator struct {
+	node      *node.Node
+	groups    *group.Coordinator
+	runtime   *coord.Runtime[*shard]
+	finishers sync.WaitGroup
+	gates     gates
+
+	maxTimeoutMs int
+	idExpiry     time.Duration
+	verifies     bool
+}
+
+// Attach gives a node its transaction coordinator.
+func Attach(n *node.Node, groups *group.Coordinator) *Coordinator {
+	v := n.Settings()
+	c := &Coordinator{
+		node: n, groups: groups, maxTimeoutMs: v.Int("transaction.max.timeout.ms"),
+		idExpiry: v.Millis("transactional.id.expiration.ms"), verifies: v.Bool("transaction.partition.verification.enable"),
+	}
+	c.runtime = coord.New(n, coord.Options{
+		Topic: Topic, Partitions: v.Int("transaction.state.log.num.partitions"),
+		ReplicationFactor: n.InternalReplicas("transaction.state.log.replication.factor"),
+		Configs: map[string]string{
+			"segment.bytes": v.String("transaction.state.log.segment.bytes"), "min.insync.replicas": v.String("transaction.state.log.min.isr"),
+			"unclean.leader.election.enable": "false",
+		},
+		Tick: min(v.Millis("transaction.abort.timed.out.transaction.cleanup.interval.ms"),
+			v.Millis("transaction.remove.expired.transaction.cleanup.interval.ms")),
+	}, c.newShard)
+	n.Coordinators[txnKeyType] = node.Coordinator{Topic: Topic, Locate: c.findCoordinator}
+	n.Features["transaction.version"] = raisingVersion
+	n.Handle(
+		protocol.Serve(0, 5, c.initProducerID),
+		protocol.Serve(0, 5, c.addPartitions),
+		protocol.Serve(0, 4, c.addOffsets),
+		protocol.Serve(0, 5, c.endTxn),
+		protocol.Serve(1, 2, c.writeMarkers),
+		groups.TxnOffsetCommit(c.guardOffsets),
+		protocol.Serve(0, 0, c.describeProducers),
+		protocol.Serve(0, 0, c.describeTransactions),
+		protocol.Serve(0, 2, c.listTransactions),
+		abortCall.API(n, c.abortHere),
+	)
+	n.Go(func(ctx context.Context) {
+		c.runtime.Run(ctx)
+		c.finishers.Wait()
+	})
+	return c
+}
+
+func (c *Coordinator) newShard(index int32) *shard {
+	s := &shard{c: c, index: index, transactions: map[string]transaction{}, completed: map[string]chan struct{}{}}
+	// If the epoch has just ended, so has the shard, and it sends no marker.
+	if lead, err := c.node.Replicas().Lead(Topic, index, replica.AnyEpoch); err == nil {
+		s.epoch = lead.Epoch()
+	}
+	return s
+}
+
+func (c *Coordinator) findCoordinator(ctx context.Context, who *protocol.Caller, id string) (int32, error) {
+	if err := c.authorize(who, kmsg.ACLOperationDescribe, id); err != nil {
+		return metadata.NoLeader, err
+	}
+	_, broker, err := c.runtime.Locate(ctx, id)
+	return broker, err
+}
+
+func (c *Coordinator) authorize(who *protocol.Caller, op kmsg.ACLOperation, id string) error {
+	return c.node.Authorize(who, op, kmsg.ACLResourceTypeTransactionalId, id)
+}
+
+// A step is a transition of the core, given a producer id that nobody has had, or -1.
+type step func(t transaction, freshID int64, now time.Time) (transaction, error)
+
+// take runs a step, and returns its result once that is committed. It runs it again with a fresh producer id
+// if it asks for one, and after the markers that it has to wait for.
+func (c *Coordinator) take(ctx context.Context, id string, decide step) (next transaction, err error) {
+	if id == "" {
+		return next, kerr.InvalidRequest
+	}
+	patience := time.NewTimer(markerWait)
+	defer patience.Stop()
+	for freshID := int64(-1); ; {
+		var completed chan struct{}
+		err := c.runtime.Write(ctx, c.runtime.Partition(id), func(s *shard) (_ []coord.Record, err error) {
+			before := s.get(id)
+			completed = s.completed[id]
+			if next, err = decide(before, freshID, time.Now()); reflect.DeepEqual(next, before) {
+				return nil, err
+			}
+			return []coord.Record{next.record(id)}, err
+		})
+		switch {
+		case errors.Is(err, errNeedID):
+			if freshID, err = c.freshID(ctx); err != nil {
+				return next, err
+			}
+		case !errors.Is(err, kerr.ConcurrentTransactions):
+			return next, err
+		case completed != nil: // Otherwise this very step began the markers, and the next round finds them.
+			select {
+			case <-completed:
+			case <-patience.C:
+				return next, err
+			case <-ctx.Done():
+				return next, err
+			}
+		}
+	}
+}
+
+func (c *Coordinator) freshID(ctx context.Context) (int64, error) {
+	id, err := c.node.NextProducerID(ctx)
+	if err != nil {
+		return -1, protocol.Errorf(kerr.CoordinatorLoadInProgress, "claim producer ids: %w", err)
+	}
+	return id, nil
+}
+
+// persist calls try, with growing pauses, until it succeeds or ctx ends. It returns the last error.
+func persist(ctx context.Context, try func() error) error {
+	for pause := minBackoff; ; pause = min(2*pause, maxBackoff) {
+		err := try()
+		if err == nil {
+			return nil
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return err
+		}
+	}
+}

@@ -1,0 +1,41 @@
+package txn
+
+import "sync"
+
+// A gate orders one producer's writes and markers in one partition.
+type gate struct {
+	sync.Mutex
+	markers int // How many have passed since the gate was made.
+	users   int // Guarded by gates.mu.
+}
+
+type gateKey struct {
+	partition
+	producerID int64
+}
+
+// gates holds a gate only while someone uses it.
+type gates struct {
+	mu    sync.Mutex
+	inUse map[gateKey]*gate
+}
+
+func (gs *gates) use(key gateKey) (g *gate, done func()) {
+	gs.mu.Lock()
+	defer gs.mu.Unlock()
+	if gs.inUse == nil {
+		gs.inUse = map[gateKey]*gate{}
+	}
+	if g = gs.inUse[key]; g == nil {
+		g = new(gate)
+		gs.inUse[key] = g
+	}
+	g.users++
+	return g, func() {
+		gs.mu.Lock()
+		defer gs.mu.Unlock()
+		if g.users--; g.users == 0 {
+			delete(gs.inUse, key)
+		}
+	}
+}
