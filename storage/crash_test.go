@@ -164,7 +164,7 @@ func TestPowerCutsWhileFilesAreSwapped(t *testing.T) {
 		}), cfg)
 		m := model{cleanedTo: 6}
 		for i := range 7 {
-			b := plain(fmt.Sprint("a=", i))
+			b := plain(fmt.Sprintf("%c=%d", "aabcddd"[i], i))
 			put(t, l, b)
 			m = m.appended(b)
 		}

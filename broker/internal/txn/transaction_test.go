@@ -37,7 +37,9 @@ func TestTransitions(t *testing.T) {
 		return func(t transaction) (transaction, error) { return t.initialize(producer{id, epoch}, 1000, fresh, now) }
 	}
 	add := func(id int64, epoch int16) move {
-		return func(t transaction) (transaction, error) { return t.add(producer{id, epoch}, []partition{{"c", 0}}, now) }
+		return func(t transaction) (transaction, error) {
+			return t.add(producer{id, epoch}, []partition{{"c", 0}}, now)
+		}
 	}
 	end := func(commit, raise bool) func(int16) move {
 		return func(epoch int16) move {
