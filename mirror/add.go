@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -61,17 +62,28 @@ func (e *Extension) addTopics(ctx context.Context, req *mirrormsg.AddTopicsToMir
 		resp.Topics = a.previewHere(ctx, v)
 		return nil
 	}
-	listing, err := client.List(ctx, nil)
-	if err != nil {
-		return protocol.Errorf(kerr.BrokerNotAvailable, "%w", err)
-	}
-	excluded := patternsOf(m.settings, "mirror.topics.exclude")
-	names, err := pick(req.Topics, slices.Collect(maps.Keys(listing.Topics)),
-		func(name string) bool { return listing.Topics[name].Internal || excluded.Match(name) }, "that the source shows")
+	listing, names, err := a.find(ctx)
 	if err == nil {
 		resp.Outcome, err = a.add(ctx, v, listing, names)
 	}
 	return err
+}
+
+// find expands the request's patterns on the source. It looks a few times, since a topic that was created a
+// moment ago has not yet reached every broker there.
+func (a adder) find(ctx context.Context) (listing source.Listing, names []string, err error) {
+	const maxLooks = 4
+	excluded := patternsOf(a.m.settings, "mirror.topics.exclude")
+	for look := 1; ; look++ {
+		if listing, err = a.client.List(ctx, nil); err != nil {
+			return listing, nil, protocol.Errorf(kerr.BrokerNotAvailable, "%w", err)
+		}
+		names, err = pick(a.req.Topics, slices.Collect(maps.Keys(listing.Topics)),
+			func(name string) bool { return listing.Topics[name].Internal || excluded.Match(name) }, "that the source shows")
+		if !errors.Is(err, kerr.UnknownTopicOrPartition) || look == maxLooks || !wait(ctx, 200*time.Millisecond, nil) {
+			return listing, names, err
+		}
+	}
 }
 
 func (a adder) add(ctx context.Context, v *view, listing source.Listing, names []string) (out mirrormsg.Outcome, err error) {

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -169,15 +168,19 @@ func (n *node) awaitCause(state admin.State, kind string) error {
 
 // saved returns the values in all brokers' truncated/ directories.
 func (n *node) saved() (values []string) {
-	for _, id := range n.IDs() {
-		dir := filepath.Join(n.DataDir(id), "truncated")
-		entries, err := n.Disk(id).ReadDir(dir)
-		if !errors.Is(err, os.ErrNotExist) {
-			ok(n.t, err)
+	var walk func(fs vfs.FS, path string)
+	walk = func(fs vfs.FS, path string) {
+		if strings.HasSuffix(path, ".log") {
+			values = append(values, valuesOf(recordsOf(n.t, must(vfs.ReadFile(fs, path))(n.t)))...)
+			return
 		}
+		entries, _ := fs.ReadDir(path) // There is no directory before the first cut.
 		for _, entry := range entries {
-			values = append(values, valuesOf(recordsOf(n.t, must(vfs.ReadFile(n.Disk(id), filepath.Join(dir, entry.Name)))(n.t)))...)
+			walk(fs, filepath.Join(path, entry.Name))
 		}
+	}
+	for _, id := range n.IDs() {
+		walk(n.Disk(id), filepath.Join(n.DataDir(id), "truncated"))
 	}
 	return values
 }

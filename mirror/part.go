@@ -106,6 +106,9 @@ func (p *part) advance(ctx context.Context, in *lane) (err error) {
 		return p.save(ctx, f.have) // Copying goes on without it, so its failure is no cause.
 	}
 	if ctx.Err() == nil && p.lead.Err() == nil {
+		if err != nil {
+			p.engine.log.Debug("a step failed, and is retried", "topic", p.topic, "partition", p.index, "error", err)
+		}
 		p.mu.Lock()
 		p.setTrouble(err)
 		p.mu.Unlock()

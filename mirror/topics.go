@@ -170,8 +170,8 @@ func (e *Extension) failOver(ctx context.Context, req *mirrormsg.RemoveTopicsFro
 				r.Receipts = append(r.Receipts, p.Receipts...)
 			}
 		}
-		if !req.ValidateOnly && !r.Unchanged {
-			e.log.Info("topic removed from its mirror", "mirror", req.Mirror, "topic", name, "partitions", r.Partitions, "writable", len(r.Receipts))
+		if !req.ValidateOnly && !r.Unchanged && r.ErrorCode == 0 {
+			e.log.Info("topic has failed over", "mirror", req.Mirror, "topic", name, "partitions", r.Partitions)
 		}
 	}
 }
@@ -205,7 +205,7 @@ func (e *Extension) await(ctx context.Context, results []mirrormsg.TopicResult, 
 			}
 		}
 		if len(names) > 0 {
-			wait(ctx, max(2*time.Since(asked), min(2*time.Millisecond+time.Since(began)/8, 250*time.Millisecond)), nil)
+			wait(ctx, min(max(2*time.Since(asked), 2*time.Millisecond+time.Since(began)/16), 250*time.Millisecond), nil)
 		}
 	}
 	return last

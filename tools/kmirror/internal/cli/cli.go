@@ -10,6 +10,7 @@ import (
 	"runtime/debug"
 	"strings"
 
+	"github.com/kmirror/kmirror/tools/kmirror/internal/demo"
 	"github.com/kmirror/kmirror/tools/kmirror/internal/dumplog"
 )
 
@@ -17,6 +18,7 @@ const usage = `kmirror is a Kafka-compatible broker that mirrors other Kafka clu
 
 Usage:
   kmirror serve [server.properties] [--override key=value]...   run a broker
+  kmirror demo [--keep]                                         mirror an embedded source and fail over
   kmirror dump-log PATH...                                      print segments and saved tails
   kmirror version                                               print the version
 
@@ -32,6 +34,8 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	switch args[0] {
 	case "serve":
 		return serve(ctx, args[1:], stdout, stderr)
+	case "demo":
+		return demo.Run(ctx, args[1:], stdout, stderr)
 	case "dump-log":
 		return dumplog.Run(ctx, args[1:], stdout, stderr, decodeState)
 	case "version", "--version":
