@@ -45,8 +45,7 @@ type Config struct {
 	// Logger defaults to one that discards.
 	Logger *slog.Logger
 	// Intercept sees each client request before its handler, which it may call as serve. An error closes the
-	// connection, and a nil response sends nothing. A request's bytes are valid until Intercept returns, and a
-	// response from serve must be returned.
+	// connection, and a nil response sends nothing. A request's bytes are valid until Intercept returns.
 	Intercept func(ctx context.Context, req kmsg.Request, serve func() kmsg.Response) (kmsg.Response, error)
 }
 

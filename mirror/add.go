@@ -281,7 +281,7 @@ func (a adder) decide(v *view, t *addition, skipped map[string]bool) (*metadata.
 	}
 	entry := topicEntry{
 		Mirror: m.name, SourceClusterID: m.SourceClusterID, SourceTopicID: t.source.ID, Creation: 1 + rand.Uint64N(1<<63-1),
-		Goal: follow, Run: v.nextRequest(), Request: v.nextRequest(), Truncate: a.req.Truncate,
+		Goal: follow, Run: v.nextRequest(), Request: v.nextRequest(), Truncate: a.req.Truncate, SinceMillis: time.Now().UnixMilli(),
 	}
 	if t.local != nil {
 		entry.Creation = t.local.LocalID

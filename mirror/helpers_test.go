@@ -228,11 +228,13 @@ func (e *endpoint) fill(topic string, partition int32, tag string, n int) {
 }
 
 // send writes one batch as it is to partition 0 of "t", with no retry.
-func (e *endpoint) send(b batch.Batch) error {
+func (e *endpoint) send(b batch.Batch) error { return e.sendTo(0, b) }
+
+func (e *endpoint) sendTo(partition int32, b batch.Batch) error {
 	detail := must(e.adm.ListTopics(e.t.Context(), "t"))(e.t)["t"]
-	resp, err := e.kafka.Broker(int(detail.Partitions[0].Leader)).RetriableRequest(e.t.Context(), &kmsg.ProduceRequest{
+	resp, err := e.kafka.Broker(int(detail.Partitions[partition].Leader)).RetriableRequest(e.t.Context(), &kmsg.ProduceRequest{
 		Acks: -1, TimeoutMillis: 30_000,
-		Topics: []kmsg.ProduceRequestTopic{{Topic: "t", TopicID: detail.ID, Partitions: []kmsg.ProduceRequestTopicPartition{{Records: b}}}},
+		Topics: []kmsg.ProduceRequestTopic{{Topic: "t", TopicID: detail.ID, Partitions: []kmsg.ProduceRequestTopicPartition{{Partition: partition, Records: b}}}},
 	})
 	if err != nil {
 		return err

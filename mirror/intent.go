@@ -51,6 +51,8 @@ type topicEntry struct {
 	// Request numbers the operator's last request, and Run the one that added the topic. Both only grow.
 	Run     int64 `json:"run"`
 	Request int64 `json:"request"`
+	// SinceMillis is when the topic was added. An offset that a client has committed here since then is left alone.
+	SinceMillis int64 `json:"sinceMillis"`
 	// Truncate and Recopy hold for each partition only until it has answered Request.
 	Truncate bool `json:"truncate,omitempty"`
 	Recopy   bool `json:"recopy,omitempty"`

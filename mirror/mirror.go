@@ -72,6 +72,7 @@ func (e *Extension) Attach(host *broker.Host) error {
 		serve(e, alter, e.pauseTopics),
 		serve(e, alter, e.resumeTopics),
 		serve(e, alter, e.deleteMirror),
+		serve(e, alter, e.verifyMirror),
 		serve(e, describe, e.listMirrors),
 		serve(e, describe, e.describeMirrors),
 		serve(e, describe, e.lastMirroredOffsets),

@@ -12,6 +12,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/kmirror/kmirror/broker/fetch"
+	"github.com/kmirror/kmirror/mirror/internal/aclrule"
 	"github.com/kmirror/kmirror/mirror/internal/pattern"
 	"github.com/kmirror/kmirror/mirror/internal/source"
 	"github.com/kmirror/kmirror/protocol"
@@ -93,6 +94,14 @@ func mirrorSchema() *props.Schema {
 			Doc: "Whether a partition whose source has forked fails, or is cut back unasked."},
 		patterns("mirror.topics.include", "", "New source topics that are added as they appear."),
 		patterns("mirror.topics.exclude", "__.*", "Topics that no pattern adds."),
+		patterns("mirror.groups.include", ".*", "Consumer and share groups whose offsets are copied."),
+		patterns("mirror.groups.exclude", "", "Groups whose offsets are not copied, although included."),
+		{Name: "mirror.acl.include", Type: props.List, Default: "*", Dynamic: true,
+			Doc: "ACLs that are copied, as rules resourceType;resourceName;operation;permissionType;principal.",
+			Check: func(list string) error {
+				_, err := aclrule.Parse(list)
+				return err
+			}},
 		{Name: "mirror.topic.properties.exclude", Type: props.List, Dynamic: true, Doc: "Topic settings that are not copied. A trailing * matches any ending.",
 			Default: "follower.replication.throttled.replicas,leader.replication.throttled.replicas,message.timestamp.difference.max.ms," +
 				"log.message.timestamp.before.max.ms,log.message.timestamp.after.max.ms,message.timestamp.type," +

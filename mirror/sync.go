@@ -29,6 +29,9 @@ func syncKinds() []syncKind {
 	return []syncKind{
 		{"topics", (*round).syncTopics},
 		{"settings", (*round).syncSettings},
+		{"groups", (*round).syncGroups},
+		{"share groups", (*round).syncShareGroups},
+		{"ACLs", (*round).syncACLs},
 	}
 }
 
@@ -45,6 +48,10 @@ type round struct {
 	discovers bool
 	// skipped gathers the topic settings that cannot be copied.
 	skipped map[string]bool
+	// moved gathers the offsets that clients have committed here.
+	moved []mirrormsg.MovedOffset
+	// behind is set if some group's offset lies beyond what has been copied so far.
+	behind bool
 }
 
 // newRound starts a round over the named topics of a mirror or, with nil, over all of them.
@@ -140,8 +147,9 @@ type syncers struct {
 type syncer struct {
 	connection connection
 	cancel     context.CancelFunc
-	health     []mirrormsg.Sync // By kind. Guarded by syncers.mu.
-	named      map[string]bool  // The skipped settings that the log has named.
+	health     []mirrormsg.Sync        // By kind. Guarded by syncers.mu.
+	moved      []mirrormsg.MovedOffset // Likewise.
+	named      map[string]bool         // The skipped settings that the log has named.
 }
 
 func (e *Extension) runSyncs(ctx context.Context) {
@@ -184,8 +192,9 @@ func (e *Extension) keepSyncing(ctx context.Context, s *syncer, m *mirror) {
 		return
 	}
 	defer client.Close()
-	var ended time.Time
+	var ended, requested time.Time
 	var synced string
+	var behind bool
 	for ctx.Err() == nil {
 		v, newer := e.view()
 		now := v.mirrors[m.name]
@@ -196,12 +205,17 @@ func (e *Extension) keepSyncing(ctx context.Context, s *syncer, m *mirror) {
 		interval, asked := now.settings.Millis("mirror.metadata.refresh.interval.ms"), v.requests(now)
 		if asked != synced {
 			interval = min(interval, 100*time.Millisecond)
+		} else if behind { // Groups follow a new copy closely at first, with pauses that double.
+			interval = min(interval, max(time.Second, ended.Sub(requested)))
 		}
 		if pause := interval - time.Since(ended); pause > 0 {
 			wait(ctx, pause, newer)
 			continue
 		}
-		e.syncRound(ctx, s, m.name, client)
+		if asked != synced {
+			requested = time.Now()
+		}
+		behind = e.syncRound(ctx, s, m.name, client)
 		ended, synced = time.Now(), asked
 	}
 }
@@ -217,7 +231,8 @@ func (v *view) requests(m *mirror) string {
 	return fmt.Sprintf("%d %s", last, m.stored)
 }
 
-func (e *Extension) syncRound(ctx context.Context, s *syncer, mirror string, client *source.Client) {
+// syncRound reports whether a group is waiting for the copy to reach its offset.
+func (e *Extension) syncRound(ctx context.Context, s *syncer, mirror string, client *source.Client) (behind bool) {
 	r, listErr := e.newRound(ctx, mirror, client, nil)
 	for i, kind := range syncKinds() {
 		err := listErr
@@ -227,7 +242,7 @@ func (e *Extension) syncRound(ctx context.Context, s *syncer, mirror string, cli
 			cancel()
 		}
 		if ctx.Err() != nil {
-			return
+			return false
 		}
 		e.syncers.mu.Lock()
 		h, now := &s.health[i], time.Now().UnixMilli()
@@ -244,14 +259,18 @@ func (e *Extension) syncRound(ctx context.Context, s *syncer, mirror string, cli
 		}
 	}
 	if listErr != nil {
-		return
+		return false
 	}
+	e.syncers.mu.Lock()
+	s.moved = r.moved
+	e.syncers.mu.Unlock()
 	for name := range r.skipped {
 		if !s.named[name] {
 			s.named[name] = true
 			e.log.Warn("a topic setting of the source, or its value, is unknown here and is not copied", "mirror", mirror, "setting", name)
 		}
 	}
+	return r.behind
 }
 
 // describe returns the health of each mirror that this broker syncs.
@@ -261,7 +280,7 @@ func (s *syncers) describe() map[string]mirrormsg.DescribedMirror {
 	mirrors := map[string]mirrormsg.DescribedMirror{}
 	for name, running := range s.running {
 		health := slices.DeleteFunc(slices.Clone(running.health), func(h mirrormsg.Sync) bool { return h.Kind == "" })
-		mirrors[name] = mirrormsg.DescribedMirror{Mirror: name, Syncs: health}
+		mirrors[name] = mirrormsg.DescribedMirror{Mirror: name, Syncs: health, MovedOffsets: running.moved}
 	}
 	return mirrors
 }

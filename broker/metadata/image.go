@@ -160,6 +160,18 @@ type ACL struct {
 	Permission   kmsg.ACLPermissionType      `json:"permission"`
 }
 
+// Covers reports whether the ACL is about a resource.
+func (a ACL) Covers(kind kmsg.ACLResourceType, name string) bool {
+	if a.PatternType == kmsg.ACLResourcePatternTypePrefixed {
+		return a.ResourceType == kind && strings.HasPrefix(name, a.ResourceName)
+	}
+	return a.ResourceType == kind && (a.ResourceName == name || a.ResourceName == "*")
+}
+
+func (a ACL) String() string {
+	return fmt.Sprintf("%s %s from %s to %s %s %s %q", a.Permission, a.Principal, a.Host, a.Operation, a.PatternType, a.ResourceType, a.ResourceName)
+}
+
 // An Entry is a record that the broker stores without reading it. A nil Value stands for no entry.
 type Entry struct {
 	Space string `json:"space"`

@@ -350,9 +350,8 @@ type WriteMirrorStatesResponse struct {
 type VerifyMirrorRequest struct {
 	V0
 	Selection
-	Cursor      []byte // Empty at first, then as last returned.
-	MaxBytes    int32
-	LeadersOnly bool // Between brokers: the receiver leads the partition at Cursor.
+	Cursor   []byte // Empty at first, then as last returned.
+	MaxBytes int32
 }
 
 // VerifyMirrorResponse reports on one slice.

@@ -4,7 +4,6 @@ package acl
 
 import (
 	"slices"
-	"strings"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -30,7 +29,7 @@ func (a *Authorizer) Check(image *metadata.Image, who *protocol.Caller, op kmsg.
 	}
 	covered, allowed := false, false
 	for acl := range image.ACLs {
-		if !Covers(acl, kind, name) {
+		if !acl.Covers(kind, name) {
 			continue
 		}
 		if covered = true; !applies(acl, who, op) {
@@ -53,14 +52,6 @@ func (a *Authorizer) Check(image *metadata.Image, who *protocol.Caller, op kmsg.
 		code = kerr.TransactionalIDAuthorizationFailed
 	}
 	return protocol.Errorf(code, "%s lacks %s on %s %q", who.Principal, op, kind, name)
-}
-
-// Covers reports whether an ACL is about a resource.
-func Covers(acl metadata.ACL, kind kmsg.ACLResourceType, name string) bool {
-	if acl.PatternType == kmsg.ACLResourcePatternTypePrefixed {
-		return acl.ResourceType == kind && strings.HasPrefix(name, acl.ResourceName)
-	}
-	return acl.ResourceType == kind && (acl.ResourceName == name || acl.ResourceName == "*")
 }
 
 func applies(acl metadata.ACL, who *protocol.Caller, op kmsg.ACLOperation) bool {

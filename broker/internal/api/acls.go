@@ -76,7 +76,7 @@ func matchingACLs(image *metadata.Image, f kmsg.DeleteACLsRequestFilter) (found 
 	for a := range image.ACLs {
 		named := is(f.ResourceName, a.ResourceName) && (f.ResourcePatternType == kmsg.ACLResourcePatternTypeAny || f.ResourcePatternType == a.PatternType)
 		if f.ResourcePatternType == kmsg.ACLResourcePatternTypeMatch {
-			named = f.ResourceName == nil || acl.Covers(a, a.ResourceType, *f.ResourceName)
+			named = f.ResourceName == nil || a.Covers(a.ResourceType, *f.ResourceName)
 		}
 		if named && is(f.Principal, a.Principal) && is(f.Host, a.Host) &&
 			(f.ResourceType == kmsg.ACLResourceTypeAny || f.ResourceType == a.ResourceType) &&

@@ -132,7 +132,21 @@ func (c *connection) call(req kmsg.Request) (resp kmsg.Response, err error) {
 	if s.opts.Intercept == nil || api.Unlisted {
 		return api.Serve(s.ctx, &caller, req), nil
 	}
-	return s.opts.Intercept(s.ctx, req, func() kmsg.Response { return api.Serve(s.ctx, &caller, req) })
+	return s.opts.Intercept(s.ctx, req, func() kmsg.Response { return plain(req, api.Serve(s.ctx, &caller, req)) })
+}
+
+// plain turns a streamed response into kmsg's own type, which an interceptor can read and change.
+func plain(req kmsg.Request, resp kmsg.Response) kmsg.Response {
+	streamed, ok := resp.(Streamed)
+	if !ok {
+		return resp
+	}
+	defer streamed.Release()
+	decoded := req.ResponseKind()
+	if err := decoded.ReadFrom(resp.AppendTo(nil)); err != nil {
+		return Hangup{resp, err}
+	}
+	return decoded
 }
 
 func (c *connection) respond(header protocol.Header, resp kmsg.Response) error {

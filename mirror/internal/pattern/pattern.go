@@ -38,7 +38,7 @@ func (l List) Match(name string) bool {
 func Parse(lists ...string) (List, error) {
 	var all List
 	for _, list := range lists {
-		for _, text := range split(list) {
+		for _, text := range Split(list) {
 			p, err := Compile(text)
 			if err != nil {
 				return nil, err
@@ -67,7 +67,8 @@ func Compile(text string) (Pattern, error) {
 	return Pattern{text, re}, nil
 }
 
-func split(list string) []string {
+// Split cuts a list at its commas, except those inside brackets or after a backslash, and drops empty items.
+func Split(list string) []string {
 	var items []string
 	depth, start := 0, 0
 	for i := 0; i < len(list); i++ {

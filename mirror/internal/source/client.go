@@ -56,6 +56,7 @@ func New(cfg Config, dialer protocol.Dialer) (*Client, error) {
 	c := &Client{cfg: cfg, dialer: dialer, searches: make(chan struct{}, maxSearches)}
 	versions := kversion.Stable()
 	versions.SetMaxKeyVersion(kmsg.Fetch.Int16(), 12) // The last to take names, which every source has.
+	versions.SetMaxKeyVersion(kmsg.OffsetFetch.Int16(), 9)
 	var err error
 	c.kafka, err = kgo.NewClient(
 		kgo.SeedBrokers(strings.Split(cfg.Bootstrap, ",")...), kgo.ClientID(cfg.ClientID), kgo.Dialer(c.dial),

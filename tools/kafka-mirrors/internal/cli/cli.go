@@ -60,6 +60,7 @@ func actions() []action {
 		{"promote", "Cut over without loss, once the source's producers have stopped", topics, []string{"quiet-period", "dry-run", "timeout"}, (*command).promote},
 		{"pause", "Stop copying topics, and keep them read-only", topics, []string{"timeout"}, (*command).pause},
 		{"resume", "Restart paused and failed partitions", topics, []string{"truncate", "recopy", "timeout"}, (*command).resume},
+		{"verify", "Compare topics, their settings, group offsets and ACLs with the source, and exit 1 if they differ", topics, nil, (*command).verify},
 		{"alter", "Change a mirror's settings, without a restart", mirror, []string{"add-config", "delete-config", "mirror-config"}, (*command).alter},
 		{"delete", "Delete a mirror whose topics have all stopped", mirror, nil, (*command).delete},
 		{"list", "List the mirrors", nil, nil, (*command).list},
