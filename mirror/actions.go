@@ -73,8 +73,9 @@ func (p *part) perform(ctx context.Context, a action, f *facts) (err error) {
 // syncMany syncs the broker's disks at once if that is cheaper than syncing so many logs one by one.
 // Each log's own Sync follows, and reports its failure.
 func (e *engine) syncMany(_ context.Context, _ struct{}, leads []*broker.Lead) ([]struct{}, error) {
-	if len(leads) >= 32 {
+	if len(leads) >= 32 && time.Since(e.syncedAll) > localTimeout { // Soon after one, most logs have nothing to sync.
 		_ = e.host.SyncAll()
+		e.syncedAll = time.Now()
 	}
 	return make([]struct{}, len(leads)), nil
 }
@@ -111,6 +112,11 @@ func (p *part) lowerReceipt(ctx context.Context, f *facts) error {
 
 // align makes the log a prefix of the source's, by a cut if one is needed and allowed.
 func (p *part) align(ctx context.Context, f *facts) error {
+	if start, end := p.lead.Bounds(); start < end && !f.have.Aligned {
+		if _, err := p.engine.aborts.Do(ctx, struct{}{}, p.lead.ID()); err != nil {
+			return fmt.Errorf("abort the transactions that write here: %w", err)
+		}
+	}
 	s, err := p.survey(ctx, f)
 	if err != nil {
 		return err

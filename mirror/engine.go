@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kmirror/kmirror/broker"
+	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/mirror/internal/gather"
 )
 
@@ -21,7 +22,9 @@ type engine struct {
 	revisions atomic.Int64
 	workers   sync.WaitGroup
 	lowerings *gather.Group[string, broker.OffsetBound, struct{}]
+	aborts    *gather.Group[struct{}, metadata.PartitionID, struct{}]
 	syncs     *gather.Group[struct{}, *broker.Lead, struct{}]
+	syncedAll time.Time // Only syncMany uses it.
 
 	// Only run uses these.
 	seen  map[string]*topic
@@ -50,7 +53,7 @@ type turn struct {
 
 func newEngine(x *Extension) *engine {
 	e := &engine{Extension: x, feeds: map[string]*feed{}, parts: map[string][]*part{}}
-	e.syncs, e.lowerings = gather.New(e.syncMany), gather.New(e.lowerMany)
+	e.syncs, e.lowerings, e.aborts = gather.New(e.syncMany), gather.New(e.lowerMany), gather.New(e.abortMany)
 	return e
 }
 
@@ -66,6 +69,7 @@ func (e *engine) run(ctx context.Context) {
 	e.reconcile(&view{})
 	e.workers.Wait()
 	e.syncs.Close()
+	e.aborts.Close()
 	e.lowerings.Close()
 }
 

@@ -157,6 +157,24 @@ func TestFailbackWaitsForConsumersAndLowersTheirOffsetsToTheCut(t *testing.T) {
 	equal(t, "the group's offset", must(home.adm.FetchOffsets(t.Context(), "g"))(t)["t"][0].At, 100)
 }
 
+func TestFailbackAbortsALocalTransactionAndReopensOneThatTheSourceCommitted(t *testing.T) {
+	source, dr := startPair(t)
+	begin := func(e *endpoint, value string) *kgo.Client {
+		client := e.client(kgo.TransactionalID("id"))
+		ok(t, errors.Join(client.BeginTransaction(), client.ProduceSync(t.Context(), recordOf(value)).FirstErr()))
+		return client
+	}
+	theirs := begin(source.endpoint, "theirs")
+	dr.follow(source.endpoint)
+	dr.FailOver(t, "dr", "t")
+	ours := begin(dr.endpoint, "ours")
+	ok(t, theirs.EndTransaction(t.Context(), kgo.TryCommit))
+	equal(t, "cut", dr.failBack(source.endpoint), [2]int64{1, 2})
+	refused(t, ours.EndTransaction(t.Context(), kgo.TryCommit))
+	dr.sameAs(source.endpoint, "t", 1)
+	equal(t, "committed values", dr.committed(1), []string{"theirs"})
+}
+
 func TestTwoClustersCannotMirrorATopicFromEachOther(t *testing.T) {
 	home, dr := startTwo(t)
 	dr.follow(home.endpoint)

@@ -183,18 +183,20 @@ func (e *Extension) await(ctx context.Context, results []mirrormsg.TopicResult, 
 	last := map[string][]mirrormsg.DescribedPartition{}
 	for began := time.Now(); len(names) > 0; {
 		v, _ := e.view()
+		timedOut, asked, waiting := ctx.Err() != nil, time.Now(), names
 		var topics []*topic
-		for _, name := range names {
-			if t := v.topics[name]; t != nil {
-				topics = append(topics, t)
-			} else {
+		names = nil
+		for _, name := range waiting {
+			switch t := v.topics[name]; {
+			case t == nil:
 				resultOf(results, name).Fail(protocol.Errorf(kerr.UnknownTopicOrPartition, "it has been deleted meanwhile"))
+			case t.Goal == stop && !t.stopped() && !timedOut: // The metadata will tell, which is cheaper than asking.
+				names = append(names, name)
+			default:
+				topics = append(topics, t)
 			}
 		}
-		// The last look has its own time, so that it can tell what is in the way.
-		timedOut, asked := ctx.Err() != nil, time.Now()
-		described := e.describeTopics(e.life, v, topics, receipts)
-		names = nil
+		described := e.describeTopics(e.life, v, topics, receipts) // Not ctx: the last look must tell what is in the way.
 		for _, t := range topics {
 			last[t.Name] = described.partitions[t.Name]
 			late := slices.DeleteFunc(slices.Clone(last[t.Name]), func(p mirrormsg.DescribedPartition) bool { return done(t, p) })
@@ -205,7 +207,7 @@ func (e *Extension) await(ctx context.Context, results []mirrormsg.TopicResult, 
 			}
 		}
 		if len(names) > 0 {
-			wait(ctx, min(max(2*time.Since(asked), 2*time.Millisecond+time.Since(began)/16), 250*time.Millisecond), nil)
+			wait(ctx, min(max(2*time.Since(asked), 2*time.Millisecond+time.Since(began)/16), 500*time.Millisecond), nil)
 		}
 	}
 	return last

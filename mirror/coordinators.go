@@ -1,7 +1,7 @@
 package mirror
 
-// Groups here must never be left beyond the records that they have read. Each call visits every group
-// coordinator, so the partitions that make one at the same time share it.
+// A failover or a cut concerns the groups and transactions here. Each call visits every one of their
+// coordinators, so the partitions that make one at the same time share it.
 
 import (
 	"context"
@@ -37,4 +37,16 @@ func (e *engine) lowerMany(ctx context.Context, owner string, bounds []broker.Of
 		err = nil
 	}
 	return make([]struct{}, len(bounds)), err
+}
+
+// abortMany aborts the local transactions that touch partitions which have just been fenced. Their records
+// there are about to be cut, so they must not commit elsewhere.
+func (e *engine) abortMany(ctx context.Context, _ struct{}, partitions []metadata.PartitionID) ([]struct{}, error) {
+	ctx, cancel := context.WithTimeout(ctx, localTimeout)
+	defer cancel()
+	aborted, err := e.host.AbortTransactions(ctx, partitions)
+	if len(aborted) > 0 {
+		e.log.Warn("aborted transactions that wrote to a topic which is now mirrored", "transactional ids", some(aborted))
+	}
+	return make([]struct{}, len(partitions)), err
 }
