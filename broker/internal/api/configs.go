@@ -107,7 +107,7 @@ func (h *handlers) describeSettings(kind node.ConfigResource, own map[string]str
 	layers, values := h.BrokerLayers(h.Image()), settings.TopicValues(kind.Schema, own, h.Settings())
 	for _, def := range kind.Schema.Defs() {
 		from := append(synonyms([]node.Layer{{Source: kind.Source, Values: own}}, def.Name), synonyms(layers, def.Fallback...)...)
-		for _, name := range def.Fallback {
+		for _, name := range def.Fallback[:min(1, len(def.Fallback))] { // Kafka lists no default in minutes or hours.
 			if fallback, _ := brokerSchema.Lookup(name); fallback.Default != "" {
 				from = append(from, synonym{Name: name, Value: &fallback.Default, Source: kmsg.ConfigSourceDefaultConfig})
 			}
@@ -134,7 +134,7 @@ func (h *handlers) describeBroker(schema *props.Schema, name string, own map[str
 		from := synonyms(layers, def.Name)
 		if name == "" && len(from) == 0 {
 			continue
-		} else if def.Default != "" {
+		} else if name != "" && def.Default != "" {
 			from = append(from, synonym{Name: def.Name, Value: &def.Default, Source: kmsg.ConfigSourceDefaultConfig})
 		}
 		all = append(all, describeSetting(def, values.String(def.Name), from))

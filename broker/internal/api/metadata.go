@@ -138,9 +138,9 @@ func (h *handlers) metadata(ctx context.Context, who *protocol.Caller, req *kmsg
 		} else {
 			out.Topic, out.TopicID, out.IsInternal = new(t.Name), t.ID, t.Internal
 			out.Partitions = describePartitions(image, who, t, 0, len(t.Partitions))
-			if req.IncludeTopicAuthorizedOperations {
-				out.AuthorizedOperations = h.topicOperations(who, t.Name)
-			}
+		}
+		if req.IncludeTopicAuthorizedOperations && out.Topic != nil && out.ErrorCode != kerr.TopicAuthorizationFailed.Code {
+			out.AuthorizedOperations = h.topicOperations(who, *out.Topic)
 		}
 		resp.Topics = append(resp.Topics, out)
 	}
@@ -233,7 +233,10 @@ func (h *handlers) describeTopicPartitions(_ context.Context, who *protocol.Call
 		if out.Topic = &name; invalid {
 			err = kerr.InvalidRequest
 		}
-		if out.ErrorCode = protocol.Code(err); err != nil {
+		if out.ErrorCode = protocol.Code(err); !invalid && out.ErrorCode != kerr.TopicAuthorizationFailed.Code {
+			out.AuthorizedOperations = h.topicOperations(who, name)
+		}
+		if err != nil {
 			resp.Topics = append(resp.Topics, out)
 			continue
 		}
@@ -242,7 +245,7 @@ func (h *handlers) describeTopicPartitions(_ context.Context, who *protocol.Call
 			from = min(int(cursor.Partition), len(t.Partitions))
 		}
 		to := min(from+room, len(t.Partitions))
-		out.TopicID, out.IsInternal, out.AuthorizedOperations = t.ID, t.Internal, h.topicOperations(who, name)
+		out.TopicID, out.IsInternal = t.ID, t.Internal
 		for _, p := range describePartitions(image, who, t, from, to) {
 			out.Partitions = append(out.Partitions, kmsg.DescribeTopicPartitionsResponseTopicPartition{
 				Partition: p.Partition, LeaderID: p.Leader, LeaderEpoch: p.LeaderEpoch, Replicas: p.Replicas, ISR: p.ISR,

@@ -37,9 +37,13 @@ func (h *handlers) listOffsets(_ context.Context, who *protocol.Caller, req *kms
 		t := kmsg.ListOffsetsResponseTopic{Topic: topic.Topic}
 		asked := counts(topic.Partitions, func(p kmsg.ListOffsetsRequestTopicPartition) int32 { return p.Partition })
 		for _, p := range topic.Partitions {
+			times := asked[p.Partition]
+			if asked[p.Partition] = 0; times == 0 {
+				continue // A partition that is named twice is answered once.
+			}
 			out := kmsg.NewListOffsetsResponseTopicPartition()
 			lead, err := h.leadFor(who, kmsg.ACLOperationDescribe, topic.Topic, p.Partition, p.CurrentLeaderEpoch)
-			if err == nil && asked[p.Partition] > 1 {
+			if err == nil && times > 1 {
 				err = kerr.InvalidRequest
 			} else if err == nil {
 				var found storage.Found

@@ -90,8 +90,8 @@ func topicDefaultDefs() []props.Def {
 		integer("log.roll.jitter.hours", "0", 0, noEffect),
 	}
 	for _, d := range topicDefs() {
-		if len(d.Fallback) > 1 {
-			d.Default = "" // The form in hours has the default.
+		if len(d.Fallback) > 1 || d.Name == "flush.ms" {
+			d.Default = "" // The form in hours has the default, or in Kafka only the topic has one.
 		}
 		if len(d.Fallback) > 0 {
 			d.Name, d.Fallback = d.Fallback[0], nil

@@ -144,6 +144,8 @@ func (t transaction) end(p producer, commit, raise bool, freshID int64, now time
 	repeats := t.state != empty && (retry || !raise)
 	switch {
 	case t.state == ongoing:
+	case retry && commit && t.state == completeAbort: // Most likely it timed out.
+		return t, kerr.ProducerFenced
 	case repeats && commit != (t.state == prepareCommit || t.state == completeCommit):
 		return t, kerr.InvalidTxnState
 	case t.ending():

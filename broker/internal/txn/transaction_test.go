@@ -65,7 +65,7 @@ func TestTransitions(t *testing.T) {
 		"one that timed out can":                {timedOut, claim(1, 5), empty, producer{1, 6}, nil},
 		"also by aborting":                      {timedOut, abort2(5), completeAbort, producer{1, 6}, nil},
 		"but cannot commit":                     {timedOut, commit(5), completeAbort, producer{1, 6}, kerr.ProducerFenced},
-		"in either flow":                        {timedOut, commit2(5), completeAbort, producer{1, 6}, kerr.InvalidTxnState},
+		"in either flow":                        {timedOut, commit2(5), completeAbort, producer{1, 6}, kerr.ProducerFenced},
 		"the last epoch gives way to a new id":  {idle(last), claim(1, last), empty, producer{fresh, 0}, nil},
 		"a stranger cannot add":                 {idle(5), add(9, 5), empty, producer{1, 5}, kerr.InvalidProducerIDMapping},
 		"nor can an old epoch":                  {idle(5), add(1, 4), empty, producer{1, 5}, kerr.ProducerFenced},

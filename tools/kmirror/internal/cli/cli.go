@@ -10,6 +10,7 @@ import (
 	"runtime/debug"
 	"strings"
 
+	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/tools/kmirror/internal/demo"
 	"github.com/kmirror/kmirror/tools/kmirror/internal/dumplog"
 )
@@ -57,8 +58,11 @@ func version() string {
 	return "devel"
 }
 
-// decodeState renders a coordinator's record, whose key and value are JSON.
+// decodeState renders a coordinator's record, whose key and value are JSON unless it is a transaction's.
 func decodeState(topic string, key, value []byte) (string, bool) {
+	if text, ok := broker.DescribeTransaction(topic, key, value); ok {
+		return text, true
+	}
 	if value == nil {
 		value = []byte("null")
 	}
