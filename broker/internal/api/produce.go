@@ -72,7 +72,8 @@ func (h *handlers) produce(ctx context.Context, who *protocol.Caller, req *kmsg.
 func (h *handlers) producedTopic(who *protocol.Caller, req *kmsg.ProduceRequest, topic kmsg.ProduceRequestTopic) (t *metadata.Topic, err error) {
 	if req.Version < 3 {
 		return nil, protocol.Errorf(kerr.UnsupportedVersion, "Produce needs version 3 or later")
-	} else if req.Version >= 13 {
+	}
+	if req.Version >= 13 {
 		t, err = h.topicWithID(h.Image(), who, kmsg.ACLOperationWrite, topic.TopicID)
 	} else {
 		t, err = h.topicNamed(h.Image(), who, kmsg.ACLOperationWrite, topic.Topic)

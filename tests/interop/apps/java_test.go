@@ -56,7 +56,7 @@ func TestJavaTransactionsAndTheirTool(t *testing.T) {
 	s.must(open.ProduceSync(s.ctx, kgo.StringRecord("never")).FirstErr())
 	s.java("", "transactions list", `perf \d \d+ CompleteCommit`)
 	s.java("", "transactions describe-producers --topic t --partition 0", `CurrentTransactionStartOffset .* None`)
-	s.java("", "transactions find-hanging --broker-id 1", "Duration\\(min\\)$")
+	s.java("", "transactions find-hanging --topic t", "Duration\\(min\\)$")
 	s.java("", "transactions forceTerminateTransaction --transactionalId open", "")
 	s.java("", "transactions describe --transactional-id open", `open \d+ \d+ Empty`)
 	s.java("", "console-consumer --topic __transaction_state --from-beginning --max-messages 3 --formatter org.apache.kafka.tools.consumer.TransactionLogMessageFormatter",
