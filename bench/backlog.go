@@ -1,0 +1,105 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+)
+
+const (
+	// warmUp is the longest that a contender copies before it is timed. A quick one is timed from a quarter of the way.
+	warmUp       = 10 * time.Second
+	pollInterval = 25 * time.Millisecond
+)
+
+func isJava(contender string) bool { return contender != "kmirror" && contender != "bare" }
+
+func (b *bench) backlog(s shape, contenders []string) error {
+	return b.alternate(s.topic, s, job{}, contenders)
+}
+
+func (b *bench) tlsBacklog() error {
+	if b.kfake {
+		b.say("skipping tls, which needs Apache Kafka")
+		return nil
+	}
+	return b.alternate("lz4 over TLS", lz4Backlog(), job{tls: true}, slices.DeleteFunc(slices.Clone(b.contenders), isJava))
+}
+
+func (b *bench) replicatedBacklog() error {
+	filled, err := b.load(lz4Backlog())
+	if err != nil {
+		return err
+	}
+	return b.turn("lz4 to three replicas", "kmirror", job{backlog: filled, nodes: 3}, nil)
+}
+
+// alternate lets the contenders take turns, so that a change in the machine's load falls on all of them.
+func (b *bench) alternate(name string, s shape, j job, contenders []string) (err error) {
+	if j.backlog, err = b.load(s); err != nil {
+		return err
+	}
+	for round := range b.rounds {
+		for _, contender := range contenders {
+			if isJava(contender) && (b.kfake || round != b.rounds/2) {
+				continue
+			}
+			if err := b.turn(name, contender, j, nil); err != nil {
+				return fmt.Errorf("%s: %w", contender, err)
+			}
+		}
+	}
+	return nil
+}
+
+// turn times one contender on one backlog. Our own copy is run to its end and checked against the source,
+// after finished has had the chance to add figures.
+func (b *bench) turn(name, contender string, j job, finished func(figures)) error {
+	var remove func()
+	j.dir, remove = b.scratch(contender)
+	defer remove()
+	c, err := b.start(contender, j)
+	defer c.stop()
+	if err != nil {
+		return err
+	}
+	reach := func(size int64, limit time.Duration) (at time.Time, copied int64, used usage, err error) {
+		start := time.Now()
+		err = b.await(pollInterval, func() error {
+			if copied = c.copied(); copied < size && time.Since(start) < limit {
+				return fmt.Errorf("copied only %d of %d bytes", copied, j.bytes)
+			}
+			return nil
+		})
+		return time.Now(), copied, usageOf(c.pids...), err
+	}
+	if _, _, _, err := reach(1, time.Hour); err != nil {
+		return err
+	}
+	from, before, usedBefore, warmErr := reach(j.bytes/4, warmUp)
+	if before > j.bytes/2 {
+		b.say("%s was half done before it could be timed; a larger --backlog-mb gives a better figure", contender)
+	}
+	to, after, used, err := reach(j.bytes, b.window)
+	if err = errors.Join(warmErr, err); err != nil {
+		return err
+	}
+	f := figures{}
+	if size := float64(after - before); size > 0 {
+		f[rate], f["CPU s/GB"] = size/1e6/to.Sub(from).Seconds(), (used.cpuSeconds-usedBefore.cpuSeconds)/(size/1e9)
+	}
+	if c.check != nil {
+		if _, _, used, err = reach(j.bytes, time.Hour); err != nil {
+			return err
+		} else if finished != nil {
+			finished(f)
+		}
+		if err := c.check(); err != nil {
+			return fmt.Errorf("the copy is wrong: %w", err)
+		}
+	}
+	f["MB peak resident"] = used.peakMB
+	b.record(name, contender, f)
+	return nil
+}

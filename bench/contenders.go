@@ -1,0 +1,227 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+
+	"github.com/kmirror/kmirror/tests/apache"
+	"github.com/kmirror/kmirror/tests/loopback"
+	"github.com/kmirror/kmirror/tests/process"
+	"github.com/kmirror/kmirror/tests/rawlog"
+)
+
+func contenderNames() []string {
+	return []string{"kmirror", "bare", "follower", "mm2-tuned", "mm2-default"}
+}
+
+// A job is one topic to copy.
+type job struct {
+	*backlog
+	dir   string
+	tls   bool
+	nodes int // Of kmirror, each with a replica.
+}
+
+// A copying is a contender at work. Even with an error, it is returned for stop.
+type copying struct {
+	addr     string // Where consumers read the copy, if they can.
+	pids     []int
+	copied   func() int64 // In the source's stored bytes.
+	check    func() error // Nil for a peer.
+	cleanups []func()
+}
+
+func (c *copying) stop() {
+	for _, cleanup := range slices.Backward(c.cleanups) {
+		cleanup()
+	}
+}
+
+func (c *copying) launch(cmd *exec.Cmd, dir string) error {
+	out, err := os.Create(filepath.Join(dir, "output.log"))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = out.Close() }()
+	cmd.Stdout, cmd.Stderr = out, out
+	loopback.DieWithParent(cmd)
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	c.pids, c.cleanups = append(c.pids, cmd.Process.Pid), append(c.cleanups, func() { _ = cmd.Process.Kill(); _ = cmd.Wait() })
+	return nil
+}
+
+func segmentBytes(dataDir, topic string) int64 {
+	return bytesIn(filepath.Join(dataDir, topic+"-*"), ".log")
+}
+
+func (b *bench) start(contender string, j job) (*copying, error) {
+	c := new(copying)
+	switch contender {
+	case "kmirror":
+		return c, b.startKmirror(c, j)
+	case "bare":
+		return c, b.startBare(c, j)
+	case "follower":
+		return c, b.startFollower(c, j)
+	}
+	return c, b.startMirrorMaker(c, j, contender)
+}
+
+// overLink is the command prefix that puts a process across the long link, if there is one.
+func (b *bench) overLink() []string {
+	if b.inside == "" {
+		return nil
+	}
+	return []string{"ip", "netns", "exec", b.inside}
+}
+
+func (b *bench) startKmirror(c *copying, j job) error {
+	cluster, err := process.Start(b.ctx, process.Options{Nodes: j.nodes, Dir: j.dir, Prefix: b.overLink(), Configure: func(n *process.Node, s map[string]string) {
+		if b.inside != "" {
+			n.Addr = copyIP + ":9092"
+			s["listeners"] = "PLAINTEXT://" + n.Addr
+		}
+	}})
+	if err != nil {
+		return err
+	}
+	c.addr, c.cleanups = cluster.Nodes[0].Addr, append(c.cleanups, cluster.Close)
+	for _, n := range cluster.Nodes {
+		c.pids = append(c.pids, n.PID())
+	}
+	c.copied = func() (size int64) {
+		for _, n := range cluster.Nodes {
+			size += segmentBytes(n.DataDir, j.topic)
+		}
+		return size / int64(len(cluster.Nodes))
+	}
+	c.check = func() (err error) {
+		for _, n := range cluster.Nodes {
+			for p := int32(0); int(p) < j.partitions && err == nil; p++ {
+				_, err = rawlog.Compare(rawlog.Fetch(b.ctx, b.source.client, j.topic, p), rawlog.Files(n.DataDir, j.topic, p))
+			}
+		}
+		return err
+	}
+	settings := map[string]string{"bootstrap.servers": b.source.addr}
+	if j.tls {
+		settings = map[string]string{
+			"bootstrap.servers": b.source.tlsAddr, "security.protocol": "SSL", "ssl.truststore.type": "PEM", "ssl.truststore.certificates": b.source.certPEM,
+		}
+	}
+	if _, err = cluster.CreateMirror(b.ctx, "bench", settings); err == nil {
+		_, err = cluster.Mirrors(b.ctx, "--add", "--mirror", "bench", "--topic", j.topic, "--replication-factor", fmt.Sprint(len(cluster.Nodes)))
+	}
+	return err
+}
+
+func (b *bench) startBare(c *copying, j job) error {
+	bare := bareJob{Addr: b.source.addr, Topic: j.topic, Dir: j.dir, Partitions: j.partitions}
+	if j.tls {
+		bare.Addr, bare.CertPEM = b.source.tlsAddr, b.source.certPEM
+	}
+	text, err := json.Marshal(bare)
+	self, selfErr := os.Executable()
+	if err = errors.Join(err, selfErr); err != nil {
+		return err
+	}
+	args := append(b.overLink(), self)
+	cmd := exec.Command(args[0], args[1:]...)
+	cmd.Env = append(os.Environ(), bareJobVariable+"="+string(text))
+	c.copied = func() int64 { return segmentBytes(j.dir, j.topic) }
+	return c.launch(cmd, j.dir)
+}
+
+// startFollower adds a second broker to the source's cluster. It copies the topic once to warm up, and is measured on the second pass.
+func (b *bench) startFollower(c *copying, j job) error {
+	addrs, err := loopback.FreeAddrs(1)
+	if err != nil {
+		return err
+	}
+	follower, err := apache.Start(b.ctx, apache.Options{Java: serverJVM(), Dir: j.dir, Addr: addrs[0], ClusterID: b.source.clusterID, Settings: map[string]string{
+		"node.id": "2", "process.roles": "broker", "listeners": "PLAINTEXT://" + addrs[0], "controller.quorum.voters": b.source.voters, "log.segment.delete.delay.ms": "0",
+	}})
+	if err != nil {
+		return err
+	}
+	assign := func(brokers ...int32) error {
+		var moves kadm.AlterPartitionAssignmentsReq
+		for p := range int32(j.partitions) {
+			moves.Assign(j.topic, p, brokers)
+		}
+		moved, err := kadm.NewClient(b.source.client).AlterPartitionAssignments(b.ctx, moves)
+		return errors.Join(err, moved.Error())
+	}
+	c.pids, c.copied = []int{follower.PID()}, func() int64 { return segmentBytes(follower.DataDir, j.topic) }
+	c.cleanups = append(c.cleanups, follower.Close, follower.Stop, func() { _ = assign(1) })
+	awaitSize := func(want int64) error {
+		return b.await(100*time.Millisecond, func() error {
+			if got := c.copied(); got != want {
+				return fmt.Errorf("the follower holds %d bytes, not %d", got, want)
+			}
+			return nil
+		})
+	}
+	for _, step := range []func() error{
+		func() error { return assign(1, 2) }, func() error { return awaitSize(j.bytes) },
+		func() error { return assign(1) }, func() error { return awaitSize(0) }, func() error { return assign(1, 2) },
+	} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func mirrorMakerSettings(mode, from, to string, j job) map[string]string {
+	s := map[string]string{
+		"clusters": "a,b", "a.bootstrap.servers": from, "b.bootstrap.servers": to, "a->b.enabled": "true", "a->b.topics": j.topic,
+		"replication.policy.class": "org.apache.kafka.connect.mirror.IdentityReplicationPolicy", "offset-syncs.topic.location": "target",
+		"emit.heartbeats.enabled": "false", "emit.checkpoints.enabled": "false", "sync.topic.acls.enabled": "false",
+	}
+	for _, prefix := range []string{"", "checkpoints.topic.", "heartbeats.topic.", "offset-syncs.topic.", "offset.storage.", "status.storage.", "config.storage."} {
+		s[prefix+"replication.factor"] = "1"
+	}
+	if j.codec != "uncompressed" {
+		s["b.producer.compression.type"] = j.codec
+	}
+	maps.Copy(s, map[string]map[string]string{
+		"mm2-tuned": {
+			"tasks.max": "2", "a.consumer.max.poll.records": "10000", "a.consumer.max.partition.fetch.bytes": "4194304", "a.consumer.receive.buffer.bytes": "-1",
+			"b.producer.batch.size": "524288", "b.producer.linger.ms": "50", "b.producer.buffer.memory": "134217728", "b.producer.send.buffer.bytes": "-1",
+		},
+		"mm2-prompt": {"b.producer.linger.ms": "0"},
+	}[mode])
+	return s
+}
+
+// startMirrorMaker starts a worker and the Kafka that it writes to. Both count as its cost.
+func (b *bench) startMirrorMaker(c *copying, j job, mode string) error {
+	target, err := apache.Start(b.ctx, apache.Options{Java: serverJVM(), Dir: filepath.Join(j.dir, "target")})
+	if err != nil {
+		return err
+	}
+	client := newClient(target.Addr)
+	c.addr, c.pids, c.cleanups = target.Addr, []int{target.PID()}, append(c.cleanups, target.Close, client.Close)
+	c.copied = func() int64 {
+		n, _ := records(b.ctx, client, j.topic) // The topic is not there at first.
+		return int64(float64(n) / float64(j.records) * float64(j.bytes))
+	}
+	file := filepath.Join(j.dir, "mm2.properties")
+	cmd, err := serverJVM().Command(b.ctx, "org.apache.kafka.connect.mirror.MirrorMaker", file, "--clusters", "b")
+	if err = errors.Join(err, process.WriteProperties(file, mirrorMakerSettings(mode, b.source.addr, target.Addr, j))); err != nil {
+		return err
+	}
+	return c.launch(cmd, j.dir)
+}

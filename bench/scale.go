@@ -1,0 +1,161 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/kmirror/kmirror/tests/process"
+	"github.com/kmirror/kmirror/tests/rawlog"
+)
+
+const topicPartitions = 100
+
+// scale mirrors very many small partitions from another kmirror, with few file descriptors.
+func (b *bench) scale() error {
+	b.closeSource()
+	for _, partitions := range b.partitions {
+		dir, remove := b.scratch("scale")
+		f, err := b.scaleTo(dir, max(1, partitions/topicPartitions))
+		if remove(); err != nil {
+			return fmt.Errorf("%d partitions: %w (so far: %s)", partitions, err, f)
+		}
+		b.record(fmt.Sprint(partitions, " partitions"), "kmirror", f)
+	}
+	return nil
+}
+
+type scaleRun struct {
+	*bench
+	from, to       *process.Cluster
+	source, copied *kgo.Client
+	topics         []string
+	figures        figures
+}
+
+func (b *bench) scaleTo(dir string, topics int) (_ figures, err error) {
+	r := &scaleRun{bench: b, figures: figures{}}
+	if r.from, err = process.Start(b.ctx, process.Options{Dir: filepath.Join(dir, "source")}); err != nil {
+		return nil, err
+	}
+	defer r.from.Close()
+	if r.to, err = process.Start(b.ctx, process.Options{Dir: filepath.Join(dir, "copy"), Prefix: []string{"sh", "-c", `ulimit -n 4096 && exec "$@"`, "sh"}}); err != nil {
+		return nil, err
+	}
+	defer r.to.Close()
+	r.source, r.copied = newClient(r.from.Bootstrap()), newClient(r.to.Bootstrap())
+	defer r.source.Close()
+	defer r.copied.Close()
+	for i := range topics {
+		r.topics = append(r.topics, fmt.Sprintf("t-%05d", i))
+	}
+	for _, step := range []struct {
+		timed string
+		do    func() error
+	}{
+		{"", r.prepare}, {"s to catch up", r.catchUp}, {"", r.idle}, {"s --describe", r.describe}, {"", func() error { return r.busy(" among them") }},
+		{"s to restart", r.restart}, {"", r.check}, {"s to fail over", r.failOver},
+	} {
+		start := time.Now()
+		if err := step.do(); err != nil {
+			return r.figures, err
+		} else if step.timed != "" {
+			r.figures[step.timed] = time.Since(start).Seconds()
+			b.say("%.1f %s", r.figures[step.timed], step.timed)
+		}
+		r.figures["MB peak resident"] = max(r.figures["MB peak resident"], usageOf(r.to.Nodes[0].PID()).peakMB)
+	}
+	return r.figures, nil
+}
+
+func (r *scaleRun) act(action, topic string) error {
+	_, err := r.to.Mirrors(r.ctx, action, "--mirror", "bench", "--topic", topic, "--timeout", "10m")
+	return err
+}
+
+func (r *scaleRun) prepare() error {
+	if err := r.createTopic(r.source, "busy", 1, nil); err != nil {
+		return err
+	} else if _, err := r.to.CreateMirror(r.ctx, "bench", map[string]string{"bootstrap.servers": r.from.Bootstrap()}); err != nil {
+		return err
+	} else if err := errors.Join(r.act("--add", "busy"), r.busy(" alone")); err != nil {
+		return err
+	}
+	r.say("filling %d topics of %d partitions", len(r.topics), topicPartitions)
+	return r.fillEach(r.from.Bootstrap(), r.topics, topicPartitions, 1)
+}
+
+func (r *scaleRun) busy(where string) error {
+	f, err := r.timeRecords(r.from.Bootstrap(), r.to.Bootstrap(), "busy", r.window/4)
+	for name, value := range f {
+		r.figures[name+" of a busy partition"+where] = value
+	}
+	return err
+}
+
+func (r *scaleRun) catchUp() error {
+	err := r.act("--add", "t-.*")
+	for _, topic := range r.topics {
+		if err != nil {
+			break
+		}
+		err = r.await(100*time.Millisecond, func() error {
+			if n, err := records(r.ctx, r.copied, topic); n < topicPartitions {
+				return errors.Join(err, fmt.Errorf("%s has %d records", topic, n))
+			}
+			return nil
+		})
+	}
+	return err
+}
+
+// idle lasts for one default refresh interval, so that a round of sync is in it.
+func (r *scaleRun) idle() error {
+	time.Sleep(r.window / 4)
+	period, before := r.window*3/2, usageOf(r.to.Nodes[0].PID())
+	time.Sleep(period)
+	r.figures["% of a core when idle"] = 100 * (usageOf(r.to.Nodes[0].PID()).cpuSeconds - before.cpuSeconds) / period.Seconds()
+	return r.ctx.Err()
+}
+
+func (r *scaleRun) describe() error {
+	out, err := r.to.Mirrors(r.ctx, "--describe")
+	if n := strings.Count(out, " MIRRORING "); err == nil && n <= len(r.topics)*topicPartitions {
+		return fmt.Errorf("only %d partitions are mirroring", n)
+	}
+	return err
+}
+
+// restart lasts from SIGTERM until every partition is mirroring again with its lag known.
+func (r *scaleRun) restart() error {
+	start := time.Now()
+	if err := errors.Join(r.to.Nodes[0].Stop(), r.to.Nodes[0].Start(r.ctx)); err != nil {
+		return err
+	}
+	r.figures["s of it until it serves"] = time.Since(start).Seconds()
+	return r.await(time.Second, func() error {
+		out, err := r.to.Mirrors(r.ctx, "--describe", "--json")
+		if err == nil && strings.Contains(out, `"lag": null`) {
+			return errors.New("a partition has not heard from the source")
+		}
+		return err
+	})
+}
+
+func (r *scaleRun) check() (err error) {
+	for _, topic := range r.topics {
+		for p := int32(0); p < topicPartitions && err == nil; p++ {
+			var size int64
+			if size, err = rawlog.Compare(rawlog.Files(r.from.Nodes[0].DataDir, topic, p), rawlog.Files(r.to.Nodes[0].DataDir, topic, p)); size == 0 {
+				err = errors.Join(err, fmt.Errorf("%s-%d has nothing in common with the source", topic, p))
+			}
+		}
+	}
+	return err
+}
+
+func (r *scaleRun) failOver() error { return r.act("--remove", "t-.*") }

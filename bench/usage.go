@@ -1,0 +1,45 @@
+package main
+
+import (
+	"io/fs"
+	"path/filepath"
+	"strings"
+
+	"github.com/prometheus/procfs"
+)
+
+// usage is what some processes have used so far. It is zero where there is no /proc.
+type usage struct {
+	cpuSeconds float64
+	peakMB     float64
+	openFiles  int
+}
+
+func usageOf(pids ...int) (u usage) {
+	for _, pid := range pids {
+		if p, err := procfs.NewProc(pid); err == nil {
+			stat, _ := p.Stat()
+			status, _ := p.NewStatus()
+			files, _ := p.FileDescriptorsLen()
+			u = usage{u.cpuSeconds + stat.CPUTime(), u.peakMB + float64(status.VmHWM)/1e6, u.openFiles + files}
+		}
+	}
+	return u
+}
+
+// bytesIn is the size of the files under the paths that match a pattern, counting those whose names end in suffix.
+// Files come and go while it looks, so it passes over errors.
+func bytesIn(pattern, suffix string) (size int64) {
+	roots, _ := filepath.Glob(pattern)
+	for _, root := range roots {
+		_ = filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
+			if err == nil && !entry.IsDir() && strings.HasSuffix(path, suffix) {
+				if info, err := entry.Info(); err == nil {
+					size += info.Size()
+				}
+			}
+			return nil
+		})
+	}
+	return size
+}
