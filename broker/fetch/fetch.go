@@ -1,21 +1,24 @@
-// Package fetch copies partitions from one broker over one connection, for followers and for mirrors.
+// Package fetch copies partitions from one broker, for followers and for mirrors.
 // It exists for the broker and its extensions, and may change.
 //
 // Invariants:
 //
-//   - The handlers and hooks of one Fetcher run one at a time. A handler sees only answers to the
-//     position that it last returned, and gets at least one answer after Add.
+//   - A handler sees only answers to the position that it last returned, one at a time, and gets at least one after Add.
+//     Without Config.Spare, all the handlers and hooks of a Fetcher run one at a time.
 //   - Once Remove or Close has returned, the partition's handler is not running and never runs again.
 //   - Within a fetch session, a round costs in proportion to the partitions that changed.
 //   - A partition in trouble leaves the session while it waits, so that it never delays another.
 //
-// plan.go decides what to ask for and does no I/O; fetcher.go drives the connection.
+// plan.go decides what the session asks for, stitch.go which offset ranges spare connections do, and climb.go
+// how many of those there are. None does I/O: fetcher.go and spare.go drive the connections.
 package fetch
 
 import (
 	"cmp"
 	"context"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/kmirror/kmirror/protocol"
 )
@@ -32,6 +35,32 @@ type Config struct {
 	Answered func(Round)
 	// Down is called each time the connection fails or cannot be made. It may call Add and Remove.
 	Down func(error)
+	// Pace holds back each request, which would like to ask for maxBytes, until it may go or ctx ends.
+	Pace func(ctx context.Context, maxBytes int32) Grant
+	// Spare lets a consumer that lags on a slow connection fetch offset ranges over more of them.
+	Spare *Spare
+}
+
+// A Grant lets one request go.
+type Grant struct {
+	MaxBytes int32
+	Waited   bool // The pace, not the link, is what holds the Fetcher back.
+	// Spend is told the size of the response, or 0 if there was none.
+	Spend func(bytes int)
+}
+
+func (c *Config) pace(ctx context.Context, maxBytes int32) Grant {
+	if c.Pace == nil {
+		return Grant{MaxBytes: maxBytes, Spend: func(int) {}}
+	}
+	return c.Pace(ctx, maxBytes)
+}
+
+// Spare is what Fetchers may use beyond their own connection. Several may share either part.
+type Spare struct {
+	Connections *semaphore.Weighted
+	// Memory is in bytes, for ranges that arrive before their turn.
+	Memory *semaphore.Weighted
 }
 
 // Replica is who a follower is.
@@ -95,6 +124,8 @@ type Result struct {
 	AsOf time.Time
 	// Throttled answers may be empty whatever the log holds.
 	Throttled bool
+	// Ranged answers came over spare connections. Until one that did not, no Round speaks for the partition.
+	Ranged bool
 	// Err is the broker's *kerr.Error, or wraps batch.ErrOldFormat or batch.ErrCorrupt.
 	Err error
 }
@@ -117,9 +148,10 @@ type Next struct {
 // A Handler takes a partition's answers. Next{Position: r.Position} carries on.
 type Handler func(r Result) Next
 
-// A Round sums up one response. Unless it was throttled, a partition that it leaves out had no news as of AsOf.
+// A Round sums up one response. Unless it was throttled or ranged, a partition that it leaves out had no news as of AsOf.
 type Round struct {
 	AsOf     time.Time
 	Bytes    int
 	Throttle time.Duration
+	Ranged   bool
 }

@@ -29,7 +29,8 @@ type Fetcher struct {
 
 	mu   sync.Mutex
 	plan *plan
-	poll *poll // The request in flight.
+	poll *poll // The session's request in flight.
+	crew crew
 }
 
 // A poll is a request that the broker may be sitting on. A broker answers in order, so the only way
@@ -49,6 +50,9 @@ func New(cfg Config) *Fetcher {
 	f := &Fetcher{
 		cfg: cfg, cancel: cancel, done: make(chan struct{}), wake: make(chan struct{}, 1),
 		plan: newPlan(cfg.Limits, cfg.Replica != nil),
+	}
+	if cfg.Spare != nil {
+		f.plan.memory = cfg.Spare.Memory
 	}
 	go f.run(ctx)
 	return f
@@ -116,6 +120,7 @@ func (f *Fetcher) hurry() {
 
 func (f *Fetcher) run(ctx context.Context) {
 	defer close(f.done)
+	defer f.dismissCrew()
 	backoff := f.cfg.Limits.ReconnectBackoff
 	for f.awaitWork(ctx, true) {
 		c := connection{Fetcher: f}
@@ -141,13 +146,14 @@ func (f *Fetcher) run(ctx context.Context) {
 func (f *Fetcher) awaitWork(ctx context.Context, evenIfEmpty bool) bool {
 	for ctx.Err() == nil {
 		f.mu.Lock()
-		ready, empty, due := f.plan.ready(time.Now()), len(f.plan.entries) == 0, f.plan.nextDue
+		ready := f.plan.ready(time.Now())
+		empty, waiting, due := len(f.plan.entries) == 0, len(f.plan.waiting) > 0, f.plan.nextDue
 		f.mu.Unlock()
 		var backoffOver <-chan time.Time
 		switch {
 		case ready || empty && !evenIfEmpty:
 			return ready
-		case !empty:
+		case waiting:
 			backoffOver = time.After(time.Until(due))
 		}
 		select {
@@ -172,6 +178,7 @@ type connection struct {
 	conn     *protocol.Conn
 	dialCost time.Duration
 	rounds   int
+	gauge    gauge
 
 	buffers    [2][]byte // One is read into while the handlers work on the other.
 	resp       kmsg.FetchResponse
@@ -179,12 +186,16 @@ type connection struct {
 	delivering sync.WaitGroup
 }
 
+func (f *Fetcher) dial(ctx context.Context) (*protocol.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, f.cfg.Limits.Timeout)
+	defer cancel()
+	return f.cfg.Dial(ctx)
+}
+
 // serve fetches until the connection fails or no partition is left. No handler runs after it returns.
 func (c *connection) serve(ctx context.Context) (err error) {
-	dialCtx, cancel := context.WithTimeout(ctx, c.cfg.Limits.Timeout)
 	began := time.Now()
-	c.conn, err = c.cfg.Dial(dialCtx)
-	cancel()
+	c.conn, err = c.dial(ctx)
 	if err != nil {
 		return err
 	}
@@ -206,71 +217,102 @@ func (c *connection) round(ctx context.Context) error {
 	if c.cfg.Replica == nil {
 		buf = &c.buffers[c.rounds%2]
 	}
-	round, err := c.exchange(buf)
-	if err != nil {
+	maxBytes := c.cfg.Limits.MaxBytes
+	if c.cfg.Spare != nil {
+		maxBytes = c.gauge.size(maxBytes)
+	}
+	grant := c.cfg.pace(ctx, maxBytes)
+	began := time.Now()
+	round, err := c.exchange(buf, grant)
+	if grant.Spend(round.Bytes); err != nil {
 		return err
 	}
+	took := time.Since(began)
 	c.delivering.Wait()
 	clear(c.deliveries)
 	c.mu.Lock()
 	c.deliveries, err = c.plan.response(&c.resp, round.AsOf, c.deliveries[:0])
+	lagging := c.plan.behind && !grant.Waited && round.Throttle == 0
+	spread := c.cfg.Spare != nil && (c.gauge.observe(round.Bytes, took, lagging) || lagging && c.crew.size > 0) && time.Now().After(c.crew.restUntil)
 	c.mu.Unlock()
 	if err != nil {
 		return err
 	}
 	c.rounds++
 	// After an error the handlers will change the plan, so it pays to hear them first.
-	if c.cfg.Replica != nil || len(c.deliveries) == 0 || slices.ContainsFunc(c.deliveries, func(d delivery) bool { return d.result.Err != nil }) {
+	if c.cfg.Replica != nil || spread || len(c.deliveries) == 0 || slices.ContainsFunc(c.deliveries, func(d delivery) bool { return d.result.Err != nil }) {
 		c.deliver(ctx, round, false)
 	} else {
 		c.delivering.Go(func() { c.deliver(ctx, round, true) })
 	}
-	if wait, byClient := c.resp.Throttle(); wait > 0 && byClient {
-		sleep(ctx, round.Throttle)
+	if spread {
+		c.mu.Lock()
+		c.plan.spread()
+		c.staff(ctx)
+		c.mu.Unlock()
 	}
+	obeyThrottle(ctx, &c.resp)
 	return nil
 }
 
-// exchange sends the next request and decodes its answer into c.resp, which then points into *buf.
-func (c *connection) exchange(buf *[]byte) (Round, error) {
-	req, p, err := c.begin()
-	if err != nil {
-		return Round{}, err
+func throttleOf(resp *kmsg.FetchResponse) time.Duration {
+	return min(maxThrottle, time.Duration(resp.ThrottleMillis)*time.Millisecond)
+}
+
+// obeyThrottle waits as long as the broker asks, unless it is so old that it has done the waiting itself.
+func obeyThrottle(ctx context.Context, resp *kmsg.FetchResponse) {
+	if wait, byClient := resp.Throttle(); wait > 0 && byClient {
+		sleep(ctx, throttleOf(resp))
 	}
-	if cap(*buf) > 4*int(c.cfg.Limits.MaxBytes) {
+}
+
+// roundTrip sends req and decodes its answer into resp, which then points into *buf.
+func (f *Fetcher) roundTrip(conn *protocol.Conn, req *kmsg.FetchRequest, resp *kmsg.FetchResponse, buf *[]byte) (round Round, err error) {
+	if cap(*buf) > 4*int(f.cfg.Limits.MaxBytes) {
 		*buf = nil // One huge batch must not hold memory for good.
 	}
 	sent := time.Now()
+	ends := sent.Add(time.Duration(req.MaxWaitMillis) * time.Millisecond)
 	var body []byte
-	if err = c.conn.SetDeadline(p.ends.Add(c.cfg.Limits.Timeout)); err == nil {
-		err = c.conn.Send(req)
+	if err = conn.SetDeadline(ends.Add(f.cfg.Limits.Timeout)); err == nil {
+		err = conn.Send(req)
 	}
 	if err == nil {
-		body, *buf, err = c.conn.Receive(req, *buf)
+		body, *buf, err = conn.Receive(req, *buf)
 	}
-	c.mu.Lock()
-	c.poll = nil
-	if p.timer != nil {
-		p.timer.Stop()
+	if err != nil {
+		return round, err
 	}
-	c.mu.Unlock()
-	if p.interrupted {
-		return Round{}, errInterrupted
-	} else if err != nil {
-		return Round{}, err
+	*resp = kmsg.FetchResponse{Version: req.Version, Topics: resp.Topics[:0]}
+	if err := resp.ReadFrom(body); err != nil {
+		return round, fmt.Errorf("%w: the fetch response does not parse: %w", protocol.ErrFrame, err)
 	}
-	c.resp = kmsg.FetchResponse{Version: req.Version, Topics: c.resp.Topics[:0]}
-	if err := c.resp.ReadFrom(body); err != nil {
-		return Round{}, fmt.Errorf("%w: the fetch response does not parse: %w", protocol.ErrFrame, err)
-	}
-	round := Round{AsOf: sent, Bytes: len(body), Throttle: min(maxThrottle, time.Duration(c.resp.ThrottleMillis)*time.Millisecond)}
-	if len(c.resp.Topics) == 0 && time.Now().After(p.ends) { // The broker sat out the whole wait.
-		round.AsOf = p.ends
+	round = Round{AsOf: sent, Bytes: len(body), Throttle: throttleOf(resp)}
+	if len(resp.Topics) == 0 && time.Now().After(ends) { // The broker sat out the whole wait.
+		round.AsOf = ends
 	}
 	return round, nil
 }
 
-func (c *connection) begin() (*kmsg.FetchRequest, *poll, error) {
+// exchange makes the session's next request, whose answer it leaves in c.resp.
+func (c *connection) exchange(buf *[]byte, grant Grant) (Round, error) {
+	req, p, err := c.begin(grant)
+	if err != nil {
+		return Round{}, err
+	}
+	round, err := c.roundTrip(c.conn, req, &c.resp, buf)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.poll = nil; p.timer != nil {
+		p.timer.Stop()
+	}
+	if p.interrupted {
+		err = errInterrupted
+	}
+	return round, err
+}
+
+func (c *connection) begin(grant Grant) (*kmsg.FetchRequest, *poll, error) {
 	replica := c.cfg.Replica
 	brokerEpoch := int64(-1)
 	if replica != nil && replica.BrokerEpoch != nil {
@@ -285,7 +327,8 @@ func (c *connection) begin() (*kmsg.FetchRequest, *poll, error) {
 		return nil, nil, protocol.Errorf(kerr.UnsupportedVersion, "the broker serves Fetch only up to version %d, and %d is needed", version, oldestVersion)
 	}
 	now := time.Now()
-	req := c.plan.request(version, now)
+	c.plan.paced = grant.Waited
+	req := c.plan.request(version, grant.MaxBytes, now)
 	if replica != nil {
 		req.ClusterID, req.ReplicaID = &replica.ClusterID, replica.ID
 		req.ReplicaState.ID, req.ReplicaState.Epoch = replica.ID, brokerEpoch
@@ -310,7 +353,7 @@ func (c *connection) handle(d delivery, overlapped bool) {
 	d.handling.Lock()
 	defer d.handling.Unlock()
 	c.mu.Lock()
-	active := d.active()
+	active := d.active() && d.after == d.moves
 	c.mu.Unlock()
 	if !active {
 		return

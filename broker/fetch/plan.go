@@ -19,6 +19,7 @@ const (
 	oldestVersion = 4  // The first with format v2.
 	lastByName    = 12 // Later versions take topic ids.
 	firstBackoff  = 20 * time.Millisecond
+	mostRotated   = 128
 	// hurryFor is how long polls stay short after an Add, so that the Adds that follow need no new connection.
 	hurryFor = time.Second
 )
@@ -33,15 +34,21 @@ type entry struct {
 	turn      uint64    // Entries with a lower turn come first in a full request.
 	due       time.Time // Set while it backs off.
 	failures  int
+	moves     int // How often the handler has chosen a position of its own, or backed off.
 	removed   bool
 	dirty     bool // In plan.dirty.
 	inSession bool
 	// outdated voids the answer in flight. The entry then leaves the session for a round, because the
 	// broker takes that answer as delivered and would not repeat its news.
 	outdated bool
+
+	sourceEnd int64 // The high watermark, as last seen.
+	density   density
+	stitch    *stitch // Set while spare connections fetch it, and the session does not.
 }
 
-func (e *entry) active() bool { return !e.removed && e.due.IsZero() }
+// active reports whether the session is to fetch e.
+func (e *entry) active() bool { return !e.removed && e.due.IsZero() && e.stitch == nil }
 
 // A key names a partition by topic name or by topic id.
 type key struct {
@@ -54,6 +61,7 @@ type key struct {
 type delivery struct {
 	*entry
 	result Result
+	after  int // The entry's moves when the result was made. One more voids it.
 }
 
 // A plan holds the wanted partitions and what the broker's fetch session believes, and makes the
@@ -71,11 +79,14 @@ type plan struct {
 	nextDue    time.Time // The earliest in waiting.
 	hurryUntil time.Time
 	behind     bool // The last response left data to fetch.
+	paced      bool // The last request had to wait for its Grant.
 
 	version      int16
 	session      map[key]*entry // As the wire names them.
 	sessionID    int32
 	sessionEpoch int32 // 0: the next request is a full one.
+
+	ranges
 }
 
 func newPlan(limits Limits, replica bool) *plan {
@@ -118,7 +129,7 @@ func (p *plan) remove(e *entry) {
 	if e == nil || e.removed {
 		return
 	}
-	if e.active() {
+	if p.handBack(e); e.active() {
 		p.active--
 	}
 	if e.TopicID == [16]byte{} {
@@ -172,21 +183,26 @@ func (p *plan) ready(now time.Time) bool {
 }
 
 func (p *plan) wireKey(topic string, id [16]byte, index int32) key {
-	if p.version > lastByName {
+	return keyAt(p.version, topic, id, index)
+}
+
+func keyAt(version int16, topic string, id [16]byte, index int32) key {
+	if version > lastByName {
 		return key{id: id, index: index}
 	}
 	return key{topic: topic, index: index}
 }
 
 // request makes the next request, at a version no greater than versionLimit.
-func (p *plan) request(version int16, now time.Time) *kmsg.FetchRequest {
-	if version != p.version {
+func (p *plan) request(version int16, maxBytes int32, now time.Time) *kmsg.FetchRequest {
+	// Not every broker rotates a session. When the pace leaves room for few partitions, we see to it, if that is cheap.
+	if version != p.version || p.behind && p.paced && p.active > 1 && p.active <= mostRotated {
 		p.version = version
 		p.restart()
 	}
 	req := kmsg.NewPtrFetchRequest()
 	req.Version, req.ReplicaID = version, -1
-	req.MinBytes, req.MaxBytes = p.limits.MinBytes, p.limits.MaxBytes
+	req.MinBytes, req.MaxBytes = min(p.limits.MinBytes, maxBytes), maxBytes
 	req.SessionID, req.SessionEpoch = p.sessionID, p.sessionEpoch
 	if p.sessionEpoch == 0 {
 		p.askForAll(req)
@@ -194,7 +210,7 @@ func (p *plan) request(version int16, now time.Time) *kmsg.FetchRequest {
 		p.askForChanges(req)
 	}
 	wait := p.limits.MaxWait
-	if p.behind || now.Before(p.hurryUntil) {
+	if p.behind || p.stitched > 0 || now.Before(p.hurryUntil) {
 		wait = min(wait, p.patience())
 	}
 	if len(p.waiting) > 0 {
@@ -211,17 +227,22 @@ func (p *plan) request(version int16, now time.Time) *kmsg.FetchRequest {
 func (p *plan) askForAll(req *kmsg.FetchRequest) {
 	p.restart()
 	clear(p.session)
-	all := make([]*entry, 0, p.active)
 	for _, e := range p.entries {
 		e.inSession, e.outdated = false, false
-		if e.active() {
-			all = append(all, e)
-		}
 	}
-	slices.SortFunc(all, func(a, b *entry) int { return cmp.Compare(a.turn, b.turn) })
-	for _, e := range all {
+	for _, e := range p.inTurn((*entry).active) {
 		p.ask(req, e)
 	}
+}
+
+func (p *plan) inTurn(wanted func(*entry) bool) (entries []*entry) {
+	for _, e := range p.entries {
+		if wanted(e) {
+			entries = append(entries, e)
+		}
+	}
+	slices.SortFunc(entries, func(a, b *entry) int { return cmp.Compare(a.turn, b.turn) })
+	return entries
 }
 
 func (p *plan) askForChanges(req *kmsg.FetchRequest) {
@@ -259,17 +280,21 @@ func (p *plan) ask(req *kmsg.FetchRequest, e *entry) {
 		e.inSession = true
 		p.session[p.wireKey(e.Topic, e.TopicID, e.Index)] = e
 	}
+	rp := appendPartition(req, e, e.pos.Offset, p.limits.PartitionMaxBytes)
+	if p.replica {
+		rp.LastFetchedEpoch, rp.LogStartOffset = e.pos.LastFetchedEpoch, e.pos.LogStartOffset
+	}
+}
+
+func appendPartition(req *kmsg.FetchRequest, e *entry, offset int64, maxBytes int32) *kmsg.FetchRequestTopicPartition {
 	if n := len(req.Topics); n == 0 || req.Topics[n-1].Topic != e.Topic || req.Topics[n-1].TopicID != e.TopicID {
 		req.Topics = append(req.Topics, kmsg.FetchRequestTopic{Topic: e.Topic, TopicID: e.TopicID})
 	}
 	rp := kmsg.NewFetchRequestTopicPartition()
-	rp.Partition, rp.PartitionMaxBytes = e.Index, p.limits.PartitionMaxBytes
-	rp.FetchOffset, rp.CurrentLeaderEpoch = e.pos.Offset, e.pos.CurrentLeaderEpoch
-	if p.replica {
-		rp.LastFetchedEpoch, rp.LogStartOffset = e.pos.LastFetchedEpoch, e.pos.LogStartOffset
-	}
+	rp.Partition, rp.PartitionMaxBytes, rp.FetchOffset, rp.CurrentLeaderEpoch = e.Index, maxBytes, offset, e.pos.CurrentLeaderEpoch
 	t := &req.Topics[len(req.Topics)-1]
 	t.Partitions = append(t.Partitions, rp)
+	return &t.Partitions[len(t.Partitions)-1]
 }
 
 // errSessionLost means that the broker dropped the session, and the next request makes another.
@@ -301,13 +326,19 @@ func (p *plan) response(resp *kmsg.FetchResponse, asOf time.Time, out []delivery
 				continue
 			}
 			r := resultOf(&t.Partitions[j], e.pos, asOf)
-			if r.Throttled = resp.ThrottleMillis > 0; len(r.Batches) > 0 {
+			if r.Throttled = resp.ThrottleMillis > 0; r.Err == nil {
+				e.sourceEnd = r.HighWatermark
+			}
+			if len(r.Batches) > 0 {
+				if r.Position.Offset < r.HighWatermark {
+					e.density.observe(r.Batches)
+				}
 				p.turns++
 				e.pos, e.turn = r.Position, p.turns
 				p.touch(e)
-				p.behind = p.behind || r.Position.Offset < r.HighWatermark
 			}
-			out = append(out, delivery{e, r})
+			p.behind = p.behind || r.Err == nil && e.pos.Offset < r.HighWatermark
+			out = append(out, delivery{e, r, e.moves})
 		}
 	}
 	return out, nil
@@ -351,8 +382,11 @@ func (p *plan) settle(d delivery, next Next, overlapped bool, now time.Time) boo
 		p.remove(e)
 		return false
 	}
-	moved := next.Position != e.pos
+	moved := next.Position != d.result.Position
 	backoff := next.Backoff || d.result.Err != nil && !moved
+	if moved || backoff || e.pos.Offset >= e.sourceEnd {
+		p.handBack(e)
+	}
 	if backoff {
 		e.due = now.Add(min(p.limits.Backoff, firstBackoff<<min(e.failures, 16)))
 		e.failures++
@@ -367,7 +401,7 @@ func (p *plan) settle(d delivery, next Next, overlapped bool, now time.Time) boo
 	if !moved && !backoff {
 		return false
 	}
-	e.pos, e.outdated = next.Position, overlapped || backoff
+	e.pos, e.outdated, e.moves = next.Position, e.outdated || overlapped || backoff || d.result.Ranged, e.moves+1
 	p.touch(e)
 	return overlapped
 }

@@ -54,7 +54,7 @@ func TestWithoutASessionEachPartitionComesFirstInTurn(t *testing.T) {
 	}
 	var firsts []int32
 	for range 5 {
-		first := p.request(lastByName, time.Time{}).Topics[0].Partitions[0]
+		first := p.request(lastByName, 1<<20, time.Time{}).Topics[0].Partitions[0]
 		firsts = append(firsts, first.Partition)
 		rp := answer(batchAt(first.FetchOffset))
 		rp.Partition = first.Partition
@@ -71,7 +71,7 @@ func TestWithoutASessionEachPartitionComesFirstInTurn(t *testing.T) {
 func TestAddingAgainLeavesTheSessionFirstSoThatTheBrokerRepeatsItsNews(t *testing.T) {
 	p := newPlan(Limits{}.withDefaults(), false)
 	exchange := func() *kmsg.FetchRequest {
-		req := p.request(lastByName, time.Time{})
+		req := p.request(lastByName, 1<<20, time.Time{})
 		if _, err := p.response(&kmsg.FetchResponse{SessionID: 1}, time.Time{}, nil); err != nil {
 			t.Fatal(err)
 		}

@@ -1,0 +1,223 @@
+package fetch
+
+import (
+	"bytes"
+	"slices"
+	"sort"
+	"testing"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+	"golang.org/x/sync/semaphore"
+	"pgregory.net/rapid"
+
+	"github.com/kmirror/kmirror/protocol/batch"
+)
+
+// modelLog is a partition on the source, and the copy that a handler makes of it.
+type modelLog struct {
+	batches    []batch.Batch
+	start, end int64
+	epoch      int32
+
+	copied []byte
+	next   int64
+	// skipped are the offsets that the handler jumped over because the start had passed them.
+	skipped [][2]int64
+}
+
+func (l *modelLog) grow(t *rapid.T, batches int) {
+	for range batches {
+		records := make([]batch.Record, rapid.SampledFrom([]int{1, 1, 3, 40}).Draw(t, "records"))
+		records[0].Value = make([]byte, rapid.SampledFrom([]int{0, 10, 10, 300, 5000}).Draw(t, "bytes"))
+		b := batch.Build(batch.NoProducer(), records)
+		b.SetBaseOffset(l.end + rapid.SampledFrom([]int64{0, 0, 0, 1, 7, 100_000}).Draw(t, "gap"))
+		l.batches, l.end = append(l.batches, b), b.EndOffset()
+	}
+}
+
+// serve answers as Kafka does: the first batch of the response is whole, and later ones are cut at the limit.
+func serve(logs []*modelLog, req *kmsg.FetchRequest) map[int32]*kmsg.FetchResponseTopicPartition {
+	answers, room, first := map[int32]*kmsg.FetchResponseTopicPartition{}, int(req.MaxBytes), true
+	for _, t := range req.Topics {
+		for _, p := range t.Partitions {
+			l, rp := logs[p.Partition], answer(nil)
+			rp.Partition, rp.HighWatermark, rp.LogStartOffset, answers[p.Partition] = p.Partition, l.end, l.start, &rp
+			if p.CurrentLeaderEpoch != l.epoch {
+				rp.ErrorCode = kerr.FencedLeaderEpoch.Code
+			} else if p.FetchOffset < l.start {
+				rp.ErrorCode = kerr.OffsetOutOfRange.Code
+			} else if rest := l.batches[sort.Search(len(l.batches), func(i int) bool { return l.batches[i].EndOffset() > p.FetchOffset }):]; len(rest) > 0 {
+				limit := max(0, min(room, int(p.PartitionMaxBytes)))
+				if first {
+					limit = max(limit, len(rest[0]))
+				}
+				all := slices.Concat(rest...)
+				rp.RecordBatches, first = all[:min(limit, len(all))], false
+				room -= len(rp.RecordBatches)
+			}
+		}
+	}
+	return answers
+}
+
+func (l *modelLog) handle(r Result) Next {
+	if r.Err != nil {
+		if l.start > l.next {
+			l.skipped, l.next = append(l.skipped, [2]int64{l.next, l.start}), l.start
+		}
+		return Next{Position: Position{Offset: l.next, CurrentLeaderEpoch: l.epoch}}
+	}
+	l.copied, l.next = append(l.copied, r.Batches...), r.Position.Offset
+	return Next{Position: r.Position}
+}
+
+// A flight is a request for ranges, which the broker may have answered by now.
+type flight struct {
+	req     *kmsg.FetchRequest
+	claims  []claim
+	answers map[int32]*kmsg.FetchResponseTopicPartition
+}
+
+type model struct {
+	*plan
+	logs    []*modelLog
+	flights []*flight
+	now     time.Time
+}
+
+// sessionRound uses no fetch session, whose workings have tests of their own.
+func (m *model) sessionRound(t *rapid.T, maxBytes int32) {
+	if m.now = m.now.Add(time.Minute); !m.ready(m.now) {
+		return
+	}
+	resp := &kmsg.FetchResponse{Topics: []kmsg.FetchResponseTopic{{Topic: "t"}}}
+	answers := serve(m.logs, m.request(lastByName, maxBytes, m.now))
+	for i := range int32(len(m.logs)) {
+		if answers[i] != nil {
+			resp.Topics[0].Partitions = append(resp.Topics[0].Partitions, *answers[i])
+		}
+	}
+	deliveries, err := m.response(resp, m.now, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, d := range deliveries {
+		m.settle(d, d.handler(d.result), false, m.now)
+	}
+}
+
+func (m *model) launch(size int32) {
+	if req, claims := m.claim(lastByName, size, 1<<20); len(claims) > 0 {
+		m.flights = append(m.flights, &flight{req: req, claims: claims})
+	}
+}
+
+func (m *model) land(i int) {
+	f := m.flights[i]
+	if m.flights = slices.Delete(m.flights, i, i+1); f.answers == nil {
+		f.answers = serve(m.logs, f.req)
+	}
+	for j, c := range f.claims {
+		if m.now = m.now.Add(time.Second); !m.fill(c, f.answers[c.Index], m.now, j == 0) {
+			m.handBack(c.entry)
+		}
+		for d, ok := m.pop(c.entry); ok; d, ok = m.pop(c.entry) {
+			m.settle(d, d.handler(d.result), false, m.now)
+		}
+	}
+}
+
+func (m *model) act(t *rapid.T) {
+	l := rapid.SampledFrom(m.logs).Draw(t, "partition")
+	flight := rapid.IntRange(0, max(0, len(m.flights)-1)).Draw(t, "flight")
+	switch n := rapid.IntRange(0, 39).Draw(t, "action"); {
+	case n < 16:
+		m.launch(rapid.SampledFrom([]int32{1, 200, 3000}).Draw(t, "size"))
+	case n < 26 && len(m.flights) > 0:
+		m.land(flight)
+	case n < 29 && len(m.flights) > 0:
+		m.flights[flight].answers = serve(m.logs, m.flights[flight].req)
+	case n < 35:
+		m.sessionRound(t, 200)
+		m.spread()
+	case n == 35:
+		l.grow(t, 5)
+	case n == 36:
+		l.start = rapid.Int64Range(l.start, l.end).Draw(t, "start")
+	case n == 37:
+		l.epoch++
+	case n == 38 && len(m.flights) > 0: // Its connection fails.
+		m.flights = slices.Delete(m.flights, flight, flight+1)
+		m.handBackAll()
+	}
+}
+
+func TestStitchedRangesEqualASequentialCopy(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		budget := rapid.SampledFrom([]int64{0, 20_000, 1 << 30}).Draw(t, "budget")
+		m := model{plan: newPlan(Limits{}.withDefaults(), false)}
+		m.memory = semaphore.NewWeighted(budget)
+		for i := range rapid.Int32Range(1, 3).Draw(t, "partitions") {
+			l := new(modelLog)
+			l.grow(t, 80)
+			m.logs = append(m.logs, l)
+			m.add(Partition{Topic: "t", Index: i}, Position{}, l.handle, m.now)
+		}
+		for range 150 {
+			m.act(t)
+		}
+		for steps := 0; m.stitched > 0 || slices.ContainsFunc(m.logs, func(l *modelLog) bool { return l.next < l.end }); steps++ {
+			if m.launch(3000); steps > 2000 {
+				t.Fatal("the copy is stuck")
+			} else if len(m.flights) > 0 {
+				m.land(0)
+			} else {
+				m.sessionRound(t, 10_000)
+			}
+		}
+		for i, l := range m.logs {
+			var want []byte
+			for _, b := range l.batches {
+				if !slices.ContainsFunc(l.skipped, func(s [2]int64) bool { return b.EndOffset() > s[0] && b.EndOffset() <= s[1] }) {
+					want = append(want, b...)
+				}
+			}
+			if !bytes.Equal(l.copied, want) {
+				t.Fatalf("partition %d: copied %d bytes, want %d", i, len(l.copied), len(want))
+			}
+		}
+		if !m.memory.TryAcquire(budget) {
+			t.Fatal("some of the memory budget was never given back")
+		}
+	})
+}
+
+// climb returns the width at which a link settles whose connections each bring perConnection, and all together at most total.
+func climb(perConnection, total float64, most int, paced bool) int {
+	c, now := climber{width: firstWidth}, time.Time{}
+	for now.Sub(time.Time{}) < 12*time.Second && c.width > 1 {
+		n := min(c.width, most)
+		took := time.Duration(float64(firstBytes) / min(perConnection, total/float64(n)) * float64(time.Second))
+		began := now
+		now = now.Add(took)
+		for range n {
+			c.observe(began, now, firstBytes, n, paced)
+		}
+	}
+	return min(c.width, most)
+}
+
+func TestConnectionsGrowOnlyWhileTheyBringMoreBytes(t *testing.T) {
+	for name, tc := range map[string]struct{ got, want int }{
+		"a long link takes all that are allowed": {climb(1.7e6, 50e6, 31, false), 31},
+		"a narrow link takes what fills it":      {climb(1.7e6, 12e6, 31, false), 8},
+		"a full link takes no more":              {climb(30e6, 30e6, 31, false), firstWidth},
+		"a throttle sends them home":             {climb(1.7e6, 50e6, 31, true), 1},
+	} {
+		if tc.got != tc.want {
+			t.Errorf("%s: %d connections, want %d", name, tc.got, tc.want)
+		}
+	}
+}
