@@ -15,10 +15,12 @@ import (
 	"net"
 	"sync"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/internal/api"
 	"github.com/kmirror/kmirror/broker/internal/group"
+	"github.com/kmirror/kmirror/broker/internal/monitor"
 	"github.com/kmirror/kmirror/broker/internal/node"
 	"github.com/kmirror/kmirror/broker/internal/quorum"
 	"github.com/kmirror/kmirror/broker/internal/server"
@@ -44,6 +46,8 @@ type Config struct {
 	Metadata *MemoryMetadata
 	// Logger defaults to one that discards.
 	Logger *slog.Logger
+	// Registry gets the broker's metrics while it runs. The default is one of its own, with Go's and the process's too.
+	Registry *prometheus.Registry
 	// Intercept sees each client request before its handler, which it may call as serve. An error closes the
 	// connection, and a nil response sends nothing. A request's bytes are valid until Intercept returns.
 	Intercept func(ctx context.Context, req kmsg.Request, serve func() kmsg.Response) (kmsg.Response, error)
@@ -64,6 +68,7 @@ func (m *MemoryMetadata) open() *quorum.Store {
 type Broker struct {
 	node      *node.Node
 	server    *server.Server
+	monitor   *monitor.Monitor
 	listeners listeners
 	stopped   sync.Once
 	stopErr   error
@@ -81,9 +86,13 @@ func Start(cfg Config, extensions ...Extension) (*Broker, error) {
 		b.listeners.close()
 		return nil, err
 	}
-	b.server = newServer(b.node, cfg)
+	b.monitor = monitor.New(b.node, cfg.Registry)
+	b.server = newServer(b.node, b.monitor, cfg)
 	if err = b.attach(extensions); err == nil {
 		err = b.listeners.serve(b.server, b.node, opts.Node)
+	}
+	if err == nil {
+		err = b.monitor.Start()
 	}
 	if err == nil {
 		err = b.node.Start()
@@ -130,7 +139,7 @@ func (b *Broker) resolve(cfg Config, extensions []Extension) (opts node.Options,
 
 // attach gives the node its handlers, coordinators and extensions.
 func (b *Broker) attach(extensions []Extension) error {
-	host := &Host{node: b.node, groups: group.Attach(b.node)}
+	host := &Host{node: b.node, monitor: b.monitor, groups: group.Attach(b.node)}
 	host.txns = txn.Attach(b.node, host.groups)
 	api.Attach(b.node, host.txns)
 	share.Attach(b.node, host.groups)
@@ -142,13 +151,13 @@ func (b *Broker) attach(extensions []Extension) error {
 	return nil
 }
 
-func newServer(n *node.Node, cfg Config) *server.Server {
+func newServer(n *node.Node, m *monitor.Monitor, cfg Config) *server.Server {
 	v := n.Settings()
 	return server.New(server.Options{
 		MaxRequestBytes: v.Int("socket.request.max.bytes"), MaxQueuedBytes: v.Long("queued.max.request.bytes"),
 		MaxConnections: v.Int("max.connections"), IdleTimeout: v.Millis("connections.max.idle.ms"),
 		SendBufferBytes: v.Int("socket.send.buffer.bytes"), ReceiveBufferBytes: v.Int("socket.receive.buffer.bytes"),
-		Intercept: cfg.Intercept, Logger: n.Logger(),
+		Intercept: cfg.Intercept, Observe: m.Observer(), Logger: n.Logger(),
 	})
 }
 
@@ -199,6 +208,7 @@ func (b *Broker) stop(clean bool) error {
 		err := b.node.Halt()
 		wg.Wait()
 		b.listeners.close()
+		b.monitor.Close()
 		b.stopErr = errors.Join(err, b.node.Close(clean))
 		b.node.Logger().Info("broker has stopped")
 	})

@@ -8,6 +8,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker/coord"
 	"github.com/kmirror/kmirror/broker/internal/group"
+	"github.com/kmirror/kmirror/broker/internal/monitor"
 	"github.com/kmirror/kmirror/broker/internal/node"
 	"github.com/kmirror/kmirror/broker/internal/replica"
 	"github.com/kmirror/kmirror/broker/internal/txn"
@@ -27,9 +28,10 @@ type Extension interface {
 // A Host is a broker as its extensions see it. Handle, Go and the Add methods are for Attach only.
 // It is a coord.Broker.
 type Host struct {
-	node   *node.Node
-	groups *group.Coordinator
-	txns   *txn.Coordinator
+	monitor *monitor.Monitor
+	node    *node.Node
+	groups  *group.Coordinator
+	txns    *txn.Coordinator
 }
 
 type (

@@ -115,6 +115,9 @@ func (c *Cluster) IDs() (ids []int32) {
 // Addr is a broker's address for clients. It stays the same across restarts.
 func (c *Cluster) Addr(id int32) string { return c.node(id).client.addr }
 
+// MetricsAddr is the address of a running broker's metrics.listener.
+func (c *Cluster) MetricsAddr(id int32) string { return c.node(id).broker.MetricsAddr() }
+
 // Addrs lists every broker's Addr.
 func (c *Cluster) Addrs() (addrs []string) {
 	for _, id := range c.IDs() {

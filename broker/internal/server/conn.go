@@ -62,6 +62,7 @@ func (c *connection) serveRequest() error {
 	if err != nil {
 		return err
 	}
+	served := Served{Bytes: size, Began: s.now()}
 	// Only produce requests share buffers: other handlers may keep the bytes of theirs.
 	buf := new([]byte)
 	if key, _ := c.reader.Peek(min(size, 2)); len(key) == 2 && binary.BigEndian.Uint16(key) == uint16(kmsg.Produce) {
@@ -94,7 +95,12 @@ func (c *connection) serveRequest() error {
 	if header.Key != kmsg.Produce.Int16() {
 		release() // The others may wait for a long time, and for each other.
 	}
+	served.Received = s.now()
 	resp, err := c.call(req)
+	if s.opts.Observe != nil {
+		served.API, served.Version, served.Response, served.Handled = c.table[header.Key].Name, header.Version, resp, time.Now()
+		defer func() { served.Sent = time.Now(); s.opts.Observe(served) }()
+	}
 	if err != nil || resp == nil {
 		return err
 	}

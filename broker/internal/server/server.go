@@ -50,6 +50,8 @@ type Options struct {
 	SendBufferBytes, ReceiveBufferBytes int
 	Intercept                           Interceptor
 	Logger                              *slog.Logger
+	// Observe, if set, is told of each request once it has been answered.
+	Observe func(Served)
 }
 
 // A Server serves any number of listeners.
@@ -134,4 +136,21 @@ func (s *Server) Close() {
 	}
 	s.mu.Unlock()
 	s.wg.Wait()
+}
+
+// Served is one request, and when each part of serving it ended.
+type Served struct {
+	API                            string
+	Version                        int16
+	Bytes                          int
+	Response                       kmsg.Response // Nil if there was none.
+	Began, Received, Handled, Sent time.Time
+}
+
+// now reads the clock only if someone observes.
+func (s *Server) now() (t time.Time) {
+	if s.opts.Observe != nil {
+		t = time.Now()
+	}
+	return t
 }

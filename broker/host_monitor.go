@@ -1,0 +1,16 @@
+package broker
+
+import (
+	"net/http"
+
+	"github.com/prometheus/client_golang/prometheus"
+)
+
+// AddMetrics registers collectors for as long as the broker runs. They may be asked before it is ready.
+func (h *Host) AddMetrics(collectors ...prometheus.Collector) { h.monitor.Register(collectors...) }
+
+// AddPage serves a pattern of http.ServeMux on metrics.listener, once the broker is ready.
+func (h *Host) AddPage(pattern string, page http.Handler) { h.monitor.Handle(pattern, page) }
+
+// MetricsAddr is the host:port that metrics.listener is bound to, or "" if that is not set.
+func (b *Broker) MetricsAddr() string { return b.monitor.Addr() }
