@@ -154,6 +154,7 @@ func (p *part) align(ctx context.Context, f *facts) error {
 	}
 	saved, err := p.lead.Cut(ctx, s.cut)
 	if saved != "" {
+		p.engine.metrics.cut.WithLabelValues(f.want.Mirror).Add(float64(cut.Records))
 		p.engine.log.Warn("cut records that the source does not have", "mirror", f.want.Mirror, "topic", p.topic, "partition", p.index,
 			"offset", cut.Offset, "records", cut.Records, "reason", cut.Reason, "saved", saved)
 	}
@@ -193,6 +194,7 @@ func (p *part) proceed(ctx context.Context, f *facts, s survey) error {
 		if err := p.save(ctx, f.have); err != nil {
 			return err
 		}
+		p.engine.metrics.lost.WithLabelValues(f.want.Mirror).Add(float64(s.source.Start - s.local.End))
 		p.engine.log.Warn("the source deleted records before they were copied", "mirror", f.want.Mirror, "topic", p.topic, "partition", p.index,
 			"from", s.local.End, "to", s.source.Start-1)
 	}

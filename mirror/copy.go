@@ -19,10 +19,11 @@ import (
 type copyRules struct {
 	compacted       bool
 	deleteRetention time.Duration
+	listed          func(partition int32) bool // Under the broker's throttle.
 }
 
-func rulesOf(settings props.Values) *copyRules {
-	return &copyRules{slices.Contains(settings.List("cleanup.policy"), "compact"), settings.Millis("delete.retention.ms")}
+func rulesOf(settings props.Values, broker int32) *copyRules {
+	return &copyRules{slices.Contains(settings.List("cleanup.policy"), "compact"), settings.Millis("delete.retention.ms"), listedPartitions(settings, broker)}
 }
 
 // A copier is a part's dealings with its fetcher. It is guarded by part.mu.
@@ -38,8 +39,9 @@ type copier struct {
 	unconfirmed bool
 	// compared is the source leader against which a survey has just confirmed the log.
 	compared *source.Partition
-	doubts   int  // In a row.
-	flowing  bool // The last answer was good.
+	doubts   int   // In a row.
+	flowing  bool  // The last answer was good.
+	lag      int64 // As the link counts it.
 	progress progress
 }
 
@@ -100,6 +102,18 @@ func (c *copier) caughtUp() time.Time {
 		}
 	}
 	return c.progress.caughtUp
+}
+
+func (c *copier) countLag(lag int64) {
+	c.link.countLag(c.lag, lag)
+	c.lag = lag
+}
+
+// misplaced reports whether the part has come under the broker's throttle, or left it, since it got its link.
+func (p *part) misplaced() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.link != nil && p.link.listed != p.rules.listed(p.index)
 }
 
 // standStill notes that the link's rounds no longer speak for the part.
@@ -260,6 +274,8 @@ func (p *part) conclude(r fetch.Result, appended []byte, err error) *fetch.Next 
 	}
 	_, end := p.lead.Bounds()
 	p.progress.observe(end, r.HighWatermark, r.AsOf)
+	p.progress.atEnd = p.progress.atEnd && !r.Ranged
+	p.countLag(max(0, r.HighWatermark-end))
 	p.flowing, p.doubts, p.trouble = true, 0, cause{}
 	return &fetch.Next{Position: r.Position}
 }

@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -38,10 +39,10 @@ func (e *Extension) describeMirrors(ctx context.Context, req *mirrormsg.Describe
 	for i, name := range names {
 		topics[i] = v.topics[name]
 	}
-	d := e.describeTopics(ctx, v, topics, req.Receipts, mirrors...)
+	d := e.gatherDescription(ctx, v, topics, mirrors, *req)
 	for _, name := range mirrors {
 		m := d.mirrors[name]
-		m.Mirror, m.Topics = name, nil
+		m.Mirror, m.Topics, m.History = name, nil, d.history(name)
 		for _, t := range topics {
 			if t.Mirror == name {
 				m.Topics = append(m.Topics, mirrormsg.DescribedTopic{Topic: t.Name, Partitions: d.partitions[t.Name]})
@@ -58,30 +59,40 @@ func (e *Extension) describeMirrors(ctx context.Context, req *mirrormsg.Describe
 type description struct {
 	partitions map[string][]mirrormsg.DescribedPartition // By topic and partition.
 	mirrors    map[string]mirrormsg.DescribedMirror      // As their syncers see them.
+	samples    map[string]map[int64]mirrormsg.Sample     // By mirror and time.
 }
 
-// describeTopics asks the leaders of topics, and the syncers of mirrors. What a leader cannot say comes from __mirror_state.
-func (e *Extension) describeTopics(ctx context.Context, v *view, topics []*topic, receipts bool, mirrors ...string) description {
-	d := description{map[string][]mirrormsg.DescribedPartition{}, map[string]mirrormsg.DescribedMirror{}}
+func (e *Extension) describeTopics(ctx context.Context, v *view, topics []*topic, receipts bool) description {
+	return e.gatherDescription(ctx, v, topics, nil, mirrormsg.DescribeMirrorsRequest{Receipts: receipts})
+}
+
+// gatherDescription asks the leaders of topics and the syncers of mirrors, with the flags of req.
+// What a leader cannot say comes from __mirror_state.
+func (e *Extension) gatherDescription(ctx context.Context, v *view, topics []*topic, mirrors []string, req mirrormsg.DescribeMirrorsRequest) description {
+	req.Selection, req.LeadersOnly = mirrormsg.Selection{Topics: namesOf(topics)}, true
+	d := description{map[string][]mirrormsg.DescribedPartition{}, map[string]mirrormsg.DescribedMirror{}, map[string]map[int64]mirrormsg.Sample{}}
+	brokers, silent := leadersOf(topics), map[int32]error{}
 	for _, t := range topics {
 		d.partitions[t.Name] = make([]mirrormsg.DescribedPartition, len(t.Partitions))
+		for _, p := range t.Partitions {
+			if p.Leader < 0 && len(p.Offline) > 0 {
+				brokers[p.Offline[0]] = true // It knows what is wrong with its disk.
+			}
+		}
 	}
-	brokers, silent := leadersOf(topics), map[int32]error{}
 	for _, name := range mirrors {
 		brokers[v.syncer(name)] = true
 	}
 	asking, cancel := context.WithTimeout(ctx, describeTimeout)
 	defer cancel()
-	askAll(asking, e.host, brokers, func() kmsg.Request {
-		return &mirrormsg.DescribeMirrorsRequest{Selection: mirrormsg.Selection{Topics: namesOf(topics)}, Receipts: receipts, LeadersOnly: true}
-	}, func(broker int32, resp *mirrormsg.DescribeMirrorsResponse, err error) {
+	askAll(asking, e.host, brokers, func() kmsg.Request { return &req }, func(broker int32, resp *mirrormsg.DescribeMirrorsResponse, err error) {
 		if silent[broker] = err; err == nil {
 			d.merge(v, broker, resp.Mirrors)
 		}
 	})
 	asking, cancel = context.WithTimeout(ctx, describeTimeout)
 	defer cancel()
-	eachAtOnce(topics, func(t *topic) { e.complete(asking, t, d.partitions[t.Name], silent, receipts) })
+	eachAtOnce(topics, func(t *topic) { e.complete(asking, t, d.partitions[t.Name], silent, req.Receipts) })
 	return d
 }
 
@@ -90,15 +101,26 @@ func (d description) merge(v *view, broker int32, answer []mirrormsg.DescribedMi
 		if v.syncer(m.Mirror) == broker {
 			d.mirrors[m.Mirror] = m
 		}
+		for _, s := range m.History {
+			if d.samples[m.Mirror] == nil {
+				d.samples[m.Mirror] = map[int64]mirrormsg.Sample{}
+			}
+			sum := d.samples[m.Mirror][s.Millis]
+			d.samples[m.Mirror][s.Millis] = mirrormsg.Sample{Millis: s.Millis, Lag: sum.Lag + s.Lag, BytesPerSecond: sum.BytesPerSecond + s.BytesPerSecond}
+		}
 		for _, t := range m.Topics {
 			all := d.partitions[t.Topic]
 			for _, p := range t.Partitions {
-				if int(p.Partition) < len(all) && v.Topics[t.Topic].Partitions[p.Partition].Leader == broker {
+				if int(p.Partition) < len(all) && v.Topics[t.Topic].Partitions[p.Partition].Leader == p.Leader {
 					all[p.Partition] = p
 				}
 			}
 		}
 	}
+}
+
+func (d description) history(mirror string) []mirrormsg.Sample {
+	return slices.SortedFunc(maps.Values(d.samples[mirror]), func(a, b mirrormsg.Sample) int { return cmp.Compare(a.Millis, b.Millis) })
 }
 
 // complete fills in the partitions whose leader did not answer, and the receipts of those that have stopped.
@@ -130,6 +152,7 @@ func (e *Extension) complete(ctx context.Context, t *topic, partitions []mirrorm
 		if err == nil {
 			r = resume(r, t.topicEntry, 0)
 		}
+		disk := p.Causes
 		*p = describeRecord(r, time.Now())
 		if p.Partition = i; !t.Partitions[i].Fenced {
 			p.State = stopped
@@ -142,7 +165,7 @@ func (e *Extension) complete(ctx context.Context, t *topic, partitions []mirrorm
 		} else if leader >= 0 {
 			message = fmt.Sprintf("its leader, broker %d, has not taken it up", leader)
 		}
-		p.Causes = slices.Insert(p.Causes, 0, cause{Kind: mirrormsg.CauseNoLeader, Message: message})
+		p.Causes = slices.Insert(p.Causes, 0, append(disk, cause{Kind: mirrormsg.CauseNoLeader, Message: message})[0])
 	}
 }
 
@@ -157,6 +180,12 @@ func (e *Extension) describeHere(req *mirrormsg.DescribeMirrorsRequest) []mirror
 		}
 		described, parts := mirrormsg.DescribedTopic{Topic: name}, e.engine.partsOf(name)
 		for i, meta := range t.Partitions {
+			if meta.Leader < 0 && slices.Contains(meta.Offline, e.host.ID()) {
+				described.Partitions = append(described.Partitions, mirrormsg.DescribedPartition{Partition: int32(i), Leader: meta.Leader, Causes: []cause{{
+					Kind: mirrormsg.CauseDisk, Message: fmt.Sprintf("the log on broker %d is offline: %v; mend or free its disk, and restart it",
+						e.host.ID(), e.host.LogFailure(name, int32(i))),
+				}}})
+			}
 			if meta.Leader != e.host.ID() {
 				continue
 			}
@@ -169,6 +198,13 @@ func (e *Extension) describeHere(req *mirrormsg.DescribeMirrorsRequest) []mirror
 		m := mirrors[t.Mirror]
 		m.Mirror, m.Topics = t.Mirror, append(m.Topics, described)
 		mirrors[t.Mirror] = m
+	}
+	if req.History {
+		for name, history := range e.meters.histories() {
+			m := mirrors[name]
+			m.Mirror, m.History = name, history
+			mirrors[name] = m
+		}
 	}
 	return slices.Collect(maps.Values(mirrors))
 }

@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/mirror/internal/gather"
@@ -16,15 +18,19 @@ import (
 // wait, and those that wait together share their requests.
 const maxWorkers = 1024
 
+// rangeMemoryBytes bounds the offset ranges that wait their turn, for all of a broker's mirrors together.
+const rangeMemoryBytes = 128 << 20
+
 // An engine drives the fenced partitions that this broker leads. A partition at rest has no goroutine or timer.
 type engine struct {
 	*Extension
-	revisions atomic.Int64
-	workers   sync.WaitGroup
-	lowerings *gather.Group[string, broker.OffsetBound, struct{}]
-	aborts    *gather.Group[struct{}, metadata.PartitionID, struct{}]
-	syncs     *gather.Group[struct{}, *broker.Lead, struct{}]
-	syncedAll time.Time // Only syncMany uses it.
+	revisions   atomic.Int64
+	rangeMemory *semaphore.Weighted
+	workers     sync.WaitGroup
+	lowerings   *gather.Group[string, broker.OffsetBound, struct{}]
+	aborts      *gather.Group[struct{}, metadata.PartitionID, struct{}]
+	syncs       *gather.Group[struct{}, *broker.Lead, struct{}]
+	syncedAll   time.Time // Only syncMany uses it.
 
 	// Only run uses these.
 	seen  map[string]*topic
@@ -52,7 +58,7 @@ type turn struct {
 }
 
 func newEngine(x *Extension) *engine {
-	e := &engine{Extension: x, feeds: map[string]*feed{}, parts: map[string][]*part{}}
+	e := &engine{Extension: x, rangeMemory: semaphore.NewWeighted(rangeMemoryBytes), feeds: map[string]*feed{}, parts: map[string][]*part{}}
 	e.syncs, e.lowerings, e.aborts = gather.New(e.syncMany), gather.New(e.lowerMany), gather.New(e.abortMany)
 	return e
 }
@@ -60,6 +66,7 @@ func newEngine(x *Extension) *engine {
 func (e *engine) run(ctx context.Context) {
 	for ctx.Err() == nil {
 		v, newer := e.view()
+		e.setRates(v)
 		e.reconcile(v)
 		select {
 		case <-newer:
@@ -112,7 +119,7 @@ func (e *engine) reconcileTopic(v *view, name string) {
 	var parts []*part
 	var copying *copyRules
 	if t != nil && !t.stopped() {
-		parts, copying = make([]*part, len(t.Partitions)), rulesOf(e.host.TopicSettings(t.Topic))
+		parts, copying = make([]*part, len(t.Partitions)), rulesOf(e.host.TopicSettings(t.Topic), e.host.ID())
 	}
 	leads := func(i int) bool {
 		return i < len(parts) && t.Partitions[i].Fenced && t.Partitions[i].Leader == e.host.ID()
@@ -132,6 +139,8 @@ func (e *engine) reconcileTopic(v *view, name string) {
 		}
 		if p := parts[i]; p != nil && p.setWant(t.topicEntry, copying) {
 			e.interrupt(p)
+		} else if p != nil && p.misplaced() {
+			p.feed.suspect(name)
 		}
 	}
 	e.mu.Lock()

@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/kmirror/kmirror/broker/fetch"
 	"github.com/kmirror/kmirror/mirror/internal/source"
 	"github.com/kmirror/kmirror/protocol"
@@ -29,6 +31,7 @@ type feed struct {
 	mirror     string
 	connection connection
 	client     *source.Client
+	meter      *meter
 	lane       lane // Guarded by engine.mu.
 
 	followsForks atomic.Bool
@@ -40,6 +43,7 @@ type feed struct {
 
 	// Only run uses these.
 	links        map[linkKey]*link
+	spares       map[string]*semaphore.Weighted // By address.
 	missingSince map[string]time.Time
 	foreignSince time.Time
 
@@ -56,7 +60,8 @@ func newFeed(e *engine, m *mirror) (*feed, error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	f := &feed{
 		engine: e, mirror: m.name, connection: m.connection, client: client, cancel: cancel, done: make(chan struct{}), wake: make(chan struct{}, 1),
-		links: map[linkKey]*link{}, missingSince: map[string]time.Time{}, parts: map[string]map[int32]*part{}, suspects: map[string]bool{},
+		meter: e.meters.of(m.name), links: map[linkKey]*link{}, spares: map[string]*semaphore.Weighted{},
+		missingSince: map[string]time.Time{}, parts: map[string]map[int32]*part{}, suspects: map[string]bool{},
 	}
 	f.configure(m)
 	go f.run(ctx)
@@ -79,7 +84,7 @@ func (f *feed) close() {
 	f.cancel()
 	<-f.done
 	for _, l := range f.links {
-		l.fetcher.Close()
+		l.close()
 	}
 	f.client.Close()
 }
@@ -122,6 +127,7 @@ func detach(p *part) {
 		l.fetcher.Remove(fetch.Partition{Topic: p.topic, Index: p.index})
 		p.mu.Lock()
 		p.standStill()
+		p.countLag(0)
 		p.link = nil
 		p.mu.Unlock()
 		l.parts.Add(-1)
@@ -284,16 +290,16 @@ func (f *feed) place(p *part, t source.Topic, gone cause) bool {
 	if gone.Kind != "" || t.Is(p.sourceID) {
 		p.look = look{taken: true, gone: gone}
 	}
-	fetching := p.fetching && p.fetches()
+	fetching, listed := p.fetching && p.fetches(), p.rules.listed(p.index)
 	p.mu.Unlock()
-	if !fetching || p.link != nil && (leader == p.leader || err != nil && !other) { // A fetch that works outweighs metadata that does not.
+	if !fetching || p.link != nil && (leader == p.leader && listed == p.link.listed || err != nil && !other) { // A fetch that works outweighs metadata that does not.
 		return true
 	}
 	detach(p)
 	if err != nil {
 		err = sourceError{err}
 	} else {
-		err = f.linkTo(leader).add(p, leader)
+		err = f.linkTo(leader.Address, listed).add(p, leader)
 	}
 	if err != nil {
 		p.mu.Lock()
@@ -303,18 +309,16 @@ func (f *feed) place(p *part, t source.Topic, gone cause) bool {
 	return err == nil
 }
 
-type linkKey struct {
-	address string
-	slot    int
-}
-
-// linkTo returns the least busy of the links to a partition's leader.
-func (f *feed) linkTo(leader source.Partition) *link {
+// linkTo returns the least busy of the links to a source broker.
+func (f *feed) linkTo(address string, listed bool) *link {
+	if f.spares[address] == nil && f.connection.spares > 0 {
+		f.spares[address] = semaphore.NewWeighted(int64(f.connection.spares))
+	}
 	var best *link
 	for slot := range f.connection.fetchers {
-		key := linkKey{leader.Address, slot}
+		key := linkKey{address, listed, slot}
 		if f.links[key] == nil {
-			f.links[key] = newLink(f, leader.Address)
+			f.links[key] = newLink(f, key, f.spares[address])
 		}
 		if l := f.links[key]; best == nil || l.parts.Load() < best.parts.Load() {
 			best = l
@@ -329,7 +333,7 @@ func (f *feed) linkTo(leader source.Partition) *link {
 func (f *feed) closeIdleLinks() {
 	for key, l := range f.links {
 		if l.parts.Load() == 0 {
-			l.fetcher.Close()
+			l.close()
 			delete(f.links, key)
 		}
 	}

@@ -21,16 +21,19 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"net/http"
 	"reflect"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror/internal/source"
+	"github.com/kmirror/kmirror/mirror/internal/throttle"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 	"github.com/kmirror/kmirror/protocol/props"
@@ -44,6 +47,10 @@ type Extension struct {
 	store   *store
 	engine  *engine
 	syncers syncers
+	meters  meters
+	metrics *metrics
+	limiter throttle.Limiter // Of the listed replicas.
+	running atomic.Bool
 	// life ends when the broker stops.
 	life context.Context
 
@@ -92,7 +99,14 @@ func (e *Extension) Attach(host *broker.Host) error {
 	})
 	var stop context.CancelFunc
 	e.life, stop = context.WithCancel(context.Background())
-	host.Go(func(ctx context.Context) { <-ctx.Done(); stop() })
+	host.Go(func(ctx context.Context) {
+		defer stop()
+		e.running.Store(true)
+		e.meters.sample(ctx)
+	})
+	e.metrics = newMetrics(e)
+	host.AddMetrics(e.metrics)
+	host.AddPage("GET /{$}", http.HandlerFunc(e.statusPage))
 	host.Go(e.store.run)
 	host.Go(e.engine.run)
 	host.Go(e.runSyncs)
@@ -176,7 +190,7 @@ func within(ctx context.Context, millis int32) (context.Context, context.CancelF
 
 // sourceOf returns a new client for a mirror's source, which the caller must close.
 func (e *Extension) sourceOf(m *mirror) (*source.Client, error) {
-	return source.New(m.connection.source, e.host.Dialer())
+	return source.New(m.connection.source, e.dialerOf(m))
 }
 
 // locateCoordinator serves FindCoordinator, whose key is a topic id in text form or a mirror's name.

@@ -233,7 +233,9 @@ func (p *part) describe(now time.Time, receipts bool) mirrormsg.DescribedPartiti
 	if trouble.Kind != "" && d.State != paused && d.State != failed {
 		d.Causes = append(d.Causes, trouble)
 	} else if p.flowing {
-		d.SourceOffset = p.progress.sourceEnd
+		if d.SourceOffset = p.progress.sourceEnd; p.lag > 0 && p.link.limit(now).Kind != "" {
+			d.Causes = append(d.Causes, p.link.limit(now))
+		}
 	}
 	if receipts {
 		d.Receipts = []mirrormsg.Receipt{p.receipt(now)}
@@ -247,7 +249,8 @@ const lostNoticeFor = 24 * time.Hour
 // describeRecord is what a partition's record alone can tell.
 func describeRecord(r record, now time.Time) mirrormsg.DescribedPartition {
 	d := mirrormsg.DescribedPartition{
-		Partition: r.Partition, Leader: unknown, State: r.State, Request: r.Request, SourceOffset: unknown, DestinationOffset: unknown, RPOMillis: unknown,
+		Partition: r.Partition, Leader: unknown, State: r.State, SinceMillis: r.SinceMillis, Request: r.Request,
+		SourceOffset: unknown, DestinationOffset: unknown, RPOMillis: unknown,
 		Causes: slices.Clone(r.Causes), LostRanges: r.LostRanges, Cuts: r.Cuts,
 	}
 	for _, lost := range r.LostRanges {

@@ -37,7 +37,8 @@ func number(name, value string, lo, hi int64, doc string) props.Def {
 func sharedDefs() []props.Def {
 	const most = math.MaxInt32
 	return []props.Def{
-		number("mirror.num.replica.fetchers", "1", 1, maxFetchers, "A mirror's connections to each source broker."),
+		number("mirror.num.replica.fetchers", "1", 1, maxFetchers, "A mirror's fetch connections to each source broker, at the least."),
+		number("mirror.max.connections.per.broker", "32", 1, maxFetchers, "The most fetch connections to each source broker, while the mirror lags."),
 		number("mirror.metadata.refresh.interval.ms", "30000", 1, most, "The time between a mirror's rounds of sync."),
 		number("socket.connection.setup.timeout.ms", "10000", 1, most, "How long a connection to a source broker may take to set up."),
 		number("reconnect.backoff.ms", "50", 0, most, "The first pause before connecting to a source broker again."),
@@ -64,11 +65,13 @@ func brokerDefs() []props.Def {
 	return append(sharedDefs(),
 		props.Def{Name: "mirror.topic.num.partitions", Type: props.Int, Default: "50", Min: 1, Max: 10_000, Doc: "The partitions of __mirror_state."},
 		props.Def{Name: "mirror.topic.replication.factor", Type: props.Int, Default: "3", Min: 1, Max: math.MaxInt16, Doc: "The replicas of __mirror_state."},
+		rateDef(brokerRateSetting, "The bytes a second that this broker fetches for the replicas in "+replicasSetting+"."),
+		number("mirror.metrics.max.partitions", "1000", 0, math.MaxInt32, "The most partitions that have metrics of their own; the worst are kept."),
 	)
 }
 
 func topicDefs() []props.Def {
-	return []props.Def{{Name: nameSetting, Doc: "The mirror that copies this topic, which is read-only meanwhile. Only the mirror RPCs set it."}}
+	return []props.Def{replicasDef(), {Name: nameSetting, Doc: "The mirror that copies this topic, which is read-only meanwhile. Only the mirror RPCs set it."}}
 }
 
 func patterns(name, value, doc string) props.Def {
@@ -93,6 +96,7 @@ func mirrorSchema() *props.Schema {
 		{Name: "mirror.divergence.policy", Default: "halt", OneOf: []string{"halt", "follow"}, Dynamic: true,
 			Doc: "Whether a partition whose source has forked fails, or is cut back unasked."},
 		patterns("mirror.topics.include", "", "New source topics that are added as they appear."),
+		rateDef(mirrorRateSetting, "The bytes a second that each broker fetches for this mirror."),
 		patterns("mirror.topics.exclude", "__.*", "Topics that no pattern adds."),
 		patterns("mirror.groups.include", ".*", "Consumer and share groups whose offsets are copied."),
 		patterns("mirror.groups.exclude", "", "Groups whose offsets are not copied, although included."),
@@ -153,6 +157,7 @@ func settingsOf(schema *props.Schema, given map[string]string, broker props.Valu
 type connection struct {
 	source   source.Config
 	limits   fetch.Limits
+	spares   int // Connections to a source broker beyond those of its fetchers.
 	fetchers int
 }
 
@@ -178,6 +183,7 @@ func connectionOf(v props.Values, clusterID string) connection {
 			ReconnectBackoff: millis("reconnect.backoff.ms"), ReconnectBackoffMax: millis("reconnect.backoff.max.ms"),
 		},
 		fetchers: v.Int("mirror.num.replica.fetchers"),
+		spares:   max(0, v.Int("mirror.max.connections.per.broker")-v.Int("mirror.num.replica.fetchers")),
 	}
 }
 

@@ -167,7 +167,10 @@ func (x *verification) comparePartitions(ctx context.Context, t *topic, theirs s
 		local := prefix.Log{Start: s.start, End: s.end, Read: func(ctx context.Context, offset int64, maxBytes int) ([]byte, error) {
 			return x.readLocal(ctx, t, c.index, offset, maxBytes)
 		}}
-		if done, err := x.compareLogs(ctx, local, c.log, compacted); !done {
+		pacer := x.pacerOf(x.m.name, listedPartitions(x.host.TopicSettings(t.Topic), t.Partitions[c.index].Leader)(c.index))
+		rate, _ := pacer.rate()
+		done, err := x.compareLogs(ctx, local, pacer.over(c.log), compacted, int(min(stepBytes, rate)))
+		if pacer.close(); !done {
 			return err
 		}
 		x.at.Partition, x.at.Offset, x.at.End = c.index+1, 0, 0
@@ -178,13 +181,13 @@ func (x *verification) comparePartitions(ctx context.Context, t *topic, theirs s
 	return nil
 }
 
-func (x *verification) compareLogs(ctx context.Context, local, remote prefix.Log, compacted bool) (done bool, err error) {
+func (x *verification) compareLogs(ctx context.Context, local, remote prefix.Log, compacted bool, maxStepBytes int) (done bool, err error) {
 	at := &x.at
 	at.End, at.Offset = min(cmp.Or(at.End, local.End), local.End, remote.End), max(at.Offset, local.Start, remote.Start)
 	compared := mirrormsg.ComparedRange{Topic: at.Topic, Partition: at.Partition, StartOffset: at.Offset}
 	for done = at.Offset >= at.End; !done && err == nil; {
 		var step prefix.Audited
-		if step, err = prefix.Audit(ctx, local, remote, at.Offset, at.End, min(x.bytes, stepBytes), compacted); err == nil {
+		if step, err = prefix.Audit(ctx, local, remote, at.Offset, at.End, min(x.bytes, maxStepBytes), compacted); err == nil {
 			at.Done, at.Offset, x.bytes = at.Done+step.Next-at.Offset, step.Next, x.bytes-step.Bytes
 		}
 		if done = at.Offset >= at.End || step.Problem != ""; step.Problem != "" {

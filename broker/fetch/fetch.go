@@ -44,10 +44,13 @@ type Config struct {
 // A Grant lets one request go.
 type Grant struct {
 	MaxBytes int32
-	Waited   bool // The pace, not the link, is what holds the Fetcher back.
+	Waited   time.Duration
 	// Spend is told the size of the response, or 0 if there was none.
 	Spend func(bytes int)
 }
+
+// binds reports whether the pace, and not the link, set the speed of a request that took so long once granted.
+func (g Grant) binds(took time.Duration) bool { return 2*g.Waited > took }
 
 func (c *Config) pace(ctx context.Context, maxBytes int32) Grant {
 	if c.Pace == nil {

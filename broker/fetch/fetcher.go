@@ -232,7 +232,7 @@ func (c *connection) round(ctx context.Context) error {
 	clear(c.deliveries)
 	c.mu.Lock()
 	c.deliveries, err = c.plan.response(&c.resp, round.AsOf, c.deliveries[:0])
-	lagging := c.plan.behind && !grant.Waited && round.Throttle == 0
+	lagging := c.plan.behind && !grant.binds(took) && round.Throttle == 0
 	spread := c.cfg.Spare != nil && (c.gauge.observe(round.Bytes, took, lagging) || lagging && c.crew.size > 0) && time.Now().After(c.crew.restUntil)
 	c.mu.Unlock()
 	if err != nil {
@@ -327,7 +327,7 @@ func (c *connection) begin(grant Grant) (*kmsg.FetchRequest, *poll, error) {
 		return nil, nil, protocol.Errorf(kerr.UnsupportedVersion, "the broker serves Fetch only up to version %d, and %d is needed", version, oldestVersion)
 	}
 	now := time.Now()
-	c.plan.paced = grant.Waited
+	c.plan.paced = grant.Waited > 0
 	req := c.plan.request(version, grant.MaxBytes, now)
 	if replica != nil {
 		req.ClusterID, req.ReplicaID = &replica.ClusterID, replica.ID

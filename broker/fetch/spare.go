@@ -169,8 +169,9 @@ func (s *spare) fetchRanges(ctx context.Context) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	// A connection's first request is slowed by TCP, and nothing can be measured while some are idle or dialing.
-	if s.requests++; s.requests > 1 && (s.crew.idle+s.crew.dialing == 0 || grant.Waited) {
-		s.crew.observe(began, time.Now(), round.Bytes, s.crew.size, grant.Waited || round.Throttle > 0)
+	paced := grant.binds(time.Since(began)-grant.Waited) || round.Throttle > 0
+	if s.requests++; s.requests > 1 && (s.crew.idle+s.crew.dialing == 0 || paced) {
+		s.crew.observe(began, time.Now(), round.Bytes, s.crew.size, paced)
 	}
 	s.staff(ctx)
 	return nil

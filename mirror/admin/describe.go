@@ -2,9 +2,9 @@ package admin
 
 import (
 	"context"
-	"time"
 
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
+	"github.com/kmirror/kmirror/protocol/mirrormsg/report"
 )
 
 type (
@@ -27,46 +27,17 @@ const (
 	Stopped   = mirrormsg.Stopped
 )
 
-// A Description is the state of some mirrors, sorted by mirror, topic and partition.
-type Description struct {
-	Partitions   []Partition
-	Syncs        []Sync
-	MovedOffsets []MovedOffset
-}
-
-// A Partition is the state of one mirrored partition. A number that is unknown is negative.
-type Partition struct {
-	Mirror, Topic string
-	Partition     int32
-	Leader        int32
-	State         State
-	// SourceOffset and DestinationOffset are high watermarks.
-	SourceOffset, DestinationOffset int64
-	// RPO is the time since the copy last held all that the source had.
-	RPO        time.Duration
-	Causes     []Cause
-	LostRanges []LostRange
-}
-
-// Lag is the number of offsets by which the copy is behind, or -1 if that is unknown.
-func (p Partition) Lag() int64 {
-	if p.SourceOffset < 0 || p.DestinationOffset < 0 {
-		return -1
-	}
-	return max(0, p.SourceOffset-p.DestinationOffset)
-}
-
-// A Sync is the health of one kind of a mirror's sync.
-type Sync struct {
-	Mirror string
-	mirrormsg.Sync
-}
-
-// A MovedOffset is a group's offset that a client has committed here, and that sync leaves alone.
-type MovedOffset struct {
-	Mirror string
-	mirrormsg.MovedOffset
-}
+// In a description, a number that is unknown is negative.
+type (
+	// A Description is the state of some mirrors, sorted by mirror, topic and partition.
+	Description = report.Description
+	// A Partition is the state of one mirrored partition.
+	Partition = report.Partition
+	// A Sync is the health of one kind of a mirror's sync.
+	Sync = report.Sync
+	// A MovedOffset is a group's offset that a client has committed here, and that sync leaves alone.
+	MovedOffset = report.MovedOffset
+)
 
 // Describe reports on the topics of a mirror. An empty mirror stands for all mirrors, and no topics for all topics.
 func (c *Client) Describe(ctx context.Context, mirror string, topics ...string) (Description, error) {
@@ -75,22 +46,5 @@ func (c *Client) Describe(ctx context.Context, mirror string, topics ...string) 
 	if err != nil {
 		return Description{}, err
 	}
-	var d Description
-	for _, m := range resp.Mirrors {
-		for _, t := range m.Topics {
-			for _, p := range t.Partitions {
-				d.Partitions = append(d.Partitions, Partition{
-					m.Mirror, t.Topic, p.Partition, p.Leader, p.State, p.SourceOffset, p.DestinationOffset,
-					time.Duration(p.RPOMillis) * time.Millisecond, p.Causes, p.LostRanges,
-				})
-			}
-		}
-		for _, s := range m.Syncs {
-			d.Syncs = append(d.Syncs, Sync{m.Mirror, s})
-		}
-		for _, o := range m.MovedOffsets {
-			d.MovedOffsets = append(d.MovedOffsets, MovedOffset{m.Mirror, o})
-		}
-	}
-	return d, nil
+	return report.Of(resp.Mirrors...), nil
 }

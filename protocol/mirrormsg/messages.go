@@ -201,6 +201,7 @@ type DescribeMirrorsRequest struct {
 	V0
 	Selection
 	Receipts    bool // Include the partitions' receipts.
+	History     bool // Include the mirrors' last minutes.
 	LeadersOnly bool // Between brokers: only what the receiver leads or syncs. Topics are then names.
 }
 
@@ -217,6 +218,14 @@ type DescribedMirror struct {
 	Topics       []DescribedTopic
 	Syncs        []Sync
 	MovedOffsets []MovedOffset
+	History      []Sample // Oldest first.
+}
+
+// Sample is a mirror's flow at one moment, over all brokers.
+type Sample struct {
+	Millis         int64
+	Lag            int64
+	BytesPerSecond int64
 }
 
 // DescribedTopic is the state of one topic.
@@ -230,6 +239,7 @@ type DescribedPartition struct {
 	Partition         int32
 	Leader            int32 // -1 if no leader answered.
 	State             State
+	SinceMillis       int64
 	Request           int64 // The last request of an operator that has had its effect.
 	SourceOffset      int64 // The source's high watermark.
 	DestinationOffset int64 // Ours.

@@ -58,5 +58,8 @@ const (
 	CauseStale        = "tombstones-missed"
 	CauseNoLeader     = "no-leader"
 	CauseLocalError   = "local-error"
+	CauseThrottled    = "throttled"
+	CauseQuota        = "source-quota"
+	CauseDisk         = "disk"
 	CauseSync         = "sync"
 )

@@ -143,9 +143,9 @@ func TestWatchShowsEachTopicsProgressUntilInterrupted(t *testing.T) {
 
 func TestTextFromAClusterCannotSteerTheTerminal(t *testing.T) {
 	var out strings.Builder
-	(&command{stdout: &out}).printNotes(partitionCauses(admin.Description{Partitions: []admin.Partition{
+	(&command{stdout: &out}).printNotes(lines(admin.Description{Partitions: []admin.Partition{
 		{Mirror: "m", Topic: "t", Causes: []admin.Cause{{Message: "a\x1b[2J\nb"}}},
-	}}))
+	}}.PartitionTroubles()))
 	if got, want := out.String(), "\nm: t-0: a [2J b\n"; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}

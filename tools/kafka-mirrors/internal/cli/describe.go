@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/kmirror/kmirror/mirror/admin"
+	"github.com/kmirror/kmirror/protocol/mirrormsg/report"
 )
 
 func (c *command) describe(ctx context.Context) error {
@@ -22,16 +22,16 @@ func (c *command) describe(ctx context.Context) error {
 	if c.unhealthy {
 		d.Partitions = slices.DeleteFunc(d.Partitions, func(p admin.Partition) bool { return len(p.Causes) == 0 })
 	}
-	syncs := syncCauses(d)
+	syncs := lines(d.SyncTroubles())
 	if c.json {
 		c.warn(syncs...)
 		err = c.printJSON(partitionsJSON(d.Partitions))
 	} else {
 		err = c.printTable("MIRROR TOPIC PARTITION SOURCE-OFFSET DESTINATION-OFFSET LAG STATE RPO", len(d.Partitions), func(i int) []any {
 			p := d.Partitions[i]
-			return []any{p.Mirror, p.Topic, p.Partition, known(p.SourceOffset), known(p.DestinationOffset), known(p.Lag()), p.State, span(p.RPO)}
+			return []any{p.Mirror, p.Topic, p.Partition, known(p.SourceOffset), known(p.DestinationOffset), known(p.Lag()), p.State, report.Span(p.RPO)}
 		})
-		c.printNotes(slices.Concat(partitionCauses(d), syncs))
+		c.printNotes(slices.Concat(lines(d.PartitionTroubles()), syncs))
 		if !c.unhealthy {
 			c.printNotes(history(d))
 		}
@@ -42,18 +42,6 @@ func (c *command) describe(ctx context.Context) error {
 	return err
 }
 
-func span(d time.Duration) string {
-	switch {
-	case d < 0:
-		return "-"
-	case d < time.Minute:
-		return fmt.Sprintf("%.1fs", d.Seconds())
-	}
-	return d.Round(time.Second).String()
-}
-
-func moment(millis int64) string { return time.UnixMilli(millis).UTC().Format(time.RFC3339) }
-
 func (c *command) printNotes(notes []string) {
 	if len(notes) > 0 {
 		c.say("")
@@ -63,43 +51,11 @@ func (c *command) printNotes(notes []string) {
 	}
 }
 
-// partitionCauses tells each cause once per mirror, however many partitions have it.
-func partitionCauses(d admin.Description) []string {
-	const mostNames = 5
-	type key struct{ mirror, message string }
-	var order []key
-	names, since := map[key][]string{}, map[key]int64{}
-	for _, p := range d.Partitions {
-		for _, cause := range p.Causes {
-			k := key{p.Mirror, cause.Message}
-			if names[k] == nil {
-				order, since[k] = append(order, k), cause.SinceMillis
-			}
-			names[k], since[k] = append(names[k], fmt.Sprintf("%s-%d", p.Topic, p.Partition)), min(since[k], cause.SinceMillis)
-		}
+func lines(troubles ...[]report.Trouble) (lines []string) {
+	for _, t := range slices.Concat(troubles...) {
+		lines = append(lines, t.String())
 	}
-	var notes []string
-	for _, k := range order {
-		who := strings.Join(names[k][:min(mostNames, len(names[k]))], ", ")
-		if more := len(names[k]) - mostNames; more > 0 {
-			who += fmt.Sprintf(" and %d more", more)
-		}
-		if since[k] > 0 {
-			who += ", since " + moment(since[k])
-		}
-		notes = append(notes, fmt.Sprintf("%s: %s: %s", k.mirror, who, k.message))
-	}
-	return notes
-}
-
-func syncCauses(d admin.Description) []string {
-	var notes []string
-	for _, s := range d.Syncs {
-		for _, cause := range s.Causes {
-			notes = append(notes, fmt.Sprintf("%s: sync of %s, since %s: %s", s.Mirror, s.Kind, moment(cause.SinceMillis), cause.Message))
-		}
-	}
-	return notes
+	return lines
 }
 
 // history tells what is worth knowing but is no trouble now.
@@ -108,7 +64,7 @@ func history(d admin.Description) []string {
 	for _, p := range d.Partitions {
 		for _, lost := range p.LostRanges {
 			notes = append(notes, fmt.Sprintf("%s: %s-%d: offsets %d to %d were never copied (found %s)",
-				p.Mirror, p.Topic, p.Partition, lost.StartOffset, lost.EndOffset-1, moment(lost.FoundMillis)))
+				p.Mirror, p.Topic, p.Partition, lost.StartOffset, lost.EndOffset-1, report.Moment(lost.FoundMillis)))
 		}
 	}
 	for _, o := range d.MovedOffsets {

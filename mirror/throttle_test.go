@@ -1,0 +1,231 @@
+package mirror_test
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kfake"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker"
+	"github.com/kmirror/kmirror/mirror/admin"
+	"github.com/kmirror/kmirror/mirror/mirrortest"
+	"github.com/kmirror/kmirror/protocol/batch"
+)
+
+// backlog writes batches of about the given size to each partition of a topic.
+func (e *endpoint) backlog(topic string, partitions int32, batches, batchBytes int) {
+	detail := must(e.adm.ListTopics(e.t.Context(), topic))(e.t)[topic]
+	req := &kmsg.ProduceRequest{Acks: -1, TimeoutMillis: 30_000, Topics: []kmsg.ProduceRequestTopic{{Topic: topic, TopicID: detail.ID}}}
+	b := batchOf(batch.NoProducer(), slices.Repeat([]string{strings.Repeat("x", 990)}, batchBytes/1000)...)
+	for p := range partitions {
+		req.Topics[0].Partitions = append(req.Topics[0].Partitions, kmsg.ProduceRequestTopicPartition{Partition: p, Records: b})
+	}
+	for range batches {
+		equal(e.t, "error code", must(req.RequestWith(e.t.Context(), e.kafka.SeedBrokers()[0]))(e.t).Topics[0].Partitions[0].ErrorCode, 0)
+	}
+}
+
+func (n *node) setOnBrokers(name, value string) {
+	ok(n.t, must(n.adm.AlterBrokerConfigs(n.t.Context(), []kadm.AlterConfig{{Name: name, Value: &value}}))(n.t)[0].Err)
+}
+
+func TestListedPartitionsShareTheBrokersRateAndNoOtherIsSlowed(t *testing.T) {
+	t.Parallel()
+	source, dr := startFake(t, kfake.SeedTopics(5, "t")), startNode(t, 1)
+	dr.follow(source.endpoint)
+	dr.pause()
+	source.backlog("t", 5, 400, 10_000)
+	ok(t, dr.set("t", "mirror.replication.throttled.replicas", "0:1, 1:1,2:1,3:1,4:2")) // Partition 4 is listed only for another broker.
+	dr.setOnBrokers("mirror.replication.throttled.rate", "50000")
+	began := time.Now()
+	dr.resume(admin.ResumeOptions{})
+	partitions := dr.Await(t, func(p admin.Partition) bool {
+		return p.DestinationOffset >= 4000 || p.Partition < 4 && p.DestinationOffset >= 20
+	})
+	var copied int64
+	for _, p := range partitions[:4] {
+		copied += p.DestinationOffset * 1000
+	}
+	if allowed := 50_000 * (time.Since(began).Seconds() + 0.5); float64(copied) > allowed {
+		t.Errorf("copied %d bytes of the listed partitions, where the rate allows %.0f", copied, allowed)
+	}
+	ok(t, dr.set("t", "mirror.replication.throttled.replicas", ""))
+	dr.AwaitCaughtUp(t)
+	dr.sameAs(source.endpoint, "t", 5)
+	refused(t, dr.set("t", "mirror.replication.throttled.replicas", "0-1"))
+}
+
+func TestMirrorsRateLetsAnOversizedBatchThroughAndAppliesToVerify(t *testing.T) {
+	source, dr := startPair(t)
+	source.backlog("t", 1, 2, 500_000)
+	dr.Mirror(t, "dr", source.addrs)
+	dr.alter("mirror.throttled.rate=400000")
+	began := time.Now()
+	must(dr.Admin.Add(t.Context(), "dr", topicT, admin.AddOptions{}))(t)
+	dr.AwaitCaughtUp(t)
+	if took := time.Since(began); took < time.Second {
+		t.Errorf("two batches of 1.25 s each came within %v", took)
+	}
+	began = time.Now()
+	must(dr.Admin.Verify(t.Context(), "dr", topicT, admin.VerifyOptions{}))(t)
+	if took := time.Since(began); took < time.Second {
+		t.Errorf("verify read them within %v", took)
+	}
+}
+
+var throttleFor = flag.Duration("throttle-for", 0, "measure the throttle at 1, 10 and 50 MB/s for this long each")
+
+// TestThrottleOnTheWire checks by default only what no slow machine can break: that the rate is not exceeded.
+func TestThrottleOnTheWire(t *testing.T) {
+	t.Parallel()
+	rates, window := []int{1e6}, 2*time.Second
+	if *throttleFor > 0 {
+		rates, window = []int{1e6, 10e6, 50e6}, *throttleFor
+	}
+	source := startFake(t, kfake.SeedTopics(8, "t"), kfake.SyntheticFetch(kfake.SyntheticBatch{Records: 10, RecordBytes: 1000}))
+	c := mirrortest.Start(t, mirrortest.Options{Dir: t.TempDir()})
+	dr := &node{c, connect(t, c.Addrs())}
+	dr.Mirror(t, "dr", source.addrs)
+	dr.alter("mirror.throttled.rate=1000000")
+	must(dr.Admin.Add(t.Context(), "dr", topicT, admin.AddOptions{}))(t)
+	for _, rate := range rates {
+		dr.alter(fmt.Sprint("mirror.throttled.rate=", rate))
+		if *throttleFor > 0 {
+			time.Sleep(2 * time.Second)
+		}
+		type reading struct {
+			at    time.Time
+			bytes int64
+		}
+		readings := []reading{{time.Now(), dr.BytesFrom(source.addrs...)}}
+		for worst := 0.0; ; time.Sleep(20 * time.Millisecond) {
+			bytes := dr.BytesFrom(source.addrs...)
+			now := time.Now()
+			i := slices.IndexFunc(readings, func(r reading) bool { return now.Sub(r.at) <= time.Second })
+			if readings = append(readings, reading{now, bytes}); i >= 0 {
+				worst = max(worst, float64(bytes-readings[i].bytes)/float64(rate))
+			}
+			if took := now.Sub(readings[0].at); took >= window {
+				mean := float64(bytes-readings[0].bytes) / took.Seconds() / float64(rate)
+				t.Logf("%d MB/s: %.3f of the rate over %v, and at most %.2f of it in a second", rate/1e6, mean, took.Round(time.Second), worst)
+				if worst > 2 || mean > 1+1/took.Seconds() || *throttleFor > 0 && (mean < 0.95 || mean > 1.05) {
+					t.Error("that is outside the promise")
+				}
+				break
+			}
+		}
+	}
+	dr.Await(t, func(p admin.Partition) bool { return p.DestinationOffset > 0 })
+}
+
+// A narrowLink gives each connection a window of 100 KB per 25 ms, as a source's send buffer does on a long link.
+type narrowLink struct {
+	mu          sync.Mutex
+	conns       map[*narrowConn]bool
+	mostFetches int
+}
+
+type narrowConn struct {
+	net.Conn
+	link    *narrowLink
+	window  int
+	fetches atomic.Bool
+}
+
+func (l *narrowLink) configure(_ int32, cfg *broker.Config) {
+	dial := cfg.Dialer
+	cfg.Dialer = func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := dial(ctx, network, address)
+		if err != nil {
+			return nil, err
+		}
+		return &narrowConn{Conn: conn, link: l}, nil
+	}
+}
+
+// fetching counts the open connections that have sent a fetch, and the most that there have been.
+func (l *narrowLink) fetching() (now, most int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return len(l.conns), l.mostFetches
+}
+
+func (c *narrowConn) Write(frame []byte) (int, error) {
+	if len(frame) > 6 && frame[4] == 0 && frame[5] == byte(kmsg.Fetch) && !c.fetches.Swap(true) {
+		c.link.mu.Lock()
+		c.link.conns[c] = true
+		c.link.mostFetches = max(c.link.mostFetches, len(c.link.conns))
+		c.link.mu.Unlock()
+	}
+	return c.Conn.Write(frame)
+}
+
+func (c *narrowConn) Read(p []byte) (int, error) {
+	if c.window <= 0 {
+		time.Sleep(25 * time.Millisecond)
+		c.window = 100_000
+	}
+	n, err := c.Conn.Read(p[:min(len(p), c.window)])
+	c.window -= n
+	return n, err
+}
+
+func (c *narrowConn) Close() error {
+	c.link.mu.Lock()
+	delete(c.link.conns, c)
+	c.link.mu.Unlock()
+	return c.Conn.Close()
+}
+
+func startBehindNarrowLink(t *testing.T, pairs ...string) (*node, *narrowLink) {
+	link := &narrowLink{conns: map[*narrowConn]bool{}}
+	c := mirrortest.Start(t, mirrortest.Options{Configure: link.configure, Settings: settings(pairs...)})
+	return &node{c, connect(t, c.Addrs())}, link
+}
+
+func TestLaggingMirrorOpensMoreConnectionsAndGivesThemBack(t *testing.T) {
+	for name, partitions := range map[string]int32{"for ranges of one partition": 1, "for many partitions": 40} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			source := startFake(t, kfake.SeedTopics(partitions, "t"))
+			dr, link := startBehindNarrowLink(t, "mirror.max.connections.per.broker=7")
+			source.backlog("t", partitions, int(480/partitions), 50_000)
+			dr.follow(source.endpoint)
+			dr.sameAs(source.endpoint, "t", partitions)
+			if _, most := link.fetching(); most < 3 || most > 7 {
+				t.Errorf("used %d connections, want several and at most 7", most)
+			}
+			t.Logf("read %.2f bytes for each one copied", float64(dr.BytesFrom(source.addrs...))/24e6)
+			eventually(t, "one connection", func() bool { now, _ := link.fetching(); return now == 1 })
+			source.write("later")
+			dr.AwaitCaughtUp(t)
+		})
+	}
+}
+
+func TestRangesSurviveBrokenConnectionsAndMovingLeaders(t *testing.T) {
+	t.Parallel()
+	source := startFake(t, kfake.SeedTopics(2, "t"))
+	dr, link := startBehindNarrowLink(t)
+	source.backlog("t", 2, 300, 50_000)
+	dr.Mirror(t, "dr", source.addrs, "t")
+	for _, upset := range []func(){func() { dr.CutLink(source.addrs...); dr.HealLinks() }, source.ShufflePartitionLeaders} {
+		eventually(t, "spare connections, or the end", func() bool {
+			now, _ := link.fetching()
+			return now > 2 || must(dr.Admin.Describe(t.Context(), "dr"))(t).Topics()[0].Copied == 30_000
+		})
+		upset()
+	}
+	dr.AwaitCaughtUp(t)
+	dr.sameAs(source.endpoint, "t", 2)
+}

@@ -1,0 +1,176 @@
+// Package report lays out the answer to DescribeMirrors for people: by partition, by topic and by cause.
+// It exists for mirror/admin and the status page, and may change. A number that is unknown is negative.
+package report
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+)
+
+// A Description is the state of some mirrors, sorted by mirror, topic and partition.
+type Description struct {
+	Partitions   []Partition
+	Syncs        []Sync
+	MovedOffsets []MovedOffset
+}
+
+// A Partition is the state of one mirrored partition.
+type Partition struct {
+	Mirror, Topic string
+	Partition     int32
+	Leader        int32
+	State         mirrormsg.State
+	// SourceOffset and DestinationOffset are high watermarks.
+	SourceOffset, DestinationOffset int64
+	// RPO is the time since the copy last held all that the source had.
+	RPO        time.Duration
+	Causes     []mirrormsg.Cause
+	LostRanges []mirrormsg.LostRange
+}
+
+// Lag is the number of offsets by which the copy is behind, or -1 if that is unknown.
+func (p Partition) Lag() int64 {
+	if p.SourceOffset < 0 || p.DestinationOffset < 0 {
+		return -1
+	}
+	return max(0, p.SourceOffset-p.DestinationOffset)
+}
+
+// A Sync is the health of one kind of a mirror's sync.
+type Sync struct {
+	Mirror string
+	mirrormsg.Sync
+}
+
+// A MovedOffset is a group's offset that a client has committed here, and that sync leaves alone.
+type MovedOffset struct {
+	Mirror string
+	mirrormsg.MovedOffset
+}
+
+// Of flattens mirrors.
+func Of(mirrors ...mirrormsg.DescribedMirror) (d Description) {
+	for _, m := range mirrors {
+		for _, t := range m.Topics {
+			for _, p := range t.Partitions {
+				d.Partitions = append(d.Partitions, Partition{
+					m.Mirror, t.Topic, p.Partition, p.Leader, p.State, p.SourceOffset, p.DestinationOffset,
+					time.Duration(p.RPOMillis) * time.Millisecond, p.Causes, p.LostRanges,
+				})
+			}
+		}
+		for _, s := range m.Syncs {
+			d.Syncs = append(d.Syncs, Sync{m.Mirror, s})
+		}
+		for _, o := range m.MovedOffsets {
+			d.MovedOffsets = append(d.MovedOffsets, MovedOffset{m.Mirror, o})
+		}
+	}
+	return d
+}
+
+// A Total sums up partitions. Those that have stopped count for neither Lag nor RPO.
+type Total struct {
+	Mirror, Topic         string
+	Partitions, Unhealthy int
+	Copied, Lag           int64         // The lag is unknown if that of any partition is.
+	RPO                   time.Duration // The worst; unknown likewise.
+	States                []string
+}
+
+// Add counts one more partition.
+func (t *Total) Add(p Partition) {
+	t.Partitions, t.Unhealthy, t.Copied = t.Partitions+1, t.Unhealthy+min(1, len(p.Causes)), t.Copied+max(0, p.DestinationOffset)
+	if !slices.Contains(t.States, p.State.String()) {
+		t.States = append(t.States, p.State.String())
+	}
+	if p.State == mirrormsg.Stopped {
+		return
+	} else if t.Lag < 0 || p.Lag() < 0 {
+		t.Lag = -1
+	} else {
+		t.Lag += p.Lag()
+	}
+	if t.RPO >= 0 && (p.RPO < 0 || p.RPO > t.RPO) {
+		t.RPO = p.RPO
+	}
+}
+
+// Topics sums up each topic.
+func (d Description) Topics() (topics []Total) {
+	for _, p := range d.Partitions {
+		if n := len(topics); n == 0 || topics[n-1].Topic != p.Topic {
+			topics = append(topics, Total{Mirror: p.Mirror, Topic: p.Topic})
+		}
+		topics[len(topics)-1].Add(p)
+	}
+	return topics
+}
+
+// A Trouble is one cause in one mirror, and what has it.
+type Trouble struct {
+	Mirror string
+	What   string // The first few partitions, or a kind of sync.
+	mirrormsg.Cause
+}
+
+// PartitionTroubles tells each cause once for each mirror, however many partitions have it.
+func (d Description) PartitionTroubles() (troubles []Trouble) {
+	const mostNames = 5
+	type key struct{ mirror, message string }
+	index, names, counts := map[key]int{}, map[int][]string{}, map[int]int{}
+	for _, p := range d.Partitions {
+		for _, cause := range p.Causes {
+			i, seen := index[key{p.Mirror, cause.Message}]
+			if !seen {
+				i, index[key{p.Mirror, cause.Message}] = len(troubles), len(troubles)
+				troubles = append(troubles, Trouble{Mirror: p.Mirror, Cause: cause})
+			}
+			troubles[i].SinceMillis = min(troubles[i].SinceMillis, cause.SinceMillis)
+			if counts[i]++; counts[i] <= mostNames {
+				names[i] = append(names[i], fmt.Sprintf("%s-%d", p.Topic, p.Partition))
+			}
+		}
+	}
+	for i := range troubles {
+		if troubles[i].What = strings.Join(names[i], ", "); counts[i] > mostNames {
+			troubles[i].What += fmt.Sprintf(" and %d more", counts[i]-mostNames)
+		}
+	}
+	return troubles
+}
+
+// SyncTroubles lists the kinds of sync that fail.
+func (d Description) SyncTroubles() (troubles []Trouble) {
+	for _, s := range d.Syncs {
+		for _, cause := range s.Causes {
+			troubles = append(troubles, Trouble{s.Mirror, "sync of " + s.Kind, cause})
+		}
+	}
+	return troubles
+}
+
+func (t Trouble) String() string {
+	if t.SinceMillis == 0 {
+		return fmt.Sprintf("%s: %s: %s", t.Mirror, t.What, t.Message)
+	}
+	return fmt.Sprintf("%s: %s, since %s: %s", t.Mirror, t.What, Moment(t.SinceMillis), t.Message)
+}
+
+// Moment writes a time in UTC.
+func Moment(millis int64) string { return time.UnixMilli(millis).UTC().Format(time.RFC3339) }
+
+// Span writes a length of time briefly.
+func Span(d time.Duration) string {
+	switch {
+	case d < 0:
+		return "-"
+	case d < time.Minute:
+		return fmt.Sprintf("%.1fs", d.Seconds())
+	}
+	return d.Round(time.Second).String()
+}
