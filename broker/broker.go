@@ -108,6 +108,9 @@ func Start(cfg Config, extensions ...Extension) (*Broker, error) {
 
 // resolve checks the settings and binds the listeners.
 func (b *Broker) resolve(cfg Config, extensions []Extension) (opts node.Options, err error) {
+	if cfg.Settings, err = props.Expand(cfg.Settings); err != nil {
+		return opts, err
+	}
 	var brokerDefs, topicDefs []props.Def
 	for _, e := range extensions {
 		forBrokers, forTopics := e.Settings()
@@ -157,6 +160,7 @@ func newServer(n *node.Node, m *monitor.Monitor, cfg Config) *server.Server {
 		MaxRequestBytes: v.Int("socket.request.max.bytes"), MaxQueuedBytes: v.Long("queued.max.request.bytes"),
 		MaxConnections: v.Int("max.connections"), IdleTimeout: v.Millis("connections.max.idle.ms"),
 		SendBufferBytes: v.Int("socket.send.buffer.bytes"), ReceiveBufferBytes: v.Int("socket.receive.buffer.bytes"),
+		MaxPerHost: settings.MaxPerHost(v), HandshakeTimeout: v.Millis("connections.max.handshake.ms"),
 		Intercept: cfg.Intercept, Observe: m.Observer(), Logger: n.Logger(),
 	})
 }

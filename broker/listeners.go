@@ -13,6 +13,7 @@ import (
 	"github.com/kmirror/kmirror/broker/internal/server"
 	"github.com/kmirror/kmirror/broker/internal/settings"
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/security"
 )
 
 // listeners are a broker's sockets, by listener name.
@@ -68,10 +69,15 @@ func (ls *listeners) serve(s *server.Server, n *node.Node, self settings.Node) e
 		} else if _, votes := self.Voters[self.ID]; !votes && len(self.Voters) > 0 {
 			err = table.Add(n.RaftAPI())
 		}
-		if err := errors.Join(err, table.Add(api.Versions(table, n.Features))); err != nil {
+		users := api.Users(n)
+		if l.Controller {
+			users = nil // They are in the metadata that this listener carries.
+		}
+		guard, guardErr := security.NewListener(n.Endpoint(l.Name), users)
+		if err := errors.Join(err, guardErr, table.Add(server.SASLAPIs()...), table.Add(api.Versions(table, n.Features))); err != nil {
 			return err
 		}
-		s.Serve(l.Name, ls.bound[l.Name], table)
+		s.Serve(l.Name, ls.bound[l.Name], guard, table)
 	}
 	return nil
 }

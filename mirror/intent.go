@@ -4,6 +4,7 @@ package mirror
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -30,6 +31,8 @@ const (
 type mirrorEntry struct {
 	SourceClusterID string            `json:"sourceClusterId"`
 	Settings        map[string]string `json:"settings"`
+	// Sealed holds the secret settings, encrypted, if the stored Settings have only their names.
+	Sealed []byte `json:"sealed,omitempty"`
 }
 
 // A goal is what a topic's partitions are to do.
@@ -65,6 +68,7 @@ type mirror struct {
 	stored     []byte
 	settings   props.Values
 	connection connection
+	sealed     error // Why its secrets are missing from its Settings, if they are.
 }
 
 // A topic is a local topic with its entry. It keeps its pointer from view to view while neither changes.
@@ -93,8 +97,12 @@ func (e *Extension) view() (*view, <-chan struct{}) {
 	v := &view{Image: image, mirrors: map[string]*mirror{}, topics: make(map[string]*topic, len(old.topics))}
 	for name, stored := range image.Entries(mirrorSpace) {
 		if m := (&mirror{name: name, stored: stored}); e.decode(name, stored, &m.mirrorEntry) {
+			m.sealed = e.unseal(name, &m.mirrorEntry)
 			m.settings = settingsOf(e.schema, m.Settings, e.host.Settings())
-			m.connection = connectionOf(m.settings, m.SourceClusterID)
+			m.connection = connectionOf(m.settings, m.mirrorEntry)
+			if err := cmp.Or(m.sealed, e.checkURL(m.Settings)); err != nil {
+				m.connection.source.Refusal = err.Error()
+			}
 			v.mirrors[name] = m
 		}
 	}

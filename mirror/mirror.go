@@ -37,10 +37,12 @@ import (
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 	"github.com/kmirror/kmirror/protocol/props"
+	"github.com/kmirror/kmirror/protocol/security"
 )
 
 // An Extension is mirroring for one start of one broker.
 type Extension struct {
+	vault   vault
 	schema  *props.Schema // Of a mirror's settings.
 	host    *broker.Host
 	log     *slog.Logger
@@ -70,7 +72,7 @@ func (e *Extension) Attach(host *broker.Host) error {
 		return errors.New("a mirror extension serves one start of one broker; call mirror.New again")
 	}
 	e.host, e.log, e.store = host, host.Logger(), newStore(host)
-	e.engine = newEngine(e)
+	e.engine, e.vault.sealers = newEngine(e), map[string]*security.Sealer{}
 	const alter, describe, betweenBrokers = kmsg.ACLOperationAlter, kmsg.ACLOperationDescribe, kmsg.ACLOperationClusterAction
 	host.Handle(
 		serve(e, alter, e.createMirror),

@@ -32,7 +32,7 @@ func (e *Extension) createMirror(ctx context.Context, req *mirrormsg.CreateMirro
 		given[s.Name] = s.Value
 	}
 	var entry mirrorEntry
-	if entry.Settings, resp.Warnings, err = checkSettings(e.schema, given); err != nil {
+	if entry.Settings, resp.Warnings, err = e.accept(given); err != nil {
 		return err
 	}
 	v, err := e.currentView(ctx)
@@ -43,7 +43,7 @@ func (e *Extension) createMirror(ctx context.Context, req *mirrormsg.CreateMirro
 		resp.Unchanged, resp.SourceClusterID = true, old.SourceClusterID
 		return old.requireSettings(entry.Settings)
 	}
-	found, err := source.Probe(ctx, connectionOf(settingsOf(e.schema, entry.Settings, e.host.Settings()), "").source, e.host.Dialer())
+	found, err := source.Probe(ctx, connectionOf(settingsOf(e.schema, entry.Settings, e.host.Settings()), entry).source, e.host.Dialer())
 	if err != nil {
 		return protocol.Errorf(kerr.BrokerNotAvailable, "%w", err)
 	} else if found.ClusterID == v.ClusterID {
@@ -61,7 +61,8 @@ func (e *Extension) createMirror(ctx context.Context, req *mirrormsg.CreateMirro
 		} else if len(v.mirrors) >= maxMirrors {
 			return nil, protocol.Errorf(kerr.PolicyViolation, "the cluster has its limit of %d mirrors", maxMirrors)
 		}
-		return v.rewriteMirror(req.Mirror, encode(entry), req.ValidateOnly), nil
+		stored, err := e.seal(req.Mirror, entry)
+		return v.rewriteMirror(req.Mirror, stored, req.ValidateOnly), err
 	})
 }
 
@@ -99,6 +100,12 @@ func (e *Extension) alterMirror(ctx context.Context, name string, edit metadata.
 		if err != nil {
 			return nil, err
 		}
+		if err := e.requireSecrets(m, func(setting string) bool {
+			_, set := edit.Set[setting]
+			return set || edit.Replace || slices.Contains(edit.Delete, setting)
+		}); err != nil {
+			return nil, err
+		}
 		entry, given := m.mirrorEntry, map[string]string{}
 		if !edit.Replace {
 			maps.Copy(given, m.Settings)
@@ -110,10 +117,11 @@ func (e *Extension) alterMirror(ctx context.Context, name string, edit metadata.
 			delete(given, setting)
 		}
 		maps.Copy(given, edit.Set)
-		if entry.Settings, _, err = checkSettings(e.schema, given); err != nil {
+		if entry.Settings, _, err = e.accept(given); err != nil {
 			return nil, err
 		}
-		return v.rewriteMirror(name, encode(entry), validateOnly), nil
+		stored, err := e.seal(name, entry)
+		return v.rewriteMirror(name, stored, validateOnly), err
 	})
 }
 

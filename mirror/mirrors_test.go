@@ -28,7 +28,7 @@ func TestCreateNamesWhatIsWrongWithItsSettings(t *testing.T) {
 		"mirror.topics.exclude":        {servers, "mirror.topic.exclude=x"},
 		"mirror.no.such.thing":         {servers, "mirror.no.such.thing=1"},
 		"mirror.divergence.policy":     {servers, "mirror.divergence.policy=maybe"},
-		"security.protocol=SASL_SSL":   {servers, "security.protocol=SASL_SSL"},
+		"sasl.mechanism is not set":    {servers, "security.protocol=SASL_SSL"},
 		"sasl.jaas.config":             {servers, `sasl.jaas.config=PlainLoginModule required password="s3cret";`},
 		"this very cluster":            {"bootstrap.servers=" + dr.addrs[0]},
 	} {

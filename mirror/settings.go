@@ -62,7 +62,7 @@ func inheritedDefs() []props.Def {
 }
 
 func brokerDefs() []props.Def {
-	return append(sharedDefs(),
+	return append(slices.Concat(sharedDefs(), secretDefs()),
 		props.Def{Name: "mirror.topic.num.partitions", Type: props.Int, Default: "50", Min: 1, Max: 10_000, Doc: "The partitions of __mirror_state."},
 		props.Def{Name: "mirror.topic.replication.factor", Type: props.Int, Default: "3", Min: 1, Max: math.MaxInt16, Doc: "The replicas of __mirror_state."},
 		rateDef(brokerRateSetting, "The bytes a second that this broker fetches for the replicas in "+replicasSetting+"."),
@@ -86,13 +86,16 @@ func mirrorSchema() *props.Schema {
 	for i, d := range overrides {
 		overrides[i].Fallback = []string{d.Name}
 	}
-	return props.NewSchema(overrides, []props.Def{
+	protection := security.ClientDefs()
+	for i := range protection {
+		protection[i].Dynamic = true
+	}
+	return props.NewSchema(overrides, protection, []props.Def{
 		{Name: "bootstrap.servers", Type: props.List, Dynamic: true, Doc: "Brokers of the source cluster.", Check: func(list string) error {
 			_, err := props.HostPorts(list)
 			return err
 		}},
 		{Name: "client.id", Default: "kmirror", Dynamic: true, Doc: "The client id that the source sees, and applies its quotas to."},
-		{Name: "security.protocol", Default: "PLAINTEXT", OneOf: []string{"PLAINTEXT"}, Dynamic: true, Doc: "How connections to the source are protected."},
 		{Name: "mirror.divergence.policy", Default: "halt", OneOf: []string{"halt", "follow"}, Dynamic: true,
 			Doc: "Whether a partition whose source has forked fails, or is cut back unasked."},
 		patterns("mirror.topics.include", "", "New source topics that are added as they appear."),
@@ -118,7 +121,8 @@ func mirrorSchema() *props.Schema {
 func checkSettings(schema *props.Schema, given map[string]string) (kept map[string]string, warnings []string, err error) {
 	kept = map[string]string{}
 	var ignored []string
-	problems := []error{security.CheckClient(given)}
+	_, err = security.NewClient(given, nil)
+	problems := []error{err}
 	for _, name := range slices.Sorted(maps.Keys(given)) {
 		_, defined := schema.Lookup(name)
 		_, near := schema.Suggest(name)
@@ -161,7 +165,7 @@ type connection struct {
 	fetchers int
 }
 
-func connectionOf(v props.Values, clusterID string) connection {
+func connectionOf(v props.Values, entry mirrorEntry) connection {
 	addresses, _ := props.HostPorts(v.String("bootstrap.servers")) // Checked when it was set.
 	receiveBuffer := v.Int("replica.socket.receive.buffer.bytes")
 	if receiveBuffer <= 0 {
@@ -172,9 +176,9 @@ func connectionOf(v props.Values, clusterID string) connection {
 	millis := func(name string) time.Duration { return max(time.Millisecond, v.Millis(name)) }
 	return connection{
 		source: source.Config{
-			Bootstrap: strings.Join(addresses, ","), ClusterID: clusterID, ClientID: v.String("client.id"),
+			Bootstrap: strings.Join(addresses, ","), ClusterID: entry.SourceClusterID, ClientID: v.String("client.id"),
 			RequestTimeout: millis("request.timeout.ms"), ConnectTimeout: millis("socket.connection.setup.timeout.ms"),
-			SendBufferBytes: v.Int("send.buffer.bytes"), ReceiveBufferBytes: receiveBuffer,
+			SendBufferBytes: v.Int("send.buffer.bytes"), ReceiveBufferBytes: receiveBuffer, Security: source.SecurityOf(entry.Settings),
 		},
 		limits: fetch.Limits{
 			MinBytes: bytes("replica.fetch.min.bytes"), MaxBytes: bytes("replica.fetch.response.max.bytes"),

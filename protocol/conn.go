@@ -4,11 +4,13 @@ import (
 	"bufio"
 	"cmp"
 	"context"
+	"crypto/tls"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -21,6 +23,9 @@ type Dialer = func(ctx context.Context, network, address string) (net.Conn, erro
 // maxHandshakeBytes bounds the first response, which may come from something that is no broker.
 const maxHandshakeBytes = 1 << 20
 
+// renewTimeout bounds a repeated handshake.
+const renewTimeout = 30 * time.Second
+
 // ConnOptions says how to connect. The zero value works.
 type ConnOptions struct {
 	Dialer   Dialer
@@ -29,11 +34,11 @@ type ConnOptions struct {
 	MaxResponseBytes int
 	// SendBufferBytes and ReceiveBufferBytes are left to the kernel unless positive.
 	SendBufferBytes, ReceiveBufferBytes int
-	// Handshake runs once versions are known, before Dial returns.
+	// Handshake runs once versions are known, before Dial returns, and again when [Conn.HandshakeAgainAt] says.
 	Handshake func(context.Context, *Conn) error
 }
 
-// A Conn is a client's connection to one broker. One goroutine may Send while another Receives;
+// A Conn is a client's connection to one broker. One goroutine may Send while another Receives what was sent;
 // Request and Exchange do both. Close may be called at any time. After an I/O error it is closed.
 type Conn struct {
 	conn           net.Conn
@@ -42,7 +47,11 @@ type Conn struct {
 	versions       map[int16]kmsg.ApiVersionsResponseApiKey
 	maxBytes       int
 	out            []byte
-	sent, received int32 // Correlation ids.
+	sent, received atomic.Int32 // Correlation ids.
+
+	address   string
+	handshake func(context.Context, *Conn) error
+	renewAt   time.Time // Zero for never.
 }
 
 // Dial connects to address and learns which versions it serves.
@@ -56,7 +65,7 @@ func Dial(ctx context.Context, address string, o ConnOptions) (*Conn, error) {
 		return nil, err
 	}
 	c := &Conn{
-		conn: conn, reader: bufio.NewReader(conn), maxBytes: maxHandshakeBytes,
+		conn: conn, reader: bufio.NewReader(conn), maxBytes: maxHandshakeBytes, address: address, handshake: o.Handshake,
 		formatter: kmsg.NewRequestFormatter(kmsg.FormatterClientID(cmp.Or(o.ClientID, "kmirror"))),
 	}
 	err = SetBuffers(conn, o.SendBufferBytes, o.ReceiveBufferBytes)
@@ -76,6 +85,9 @@ func Dial(ctx context.Context, address string, o ConnOptions) (*Conn, error) {
 
 // SetBuffers sizes a TCP socket's buffers, leaving to the kernel any whose size is not positive.
 func SetBuffers(conn net.Conn, sendBytes, receiveBytes int) (err error) {
+	if secured, ok := conn.(*tls.Conn); ok {
+		conn = secured.NetConn()
+	}
 	tcp, ok := conn.(*net.TCPConn)
 	if ok && sendBytes > 0 {
 		err = tcp.SetWriteBuffer(sendBytes)
@@ -142,8 +154,15 @@ func (c *Conn) Exchange(ctx context.Context, req kmsg.Request) (kmsg.Response, e
 
 // Send writes req at the version it has. Bound it with SetDeadline.
 func (c *Conn) Send(req kmsg.Request) error {
-	c.sent++
-	c.out = c.formatter.AppendRequest(c.out[:0], req, c.sent)
+	if !c.renewAt.IsZero() && time.Now().After(c.renewAt) && c.sent.Load() == c.received.Load() {
+		c.renewAt = time.Time{}
+		ctx, cancel := context.WithTimeout(context.Background(), renewTimeout)
+		defer cancel()
+		if err := c.handshake(ctx, c); err != nil {
+			return c.fail(err)
+		}
+	}
+	c.out = c.formatter.AppendRequest(c.out[:0], req, c.sent.Add(1))
 	_, err := c.conn.Write(c.out)
 	return c.fail(err)
 }
@@ -161,9 +180,8 @@ func (c *Conn) Receive(req kmsg.Request, buf []byte) (body, reuse []byte, err er
 	if err != nil {
 		return nil, buf, c.fail(err)
 	}
-	c.received++
-	if len(buf) < 4 || int32(binary.BigEndian.Uint32(buf)) != c.received {
-		return nil, buf, c.fail(fmt.Errorf("%w: not the answer to request %d", ErrFrame, c.received))
+	if id := c.received.Add(1); len(buf) < 4 || int32(binary.BigEndian.Uint32(buf)) != id {
+		return nil, buf, c.fail(fmt.Errorf("%w: not the answer to request %d", ErrFrame, id))
 	}
 	body = buf[4:]
 	if hasResponseTags(req.Key(), req.IsFlexible()) {
@@ -178,6 +196,12 @@ func (c *Conn) fail(err error) error {
 	}
 	return err
 }
+
+// Address is what was dialed.
+func (c *Conn) Address() string { return c.address }
+
+// HandshakeAgainAt is for the Handshake of a session that expires. The first Send after t with no request unanswered repeats it.
+func (c *Conn) HandshakeAgainAt(t time.Time) { c.renewAt = t }
 
 // SetDeadline bounds Send and Receive, as on a net.Conn.
 func (c *Conn) SetDeadline(t time.Time) error { return c.conn.SetDeadline(t) }

@@ -44,7 +44,7 @@ const (
 type Config struct {
 	// Bootstrap lists brokers as bootstrap.servers does.
 	Bootstrap string
-	// Settings are Kafka client settings, as in a --command-config file. One that asks for TLS or SASL is refused.
+	// Settings are Kafka client settings, as in a --command-config file. Those for TLS and SASL count, and may name files.
 	Settings map[string]string
 	// Dialer replaces net.Dialer.DialContext.
 	Dialer func(ctx context.Context, network, address string) (net.Conn, error)
@@ -65,14 +65,34 @@ func New(cfg Config) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("bootstrap servers: %w", err)
 	}
-	if err := errors.Join(security.CheckClient(cfg.Settings), security.CheckClient(map[string]string{"bootstrap.servers": cfg.Bootstrap})); err != nil {
+	settings, err := ResolveSettings(cfg.Settings)
+	if err != nil {
 		return nil, err
 	}
-	return &Client{addresses: addresses, options: protocol.ConnOptions{Dialer: cfg.Dialer, ClientID: "kafka-mirrors"}}, nil
+	settings["bootstrap.servers"] = cfg.Bootstrap
+	protection, err := security.NewClient(settings, cfg.Dialer)
+	if err != nil {
+		return nil, err
+	}
+	return &Client{addresses: addresses, options: protection.Protect(protocol.ConnOptions{Dialer: cfg.Dialer, ClientID: "kafka-mirrors"})}, nil
 }
 
-// ReadSettings reads a .properties file, for Create, Replace or Config.Settings.
-func ReadSettings(path string) (map[string]string, error) { return props.Load(path) }
+// ReadSettings reads a .properties file and resolves it, for Create, Replace or Config.Settings.
+func ReadSettings(path string) (map[string]string, error) {
+	settings, err := props.Load(path)
+	if err != nil {
+		return nil, err
+	} else if settings, err = ResolveSettings(settings); err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return settings, nil
+}
+
+// ResolveSettings reads the stores, keytabs and ${...} references that settings name, and returns settings that hold
+// their contents instead. A broker reads none of those for a mirror.
+func ResolveSettings(settings map[string]string) (map[string]string, error) {
+	return security.Inline(settings)
+}
 
 // connect returns a connection to the first broker that answers.
 func (c *Client) connect(ctx context.Context) (*protocol.Conn, error) {

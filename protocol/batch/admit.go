@@ -2,6 +2,7 @@ package batch
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"sync"
 	"time"
@@ -15,6 +16,7 @@ import (
 // zero, as it does in Kafka; math.MaxInt64 is no limit on timestamps.
 type Rules struct {
 	MaxBytes            int    // max.message.bytes
+	MaxDecompressed     int    // max.decompressed.message.bytes; it can only lower the constant, for which 0 stands
 	RequireKeys         bool   // The topic is compacted.
 	LogAppendTime       bool   // message.timestamp.type
 	MaxBefore, MaxAfter int64  // message.timestamp.{before,after}.max.ms
@@ -43,7 +45,7 @@ func Admit(produced []byte, r Rules, now time.Time) (Batch, error) {
 			plainBuffers.Put(buf)
 		}
 	}()
-	plain, err := b.plain(buf, MaxDecompressed)
+	plain, err := b.plain(buf, min(cmp.Or(r.MaxDecompressed, MaxDecompressed), MaxDecompressed))
 	if errors.Is(err, ErrTooLarge) {
 		return nil, protocol.Errorf(kerr.MessageTooLarge, "%w", err)
 	} else if err != nil {

@@ -23,14 +23,23 @@ import (
 // MaxFileBytes bounds a file. It leaves room for an inline bundle of every public root certificate.
 const MaxFileBytes = 8 << 20
 
-// Load reads the .properties file at path.
-func Load(path string) (map[string]string, error) {
+// ReadFile reads a settings file, or a file that one names, of at most MaxFileBytes.
+func ReadFile(path string) ([]byte, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = f.Close() }()
+	defer f.Close()
 	data, err := io.ReadAll(io.LimitReader(f, MaxFileBytes+1))
+	if len(data) > MaxFileBytes {
+		return nil, fmt.Errorf("%s is larger than the %d MiB allowed", path, MaxFileBytes>>20)
+	}
+	return data, err
+}
+
+// Load reads the .properties file at path.
+func Load(path string) (map[string]string, error) {
+	data, err := ReadFile(path)
 	if err != nil {
 		return nil, err
 	}
@@ -63,6 +72,9 @@ func Parse(data []byte) (map[string]string, error) {
 	for _, key := range parsed.Keys() {
 		if strings.ContainsRune(settings[key], '\uFFFD') {
 			return nil, fmt.Errorf("the value of %q is not UTF-8; save the file as UTF-8", key)
+		} else if strings.Contains(settings[key], "-----BEGIN ") && !strings.Contains(settings[key], "-----END ") {
+			// Its other lines have become keys, which would show in warnings.
+			return nil, fmt.Errorf(`the PEM text of %q is cut short; end each of its lines but the last with a backslash`, key)
 		}
 	}
 	return settings, nil

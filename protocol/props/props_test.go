@@ -44,6 +44,7 @@ func TestBadFilesNameTheCauseAndNoSecret(t *testing.T) {
 		"a=1\n=s3cret\n":                    "line 2: a value has no key",
 		"a=C:\\users\\s3cret\n":             `write a backslash as \\`,
 		"a=s3cret\xe9\n":                    `"a" is not UTF-8`,
+		"a=-----BEGIN KEY-----\ns3cret\n":   "with a backslash",
 		"a\x00=\x00":                        "not a text file",
 		strings.Repeat("#", MaxFileBytes+1): "8 MiB",
 	} {

@@ -4,6 +4,8 @@ package acl
 
 import (
 	"slices"
+	"sync"
+	"sync/atomic"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -20,6 +22,9 @@ type Authorizer struct {
 	SuperUsers []string
 	// AllowUncovered opens to everyone a resource that no ACL covers.
 	AllowUncovered bool
+
+	index    atomic.Pointer[index]
+	indexing sync.Mutex
 }
 
 // Check returns the error, with the resource type's own code, if who may not do op.
@@ -27,19 +32,10 @@ func (a *Authorizer) Check(image *metadata.Image, who *protocol.Caller, op kmsg.
 	if a == nil || who.Self || slices.Contains(a.SuperUsers, who.Principal) {
 		return nil
 	}
-	covered, allowed := false, false
-	for acl := range image.ACLs {
-		if !acl.Covers(kind, name) {
-			continue
-		}
-		if covered = true; !applies(acl, who, op) {
-			continue
-		}
-		if allowed = acl.Permission == kmsg.ACLPermissionTypeAllow; !allowed {
-			break
-		}
-	}
-	if allowed || !covered && a.AllowUncovered {
+	// An image with no record says nothing of ACLs, so until a node has joined its cluster it trusts only super users.
+	if image.Index == 0 {
+		return protocol.Errorf(kerr.ClusterAuthorizationFailed, "%s is not in super.users, as the principal of every node must be", who.Principal)
+	} else if a.allows(a.indexOf(image), who, op, kind, name) {
 		return nil
 	}
 	code := kerr.ClusterAuthorizationFailed
@@ -54,7 +50,35 @@ func (a *Authorizer) Check(image *metadata.Image, who *protocol.Caller, op kmsg.
 	return protocol.Errorf(code, "%s lacks %s on %s %q", who.Principal, op, kind, name)
 }
 
-func applies(acl metadata.ACL, who *protocol.Caller, op kmsg.ACLOperation) bool {
+func (a *Authorizer) allows(x *index, who *protocol.Caller, op kmsg.ACLOperation, kind kmsg.ACLResourceType, name string) bool {
+	covered, allowed := false, false
+	for acl := range x.covering(kind, name) {
+		if covered = true; !applies(acl, who, op) {
+			continue
+		}
+		if allowed = acl.Permission == kmsg.ACLPermissionTypeAllow; !allowed {
+			break
+		}
+	}
+	return allowed || !covered && a.AllowUncovered
+}
+
+// AllowsSome reports whether there could be a resource of a kind on which who may do op.
+func (a *Authorizer) AllowsSome(image *metadata.Image, who *protocol.Caller, op kmsg.ACLOperation, kind kmsg.ACLResourceType) bool {
+	const unnamed = "\x00" // Only a wildcard, or nothing, covers it.
+	if a.Check(image, who, op, kind, unnamed) == nil {
+		return true
+	}
+	x := a.indexOf(image)
+	for p := range x.patterns {
+		if p.kind == kind && (a.allows(x, who, op, kind, p.name) || p.prefixed && a.allows(x, who, op, kind, p.name+unnamed)) {
+			return true
+		}
+	}
+	return false
+}
+
+func applies(acl *metadata.ACL, who *protocol.Caller, op kmsg.ACLOperation) bool {
 	if acl.Principal != who.Principal && acl.Principal != "User:*" || acl.Host != who.Host && acl.Host != "*" {
 		return false
 	}

@@ -50,6 +50,8 @@ func Attach(n *node.Node, txns *txn.Coordinator) {
 		protocol.Serve(0, 1, h.incrementalAlterConfigs),
 		protocol.Serve(0, 1, h.alterReassignments),
 		protocol.Serve(0, 0, h.listReassignments),
+		protocol.Serve(0, 0, h.describeUsers),
+		protocol.Serve(0, 0, h.alterUsers),
 		protocol.Serve(0, 2, h.describeCluster),
 		protocol.Serve(0, 0, h.unregisterBroker),
 		protocol.Serve(0, 1, h.listConfigResources),

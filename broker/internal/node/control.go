@@ -187,7 +187,7 @@ type raftStream struct {
 func (s raftStream) TakeOver(conn net.Conn) { s.node.quorum.Accept(conn) }
 
 func (n *Node) dialRaft(ctx context.Context, node int32, address, cluster string) (net.Conn, error) {
-	conn, err := protocol.Dial(ctx, address, n.connOptions())
+	conn, err := protocol.Dial(ctx, address, n.connOptions(address))
 	if err != nil {
 		return nil, err
 	}

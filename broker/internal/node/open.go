@@ -16,10 +16,12 @@ import (
 
 // Open locks the data directories and opens the metadata log. The node does nothing more until Start.
 func Open(opts Options) (*Node, error) {
-	if len(opts.Voters) == 0 {
-		opts.Voters = map[int32]string{opts.ID: ""}
-	}
 	n := &Node{opts: opts, static: opts.BrokerSchema.Values(opts.Given)}
+	if err := n.secure(); err != nil {
+		return nil, err
+	} else if len(opts.Voters) == 0 {
+		n.opts.Voters = map[int32]string{opts.ID: ""}
+	}
 	n.Registry = Registry{
 		APIs: protocol.Table{}, Coordinators: map[int8]Coordinator{},
 		ConfigResources: map[kmsg.ConfigResourceType]ConfigResource{}, Features: map[string]int16{},

@@ -9,6 +9,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/security"
 )
 
 // maxIdleConns is how many connections to one address are kept for reuse.
@@ -16,6 +17,8 @@ const maxIdleConns = 16
 
 // peers keeps connections to other nodes.
 type peers struct {
+	toBrokers, toVoters *security.Client
+
 	mu            sync.Mutex
 	idle          map[string][]*protocol.Conn
 	closed        bool
@@ -77,10 +80,6 @@ func (p *peers) lastControllerError() error {
 	return p.controllerErr
 }
 
-func (n *Node) connOptions() protocol.ConnOptions {
-	return protocol.ConnOptions{Dialer: n.opts.Dialer, ClientID: fmt.Sprintf("kmirror-broker-%d", n.ID())}
-}
-
 // exchange sends one request to an address. If a kept connection turns out to be dead, it sends it again on a
 // new one, so the request must be one that can be repeated.
 func (n *Node) exchange(ctx context.Context, address string, req kmsg.Request) (kmsg.Response, error) {
@@ -88,7 +87,7 @@ func (n *Node) exchange(ctx context.Context, address string, req kmsg.Request) (
 		kept := conn != nil
 		var err error
 		if !kept {
-			if conn, err = protocol.Dial(ctx, address, n.connOptions()); err != nil {
+			if conn, err = protocol.Dial(ctx, address, n.connOptions(address)); err != nil {
 				return nil, err
 			}
 		}
@@ -122,7 +121,7 @@ func (n *Node) dialLeader(ctx context.Context, broker int32) (*protocol.Conn, er
 	if b == nil {
 		return nil, fmt.Errorf("broker %d is not registered", broker)
 	}
-	opts := n.connOptions()
+	opts := n.connOptions(b.PeerAddress)
 	opts.ReceiveBufferBytes = n.static.Int("replica.socket.receive.buffer.bytes")
 	return protocol.Dial(ctx, b.PeerAddress, opts)
 }

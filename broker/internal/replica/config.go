@@ -41,8 +41,9 @@ func newConfig(topic, broker props.Values) *config {
 	}
 	c.rules = batch.Rules{
 		MaxBytes: topic.Int("max.message.bytes"), RequireKeys: c.log.Compact, Codec: topic.String("compression.type"),
-		LogAppendTime: topic.String("message.timestamp.type") == "LogAppendTime",
-		MaxBefore:     topic.Long("message.timestamp.before.max.ms"), MaxAfter: topic.Long("message.timestamp.after.max.ms"),
+		MaxDecompressed: topic.Int("max.decompressed.message.bytes"),
+		LogAppendTime:   topic.String("message.timestamp.type") == "LogAppendTime",
+		MaxBefore:       topic.Long("message.timestamp.before.max.ms"), MaxAfter: topic.Long("message.timestamp.after.max.ms"),
 	}
 	return c
 }

@@ -2,6 +2,7 @@ package server
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -16,6 +17,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/security"
 )
 
 const (
@@ -33,18 +35,16 @@ type connection struct {
 	table  protocol.Table
 	caller protocol.Caller
 	out    []byte
+	guard  *security.Listener
+	sasl   sasl
 }
 
 // errDone ends a connection that has nothing to complain of.
 var errDone = errors.New("done")
 
-func (s *Server) serveConn(listener string, conn net.Conn, table protocol.Table) {
-	host, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
-	c := &connection{
-		server: s, conn: conn, reader: bufio.NewReader(conn), table: table,
-		caller: protocol.Caller{Principal: "User:ANONYMOUS", Host: host, Listener: listener},
-	}
-	err := protocol.SetBuffers(conn, s.opts.SendBufferBytes, s.opts.ReceiveBufferBytes)
+func (s *Server) serveConn(listener string, guard *security.Listener, conn net.Conn, table protocol.Table) {
+	c := &connection{server: s, table: table, guard: guard, caller: protocol.Caller{Host: hostOf(conn), Listener: listener}}
+	err := c.open(conn)
 	for err == nil {
 		err = c.serveRequest()
 	}
@@ -54,6 +54,20 @@ func (s *Server) serveConn(listener string, conn net.Conn, table protocol.Table)
 		}
 	}
 	s.opts.Logger.Warn("closing a connection", "listener", listener, "client", conn.RemoteAddr().String(), "clientId", c.caller.ClientID, "error", err)
+}
+
+// open does the TLS handshake, if any. That and SASL must be over within HandshakeTimeout.
+func (c *connection) open(conn net.Conn) (err error) {
+	s, due := c.server, time.Now().Add(c.server.opts.HandshakeTimeout)
+	if err := errors.Join(protocol.SetBuffers(conn, s.opts.SendBufferBytes, s.opts.ReceiveBufferBytes), conn.SetDeadline(due)); err != nil {
+		return err
+	} else if c.conn, c.caller.Principal, err = c.guard.Accept(s.ctx, conn); err != nil {
+		return err
+	}
+	if c.reader = bufio.NewReader(c.conn); len(c.guard.Mechanisms()) > 0 {
+		c.sasl.due = due
+	}
+	return nil
 }
 
 func (c *connection) serveRequest() error {
@@ -70,7 +84,7 @@ func (c *connection) serveRequest() error {
 		defer s.buffers.Put(buf)
 	}
 	release := func() {}
-	if s.memory != nil && size > smallBytes {
+	if s.memory != nil && size > smallBytes && c.sasl.due.IsZero() {
 		if err := s.memory.Acquire(s.ctx, int64(size)); err != nil {
 			return err
 		}
@@ -85,6 +99,9 @@ func (c *connection) serveRequest() error {
 		return err
 	}
 	c.caller.ClientID = header.ClientID
+	if err := c.admit(header.Key); err != nil {
+		return err
+	}
 	req, err := c.table.Decode(header, rest)
 	if header.Key == kmsg.ApiVersions.Int16() && errors.Is(err, kerr.UnsupportedVersion) {
 		// The one request that is answered at any version: in version 0, with the versions to try instead.
@@ -92,7 +109,13 @@ func (c *connection) serveRequest() error {
 	} else if err != nil {
 		return err
 	}
-	if header.Key != kmsg.Produce.Int16() {
+	switch req := req.(type) {
+	case *kmsg.SASLHandshakeRequest:
+		return c.handshake(header, req)
+	case *kmsg.SASLAuthenticateRequest:
+		return c.authenticate(header, req)
+	case *kmsg.ProduceRequest:
+	default:
 		release() // The others may wait for a long time, and for each other.
 	}
 	served.Received = s.now()
@@ -110,6 +133,9 @@ func (c *connection) serveRequest() error {
 
 // nextSize waits for a request to begin, and starts the clock for the rest of it.
 func (c *connection) nextSize() (int, error) {
+	if !c.sasl.due.IsZero() {
+		return c.nextSizeOfStranger()
+	}
 	var idleUntil time.Time
 	if timeout := c.server.opts.IdleTimeout; timeout > 0 {
 		idleUntil = time.Now().Add(timeout)
@@ -122,6 +148,18 @@ func (c *connection) nextSize() (int, error) {
 		return 0, errDone
 	} else if err == nil && size > c.reader.Buffered() {
 		err = c.conn.SetReadDeadline(time.Now().Add(transferTimeout))
+	}
+	return size, err
+}
+
+// nextSizeOfStranger is nextSize until SASL has succeeded.
+func (c *connection) nextSizeOfStranger() (int, error) {
+	if err := c.conn.SetReadDeadline(c.sasl.due); err != nil {
+		return 0, err
+	}
+	size, err := protocol.ReadFrameSize(c.reader, c.guard.MaxUnauthenticatedBytes)
+	if errors.Is(err, os.ErrDeadlineExceeded) || err == nil && time.Now().After(c.sasl.due) {
+		return 0, errors.New("the client did not authenticate within connections.max.handshake.ms")
 	}
 	return size, err
 }
@@ -163,7 +201,7 @@ func (c *connection) respond(header protocol.Header, resp kmsg.Response) error {
 	if streams {
 		defer streamed.Release()
 	}
-	if err := c.conn.SetWriteDeadline(time.Now().Add(transferTimeout)); err != nil {
+	if err := c.conn.SetWriteDeadline(cmp.Or(c.sasl.due, time.Now().Add(transferTimeout))); err != nil {
 		return err
 	}
 	frame := protocol.AppendResponseHeader(c.out[:0], header.CorrelationID, resp)

@@ -1,7 +1,8 @@
 // Package server takes connections and turns their frames into calls of a table's handlers.
 //
 // As in Kafka, a connection's requests are served one at a time and in order. Bytes that are no request, or a
-// request that is not served, close that connection with a logged cause and harm no other.
+// request that is not served, close that connection with a logged cause and harm no other. On a SASL listener
+// nothing but ApiVersions and SASL itself is decoded until the client has authenticated.
 package server
 
 import (
@@ -17,6 +18,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/security"
 )
 
 // An Interceptor sees each request from the network before its handler, which it may call as serve.
@@ -45,6 +47,10 @@ type Options struct {
 	// MaxQueuedBytes bounds the large requests held at once, if positive. Others wait their turn.
 	MaxQueuedBytes int64
 	MaxConnections int
+	// MaxPerHost gives the most connections from one IP address.
+	MaxPerHost func(host string) int
+	// HandshakeTimeout bounds TLS and SASL together.
+	HandshakeTimeout time.Duration
 	// IdleTimeout bounds the wait for a request, if positive.
 	IdleTimeout                         time.Duration
 	SendBufferBytes, ReceiveBufferBytes int
@@ -65,11 +71,12 @@ type Server struct {
 
 	mu    sync.Mutex
 	conns map[net.Conn]bool
+	hosts map[string]int // The connections from each.
 }
 
 // New returns a server with no listeners.
 func New(opts Options) *Server {
-	s := &Server{opts: opts, conns: map[net.Conn]bool{}}
+	s := &Server{opts: opts, conns: map[net.Conn]bool{}, hosts: map[string]int{}}
 	s.buffers.New = func() any { return new([]byte) }
 	if opts.MaxQueuedBytes > 0 {
 		s.memory = semaphore.NewWeighted(max(opts.MaxQueuedBytes, int64(opts.MaxRequestBytes)))
@@ -82,7 +89,7 @@ func New(opts Options) *Server {
 const acceptPause = 100 * time.Millisecond
 
 // Serve takes connections from l until Close, which closes l.
-func (s *Server) Serve(name string, l net.Listener, table protocol.Table) {
+func (s *Server) Serve(name string, l net.Listener, guard *security.Listener, table protocol.Table) {
 	s.wg.Go(func() {
 		<-s.ctx.Done()
 		_ = l.Close()
@@ -98,7 +105,7 @@ func (s *Server) Serve(name string, l net.Listener, table protocol.Table) {
 			} else if s.track(conn) {
 				s.wg.Go(func() {
 					defer s.untrack(conn)
-					s.serveConn(name, conn, table)
+					s.serveConn(name, guard, conn, table)
 				})
 			}
 		}
@@ -108,15 +115,21 @@ func (s *Server) Serve(name string, l net.Listener, table protocol.Table) {
 func (s *Server) track(conn net.Conn) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	full := len(s.conns) >= s.opts.MaxConnections
+	host := hostOf(conn)
+	setting, limit, open := "max.connections", s.opts.MaxConnections, len(s.conns)
+	if open < limit {
+		setting, limit, open = "max.connections.per.ip", s.opts.MaxPerHost(host), s.hosts[host]
+	}
+	full := open >= limit
 	if full {
-		s.opts.Logger.Warn("refusing a connection above max.connections", "client", conn.RemoteAddr().String(), "limit", s.opts.MaxConnections)
+		s.opts.Logger.Warn("refusing a connection above "+setting, "client", conn.RemoteAddr().String(), "limit", limit)
 	}
 	if full || s.ctx.Err() != nil {
 		_ = conn.Close()
 		return false
 	}
 	s.conns[conn] = true
+	s.hosts[host]++
 	return true
 }
 
@@ -125,6 +138,14 @@ func (s *Server) untrack(conn net.Conn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.conns, conn)
+	if s.hosts[hostOf(conn)]--; s.hosts[hostOf(conn)] == 0 {
+		delete(s.hosts, hostOf(conn))
+	}
+}
+
+func hostOf(conn net.Conn) string {
+	host, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
+	return host
 }
 
 // Close closes the listeners and connections, ends the handlers' context, and waits for them.

@@ -4,7 +4,10 @@
 // A topic or group setting has the same default as the broker setting that it falls back to.
 package settings
 
-import "github.com/kmirror/kmirror/protocol/props"
+import (
+	"github.com/kmirror/kmirror/protocol/props"
+	"github.com/kmirror/kmirror/protocol/security"
+)
 
 const (
 	maxInt  = "2147483647"
@@ -14,7 +17,7 @@ const (
 // Broker returns the broker's settings, with those that extensions add.
 func Broker(extra ...props.Def) *props.Schema {
 	return props.NewSchema(nodeDefs(), networkDefs(), controllerDefs(), replicaDefs(), logDefs(), topicDefaultDefs(),
-		offsetDefs(), groupDefs(), shareDefs(), transactionDefs(), extra)
+		offsetDefs(), groupDefs(), shareDefs(), transactionDefs(), securityDefs(), extra)
 }
 
 // integer defines a 32-bit setting that is at least lo.
@@ -58,11 +61,10 @@ func nodeDefs() []props.Def {
 		list("listener.security.protocol.map", "", "The protocol of each listener that is not named after one, as NAME:PROTOCOL."),
 		text("inter.broker.listener.name", "", "The listener that brokers use to reach each other."),
 		text("security.inter.broker.protocol", "PLAINTEXT", "Names that listener when inter.broker.listener.name is not set.",
-			protocols()...),
+			security.Protocols()...),
 		list("controller.listener.names", "", "The listeners that carry the metadata quorum's traffic."),
 		list("controller.quorum.voters", "", "The quorum, as id@host:port. Without it the node is a cluster of one."),
 		list("controller.quorum.bootstrap.servers", "", "May name only this node. Use controller.quorum.voters for a cluster."),
-		text("authorizer.class.name", "", "Must be empty: requests are not authorized."),
 	}
 }
 

@@ -11,8 +11,7 @@ import (
 func kafkaOnlyDefs() []props.Def {
 	const names = `
 		add.partitions.to.txn.retry.backoff.max.ms add.partitions.to.txn.retry.backoff.ms alter.config.policy.class.name
-		background.threads client.quota.callback.class config.providers connection.failed.authentication.delay.ms
-		connections.max.reauth.ms controller.quorum.append.linger.ms controller.quorum.auto.join.enable
+		background.threads client.quota.callback.class controller.quorum.append.linger.ms controller.quorum.auto.join.enable
 		controller.quorum.election.backoff.max.ms controller.quorum.fetch.max.bytes controller.quorum.fetch.snapshot.max.bytes
 		controller.quorum.fetch.timeout.ms controller.quorum.request.timeout.ms controller.quorum.retry.backoff.ms
 		controller.socket.timeout.ms cordoned.log.dirs create.topic.policy.class.name
@@ -25,26 +24,18 @@ func kafkaOnlyDefs() []props.Def {
 		kafka.metrics.polling.interval.secs kafka.metrics.reporters log.cleaner.io.buffer.load.factor log.cleaner.io.buffer.size
 		log.cleaner.io.max.bytes.per.second log.cleaner.threads log.dir.failure.timeout.ms
 		log.flush.offset.checkpoint.interval.ms log.flush.scheduler.interval.ms log.flush.start.offset.checkpoint.interval.ms
-		max.connection.creation.rate max.connections.per.ip max.connections.per.ip.overrides metadata.log.dir
-		metadata.log.max.record.bytes.between.snapshots metadata.log.max.snapshot.interval.ms metadata.log.segment.bytes
-		metadata.log.segment.ms metadata.max.idle.interval.ms metadata.max.retention.bytes metadata.max.retention.ms
-		metric.reporters metrics.num.samples metrics.recording.level metrics.sample.window.ms num.io.threads num.network.threads
-		num.recovery.threads.per.data.dir num.replica.alter.log.dirs.threads offsets.load.buffer.size
-		offsets.topic.compression.codec principal.builder.class producer.purgatory.purge.interval.requests queued.max.requests
-		replica.selector.class sasl.client.callback.handler.class sasl.enabled.mechanisms sasl.jaas.config
-		sasl.mechanism.controller.protocol sasl.mechanism.inter.broker.protocol sasl.server.callback.handler.class
-		sasl.server.max.receive.size security.providers share.coordinator.append.linger.ms
+		max.connection.creation.rate metadata.log.dir metadata.log.max.record.bytes.between.snapshots
+		metadata.log.max.snapshot.interval.ms metadata.log.segment.bytes metadata.log.segment.ms metadata.max.idle.interval.ms
+		metadata.max.retention.bytes metadata.max.retention.ms metric.reporters metrics.num.samples metrics.recording.level
+		metrics.sample.window.ms num.io.threads num.network.threads num.recovery.threads.per.data.dir
+		num.replica.alter.log.dirs.threads offsets.load.buffer.size offsets.topic.compression.codec
+		producer.purgatory.purge.interval.requests queued.max.requests replica.selector.class share.coordinator.append.linger.ms
 		share.coordinator.cached.buffer.max.bytes share.coordinator.load.buffer.size
 		share.coordinator.snapshot.update.records.per.snapshot share.coordinator.state.topic.compression.codec
 		share.coordinator.state.topic.min.isr share.coordinator.state.topic.num.partitions
 		share.coordinator.state.topic.replication.factor share.coordinator.state.topic.segment.bytes share.coordinator.threads
 		share.coordinator.write.timeout.ms share.fetch.purgatory.purge.interval.requests socket.connection.setup.timeout.max.ms
-		socket.connection.setup.timeout.ms socket.listen.backlog.size ssl.allow.dn.changes ssl.allow.san.changes
-		ssl.cipher.suites ssl.client.auth ssl.enabled.protocols ssl.endpoint.identification.algorithm ssl.engine.factory.class
-		ssl.key.password ssl.keymanager.algorithm ssl.keystore.certificate.chain ssl.keystore.key ssl.keystore.location
-		ssl.keystore.password ssl.keystore.type ssl.principal.mapping.rules ssl.protocol ssl.provider
-		ssl.secure.random.implementation ssl.trustmanager.algorithm ssl.truststore.certificates ssl.truststore.location
-		ssl.truststore.password ssl.truststore.type telemetry.max.bytes transaction.state.log.load.buffer.size
+		socket.connection.setup.timeout.ms socket.listen.backlog.size telemetry.max.bytes transaction.state.log.load.buffer.size
 		transaction.two.phase.commit.enable`
 	var defs []props.Def
 	for name := range strings.FieldsSeq(names) {

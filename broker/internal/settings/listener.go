@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/kmirror/kmirror/protocol/props"
+	"github.com/kmirror/kmirror/protocol/security"
 )
 
 // A Listener is one address on which a node takes connections.
@@ -23,8 +24,6 @@ type Listener struct {
 	// Controller is set if the listener carries the metadata quorum's traffic.
 	Controller bool
 }
-
-func protocols() []string { return []string{"PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"} }
 
 func wildcard(host string) bool { return host == "" || net.ParseIP(host).IsUnspecified() }
 
@@ -54,15 +53,20 @@ func (n *Node) resolveListeners(v props.Values) (err error) {
 	if n.Listeners, err = parseListeners(v, "listeners"); err != nil {
 		return err
 	}
+	n.Protocols = map[string]string{}
+	if names := v.List("controller.listener.names"); len(names) > 0 {
+		n.ToVoters = strings.ToUpper(names[0])
+		if n.Protocols[n.ToVoters], err = protocolOf(v, Listener{Name: n.ToVoters, Controller: true}); err != nil {
+			return err
+		}
+	}
 	for i := range n.Listeners {
 		l := &n.Listeners[i]
 		l.Controller = slices.ContainsFunc(v.List("controller.listener.names"), func(name string) bool { return strings.EqualFold(name, l.Name) })
 		if l.Protocol, err = protocolOf(v, *l); err != nil {
 			return err
 		}
-		if l.Protocol != "PLAINTEXT" {
-			return fmt.Errorf("listener %s has protocol %s, and kmirror serves only PLAINTEXT", l.Name, l.Protocol)
-		}
+		n.Protocols[l.Name] = l.Protocol
 		for _, other := range n.Listeners[:i] {
 			if other.Address == l.Address && !strings.HasSuffix(l.Address, ":0") {
 				return fmt.Errorf("listeners %s and %s both use %s", other.Name, l.Name, l.Address)
@@ -78,15 +82,15 @@ func (n *Node) resolveListeners(v props.Values) (err error) {
 func protocolOf(v props.Values, l Listener) (string, error) {
 	for _, entry := range v.List("listener.security.protocol.map") {
 		name, protocol, _ := strings.Cut(strings.ToUpper(entry), ":")
-		if protocol = strings.TrimSpace(protocol); !slices.Contains(protocols(), protocol) {
-			return "", fmt.Errorf("listener.security.protocol.map: %q is not NAME:PROTOCOL, with one of %s", entry, strings.Join(protocols(), ", "))
+		if protocol = strings.TrimSpace(protocol); !slices.Contains(security.Protocols(), protocol) {
+			return "", fmt.Errorf("listener.security.protocol.map: %q is not NAME:PROTOCOL, with one of %s", entry, strings.Join(security.Protocols(), ", "))
 		}
 		if strings.TrimSpace(name) == l.Name {
 			return protocol, nil
 		}
 	}
 	switch {
-	case slices.Contains(protocols(), l.Name):
+	case slices.Contains(security.Protocols(), l.Name):
 		return l.Name, nil
 	case l.Controller && !v.IsSet("listener.security.protocol.map"):
 		return "PLAINTEXT", nil

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/kmirror/kmirror/protocol/props"
+	"github.com/kmirror/kmirror/protocol/security"
 )
 
 // A Node is what a server.properties says about one node's place in its cluster.
@@ -20,6 +21,10 @@ type Node struct {
 	Listeners []Listener
 	// InterBroker names the listener that brokers use to reach each other.
 	InterBroker string
+	// ToVoters names the listener at which voters are reached. A node that is no voter need not have it.
+	ToVoters string
+	// Protocols gives the protocol of each listener, and of ToVoters.
+	Protocols map[string]string
 	// Voters gives each voter's controller address. It is empty for a cluster of one.
 	Voters map[int32]string
 	// Ignored lists, sorted, the settings given that have no meaning here.
@@ -51,8 +56,6 @@ func Resolve(schema *props.Schema, given map[string]string) (Node, error) {
 	case !slices.Contains(v.List("process.roles"), "broker"):
 		return Node{}, errors.New("process.roles lacks broker, and every kmirror node is one; " +
 			"set process.roles=broker,controller and give the node a listener for clients")
-	case v.String("authorizer.class.name") != "":
-		return Node{}, errors.New("authorizer.class.name is set, but kmirror does not enforce ACLs; remove it to run without them")
 	}
 	if err := n.resolveListeners(v); err != nil {
 		return Node{}, err
@@ -69,10 +72,13 @@ func checkEach(schema *props.Schema, given map[string]string) ([]string, error) 
 	var problems []error
 	known := props.NewSchema(kafkaOnlyDefs(), schema.Defs())
 	for _, name := range slices.Sorted(maps.Keys(given)) {
-		d, defined := schema.Lookup(name)
-		_, near := known.Suggest(name)
-		if defined || near {
-			problems = append(problems, known.Check(name, given[name]))
+		base := name
+		if _, overridden, ok := security.BaseName(name); ok && guards(overridden) {
+			base = overridden
+		}
+		d, defined := schema.Lookup(base)
+		if _, near := known.Suggest(base); defined || near || security.Covers(base) {
+			problems = append(problems, known.Check(base, given[name]))
 		}
 		if !defined || d.Doc == noEffect {
 			ignored = append(ignored, name)

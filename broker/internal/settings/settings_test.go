@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/kmirror/kmirror/protocol/props"
 )
@@ -43,7 +44,7 @@ func TestResolve(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			got, err := Resolve(Broker(), tc.given)
-			if diff := cmp.Diff(tc.want, got); err != nil || diff != "" {
+			if diff := cmp.Diff(tc.want, got, cmpopts.IgnoreFields(Node{}, "ToVoters", "Protocols")); err != nil || diff != "" {
 				t.Errorf("error %v, node (-want +got):\n%s", err, diff)
 			}
 		})
@@ -52,24 +53,28 @@ func TestResolve(t *testing.T) {
 
 func TestRefusalsGiveTheFix(t *testing.T) {
 	for lines, want := range map[string]string{
-		"num.partition=3":                            `did you mean "num.partitions"`,
-		"num.io.thread=3":                            `did you mean "num.io.threads"`,
-		"node.id=one":                                "whole number",
-		"node.id=1;broker.id=2":                      "remove broker.id",
-		"log.dirs=":                                  "no directory",
-		"log.dirs=/data # fast disk":                 "comment or quotes",
-		"process.roles=controller":                   "process.roles=broker,controller",
-		"controller.quorum.bootstrap.servers=b:9093": "controller.quorum.voters=id@host:port",
-		"controller.quorum.voters=a:9093":            "not id@host:port",
-		"controller.quorum.voters=1@a:9093":          "add CONTROLLER://a:9093 to listeners",
-		"controller.quorum.voters=2@a:1,2@b:1":       "node 2 twice",
-		"listeners=127.0.0.1:9092":                   "not NAME://host:port",
-		"listeners=SASL_SSL://:9092":                 "listener SASL_SSL has protocol SASL_SSL",
-		"listeners=INSIDE://:9092":                   "add INSIDE:PLAINTEXT",
-		"advertised.listeners=PLAINTEXT://0.0.0.0:1": "clients cannot connect",
-		"advertised.listeners=OTHER://a:1":           "not in listeners",
-		"inter.broker.listener.name=OTHER":           "not one of the listeners",
-		"authorizer.class.name=StandardAuthorizer":   "authorizer.class.name",
+		"num.partition=3":                             `did you mean "num.partitions"`,
+		"num.io.thread=3":                             `did you mean "num.io.threads"`,
+		"node.id=one":                                 "whole number",
+		"node.id=1;broker.id=2":                       "remove broker.id",
+		"log.dirs=":                                   "no directory",
+		"log.dirs=/data # fast disk":                  "comment or quotes",
+		"process.roles=controller":                    "process.roles=broker,controller",
+		"controller.quorum.bootstrap.servers=b:9093":  "controller.quorum.voters=id@host:port",
+		"controller.quorum.voters=a:9093":             "not id@host:port",
+		"controller.quorum.voters=1@a:9093":           "add CONTROLLER://a:9093 to listeners",
+		"controller.quorum.voters=2@a:1,2@b:1":        "node 2 twice",
+		"listeners=127.0.0.1:9092":                    "not NAME://host:port",
+		"listener.name.a.plain.sasl.jaas.confg=x":     `did you mean "sasl.jaas.config"`,
+		"ssl.made.up=x":                               "unknown setting",
+		"sasl.enabled.mechanisms=GSSAPI":              "must be one of PLAIN",
+		"principal.builder.class=com.example.Builder": "cannot load Java classes",
+		"super.users=admin":                           "User:NAME",
+		"listeners=INSIDE://:9092":                    "add INSIDE:PLAINTEXT",
+		"advertised.listeners=PLAINTEXT://0.0.0.0:1":  "clients cannot connect",
+		"advertised.listeners=OTHER://a:1":            "not in listeners",
+		"inter.broker.listener.name=OTHER":            "not one of the listeners",
+		"authorizer.class.name=com.example.Ranger":    "authorizer.class.name",
 	} {
 		if _, err := Resolve(Broker(), parse(t, lines)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: error = %v, want one with %q", lines, err, want)

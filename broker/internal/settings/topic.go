@@ -45,7 +45,7 @@ func topicDefs() []props.Def {
 		from(long("max.compaction.lag.ms", maxLong, 1, "A log with uncompacted records older than this is compacted."), "log.cleaner.max.compaction.lag.ms"),
 		from(ratio, "log.cleaner.min.cleanable.ratio"),
 		from(integer("max.message.bytes", "1048588", 0, "The largest batch that a producer may send."), "message.max.bytes"),
-		from(integer("max.decompressed.message.bytes", "2147483639", 1, "The largest batch once decompressed."), "max.decompressed.message.bytes"),
+		from(integer("max.decompressed.message.bytes", "2147483639", 1, "The largest batch that a producer may send, once decompressed. 256 MiB is the most in any case."), "max.decompressed.message.bytes"),
 		from(text("message.timestamp.type", "CreateTime", "Whether the producer or the broker sets timestamps.", "CreateTime", "LogAppendTime"),
 			"log.message.timestamp.type"),
 		from(long("message.timestamp.before.max.ms", maxLong, 0, "How far in the past a record's timestamp may be."), "log.message.timestamp.before.max.ms"),

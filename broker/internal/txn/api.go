@@ -33,7 +33,9 @@ func (c *Coordinator) initProducerID(ctx context.Context, who *protocol.Caller, 
 
 func (c *Coordinator) initialize(ctx context.Context, who *protocol.Caller, req *kmsg.InitProducerIDRequest) (p producer, err error) {
 	if req.TransactionalID == nil {
-		p.id, err = c.freshID(ctx)
+		if err = c.node.AuthorizeIdempotence(who); err == nil {
+			p.id, err = c.freshID(ctx)
+		}
 		return p, err
 	}
 	claim := nobody()

@@ -8,7 +8,9 @@
 package source
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
@@ -23,6 +25,7 @@ import (
 	"github.com/kmirror/kmirror/mirror/internal/gather"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
+	"github.com/kmirror/kmirror/protocol/security"
 )
 
 // ErrOtherCluster means that an address no longer leads to the pinned cluster.
@@ -38,12 +41,45 @@ type Config struct {
 	ClientID                            string
 	RequestTimeout, ConnectTimeout      time.Duration
 	SendBufferBytes, ReceiveBufferBytes int
+	Security                            Security
+	// Refusal, if not empty, is why this broker may not connect. Every attempt fails with it.
+	Refusal string
+}
+
+// Security is a mirror's TLS and SASL settings, in a form that can be compared and that does not print.
+type Security string
+
+// SecurityOf picks them from all its settings.
+func SecurityOf(settings map[string]string) Security {
+	text, _ := json.Marshal(security.Of(settings)) // Strings always have a JSON form.
+	return Security(text)
+}
+
+// Format implements fmt.Formatter.
+func (Security) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[hidden]") }
+
+// secured returns a client that can only connect. Settings that do not work fail its connections and
+// nothing else, since a failover must not depend on them.
+func secured(cfg Config, dialer protocol.Dialer) *Client {
+	c := &Client{cfg: cfg, dialer: dialer}
+	var settings map[string]string
+	err := json.Unmarshal([]byte(cmp.Or(cfg.Security, "{}")), &settings)
+	if cfg.Refusal != "" {
+		err = errors.New(cfg.Refusal)
+	} else if err == nil {
+		c.security, err = security.NewClient(settings, dialer)
+	}
+	if err != nil {
+		c.security, c.dialer = nil, func(context.Context, string, string) (net.Conn, error) { return nil, err }
+	}
+	return c
 }
 
 // A Client is safe for concurrent use. It connects when it is first used.
 type Client struct {
 	cfg          Config
 	dialer       protocol.Dialer
+	security     *security.Client
 	kafka        *kgo.Client
 	searches     chan struct{}
 	topics       *gather.Group[struct{}, string, Topic]
@@ -53,13 +89,14 @@ type Client struct {
 
 // New returns a client that connects through dialer.
 func New(cfg Config, dialer protocol.Dialer) (*Client, error) {
-	c := &Client{cfg: cfg, dialer: dialer, searches: make(chan struct{}, maxSearches)}
+	c := secured(cfg, dialer)
+	c.searches = make(chan struct{}, maxSearches)
 	versions := kversion.Stable()
 	versions.SetMaxKeyVersion(kmsg.Fetch.Int16(), 12) // The last to take names, which every source has.
 	versions.SetMaxKeyVersion(kmsg.OffsetFetch.Int16(), 9)
 	var err error
 	c.kafka, err = kgo.NewClient(
-		kgo.SeedBrokers(strings.Split(cfg.Bootstrap, ",")...), kgo.ClientID(cfg.ClientID), kgo.Dialer(c.dial),
+		kgo.SeedBrokers(strings.Split(cfg.Bootstrap, ",")...), kgo.ClientID(cfg.ClientID), kgo.Dialer(c.dial), kgo.SASL(c.security.Mechanisms()...),
 		kgo.MaxVersions(versions), kgo.DisableClientMetrics(), kgo.BrokerMaxReadBytes(1<<30),
 		kgo.RequestTimeoutOverhead(min(max(cfg.RequestTimeout, time.Second), 15*time.Minute)),
 		kgo.RequestRetries(1+strings.Count(cfg.Bootstrap, ",")), // Enough to pass over dead addresses.
@@ -86,16 +123,16 @@ func (c *Client) Kafka() *kgo.Client { return c.kafka }
 func (c *Client) dial(ctx context.Context, network, address string) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.ConnectTimeout)
 	defer cancel()
-	return c.dialer(ctx, network, address)
+	return c.security.Dialer(c.dialer)(ctx, network, address)
 }
 
 // connect opens a connection of our own, and asks what is behind it.
 func (c *Client) connect(ctx context.Context, address string) (*protocol.Conn, Listing, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.ConnectTimeout)
 	defer cancel()
-	conn, err := protocol.Dial(ctx, address, protocol.ConnOptions{
+	conn, err := protocol.Dial(ctx, address, c.security.Protect(protocol.ConnOptions{
 		Dialer: c.dialer, ClientID: c.cfg.ClientID, SendBufferBytes: c.cfg.SendBufferBytes, ReceiveBufferBytes: c.cfg.ReceiveBufferBytes,
-	})
+	}))
 	if err != nil {
 		return nil, Listing{}, err
 	}

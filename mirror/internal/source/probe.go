@@ -14,6 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/security"
 )
 
 // Probed is what Probe found.
@@ -34,7 +35,7 @@ type reached struct {
 // Probe reaches the bootstrap addresses and then every broker that they advertise, and names the step that
 // fails. It pins nothing: cfg.ClusterID plays no part.
 func Probe(ctx context.Context, cfg Config, dialer protocol.Dialer) (Probed, error) {
-	c := &Client{cfg: cfg, dialer: dialer}
+	c := secured(cfg, dialer)
 	var found Probed
 	var first *reached
 	var failures []error
@@ -76,17 +77,22 @@ func (c *Client) reachAll(ctx context.Context, addresses []string) []reached {
 
 func (c *Client) reach(ctx context.Context, address string) reached {
 	step, hint := "TCP", ""
-	traced := Client{cfg: c.cfg, dialer: func(ctx context.Context, network, address string) (net.Conn, error) {
+	traced := Client{cfg: c.cfg, security: c.security, dialer: func(ctx context.Context, network, address string) (net.Conn, error) {
 		conn, err := c.dialer(ctx, network, address)
 		if errors.As(err, new(*net.DNSError)) {
 			step = "DNS"
 		} else if err == nil {
-			step, hint = "Kafka handshake", " (is it a Kafka listener, without TLS or SASL?)"
+			step, hint = "Kafka handshake", " (is it a Kafka listener, and is security.protocol right for it?)"
 		}
 		return conn, err
 	}}
 	conn, l, err := traced.connect(ctx, address)
-	if err != nil {
+	if alert, ok := errors.AsType[*net.OpError](err); ok && alert.Op == "remote error" {
+		step, hint = "TLS handshake", " (does the source trust our certificate?)" // TLS 1.3 says so only at the first read.
+	}
+	if errors.Is(err, security.ErrTLS) || errors.Is(err, security.ErrSASL) { // They name their step.
+		return reached{err: fmt.Errorf("cannot reach the source at %s: %w", address, err)}
+	} else if err != nil {
 		return reached{err: fmt.Errorf("cannot reach the source at %s: %s failed%s: %w", address, step, hint, err)}
 	}
 	defer conn.Close()

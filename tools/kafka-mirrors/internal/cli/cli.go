@@ -17,6 +17,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/kmirror/kmirror/mirror/admin"
+	"github.com/kmirror/kmirror/protocol/props"
 )
 
 // The exit codes.
@@ -174,8 +175,8 @@ func (c *command) check(a action, flags *pflag.FlagSet) (err error) {
 
 func (c *command) connect() (err error) {
 	cfg := admin.Config{Bootstrap: c.bootstrap}
-	if _, err := admin.New(cfg); err != nil {
-		return usageError{err}
+	if _, err := props.HostPorts(c.bootstrap); err != nil {
+		return usagef("bootstrap servers: %v", err)
 	}
 	if c.commandConfig != "" {
 		if cfg.Settings, err = admin.ReadSettings(c.commandConfig); err != nil {

@@ -92,7 +92,7 @@ func TestMistakesOnTheCommandLineExitTwoBeforeAnyConnection(t *testing.T) {
 		expect(t, line, 2, "", "Error: .*"+regexp.QuoteMeta(want)+".*--help for usage.")
 	}
 	expect(t, "--help", 0, ".*--promote --mirror NAME --topic PATTERN.*", "")
-	expect(t, at+"--list --command-config "+file(t, "security.protocol=SSL"), 1, "", "Error: security.protocol=SSL is not supported.*")
+	expect(t, at+"--list --command-config "+file(t, "ssl.truststore.location=none.jks"), 1, "", "Error: m.properties: ssl.truststore.location=none.jks: open none.jks: no such file.*")
 }
 
 func TestAddConfigKeepsCommasThatBelongToAValue(t *testing.T) {

@@ -52,7 +52,9 @@ func (c *command) alter(ctx context.Context) error {
 		return err
 	}
 	if edits {
-		err = c.client.Alter(ctx, c.mirror, set, c.deleteConfig...)
+		if set, err = admin.ResolveSettings(set); err == nil {
+			err = c.client.Alter(ctx, c.mirror, set, c.deleteConfig...)
+		}
 	} else if set, err = admin.ReadSettings(c.mirrorConfig); err == nil {
 		err = c.client.Replace(ctx, c.mirror, set)
 	}

@@ -1,0 +1,119 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/internal/node"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/security"
+)
+
+const (
+	// userSpace holds a security.Credential under each MECHANISM:user.
+	userSpace = "scram"
+	// maxCredentialBytes bounds a user's name and salt together.
+	maxCredentialBytes = 4096
+)
+
+// scramMechanisms gives the names by their numbers on the wire.
+func scramMechanisms() map[int8]string {
+	return map[int8]string{1: "SCRAM-SHA-256", 2: "SCRAM-SHA-512"}
+}
+
+func credentialIn(image *metadata.Image, mechanism, user string) (c security.Credential, ok bool) {
+	stored := image.Entries(userSpace)[mechanism+":"+user]
+	return c, stored != nil && json.Unmarshal(stored, &c) == nil
+}
+
+// Users gives a node's listeners the SCRAM users in its metadata.
+func Users(n *node.Node) *security.Users {
+	return &security.Users{Ready: n.Ready(), Lookup: func(mechanism, user string) (security.Credential, bool) {
+		return credentialIn(n.Image(), mechanism, user)
+	}}
+}
+
+// describeUsers serves DescribeUserScramCredentials v0. No users means all.
+func (h *handlers) describeUsers(_ context.Context, who *protocol.Caller, req *kmsg.DescribeUserSCRAMCredentialsRequest) kmsg.Response {
+	if err := h.AuthorizeCluster(who, kmsg.ACLOperationDescribe); err != nil {
+		return &kmsg.DescribeUserSCRAMCredentialsResponse{ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)}
+	}
+	resp, image := &kmsg.DescribeUserSCRAMCredentialsResponse{}, h.Image()
+	times := counts(req.Users, func(u kmsg.DescribeUserSCRAMCredentialsRequestUser) string { return u.Name })
+	for key := range image.Entries(userSpace) {
+		if _, user, _ := strings.Cut(key, ":"); len(req.Users) == 0 {
+			times[user] = 1
+		}
+	}
+	for _, user := range slices.Sorted(maps.Keys(times)) {
+		out := kmsg.DescribeUserSCRAMCredentialsResponseResult{User: user}
+		for _, number := range slices.Sorted(maps.Keys(scramMechanisms())) {
+			if c, ok := credentialIn(image, scramMechanisms()[number], user); ok && times[user] == 1 {
+				out.CredentialInfos = append(out.CredentialInfos,
+					kmsg.DescribeUserSCRAMCredentialsResponseResultCredentialInfo{Mechanism: number, Iterations: int32(c.Iterations)})
+			}
+		}
+		if times[user] > 1 {
+			out.ErrorCode, out.ErrorMessage = kerr.DuplicateResource.Code, new("the user is named twice")
+		} else if len(out.CredentialInfos) == 0 {
+			out.ErrorCode, out.ErrorMessage = kerr.ResourceNotFound.Code, new("the user has no SCRAM credential")
+		}
+		resp.Results = append(resp.Results, out)
+	}
+	return resp
+}
+
+// alterUsers serves AlterUserScramCredentials v0. Each user's changes succeed or fail together.
+func (h *handlers) alterUsers(ctx context.Context, who *protocol.Caller, req *kmsg.AlterUserSCRAMCredentialsRequest) kmsg.Response {
+	refusal := h.AuthorizeCluster(who, kmsg.ACLOperationAlter)
+	if refusal == nil && len(req.Deletions) > 0 {
+		ctx, cancel := h.RequestContext(ctx)
+		defer cancel()
+		refusal = h.CatchUp(ctx) // A user that was just made through another broker must not escape.
+	}
+	puts, problems := map[string][]metadata.Entry{}, map[string]error{}
+	put := func(user string, number int8, value []byte, err error) {
+		entry := metadata.Entry{Space: userSpace, Key: scramMechanisms()[number] + ":" + user, Value: value}
+		switch {
+		case user == "":
+			err = protocol.Errorf(kerr.UnacceptableCredential, "a user's name cannot be empty")
+		case scramMechanisms()[number] == "":
+			err = protocol.Errorf(kerr.UnsupportedSaslMechanism, "there is no SCRAM mechanism %d", number)
+		case slices.ContainsFunc(puts[user], func(e metadata.Entry) bool { return e.Key == entry.Key }):
+			err = protocol.Errorf(kerr.DuplicateResource, "a credential cannot be altered twice in one request")
+		}
+		puts[user], problems[user] = append(puts[user], entry), cmp.Or(refusal, problems[user], err)
+	}
+	for _, d := range req.Deletions {
+		var err error
+		if _, ok := credentialIn(h.Image(), scramMechanisms()[d.Mechanism], d.Name); !ok {
+			err = protocol.Errorf(kerr.ResourceNotFound, "the user has no such credential")
+		}
+		put(d.Name, d.Mechanism, nil, err)
+	}
+	for _, u := range req.Upsertions {
+		value, err := json.Marshal(security.NewCredential(scramMechanisms()[u.Mechanism], u.Salt, u.SaltedPassword, int(u.Iterations)))
+		if u.Iterations < security.MinIterations || u.Iterations > security.MaxIterations || len(u.Name)+len(u.Salt) > maxCredentialBytes || len(u.SaltedPassword) == 0 {
+			err = protocol.Errorf(kerr.UnacceptableCredential, "a credential needs a password, %d to %d iterations, and a name and salt of at most %d bytes",
+				security.MinIterations, security.MaxIterations, maxCredentialBytes)
+		}
+		put(u.Name, u.Mechanism, value, err)
+	}
+	resp := &kmsg.AlterUserSCRAMCredentialsResponse{}
+	var list changeList
+	for _, user := range slices.Sorted(maps.Keys(puts)) {
+		list.add(metadata.Change{Put: puts[user]}, problems[user], func(err error) {
+			resp.Results = append(resp.Results, kmsg.AlterUserSCRAMCredentialsResponseResult{User: user, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)})
+		})
+	}
+	h.send(ctx, 0, list)
+	return resp
+}

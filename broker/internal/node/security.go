@@ -1,0 +1,54 @@
+package node
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/internal/acl"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/security"
+)
+
+// Endpoint returns the security settings of a listener name, which need not be one of this node's listeners.
+func (n *Node) Endpoint(name string) security.Endpoint {
+	return security.Endpoint{Name: name, Protocol: n.opts.Protocols[name], Settings: n.opts.Given, Dialer: n.opts.Dialer, Logger: n.opts.Logger}
+}
+
+// secure sets up the authorizer and, unless the node is a cluster of one, how it proves itself to the others.
+func (n *Node) secure() (err error) {
+	if n.static.String("authorizer.class.name") != "" {
+		n.authorizer = &acl.Authorizer{AllowUncovered: n.static.Bool("allow.everyone.if.no.acl.found")}
+		for user := range strings.SplitSeq(n.static.String("super.users"), ";") {
+			n.authorizer.SuperUsers = append(n.authorizer.SuperUsers, strings.TrimSpace(user))
+		}
+	}
+	if len(n.opts.Voters) == 0 {
+		return nil
+	}
+	if n.peers.toBrokers, err = n.Endpoint(n.opts.InterBroker).Client("sasl.mechanism.inter.broker.protocol"); err == nil {
+		n.peers.toVoters, err = n.Endpoint(n.opts.ToVoters).Client("sasl.mechanism.controller.protocol")
+	}
+	return err
+}
+
+// connOptions is for a connection to another node: a voter's controller listener, or else its inter-broker one.
+func (n *Node) connOptions(address string) protocol.ConnOptions {
+	client := n.peers.toBrokers
+	if slices.Contains(slices.Collect(maps.Values(n.opts.Voters)), address) {
+		client = n.peers.toVoters
+	}
+	return client.Protect(protocol.ConnOptions{Dialer: n.opts.Dialer, ClientID: fmt.Sprintf("kmirror-broker-%d", n.ID())})
+}
+
+// AuthorizeIdempotence lets a producer have an id if it has IDEMPOTENT_WRITE on the cluster, or may write to some topic.
+func (n *Node) AuthorizeIdempotence(who *protocol.Caller) error {
+	err := n.AuthorizeCluster(who, kmsg.ACLOperationIdempotentWrite)
+	if err != nil && n.authorizer.AllowsSome(n.Image(), who, kmsg.ACLOperationWrite, kmsg.ACLResourceTypeTopic) {
+		return nil
+	}
+	return err
+}

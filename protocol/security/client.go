@@ -1,0 +1,203 @@
+package security
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+	"github.com/twmb/franz-go/pkg/sasl"
+	"github.com/twmb/franz-go/pkg/sasl/aws"
+	"github.com/twmb/franz-go/pkg/sasl/plain"
+	"github.com/twmb/franz-go/pkg/sasl/scram"
+
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/props"
+)
+
+// ErrTLS and ErrSASL are wrapped by the errors of those steps of connecting.
+var (
+	ErrTLS  = errors.New("TLS handshake failed")
+	ErrSASL = errors.New("SASL authentication failed")
+)
+
+// maxSASLSteps bounds one authentication. No mechanism needs more than three.
+const maxSASLSteps = 8
+
+// A Client protects outgoing connections. A nil one leaves them in plain text. It is safe for
+// concurrent use, starts no goroutine, and renews its tokens and tickets when it next needs them.
+type Client struct {
+	tls       *tls.Config // Nil without TLS.
+	keyring   *keyring
+	checkHost bool
+	mechanism sasl.Mechanism // Nil without SASL.
+}
+
+// NewClient checks the security settings among those of a Kafka client, which must name no file. It calls a token URL, later, through dialer.
+func NewClient(settings map[string]string, dialer protocol.Dialer) (*Client, error) {
+	schema := props.NewSchema(ClientDefs())
+	v := schema.Values(settings)
+	if err := cmp.Or(checkCovered(schema, settings), checkIntent(v, settings)); err != nil {
+		return nil, err
+	}
+	c := &Client{}
+	var err error
+	if usesTLS(v.String("security.protocol")) {
+		if c.keyring, err = newKeyring(v, nil); err == nil { // With no files it has nothing to log.
+			err = c.useTLS(v)
+		}
+	}
+	if err == nil && usesSASL(v.String("security.protocol")) {
+		c.mechanism, err = newMechanism(v.String("sasl.mechanism"), v, dialer)
+	}
+	return c, err
+}
+
+func (c *Client) useTLS(v props.Values) (err error) {
+	c.checkHost = v.String("ssl.endpoint.identification.algorithm") == "https"
+	c.tls, err = baseTLS(v, false)
+	return err
+}
+
+func newMechanism(name string, v props.Values, dialer protocol.Dialer) (sasl.Mechanism, error) {
+	if !v.IsSet("sasl.mechanism") && name == kerberosName && !v.IsSet(keytabSetting) {
+		return nil, errors.New("sasl.mechanism is not set, and so is GSSAPI, but there is no keytab; set it, for example to PLAIN or SCRAM-SHA-512")
+	}
+	l, err := loginFor(name, v.String("sasl.jaas.config"))
+	switch {
+	case err != nil:
+		return nil, err
+	case name == kerberosName:
+		return newKerberos(v, l)
+	case name == bearerName:
+		return newTokenSource(v, l, dialer)
+	case l.options["password"] != "" && v.IsSet("sasl.password"):
+		return nil, errors.New("sasl.jaas.config and sasl.password both give a password; remove one")
+	}
+	if err := cmp.Or(l.refuse("delegation tokens cannot be used", "tokenauth"),
+		l.refuse("give static keys in sasl.username and sasl.password", "awsRole*", "awsProfileName")); err != nil {
+		return nil, err
+	}
+	user, password := cmp.Or(v.String("sasl.username"), l.options["username"]), cmp.Or(v.String("sasl.password"), l.options["password"])
+	switch {
+	case name == awsName && (user == "" || password == ""):
+		return nil, errors.New("AWS_MSK_IAM needs keys: set sasl.username and sasl.password, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for the tool")
+	case name == awsName:
+		return aws.Auth{AccessKey: user, SecretKey: password, SessionToken: v.String("sasl.aws.session.token"), UserAgent: "kmirror"}.AsManagedStreamingIAMMechanism(), nil
+	case user == "" || password == "":
+		return nil, fmt.Errorf("%s needs a username and a password, in sasl.jaas.config or as sasl.username and sasl.password", name)
+	case name == scram256Name:
+		return scram.Auth{User: user, Pass: password}.AsSha256Mechanism(), nil
+	case name == scram512Name:
+		return scram.Auth{User: user, Pass: password}.AsSha512Mechanism(), nil
+	}
+	return plain.Auth{User: user, Pass: password}.AsMechanism(), nil
+}
+
+// Mechanisms returns the client's SASL mechanism, if it has one, for kgo.
+func (c *Client) Mechanisms() []sasl.Mechanism {
+	if c == nil || c.mechanism == nil {
+		return nil
+	}
+	return []sasl.Mechanism{c.mechanism}
+}
+
+// Dialer adds the client's TLS, if it has any, to a dialer, which may be nil.
+func (c *Client) Dialer(dial protocol.Dialer) protocol.Dialer {
+	if dial == nil {
+		dial = new(net.Dialer).DialContext
+	}
+	if c == nil || c.tls == nil {
+		return dial
+	}
+	return func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := dial(ctx, network, address)
+		if err != nil {
+			return nil, err
+		}
+		host, _, _ := net.SplitHostPort(address)
+		secured := tls.Client(conn, clientTLS(c.tls, c.keyring.current(), host, c.checkHost))
+		if err := secured.HandshakeContext(ctx); err != nil {
+			_ = conn.Close()
+			if errors.Is(err, io.EOF) || errors.As(err, new(tls.RecordHeaderError)) {
+				return nil, fmt.Errorf("%w: %w (does the listener at %s use TLS?)", ErrTLS, err, address)
+			}
+			return nil, fmt.Errorf("%w: %w", ErrTLS, err)
+		}
+		return secured, nil
+	}
+}
+
+// Protect adds the client's TLS and SASL to the options of a connection.
+func (c *Client) Protect(o protocol.ConnOptions) protocol.ConnOptions {
+	if o.Dialer = c.Dialer(o.Dialer); c != nil && c.mechanism != nil {
+		o.Handshake = func(ctx context.Context, conn *protocol.Conn) error {
+			if err := c.authenticate(ctx, conn); err != nil {
+				return fmt.Errorf("%w: %w", ErrSASL, err)
+			}
+			return nil
+		}
+	}
+	return o
+}
+
+func (c *Client) authenticate(ctx context.Context, conn *protocol.Conn) error {
+	name := c.mechanism.Name()
+	session, message, err := c.mechanism.Authenticate(ctx, conn.Address())
+	if err != nil {
+		return err
+	}
+	began := time.Now()
+	answer, err := conn.Request(ctx, &kmsg.SASLHandshakeRequest{Mechanism: name})
+	if err != nil {
+		return err
+	} else if resp := answer.(*kmsg.SASLHandshakeResponse); resp.ErrorCode == kerr.UnsupportedSaslMechanism.Code {
+		return protocol.Errorf(kerr.UnsupportedSaslMechanism, "the listener takes %v, not %s", resp.SupportedMechanisms, name)
+	} else if resp.ErrorCode != 0 {
+		return fmt.Errorf("the listener does not seem to use SASL: %w", kerr.ErrorForCode(resp.ErrorCode))
+	}
+	done := false
+	for range maxSASLSteps {
+		if answer, err = conn.Request(ctx, &kmsg.SASLAuthenticateRequest{SASLAuthBytes: message}); err != nil {
+			return err
+		}
+		resp := answer.(*kmsg.SASLAuthenticateResponse)
+		if err = protocol.ErrorFor(resp.ErrorCode, resp.ErrorMessage); err != nil {
+			return err
+		}
+		if message = nil; !done { // Kerberos is done before it has sent its last message.
+			if done, message, err = session.Challenge(resp.SASLAuthBytes); err != nil {
+				return err
+			}
+		}
+		if done && len(message) == 0 {
+			if life := resp.SessionLifetimeMillis; life > 0 {
+				conn.HandshakeAgainAt(began.Add(time.Duration(min(life, 1<<40)) * time.Millisecond / 4 * 3))
+			}
+			return nil
+		}
+	}
+	return fmt.Errorf("%s did not finish in %d steps", name, maxSASLSteps)
+}
+
+// A turn is a mutex for work that may be slow, whose waiters can give up.
+type turn chan struct{}
+
+func newTurn() turn { return make(turn, 1) }
+
+func (t turn) take(ctx context.Context) error {
+	select {
+	case t <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (t turn) end() { <-t }

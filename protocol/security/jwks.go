@@ -1,0 +1,146 @@
+package security
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"regexp"
+	"time"
+
+	"github.com/MicahParks/keyfunc/v3"
+	"github.com/golang-jwt/jwt/v5"
+
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/props"
+)
+
+const (
+	jwksSetting = "sasl.oauthbearer.jwks.endpoint.url"
+	// maxJWKSBytes is room for several hundred keys.
+	maxJWKSBytes = 1 << 20
+)
+
+// A tokenChecker checks OAuth tokens against the keys of a JWKS.
+type tokenChecker struct {
+	settings props.Values
+	url      *url.URL
+	http     *http.Client
+	parser   *jwt.Parser
+
+	turn           turn
+	keys           keyfunc.Keyfunc // The last that could be read.
+	failure        error
+	fetched, tried time.Time
+}
+
+func newTokenChecker(v props.Values, dialer protocol.Dialer) (c *tokenChecker, err error) {
+	c = &tokenChecker{settings: v, turn: newTurn()}
+	if c.url, err = url.Parse(v.String(jwksSetting)); err != nil || c.url.Scheme != "https" && c.url.Scheme != "http" && c.url.Scheme != "file" {
+		return nil, fmt.Errorf("OAUTHBEARER needs %s, as an https, http or file URL: unsigned tokens are never taken", jwksSetting)
+	}
+	options := []jwt.ParserOption{
+		// Only public-key algorithms: a JWKS is no secret, so anyone could compute an HMAC from it.
+		jwt.WithValidMethods([]string{"RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"}),
+		jwt.WithExpirationRequired(), jwt.WithLeeway(c.skew()), jwt.WithIssuer(v.String("sasl.oauthbearer.expected.issuer")),
+	}
+	if audiences := v.List("sasl.oauthbearer.expected.audience"); len(audiences) > 0 {
+		options = append(options, jwt.WithAudience(audiences...))
+	}
+	c.parser = jwt.NewParser(options...)
+	c.http, err = httpClient(v.String(tokenRootsSetting), dialer)
+	return c, err
+}
+
+func (c *tokenChecker) skew() time.Duration {
+	return time.Duration(c.settings.Long("sasl.oauthbearer.clock.skew.seconds")) * time.Second
+}
+
+var bearerMessage = regexp.MustCompile(`^[ny],(?:a=([^,]*))?,\x01(?:[^\x01]*\x01)*?auth=(?i:bearer) +([^\x01]+)\x01`)
+
+func (c *tokenChecker) step(ctx context.Context, a *Attempt, message []byte) ([]byte, error) {
+	m := bearerMessage.FindStringSubmatch(string(message))
+	if m == nil {
+		return nil, errors.New("the OAUTHBEARER message is malformed")
+	}
+	claims := jwt.MapClaims{}
+	_, err := c.parser.ParseWithClaims(m[2], claims, func(token *jwt.Token) (any, error) { return c.key(ctx, token) })
+	if err != nil {
+		return nil, err
+	}
+	claim := c.settings.String("sasl.oauthbearer.sub.claim.name")
+	switch a.user, _ = claims[claim].(string); {
+	case a.user == "":
+		return nil, fmt.Errorf("the token has no %s claim", claim)
+	case m[1] != "" && m[1] != a.user:
+		return nil, errImpersonation
+	case claims["aud"] != nil && len(c.settings.List("sasl.oauthbearer.expected.audience")) == 0:
+		return nil, errors.New("the token is for an audience, and sasl.oauthbearer.expected.audience is not set")
+	}
+	expires, _ := claims.GetExpirationTime() // The parser has required it.
+	if a.expires = expires.Time; time.Until(a.expires) < time.Second {
+		a.expires = a.expires.Add(c.skew())
+	}
+	return nil, nil
+}
+
+// key finds a token's key. It reads the JWKS again when that is old or lacks the key, but not more often than retryPause.
+func (c *tokenChecker) key(ctx context.Context, token *jwt.Token) (key any, err error) {
+	if c.turn.take(ctx) != nil {
+		return nil, ErrUndecided
+	}
+	defer c.turn.end()
+	if c.keys != nil && time.Since(c.fetched) < c.settings.Millis("sasl.oauthbearer.jwks.endpoint.refresh.ms") {
+		if key, err = c.keys.Keyfunc(token); err == nil {
+			return key, nil
+		}
+	}
+	if time.Since(c.tried) >= retryPause {
+		c.failure = c.fetch(ctx)
+		c.tried = time.Now()
+	}
+	if c.keys != nil {
+		if key, err = c.keys.Keyfunc(token); err == nil {
+			return key, nil
+		}
+	}
+	if c.failure != nil {
+		return nil, fmt.Errorf("%w: read %s: %w", ErrUndecided, jwksSetting, c.failure)
+	}
+	return nil, errors.New("the JWKS has no key for it")
+}
+
+func (c *tokenChecker) fetch(ctx context.Context) error {
+	data, err := c.read(ctx)
+	if err != nil {
+		return err
+	}
+	keys, err := keyfunc.NewJWKSetJSON(data)
+	if err == nil {
+		c.keys, c.fetched = keys, time.Now()
+	}
+	return err
+}
+
+func (c *tokenChecker) read(ctx context.Context) ([]byte, error) {
+	if c.url.Scheme == "file" {
+		return props.ReadFile(c.url.Path + c.url.Opaque)
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.settings.Millis("sasl.login.read.timeout.ms"))
+	defer cancel()
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, c.url.String(), nil)
+	if err != nil {
+		return nil, err
+	}
+	resp, err := c.http.Do(req)
+	if err != nil {
+		return nil, err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusOK {
+		return nil, fmt.Errorf("HTTP %d", resp.StatusCode)
+	}
+	return io.ReadAll(io.LimitReader(resp.Body, maxJWKSBytes))
+}

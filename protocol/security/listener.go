@@ -1,0 +1,275 @@
+package security
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"crypto/subtle"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/props"
+)
+
+// Anonymous is the principal of a caller who has not authenticated.
+const Anonymous = "User:ANONYMOUS"
+
+// ErrUndecided is wrapped when credentials could not be checked. It must not be reported as a refusal, which clients take for final.
+var ErrUndecided = errors.New("credentials cannot be checked at present")
+
+var (
+	errCredentials   = errors.New("invalid username or password")
+	errImpersonation = errors.New("the client asked to act as another user")
+)
+
+// An Endpoint is one listener name in a broker's settings.
+type Endpoint struct {
+	Name, Protocol string
+	// Settings are all of the broker's, which have passed [ListenerDefs].
+	Settings map[string]string
+	Dialer   protocol.Dialer // For the JWKS and token URLs.
+	Logger   *slog.Logger
+}
+
+// BaseName returns the setting that a name such as listener.name.inside.plain.sasl.jaas.config overrides, with the listener's name.
+func BaseName(name string) (listener, base string, ok bool) {
+	rest, ok := strings.CutPrefix(name, "listener.name.")
+	listener, base, _ = strings.Cut(rest, ".")
+	if mechanism, after, _ := strings.Cut(base, "."); slices.Contains([]string{plainName, scram256Name, scram512Name, bearerName}, strings.ToUpper(mechanism)) {
+		base = after
+	}
+	return strings.ToUpper(listener), base, ok
+}
+
+// under returns the settings with a prefix, in any case, without it.
+func (e Endpoint) under(parts ...string) map[string]string {
+	prefix, found := strings.ToLower("listener.name."+strings.Join(parts, ".")+"."), map[string]string{}
+	for name, value := range e.Settings {
+		if base, ok := strings.CutPrefix(strings.ToLower(name), prefix); ok {
+			found[base] = value
+		}
+	}
+	return found
+}
+
+// values layers the settings of one mechanism, if it is not empty, over the listener's, and those over the broker's.
+func (e Endpoint) values(mechanism string) props.Values {
+	return props.NewSchema(ListenerDefs()).Values(e.under(e.Name, mechanism), e.under(e.Name), e.Settings)
+}
+
+// loginValues is values with the trust store of the JAAS options read in, and the login.
+func (e Endpoint) loginValues(mechanism string) (props.Values, login, error) {
+	schema, own := props.NewSchema(ListenerDefs()), e.under(e.Name, mechanism)
+	v := schema.Values(own, e.under(e.Name), e.Settings)
+	l, err := loginFor(mechanism, v.String("sasl.jaas.config"))
+	if err == nil {
+		err = inlineTokenRoots(schema, l, own)
+	}
+	return v, l, err
+}
+
+// Client returns how this broker connects to the endpoint on others: with the listener's own stores,
+// and with its JAAS options for the mechanism that a setting names.
+func (e Endpoint) Client(mechanismSetting string) (c *Client, err error) {
+	c = &Client{}
+	v := e.values("")
+	if usesTLS(e.Protocol) {
+		if c.keyring, err = newKeyring(v, e.Logger); err == nil {
+			err = c.useTLS(v)
+		}
+	}
+	if err == nil && usesSASL(e.Protocol) {
+		name := cmp.Or(append([]string{v.String(mechanismSetting)}, v.List("sasl.enabled.mechanisms")...)...)
+		if name == "" {
+			err = fmt.Errorf("%s is not set", mechanismSetting)
+		} else if v, _, err = e.loginValues(name); err == nil {
+			c.mechanism, err = newMechanism(name, v, e.Dialer)
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("connect to other nodes' %s listeners: %w", e.Name, err)
+	}
+	return c, nil
+}
+
+// A step takes one message of a SASL exchange. If there is to be another, it sets the attempt's next.
+type step func(ctx context.Context, a *Attempt, message []byte) (reply []byte, err error)
+
+// A Listener authenticates the connections that a broker accepts at one endpoint. It is safe for concurrent use.
+type Listener struct {
+	// MaxUnauthenticatedBytes bounds a request before SASL has succeeded.
+	MaxUnauthenticatedBytes int
+	// FailureDelay is to pass before a client hears that it has failed.
+	FailureDelay time.Duration
+
+	tls        *tls.Config // Nil without TLS.
+	keyring    *keyring
+	rules      []rule
+	mechanisms map[string]step // Empty without SASL.
+	maxSession time.Duration
+}
+
+// NewListener reads an endpoint's stores and checks its settings. users may be nil.
+func NewListener(e Endpoint, users *Users) (l *Listener, err error) {
+	v := e.values("")
+	l = &Listener{
+		MaxUnauthenticatedBytes: v.Int("sasl.server.max.receive.size"), FailureDelay: v.Millis("connection.failed.authentication.delay.ms"),
+		mechanisms: map[string]step{}, maxSession: v.Millis("connections.max.reauth.ms"),
+	}
+	if usesTLS(e.Protocol) {
+		err = l.useTLS(e, v)
+	}
+	if err == nil && usesSASL(e.Protocol) {
+		err = l.useSASL(e, v.List("sasl.enabled.mechanisms"), users)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("listener %s: %w", e.Name, err)
+	}
+	return l, nil
+}
+
+func (l *Listener) useTLS(e Endpoint, v props.Values) (err error) {
+	if l.keyring, err = newKeyring(v, e.Logger); err != nil {
+		return err
+	} else if l.tls, err = baseTLS(v, true); err != nil {
+		return err
+	}
+	// As in Kafka, a SASL listener asks for certificates only if that is set for it by name.
+	if _, own := e.under(e.Name)["ssl.client.auth"]; own || !usesSASL(e.Protocol) {
+		l.tls.ClientAuth = map[string]tls.ClientAuthType{"required": tls.RequireAndVerifyClientCert, "requested": tls.VerifyClientCertIfGiven}[v.String("ssl.client.auth")]
+	}
+	l.tls.SessionTicketsDisabled = true // Each connection is checked against the trust store as it is now.
+	if k := l.keyring.keys; k.identity == nil {
+		return errors.New("TLS needs a key and certificate: set ssl.keystore.location, or ssl.keystore.key and ssl.keystore.certificate.chain")
+	} else if l.tls.ClientAuth != tls.NoClientCert && k.roots == nil {
+		return errors.New("ssl.client.auth needs ssl.truststore.location or ssl.truststore.certificates, or any public certificate would get in")
+	}
+	l.rules, err = parseRules(v.String("ssl.principal.mapping.rules"))
+	return err
+}
+
+func (l *Listener) useSASL(e Endpoint, mechanisms []string, users *Users) error {
+	if len(mechanisms) == 0 {
+		return errors.New("set sasl.enabled.mechanisms to some of PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 and OAUTHBEARER")
+	}
+	for _, name := range mechanisms {
+		v, jaas, err := e.loginValues(name)
+		switch {
+		case err != nil:
+		case name == bearerName:
+			var checker *tokenChecker
+			checker, err = newTokenChecker(v, e.Dialer)
+			l.mechanisms[name] = checker.step
+		case name != plainName:
+			var server *scramServer
+			server, err = newSCRAMServer(name, jaas, users)
+			l.mechanisms[name] = server.step
+		case len(jaas.passwords()) == 0:
+			err = fmt.Errorf(`there are no users; add user_NAME="password" options to listener.name.%s.plain.sasl.jaas.config`, strings.ToLower(e.Name))
+		default:
+			l.mechanisms[name] = plainStep(jaas.passwords())
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+	}
+	return nil
+}
+
+// passwords returns the users that a broker's login lists as user_NAME.
+func (l login) passwords() map[string]string {
+	passwords := map[string]string{}
+	for option, password := range l.options {
+		if user, ok := strings.CutPrefix(option, "user_"); ok && user != "" && password != "" {
+			passwords[user] = password
+		}
+	}
+	return passwords
+}
+
+func plainStep(passwords map[string]string) step {
+	return func(_ context.Context, a *Attempt, message []byte) ([]byte, error) {
+		fields := strings.Split(string(message), "\x00")
+		if len(fields) != 3 {
+			return nil, errors.New("the PLAIN message is malformed")
+		} else if fields[0] != "" && fields[0] != fields[1] {
+			return nil, errImpersonation
+		}
+		a.user = fields[1]
+		password, known := passwords[a.user]
+		want, got := sha256.Sum256([]byte(password)), sha256.Sum256([]byte(fields[2])) // Equal in length, so the time shows nothing.
+		if subtle.ConstantTimeCompare(want[:], got[:]) != 1 || !known {
+			return nil, errCredentials
+		}
+		return nil, nil
+	}
+}
+
+// Accept does the TLS handshake, if the listener has TLS. It returns the connection to use, and who the client is unless SASL says otherwise.
+func (l *Listener) Accept(ctx context.Context, conn net.Conn) (_ net.Conn, principal string, err error) {
+	if l.tls == nil {
+		return conn, Anonymous, nil
+	}
+	k, cfg := l.keyring.current(), l.tls.Clone()
+	cfg.Certificates, cfg.ClientCAs = []tls.Certificate{*k.identity}, k.roots
+	secured := tls.Server(conn, cfg)
+	if err := secured.HandshakeContext(ctx); err != nil {
+		return nil, "", fmt.Errorf("%w: %w", ErrTLS, err)
+	}
+	shown := secured.ConnectionState().PeerCertificates
+	if len(shown) == 0 || len(l.mechanisms) > 0 {
+		return secured, Anonymous, nil
+	}
+	user, err := userOf(l.rules, subjectOf(shown[0]))
+	return secured, "User:" + user, err
+}
+
+// Mechanisms lists, in order, the SASL mechanisms of which a client must use one. Without SASL there are none.
+func (l *Listener) Mechanisms() []string { return slices.Sorted(maps.Keys(l.mechanisms)) }
+
+// An Attempt is one SASL exchange.
+type Attempt struct {
+	next       step
+	user       string    // Only claimed until the last step has succeeded.
+	expires    time.Time // Of the credential, if it does.
+	maxSession time.Duration
+}
+
+// A Session is the result of an attempt.
+type Session struct {
+	Principal string
+	// Life is how long the client may go on before it must authenticate again, or 0 for ever.
+	Life time.Duration
+}
+
+// Begin starts an exchange.
+func (l *Listener) Begin(mechanism string) (*Attempt, error) {
+	if l.mechanisms[mechanism] == nil {
+		return nil, protocol.Errorf(kerr.UnsupportedSaslMechanism, "SASL mechanism %.40q is not one of %v", mechanism, l.Mechanisms())
+	}
+	return &Attempt{next: l.mechanisms[mechanism], maxSession: l.maxSession}, nil
+}
+
+// Step answers a message, and returns a session if it was the last. After that, or an error, it must not be called again.
+func (a *Attempt) Step(ctx context.Context, message []byte) (reply []byte, _ *Session, err error) {
+	current := a.next
+	a.next = nil
+	if reply, err = current(ctx, a, message); err != nil || a.next != nil {
+		return reply, nil, err
+	}
+	s := &Session{Principal: "User:" + a.user, Life: a.maxSession}
+	if left := max(time.Until(a.expires), time.Millisecond); !a.expires.IsZero() && (s.Life == 0 || left < s.Life) {
+		s.Life = left
+	}
+	return reply, s, nil
+}
