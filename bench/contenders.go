@@ -87,7 +87,7 @@ func (b *bench) overLink() []string {
 }
 
 func (b *bench) startKmirror(c *copying, j job) error {
-	cluster, err := process.Start(b.ctx, process.Options{Nodes: j.nodes, Dir: j.dir, Prefix: b.overLink(), Configure: func(n *process.Node, s map[string]string) {
+	cluster, err := process.Start(b.ctx, process.Options{Nodes: j.nodes, Dir: j.dir, Settings: b.settings, Prefix: b.overLink(), Configure: func(n *process.Node, s map[string]string) {
 		if b.inside != "" {
 			n.Addr = copyIP + ":9092"
 			s["listeners"] = "PLAINTEXT://" + n.Addr

@@ -43,6 +43,9 @@ func (b *bench) longLink() error {
 	defer remove()
 	cmd := exec.CommandContext(b.ctx, "ip", "netns", "exec", sourceSpace, self, "--cases", "longlink", "--inside", copySpace, "--out", out,
 		"--backlog-mb", fmt.Sprint(b.backlogMB), "--window", b.window.String())
+	for name, value := range b.settings {
+		cmd.Args = append(cmd.Args, "--settings", name+"="+value)
+	}
 	cmd.Stderr, cmd.Cancel = b.log, func() error { return cmd.Process.Signal(os.Interrupt) }
 	runErr := cmd.Run()
 	var inner report

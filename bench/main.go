@@ -28,6 +28,7 @@ type options struct {
 	partitions        []int
 	duration          time.Duration
 	kfake             bool
+	settings          map[string]string
 	inside            string // The network namespace across the link, in the copy of us that runs beside the source.
 }
 
@@ -90,6 +91,7 @@ func parse(args []string, stderr io.Writer) (o options, err error) {
 	f.IntSliceVar(&o.partitions, "partitions", []int{10_000, 100_000}, "the sizes of the scale case, in topics of 100 partitions")
 	f.DurationVar(&o.duration, "duration", 7*24*time.Hour, "how long the soak runs; giving it alone picks that case")
 	f.BoolVar(&o.kfake, "kfake", false, "use kfake as the source, and no Java; implied if there is no java on the PATH")
+	f.StringToStringVar(&o.settings, "settings", nil, "settings for the kmirror that copies, such as metrics.pprof.enable=true; the default is none")
 	f.StringVar(&o.inside, "inside", "", "")
 	_ = f.MarkHidden("inside")
 	// Go's own tools spell a flag with one dash, and so do their users.

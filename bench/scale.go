@@ -43,7 +43,8 @@ func (b *bench) scaleTo(dir string, topics int) (_ figures, err error) {
 		return nil, err
 	}
 	defer r.from.Close()
-	if r.to, err = process.Start(b.ctx, process.Options{Dir: filepath.Join(dir, "copy"), Prefix: []string{"sh", "-c", `ulimit -n 4096 && exec "$@"`, "sh"}}); err != nil {
+	fewFiles := []string{"sh", "-c", `ulimit -n 4096 && exec "$@"`, "sh"}
+	if r.to, err = process.Start(b.ctx, process.Options{Dir: filepath.Join(dir, "copy"), Settings: b.settings, Prefix: fewFiles}); err != nil {
 		return nil, err
 	}
 	defer r.to.Close()

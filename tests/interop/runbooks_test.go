@@ -1,0 +1,123 @@
+//go:build interop
+
+package interop
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/tests/apache"
+	"github.com/kmirror/kmirror/tests/process"
+	"github.com/kmirror/kmirror/tests/rawlog"
+)
+
+// runbookShell returns what runs a block of commands with the tools on its PATH. What a block leaves running ends with the test.
+func runbookShell(t *testing.T, env ...string) func(block string) {
+	dir := t.TempDir()
+	bin, err := process.Bin()
+	must(t, err)
+	mirrorMaker, err := apache.Java{}.Command(t.Context(), "org.apache.kafka.connect.mirror.MirrorMaker")
+	must(t, err)
+	script := fmt.Sprintf("#!/bin/sh\nexec '%s' \"$@\"\n", strings.Join(mirrorMaker.Args, "' '"))
+	must(t, os.WriteFile(filepath.Join(dir, "connect-mirror-maker.sh"), []byte(script), 0o700))
+	return func(block string) {
+		t.Helper()
+		out, err := os.CreateTemp(dir, "output")
+		must(t, err)
+		defer func() { _ = out.Close() }()
+		cmd := exec.Command("sh", "-eux", "-c", block)
+		cmd.Dir, cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = dir, out, out, &syscall.SysProcAttr{Setpgid: true}
+		cmd.Env = slices.Concat(os.Environ(), env, []string{"PATH=" + bin + ":" + dir + ":" + os.Getenv("PATH")})
+		err = cmd.Run()
+		if strings.HasSuffix(block, "&\n") {
+			t.Cleanup(func() { _ = syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) })
+		}
+		text, _ := os.ReadFile(out.Name())
+		if t.Logf("%s", text); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
+// TestRunbooks runs the commands of docs/runbooks.md. A comment before a block names what the world does first.
+func TestRunbooks(t *testing.T) {
+	p := &mirrorPair{kafka: apache.StartT(t, apache.Options{})}
+	p.source = newClient(t, p.kafka.Addr)
+	main, dr := process.StartT(t, process.Options{}), process.StartT(t, process.Options{})
+	onMain, onDR := newClient(t, main.Bootstrap()), newClient(t, dr.Bootstrap())
+	p.createTopic(t, "orders", 1)
+	writeValues(t, p.source, "orders", "on kafka")
+	must(t, kadm.NewClient(p.source).CommitAllOffsets(t.Context(), "app", kadm.Offsets{"orders": {0: {Topic: "orders", At: 1, LeaderEpoch: -1}}}))
+	awaitCopy := func(from, to *kgo.Client) {
+		brokertest.Eventually(t, func() error {
+			_, err := rawlog.CompareTopic(t.Context(), from, to, "orders")
+			return errors.Join(err, wantOffset(t, to, "app", "orders", 1))
+		})
+	}
+	holds := func(addr string, want ...string) error {
+		if diff := cmp.Diff(want, kcatRead(t, addr, "orders", "read_committed", "%s")); diff != "" {
+			return fmt.Errorf("records (-want +got):\n%s", diff)
+		}
+		return nil
+	}
+	kept := []string{"on kafka", "on main", "during the drill", "after the disaster"}
+	steps := map[string]func(){
+		"":                               func() {},
+		"the copy catches up":            func() { awaitCopy(p.source, onMain) },
+		"the applications write to MAIN": func() { writeValues(t, onMain, "orders", "on main") },
+		"DR catches up":                  func() { awaitCopy(onMain, onDR) },
+		"a drill writes to DR": func() {
+			writeValues(t, onDR, "orders", "a test record")
+			writeValues(t, onMain, "orders", "during the drill")
+		},
+		"MAIN dies with records that were never copied": func() {
+			awaitCopy(onMain, onDR)
+			dr.Nodes[0].Kill()
+			writeValues(t, onMain, "orders", "never copied")
+			main.Nodes[0].Kill()
+			must(t, dr.Nodes[0].Start(t.Context()))
+		},
+		"the applications write to DR, and MAIN returns": func() {
+			writeValues(t, newClient(t, dr.Bootstrap()), "orders", "after the disaster")
+			must(t, main.Nodes[0].Start(t.Context()))
+		},
+		"the old topics are deleted from KAFKA": func() {
+			must(t, errors.Join(holds(main.Bootstrap(), kept...), holds(dr.Bootstrap(), kept...)))
+			for cluster, want := range map[*process.Cluster]string{dr: "a test record", main: "never copied"} {
+				saved, err := process.Run(t.Context(), "kmirror", "dump-log", "--records", filepath.Join(cluster.Nodes[0].DataDir, "truncated"))
+				if must(t, err); !strings.Contains(saved, want) {
+					t.Errorf("truncated/ lacks %q:\n%s", want, saved)
+				}
+			}
+			_, err := kadm.NewClient(p.source).DeleteTopic(t.Context(), "orders")
+			must(t, err)
+		},
+	}
+	manual, err := os.ReadFile("../../docs/runbooks.md")
+	must(t, err)
+	run := runbookShell(t, "KAFKA="+p.kafka.Addr, "MAIN="+main.Bootstrap(), "DR="+dr.Bootstrap(), "REPLICAS=1")
+	for _, block := range regexp.MustCompile("(?s)(?:<!-- step: ([^\n]*) -->\n)?```sh\n(.*?)```").FindAllStringSubmatch(string(manual), -1) {
+		if steps[block[1]] == nil {
+			t.Fatalf("the test has no step %q", block[1])
+		}
+		steps[block[1]]()
+		run(block[2])
+	}
+	home := newClient(t, p.kafka.Addr, kgo.ConsumeTopics("orders"))
+	if got := pollValues(t, home, len(kept)); !slices.Equal(got, kept) {
+		t.Errorf("Apache Kafka holds %q in the end", got)
+	}
+}
