@@ -28,13 +28,21 @@ func (d *decision) settle(t *metadata.Topic, index int32, p metadata.Partition) 
 			p.Leader = next
 		}
 	}
-	if (p.Leader == metadata.NoLeader || slices.Contains(p.Offline, p.Leader)) && d.Unclean(d.image, t) {
+	if (p.Leader == metadata.NoLeader || slices.Contains(p.Offline, p.Leader)) && d.allowsUnclean(t) {
 		d.electUncleanly(t, index, &p)
 	}
 	old := t.Partitions[index]
 	if p.Leader != old.Leader || p.Epoch != old.Epoch || p.Move != old.Move || !slices.Equal(p.ISR, old.ISR) || !slices.Equal(p.Offline, old.Offline) {
 		d.put(t, index, p)
 	}
+}
+
+// allowsUnclean asks the policy once for a run of one topic's partitions, since reading its settings is not cheap.
+func (d *decision) allowsUnclean(t *metadata.Topic) bool {
+	if d.asked != t {
+		d.asked, d.unclean = t, d.Unclean(d.image, t)
+	}
+	return d.unclean
 }
 
 // fit reports whether a replica is able to lead, or to join the ISR.

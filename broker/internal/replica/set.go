@@ -14,12 +14,14 @@ import (
 	"context"
 	"log/slog"
 	"maps"
+	"runtime"
 	"slices"
 
 	"sync/atomic"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
@@ -86,6 +88,7 @@ func (s *Set) Apply(image *metadata.Image) {
 	old := s.state.Load()
 	next := &state{image: image, topics: make(map[string]*topic, len(image.Topics))}
 	s.removeStrays(image)
+	s.recoverLogs(image)
 	for name, t := range old.topics {
 		if now := image.Topics[name]; now == nil || now.LocalID != t.meta.LocalID {
 			for _, p := range t.partitions {
@@ -166,6 +169,25 @@ func (s *Set) removeStrays(image *metadata.Image) {
 			delete(s.unclaimed, id)
 		}
 	}
+}
+
+// recoverLogs opens the logs found on disk, several at a time. A log that fails to open does so again, and is
+// reported, when its partition claims it.
+func (s *Set) recoverLogs(image *metadata.Image) {
+	configs := map[string]*config{}
+	var group errgroup.Group
+	group.SetLimit(2 * runtime.GOMAXPROCS(0))
+	for id, dir := range s.unclaimed {
+		if configs[id.Topic] == nil {
+			configs[id.Topic] = newConfig(s.opts.TopicSettings(image, image.Topics[id.Topic]), s.opts.Settings)
+		}
+		c := configs[id.Topic]
+		group.Go(func() error {
+			_, _ = dir.Open(id, c.log)
+			return nil
+		})
+	}
+	_ = group.Wait()
 }
 
 func (s *Set) remove(p *Partition) {

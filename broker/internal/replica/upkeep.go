@@ -2,14 +2,19 @@ package replica
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/kmirror/kmirror/broker/metadata"
 )
 
-// upkeepInterval is the precision of segment.ms and flush.ms.
-const upkeepInterval = time.Second
+// Each upkeepInterval, up to upkeepLogs logs have their turn, which sets the precision of segment.ms and flush.ms:
+// a second, or five with 100,000 logs, all of which would cost an idle broker a few percent of a core.
+const (
+	upkeepInterval = time.Second
+	upkeepLogs     = 20_000
+)
 
 // Run does the set's timed work until ctx ends. Each job has its own goroutine, so a slow disk or an absent
 // controller delays only what depends on it.
@@ -31,7 +36,8 @@ func (s *Set) Run(ctx context.Context) {
 	}
 	settings := s.opts.Settings
 	every(s.maxLag/4, s.reviewISRs)
-	every(upkeepInterval, s.upkeep)
+	var waiting []*Partition
+	every(upkeepInterval, func() { waiting = s.upkeep(waiting) })
 	every(settings.Millis("replica.high.watermark.checkpoint.interval.ms"), s.checkpoint)
 	every(settings.Millis("log.retention.check.interval.ms"), s.retain)
 	if settings.Bool("log.cleaner.enable") {
@@ -52,10 +58,12 @@ func (s *Set) reviewISRs() {
 	}
 }
 
-// healthy yields the replicas whose logs work, and takes offline any that has failed on its own.
+// healthy reports whether the log works, and takes it offline if it has failed on its own.
+func (p *Partition) healthy() bool { return p.log != nil && p.checked(p.log.Err()) == nil }
+
 func (s *Set) healthy(yield func(*Partition) bool) {
 	for p := range s.All {
-		if p.log != nil && p.checked(p.log.Err()) == nil && !yield(p) {
+		if p.healthy() && !yield(p) {
 			return
 		}
 	}
@@ -71,11 +79,18 @@ func (s *Set) report(p *Partition, job string, err error) {
 	}
 }
 
-func (s *Set) upkeep() {
-	now := time.Now()
-	for p := range s.healthy {
-		s.report(p, "log upkeep", p.log.Upkeep(now))
+// upkeep gives the next logs their turn, and returns those that still wait for theirs.
+func (s *Set) upkeep(waiting []*Partition) []*Partition {
+	if len(waiting) == 0 {
+		waiting = slices.Collect(s.All)
 	}
+	now, n := time.Now(), min(len(waiting), upkeepLogs)
+	for _, p := range waiting[:n] {
+		if p.healthy() {
+			s.report(p, "log upkeep", p.log.Upkeep(now))
+		}
+	}
+	return waiting[n:]
 }
 
 func (s *Set) checkpoint() {
