@@ -164,12 +164,14 @@ func TestPowerCutsWhileFilesAreSwapped(t *testing.T) {
 		}), cfg)
 		m := model{cleanedTo: 6}
 		for i := range 7 {
-			b := plain(fmt.Sprintf("%c=%d", "aabcddd"[i], i))
+			// Of unequal sizes, so that the old summary of a merged segment ends inside a batch.
+			b := plain(fmt.Sprintf("%c=%d", "aabcddd"[i], []int{0, 1, 222, 3, 4, 5, 6}[i]))
 			put(t, l, b)
 			m = m.appended(b)
 		}
 		if tc.summarized {
 			must(t, l.Upkeep(t0))
+			must(t, mem.SyncAll(dataDir)) // As in time the kernel does, to the summaries too.
 			m.synced = 6
 		}
 		watching = true
