@@ -135,3 +135,25 @@ func TestACLsAreStoredAndFiltered(t *testing.T) {
 		t.Errorf("left %+v, want the group's ACL", left)
 	}
 }
+
+func TestACLWithAnOperationThatHasNoNameHereLeavesTheMetadataLogReadable(t *testing.T) {
+	f := start(t, brokertest.Options{})
+	const twoPhaseCommit = 15
+	creation := kmsg.CreateACLsRequestCreation{
+		ResourceType: kmsg.ACLResourceTypeTransactionalId, ResourceName: "id", ResourcePatternType: kmsg.ACLResourcePatternTypeLiteral,
+		Principal: "User:a", Host: "*", Operation: twoPhaseCommit, PermissionType: kmsg.ACLPermissionTypeAllow,
+	}
+	nonsense := creation
+	nonsense.Operation = 99
+	results := ask[*kmsg.CreateACLsResponse](f, 1, &kmsg.CreateACLsRequest{Creations: []kmsg.CreateACLsRequestCreation{creation, nonsense}}).Results
+	wantCode(t, "Kafka's TWO_PHASE_COMMIT", results[0].ErrorCode, nil)
+	wantCode(t, "operation 99", results[1].ErrorCode, kerr.InvalidRequest)
+	f.must(errors.Join(f.Stop(1), f.Restart(1)))
+	deleted := ask[*kmsg.DeleteACLsResponse](f, 1, &kmsg.DeleteACLsRequest{Filters: []kmsg.DeleteACLsRequestFilter{{
+		ResourceType: kmsg.ACLResourceTypeAny, ResourcePatternType: kmsg.ACLResourcePatternTypeAny,
+		Operation: kmsg.ACLOperationAny, PermissionType: kmsg.ACLPermissionTypeAny,
+	}}}).Results[0].MatchingACLs
+	if len(deleted) != 1 || deleted[0].Operation != twoPhaseCommit || deleted[0].ErrorCode != 0 {
+		t.Errorf("deleted %+v, want the one ACL", deleted)
+	}
+}

@@ -151,13 +151,13 @@ type Resource struct {
 
 // An ACL allows or denies one operation.
 type ACL struct {
-	ResourceType kmsg.ACLResourceType        `json:"resourceType"`
-	ResourceName string                      `json:"resourceName"`
-	PatternType  kmsg.ACLResourcePatternType `json:"patternType"`
-	Principal    string                      `json:"principal"`
-	Host         string                      `json:"host"`
-	Operation    kmsg.ACLOperation           `json:"operation"`
-	Permission   kmsg.ACLPermissionType      `json:"permission"`
+	ResourceType kmsg.ACLResourceType
+	ResourceName string
+	PatternType  kmsg.ACLResourcePatternType
+	Principal    string
+	Host         string
+	Operation    kmsg.ACLOperation
+	Permission   kmsg.ACLPermissionType
 }
 
 // Covers reports whether the ACL is about a resource.

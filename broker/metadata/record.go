@@ -21,7 +21,7 @@ type Record struct {
 	Partition    *PartitionRecord `json:"p,omitempty"`
 	Configs      *ConfigsRecord   `json:"configs,omitempty"`
 	ACL          *OwnedACL        `json:"acl,omitempty"`
-	RemoveACL    *ACL             `json:"removeAcl,omitempty"`
+	RemoveACL    *OwnedACL        `json:"removeAcl,omitempty"`
 	Entry        *Entry           `json:"entry,omitempty"`
 }
 
@@ -41,7 +41,7 @@ type ConfigsRecord struct {
 // An OwnedACL is an ACL and who wrote it.
 type OwnedACL struct {
 	ACL
-	Owner string `json:"owner,omitempty"`
+	Owner string
 }
 
 // A Draft is the image in the making. It copies what it changes, once, and leaves its base untouched.
@@ -126,7 +126,7 @@ func (d *Draft) Apply(r Record) error {
 	case r.ACL != nil:
 		own(d, acls, &d.ACLs)[r.ACL.ACL] = r.ACL.Owner
 	case r.RemoveACL != nil:
-		delete(own(d, acls, &d.ACLs), *r.RemoveACL)
+		delete(own(d, acls, &d.ACLs), r.RemoveACL.ACL)
 	case r.Entry != nil:
 		d.applyEntry(*r.Entry)
 	default:

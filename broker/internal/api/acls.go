@@ -46,6 +46,9 @@ func tooManyACLs(n int) error {
 	return nil
 }
 
+// lastACLOperation is Kafka's TWO_PHASE_COMMIT.
+const lastACLOperation = 15
+
 func checkACL(a metadata.ACL) error {
 	problem := ""
 	switch {
@@ -53,7 +56,7 @@ func checkACL(a metadata.ACL) error {
 		problem = "a definite resource type"
 	case a.PatternType != kmsg.ACLResourcePatternTypeLiteral && a.PatternType != kmsg.ACLResourcePatternTypePrefixed:
 		problem = "the pattern type LITERAL or PREFIXED"
-	case a.Operation <= kmsg.ACLOperationAny:
+	case a.Operation <= kmsg.ACLOperationAny || a.Operation > lastACLOperation:
 		problem = "a definite operation"
 	case a.Permission != kmsg.ACLPermissionTypeAllow && a.Permission != kmsg.ACLPermissionTypeDeny:
 		problem = "the permission ALLOW or DENY"

@@ -92,7 +92,7 @@ func (d *decision) operate(c metadata.Change) error {
 		}
 	case c.DeleteACL != nil:
 		if owner, exists := d.image.ACLs[c.DeleteACL.ACL]; exists && (c.DeleteACL.Owner == "" || c.DeleteACL.Owner == owner) {
-			d.emit(metadata.Record{RemoveACL: &c.DeleteACL.ACL})
+			d.emit(metadata.Record{RemoveACL: c.DeleteACL})
 		}
 	case c.Elect != nil:
 		return d.elect(c.Elect)
