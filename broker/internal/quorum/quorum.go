@@ -9,6 +9,7 @@
 package quorum
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -63,6 +64,7 @@ type Quorum struct {
 	transport *transport
 	done      chan struct{}
 	wg        sync.WaitGroup
+	calls     sync.RWMutex // Read-held while a call waits for Raft.
 
 	mu      sync.Mutex
 	term    Term
@@ -103,7 +105,7 @@ func Open(opts Options) (*Quorum, error) {
 		return ok
 	}))
 	q.wg.Go(func() { q.watch(observations) })
-	if err := q.checkVoters(); err != nil {
+	if err := cmp.Or(q.Err(), q.checkVoters()); err != nil {
 		return nil, errors.Join(err, q.Close())
 	}
 	return q, nil
@@ -111,16 +113,17 @@ func Open(opts Options) (*Quorum, error) {
 
 func (q *Quorum) start(config *raft.Config) error {
 	s := q.opts.Store
+	guarded := guard{s.logs, s.stable, q.state}
 	exists, err := raft.HasExistingState(s.logs, s.stable, s.snapshots)
 	if _, votes := q.opts.Voters[q.opts.NodeID]; err == nil && votes && !exists {
 		var first raft.Configuration
 		for _, id := range slices.Sorted(maps.Keys(q.opts.Voters)) {
 			first.Servers = append(first.Servers, raft.Server{ID: serverID(id), Address: raft.ServerAddress(serverID(id))})
 		}
-		err = raft.BootstrapCluster(config, s.logs, s.stable, s.snapshots, q.transport, first)
+		err = raft.BootstrapCluster(config, guarded, guarded, s.snapshots, q.transport, first)
 	}
 	if err == nil {
-		q.raft, err = raft.NewRaft(config, q.state, s.logs, s.stable, s.snapshots, q.transport)
+		q.raft, err = raft.NewRaft(config, q.state, guarded, guarded, s.snapshots, q.transport)
 	}
 	if err != nil {
 		return fmt.Errorf("open the metadata log: %w", err)
@@ -182,25 +185,40 @@ func (q *Quorum) Image() *metadata.Image {
 // Watch returns Image, and a channel that is closed when there is a newer one.
 func (q *Quorum) Watch() (*metadata.Image, <-chan struct{}) { return q.state.watch() }
 
-// Err is set once the log holds an entry that this node cannot apply. The image has then stopped for good.
+// Err is set once the log holds an entry that this node cannot apply, or cannot be written. The image has then stopped for good.
 func (q *Quorum) Err() error { return q.state.failure() }
 
 // Barrier returns once this node, as leader, has applied all that earlier leaders committed.
-func (q *Quorum) Barrier() error { return notLeading(q.raft.Barrier(enqueueTimeout).Error()) }
+func (q *Quorum) Barrier() error {
+	return q.call(func() raft.Future { return q.raft.Barrier(enqueueTimeout) })
+}
+
+// call starts a request and waits for its outcome. Raft never answers some of those that its shutdown
+// overtakes, so Close waits for the calls under way and later ones are refused.
+func (q *Quorum) call(start func() raft.Future) error {
+	q.calls.RLock()
+	defer q.calls.RUnlock()
+	select {
+	case <-q.done:
+		return notLeading(raft.ErrRaftShutdown)
+	default:
+		return notLeading(start().Error())
+	}
+}
 
 // Commit appends records that were decided on base, and returns the index of the image that holds them.
 // With no records it confirms that base is still the newest image anywhere.
 func (q *Quorum) Commit(base *metadata.Image, records []metadata.Record) (uint64, error) {
 	if len(records) == 0 {
-		return base.Index, notLeading(q.raft.VerifyLeader().Error())
+		return base.Index, q.call(q.raft.VerifyLeader)
 	}
 	data, err := encodeEntry(base.Index, records)
 	if err != nil {
 		return 0, err
 	}
-	future := q.raft.Apply(data, enqueueTimeout)
-	if err := future.Error(); err != nil {
-		return 0, notLeading(err)
+	var future raft.ApplyFuture
+	if err := q.call(func() raft.Future { future = q.raft.Apply(data, enqueueTimeout); return future }); err != nil {
+		return 0, err
 	}
 	err, _ = future.Response().(error)
 	return future.Index(), err
@@ -220,14 +238,15 @@ func (q *Quorum) Admit(brokers map[int32]*metadata.Broker) error {
 	for _, s := range q.raft.GetConfiguration().Configuration().Servers {
 		delete(missing, nodeID(s.ID))
 		if s.Suffrage != raft.Voter && brokers[nodeID(s.ID)] == nil {
-			if err := q.raft.RemoveServer(s.ID, 0, enqueueTimeout).Error(); err != nil {
-				return notLeading(err)
+			if err := q.call(func() raft.Future { return q.raft.RemoveServer(s.ID, 0, enqueueTimeout) }); err != nil {
+				return err
 			}
 		}
 	}
 	for id := range missing {
-		if err := q.raft.AddNonvoter(serverID(id), raft.ServerAddress(serverID(id)), 0, enqueueTimeout).Error(); err != nil {
-			return notLeading(err)
+		server := serverID(id)
+		if err := q.call(func() raft.Future { return q.raft.AddNonvoter(server, raft.ServerAddress(server), 0, enqueueTimeout) }); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -247,8 +266,11 @@ func (q *Quorum) Resign() {
 // Close stops taking part. The store stays open.
 func (q *Quorum) Close() error {
 	close(q.done)
+	err := q.transport.streams.Close() // Without its peers a leader steps down, which ends the calls under way.
+	q.calls.Lock()
 	future := q.raft.Shutdown()
-	err := errors.Join(q.transport.Close(), future.Error())
+	q.calls.Unlock()
+	err = errors.Join(err, q.transport.Close(), future.Error())
 	q.wg.Wait()
 	return err
 }

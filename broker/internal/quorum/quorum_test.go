@@ -8,8 +8,11 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"runtime"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -151,5 +154,81 @@ func TestWhatANewerVersionWroteIsRefused(t *testing.T) {
 	}
 	if err := newState().Restore(io.NopCloser(strings.NewReader(`{"version":2,"base":9}`))); err == nil {
 		t.Error("a newer snapshot was restored")
+	}
+}
+
+// fillingDisk fails every write once it is full.
+type fillingDisk struct {
+	*raft.InmemStore
+	full atomic.Bool
+}
+
+func (d *fillingDisk) StoreLogs(logs []*raft.Log) error {
+	if d.full.Load() {
+		return syscall.ENOSPC
+	}
+	return d.InmemStore.StoreLogs(logs)
+}
+
+func (d *fillingDisk) SetUint64(key []byte, value uint64) error {
+	if d.full.Load() {
+		return syscall.ENOSPC
+	}
+	return d.InmemStore.SetUint64(key, value)
+}
+
+func alone(store *Store) Options {
+	return Options{NodeID: 1, Voters: map[int32]string{1: ""}, Store: store, Logger: slog.New(slog.DiscardHandler)}
+}
+
+func openAlone(t *testing.T, store *Store) *Quorum {
+	q, err := Open(alone(store))
+	if err != nil {
+		t.Fatal(err)
+	}
+	(&trio{t: t}).await("leadership", func() bool { return q.Barrier() == nil })
+	return q
+}
+
+func TestFullDiskStopsTheLogWithItsCause(t *testing.T) {
+	disk, store := &fillingDisk{InmemStore: raft.NewInmemStore()}, NewMemoryStore()
+	store.logs, store.stable = disk, disk
+	q := openAlone(t, store)
+	_, newer := q.Watch()
+	disk.full.Store(true)
+	if _, err := q.Commit(q.Image(), []metadata.Record{{Cluster: &metadata.Cluster{}}}); err == nil {
+		t.Error("a commit succeeded")
+	}
+	if !errors.Is(q.Err(), syscall.ENOSPC) {
+		t.Fatalf("the log's error is %v", q.Err())
+	}
+	<-newer
+	if err := q.Close(); err != nil {
+		t.Error(err)
+	}
+	if _, err := Open(alone(store)); !errors.Is(err, syscall.ENOSPC) {
+		t.Errorf("opening it again: %v", err)
+	}
+}
+
+func TestNoCallOutlastsClose(t *testing.T) {
+	for range 20 {
+		q := openAlone(t, NewMemoryStore())
+		var returned atomic.Int32
+		calls := []func() error{q.Barrier, func() error { _, err := q.Commit(q.Image(), nil); return err }}
+		for _, call := range calls {
+			go func() {
+				for call() == nil {
+					runtime.Gosched()
+				}
+				if call() != nil {
+					returned.Add(1)
+				}
+			}()
+		}
+		if err := q.Close(); err != nil {
+			t.Error(err)
+		}
+		(&trio{t: t}).await("the calls to fail", func() bool { return int(returned.Load()) == len(calls) })
 	}
 }

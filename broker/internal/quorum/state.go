@@ -2,6 +2,7 @@ package quorum
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -64,10 +65,15 @@ func (s *state) failure() error {
 	return s.err
 }
 
-func (s *state) publish(image *metadata.Image, err error) {
+func (s *state) publish(image *metadata.Image) { s.change(func() { s.image = image }) }
+
+// fail stops the image for good. The first cause stands.
+func (s *state) fail(err error) { s.change(func() { s.err = cmp.Or(s.err, err) }) }
+
+func (s *state) change(do func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.image, s.err = image, err
+	do()
 	close(s.newer)
 	s.newer = make(chan struct{})
 }
@@ -89,12 +95,12 @@ func (s *state) Apply(log *raft.Log) any {
 	}
 	if err != nil {
 		err = fmt.Errorf("apply entry %d of the metadata log: %w", log.Index, err)
-		s.publish(base, err)
+		s.fail(err)
 		return err
 	}
 	image := draft.Image
 	image.Index = log.Index
-	s.publish(&image, nil)
+	s.publish(&image)
 	if s.bytes += len(log.Data); s.bytes >= snapshotBytes {
 		s.bytes = 0
 		select {
@@ -128,7 +134,7 @@ func (s *state) Restore(r io.ReadCloser) error {
 	}
 	image := draft.Image
 	image.Index = head.Base
-	s.publish(&image, nil)
+	s.publish(&image)
 	return nil
 }
 
