@@ -149,8 +149,8 @@ func (p *part) align(ctx context.Context, f *facts) error {
 	if err := p.lowerOffsets(ctx, everyone, s.common); err != nil {
 		return fmt.Errorf("lower the offsets of groups: %w", err)
 	}
-	if cleaned, err := cleanedEnd(p.lead); err != nil || s.cut > 0 && s.cut < cleaned {
-		return errors.Join(err, errors.New("compaction has passed the cut meanwhile"))
+	if s.cut > 0 && s.cut < p.lead.Log().FinalBelow() {
+		return errors.New("compaction has passed the cut meanwhile")
 	}
 	saved, err := p.lead.Cut(ctx, s.cut)
 	if saved != "" {

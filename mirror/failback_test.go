@@ -3,19 +3,24 @@ package mirror_test
 import (
 	"errors"
 	"flag"
+	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror/admin"
 	"github.com/kmirror/kmirror/mirror/mirrortest"
 	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
+	"github.com/kmirror/kmirror/storage/vfs"
 )
 
 // startTwo starts two kmirror clusters, of which the first has "t".
@@ -332,4 +337,45 @@ func TestFailbackMovesLittleOfALargePartition(t *testing.T) {
 	if moved > 6<<20 {
 		t.Errorf("moved %d bytes, want a few windows of 1 MiB whatever the size", moved)
 	}
+}
+
+func TestKeyThatOurCleanerDroppedForACutCommitComesBack(t *testing.T) {
+	home, dr := startTwo(t, "segment.bytes=14")
+	home.write("k=old")
+	producer := home.client(kgo.TransactionalID("id"))
+	ok(t, errors.Join(producer.BeginTransaction(), producer.ProduceSync(t.Context(), recordOf("k=aborted there")).FirstErr()))
+	dr.follow(home.endpoint)
+	dr.FailOver(t, "dr", "t")
+	ok(t, errors.Join(producer.EndTransaction(t.Context(), kgo.TryCommit), home.set("t", "cleanup.policy", "compact")))
+	eventually(t, "compaction", func() bool { return !slices.Contains(valuesOf(recordsOf(t, home.read("t", 0).batches)), "k=old") })
+	home.failBack(dr.endpoint)
+	home.sameAs(dr.endpoint, "t", 1)
+}
+
+func TestFollowerWhoseCleanerActedOnACutMarkerFetchesItsLogAfresh(t *testing.T) {
+	t.Parallel()
+	source := startFake(t, kfake.SeedTopics(1, "t"))
+	c := mirrortest.Start(t, mirrortest.Options{Brokers: 3, Configure: func(id int32, cfg *broker.Config) {
+		cfg.Settings["log.segment.bytes"], cfg.Settings["log.cleaner.backoff.ms"] = "14", "10"
+		cfg.Settings["log.cleaner.enable"] = fmt.Sprint(id == 2)
+	}})
+	dr := &node{c, connect(t, c.Addrs())}
+	created := must((&kmsg.CreateTopicsRequest{TimeoutMillis: 30_000, Topics: []kmsg.CreateTopicsRequestTopic{{
+		Topic: "t", NumPartitions: -1, ReplicationFactor: -1, ReplicaAssignment: []kmsg.CreateTopicsRequestTopicReplicaAssignment{{Replicas: []int32{1, 2}}},
+	}}}).RequestWith(t.Context(), dr.kafka))(t)
+	equal(t, "error code", created.Topics[0].ErrorCode, 0)
+	ok(t, source.set("t", "cleanup.policy", "compact"))
+	producer := source.client(kgo.TransactionalID("id"), kgo.TransactionTimeout(10*time.Minute))
+	ok(t, errors.Join(producer.BeginTransaction(), producer.ProduceSync(t.Context(), recordOf("k=committed there")).FirstErr()))
+	dr.follow(source.endpoint)
+	dr.FailOver(t, "dr", "t")
+	eventually(t, "the follower to drop the aborted record", func() bool {
+		segment, err := vfs.ReadFile(dr.Disk(2), filepath.Join(dr.DataDir(2), "t-0", "00000000000000000000.log"))
+		return err == nil && len(segment) == batch.HeaderSize
+	})
+	ok(t, producer.EndTransaction(t.Context(), kgo.TryCommit))
+	equal(t, "cut", dr.failBack(source.endpoint), [2]int64{1, 1})
+	dr.awaitFullISR()
+	ok(t, dr.Stop(1))
+	dr.holds("k=committed there")
 }

@@ -3,7 +3,6 @@ package mirror
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -76,11 +75,10 @@ func takeSurvey(ctx context.Context, p surveyed) (s survey, err error) {
 		return s, nil
 	}
 	s.common = max(match.End, s.source.Start)
-	cleaned, err := cleanedEnd(p.lead)
-	if s.cut, s.reason = match.Cut(s.local, cleaned); s.short {
+	if s.cut, s.reason = match.Cut(s.local, p.lead.Log().FinalBelow()); s.short {
 		s.reason = fmt.Sprintf("the source's log ends at offset %d, below ours at %d", s.source.End, s.local.End)
 	}
-	return s, err
+	return s, p.lead.Err()
 }
 
 func localLog(lead *broker.Lead) prefix.Log {
@@ -120,18 +118,4 @@ func upperBound(ctx context.Context, p surveyed) (int64, error) {
 		return prefix.NoBound, nil
 	}
 	return newest.Offset + 1, nil
-}
-
-// cleanedEnd is the end of all that our cleaner has acted on. That includes the ABORT marker for which it
-// dropped a transaction's records, although the marker itself may lie further on.
-func cleanedEnd(lead *broker.Lead) (int64, error) {
-	end := lead.Log().CleanedTo()
-	if start, _ := lead.Bounds(); end <= start {
-		return 0, nil
-	}
-	aborted, err := lead.Log().Aborted(end-1, end)
-	for _, txn := range aborted {
-		end = max(end, txn.LastOffset+1)
-	}
-	return end, errors.Join(err, lead.Err())
 }

@@ -61,6 +61,7 @@ type compaction struct {
 	dirtyFrom  int64
 	maxBytes   int64
 	views      []view
+	undecided  map[int64]bool // The producers whose transaction is open at mappedTo.
 }
 
 // Compact keeps the last record of each key in the sealed segments below the last
@@ -89,7 +90,7 @@ func (l *Log) Compact(ctx context.Context, now time.Time, maxMapBytes int) error
 		return err
 	case l.writable() != nil:
 		return l.writable()
-	case errors.Is(err, errOvertaken) || l.currentState().generation != c.generation:
+	case errors.Is(err, errOvertaken) || errors.Is(err, errGone) || l.currentState().generation != c.generation:
 		return nil
 	}
 	return l.storageError(err)
@@ -102,7 +103,7 @@ func (l *Log) planCompaction(nowMs int64, maxMapBytes int) *compaction {
 	if !l.cfg.Compact || len(segments) == 0 {
 		return nil
 	}
-	c := &compaction{log: l, generation: l.generation, dirtyFrom: l.dirtyFrom, maxBytes: l.cfg.segmentBytes()}
+	c := &compaction{log: l, generation: l.generation, dirtyFrom: l.dirtyFrom, maxBytes: l.cfg.segmentBytes(), undecided: map[int64]bool{}}
 	c.cleaner = newCleaner(&l.history, nowMs, l.cfg.DeleteRetention, maxMapBytes)
 	for _, s := range segments {
 		c.views = append(c.views, s.view())
@@ -121,7 +122,11 @@ func (c *compaction) run(ctx context.Context) error {
 	if n == 0 {
 		return nil
 	}
-	if err := c.announce(c.views[:n]); err != nil {
+	decidedTo, err := c.findMarkers(ctx)
+	if err != nil {
+		return err
+	}
+	if err := c.announce(c.views[:n], decidedTo); err != nil {
 		return err
 	}
 	// Oldest first, so that a crash never leaves a value without its tombstone.
@@ -151,7 +156,7 @@ func (c *compaction) mapKeys(ctx context.Context) error {
 			continue
 		}
 		err := v.file.scan(0, v.tip.pos, bulkWindow, func(sc *scanner, b batch.Batch) (more bool, err error) {
-			if b.EndOffset() <= c.dirtyFrom || b.Control() || c.isAborted(b) {
+			if c.track(b); b.EndOffset() <= c.dirtyFrom || b.Control() || c.isAborted(b) {
 				return true, ctx.Err()
 			}
 			if b, err = sc.whole(b); err != nil {
@@ -205,10 +210,10 @@ func (c *compaction) save(change func(*state)) error {
 
 // announce saves, before any of it is lost, what the segments can still tell:
 // the epochs and the producers.
-func (c *compaction) announce(views []view) error {
+func (c *compaction) announce(views []view, decidedTo int64) error {
 	l, end := c.log, views[len(views)-1].tip.end
 	return c.step(views, func(int) error {
-		if err := l.syncTo(end); err != nil {
+		if err := l.syncTo(max(end, decidedTo)); err != nil {
 			return err
 		}
 		at, snapshot := l.snapshotAt, l.snapshot
@@ -224,6 +229,7 @@ func (c *compaction) announce(views []view) error {
 		}
 		return c.save(func(s *state) {
 			s.cleanedTo, s.snapshotAt, s.snapshot = max(s.cleanedTo, c.mappedTo), at, snapshot
+			s.decidedTo = max(s.decidedTo, decidedTo)
 		})
 	})
 }

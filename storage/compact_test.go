@@ -126,3 +126,16 @@ func TestCompactionCanBeInterrupted(t *testing.T) {
 	cancel()
 	errorIs(t, l.Compact(ctx, t0, 1<<20), context.Canceled)
 }
+
+func TestMarkersThatTheCleanerActedOnAreFinal(t *testing.T) {
+	cfg := compacted()
+	l := openLog(t, vfs.NewMem(), cfg)
+	put(t, l, plain("a=1"), inTxn(1, 0, "a=2"), inTxn(2, 0, "b=1"))
+	must(t, l.Upkeep(t0.Add(time.Hour)))
+	put(t, l, marker(2, false), inTxn(2, 1, "b=2"), marker(1, true), marker(2, true), plain("c=1"))
+	must(t, l.Compact(t.Context(), t0, 1<<20))
+	l = restart(t, l)
+	equal(t, "cleaned to, and final below", []int64{l.CleanedTo(), l.FinalBelow()}, []int64{3, 6})
+	must(t, l.AdvanceStart(3))
+	equal(t, "final below, with the cleaned part gone", l.FinalBelow(), 0)
+}

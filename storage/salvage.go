@@ -31,6 +31,7 @@ func (r *recovery) salvage(damage *damageError) error {
 	r.dir.logger.Warn("salvaging a damaged log as asked", "partition", r.id.String(), "end", r.end, "saved", to, "cause", damage.Error())
 	r.generation++
 	r.synced, r.cleanedTo, r.dirtyFrom = min(r.synced, r.end), min(r.cleanedTo, r.end), min(r.dirtyFrom, r.end)
+	r.decidedTo = min(r.decidedTo, r.end)
 	if r.snapshotAt > r.end {
 		r.snapshotAt, r.snapshot, r.current = r.firstBase, nil, false
 	}

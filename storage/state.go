@@ -24,6 +24,7 @@ type state struct {
 	firstBase  int64 // Names the first segment; files below it are leftovers. At most start.
 
 	cleanedTo  int64
+	decidedTo  int64 // Every transaction that the cleaner has acted on ends below this.
 	dirtyFrom  int64 // Compaction has finished below this. At most cleanedTo.
 	cleanDueMs int64 // The earliest delete horizon below dirtyFrom, or 0.
 
@@ -45,7 +46,7 @@ type cut struct{ base, size int64 }
 func (f *stateFile) fields() []*int64 {
 	return []*int64{
 		&f.generation, &f.start, &f.firstBase, &f.cleanedTo, &f.dirtyFrom, &f.cleanDueMs, &f.snapshotAt,
-		&f.highWatermark, &f.synced,
+		&f.highWatermark, &f.synced, &f.decidedTo,
 	}
 }
 

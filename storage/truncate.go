@@ -158,6 +158,7 @@ func (l *Log) cutAt(i int, at point) error {
 
 	next := l.currentState()
 	next.cleanedTo, next.dirtyFrom = min(next.cleanedTo, at.end), min(next.dirtyFrom, at.end)
+	next.decidedTo = min(next.decidedTo, at.end)
 	next.snapshotAt, next.snapshot = at.end, h.producers.encode()
 	next.highWatermark, next.synced = min(next.highWatermark, at.end), at.end
 	next.epochs, next.cut = h.epochs, &cut{old.base, at.pos}

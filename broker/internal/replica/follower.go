@@ -140,7 +140,7 @@ func (f *follower) take(r fetch.Result) error {
 func (f *follower) truncate(d replication.Divergence, leaderStart int64) error {
 	log, logger := f.p.log, f.p.set.opts.Logger.With("topic", f.p.id.Topic, "partition", f.p.id.Index)
 	o := log.Offsets()
-	offset, afresh := replication.Truncation(replication.FollowerLog{Epochs: log, Start: o.Start, End: o.End, CleanedTo: log.CleanedTo()}, d)
+	offset, afresh := replication.Truncation(replication.FollowerLog{Epochs: log, Start: o.Start, End: o.End, CleanedTo: log.FinalBelow()}, d)
 	switch {
 	case !afresh:
 		logger.Info("truncating to the leader's log", "offset", offset, "end", o.End, "highWatermark", o.HighWatermark)

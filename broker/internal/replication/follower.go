@@ -4,7 +4,7 @@ package replication
 type FollowerLog struct {
 	Epochs
 	Start, End int64
-	// CleanedTo is the offset below which the cleaner may have acted on records.
+	// CleanedTo is the offset below which the cleaner may have acted on records and markers.
 	CleanedTo int64
 }
 
