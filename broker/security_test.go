@@ -175,7 +175,7 @@ func TestSCRAMUsersAreManagedOverTheWire(t *testing.T) {
 }
 
 func TestASessionEndsUnlessItsClientAuthenticatesAgain(t *testing.T) {
-	f := startFort(t, 1, map[string]string{"connections.max.reauth.ms": "1000"})
+	f := startFort(t, 1, map[string]string{"connections.max.reauth.ms": "3000"})
 	renewing, err := f.connect(1, f.as("PLAIN", "alice", "s3cret"))
 	f.must(err)
 	negligent, err := f.connect(1, f.as("PLAIN", "alice", "s3cret"))

@@ -15,8 +15,11 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/security"
 	"github.com/kmirror/kmirror/protocol/security/securitytest"
 	"github.com/kmirror/kmirror/tests/apache"
 	"github.com/kmirror/kmirror/tests/loopback"
@@ -26,7 +29,10 @@ import (
 
 type settings = map[string]string
 
-const authorizer = "org.apache.kafka.metadata.authorizer.StandardAuthorizer"
+const (
+	authorizer  = "org.apache.kafka.metadata.authorizer.StandardAuthorizer"
+	sessionLife = 6 * time.Second
+)
 
 func must(t testing.TB, err error) {
 	t.Helper()
@@ -99,7 +105,7 @@ func startSource(t *testing.T) *securedSource {
 			"-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls="+s.issuer.JWKSURL)},
 		Listeners: []string{"SASL_SSL://" + s.sasl, "SSL://" + s.mtls},
 		Settings: merge(keyStore(s.ca.Issue("localhost"), "PKCS12"), trustStore(s.ca, "JKS"), settings{
-			"ssl.client.auth": "required", "ssl.principal.mapping.rules": "RULE:CN=(.*),O=test/$1/", "connections.max.reauth.ms": "3000",
+			"ssl.client.auth": "required", "ssl.principal.mapping.rules": "RULE:CN=(.*),O=test/$1/", "connections.max.reauth.ms": fmt.Sprint(sessionLife.Milliseconds()),
 			"authorizer.class.name": authorizer, "super.users": "User:ANONYMOUS",
 			"sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER,GSSAPI", "sasl.kerberos.service.name": "kafka",
 			prefix + "plain.sasl.jaas.config":                         securitytest.Login("Plain", `user_dr="s3cret"`),
@@ -159,6 +165,26 @@ func oauthLogin(issuer *securitytest.Issuer, user string) settings {
 	}
 }
 
+// outliveSessions uses a connection of each kind after the end of its first session, when Kafka closes it unless it authenticates again.
+func outliveSessions(t *testing.T, files map[string]settings) {
+	conns := map[string]*protocol.Conn{}
+	for name, file := range files {
+		inline, err := security.Inline(file)
+		must(t, err)
+		c, err := security.NewClient(inline, nil)
+		must(t, err)
+		conns[name], err = protocol.Dial(t.Context(), file["bootstrap.servers"], c.Protect(protocol.ConnOptions{}))
+		must(t, err)
+		defer conns[name].Close()
+	}
+	time.Sleep(sessionLife) // Any longer does no harm.
+	for name, conn := range conns {
+		if _, err := conn.Request(t.Context(), kmsg.NewPtrDescribeClusterRequest()); err != nil {
+			t.Errorf("%s: %v", name, err)
+		}
+	}
+}
+
 func TestMirrorsReachASecuredKafkaWithTheLeastGrants(t *testing.T) {
 	source, ctx := startSource(t), t.Context()
 	ours := process.StartT(t, process.Options{Settings: settings{"mirror.allowed.urls": source.issuer.TokenURL, "password.encoder.secret": "s3cret", "mirror.metadata.refresh.interval.ms": "500"}})
@@ -184,11 +210,8 @@ func TestMirrorsReachASecuredKafkaWithTheLeastGrants(t *testing.T) {
 		tool("--add", "--mirror", name, "--topic", name)
 	}
 	copyMore()
-	time.Sleep(4 * time.Second) // Every session has now been through its end.
+	outliveSessions(t, files)
 	copyMore()
-	if log := ours.Nodes[0].Output(); strings.Contains(log, "does not answer") {
-		t.Errorf("a connection was lost:\n%s", log)
-	}
 
 	tool("--alter", "--mirror", "plain", "--add-config", "sasl.jaas.config="+securitytest.Login("Plain", `username="dr" password="wrong"`))
 	brokertest.Eventually(t, func() error {
