@@ -59,6 +59,7 @@ func (b *bench) turn(name, contender string, j job, finished func(figures)) erro
 	var remove func()
 	j.dir, remove = b.scratch(contender)
 	defer remove()
+	b.source.warm(j.topic)
 	c, err := b.start(contender, j)
 	defer c.stop()
 	if err != nil {

@@ -9,8 +9,11 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
+	"io"
 	"math/big"
 	"net"
+	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
@@ -91,6 +94,20 @@ func (b *bench) startKafkaSource(s *source) error {
 		s.close = func() { s.kafka.Close(); remove() }
 	}
 	return err
+}
+
+// warm reads a topic's segments into the page cache, so that no contender pays for the source's disk.
+func (s *source) warm(topic string) {
+	if s.kafka == nil {
+		return
+	}
+	names, _ := filepath.Glob(filepath.Join(s.kafka.DataDir, topic+"-*", "*.log"))
+	for _, name := range names {
+		if f, err := os.Open(name); err == nil {
+			_, _ = io.Copy(io.Discard, f)
+			_ = f.Close()
+		}
+	}
 }
 
 func (b *bench) closeSource() {

@@ -105,10 +105,13 @@ func (p *poll) wait(ctx context.Context, s *session) []answer {
 	for last := p.req.MaxWaitMillis <= 0 || len(s.entries) == 0; ; {
 		image, newer := p.Watch()
 		round, answers = s.takeNews(round), answers[:0]
-		size, urgent := 0, false
+		size, room, urgent := 0, maxBytes, false
 		for _, e := range round {
 			a := answer{entry: e}
-			p.look(image, &a, maxBytes-size, size == 0)
+			p.look(image, &a, room, size == 0)
+			if room -= a.records.Len(); a.starved && size > 0 && room < int(e.want.PartitionMaxBytes) {
+				room = 0 // Trying what is left on each of 100,000 partitions would read every one's file.
+			}
 			if e.inRound = p.full || a.starved || a.isNews(); e.inRound {
 				answers, size, urgent = append(answers, a), size+a.records.Len(), urgent || p.isUrgent(&a)
 			}
@@ -205,6 +208,10 @@ func (p *poll) read(lead *replica.Lead, a *answer, room int, first bool) (err er
 		limit = o.End
 	} else if p.req.IsolationLevel == readCommitted {
 		limit, committed, a.out.AbortedTransactions = o.LastStable, true, []kmsg.FetchResponseTopicPartitionAbortedTransaction{}
+	}
+	if room <= 0 && !first && want.FetchOffset >= o.Start && want.FetchOffset <= o.End {
+		a.starved = want.FetchOffset < limit
+		return nil
 	}
 	if a.records, err = log.Read(want.FetchOffset, limit, max(0, min(room, int(want.PartitionMaxBytes))), first); err != nil {
 		return err
