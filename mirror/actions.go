@@ -206,7 +206,9 @@ func (p *part) proceed(ctx context.Context, f *facts, s survey) error {
 	f.have.Afresh = false
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.doubt, p.compared = false, &s.leader
+	if p.doubt, p.compared = false, &s.leader; s.source.Start >= s.local.End {
+		p.last = lastBatch{}
+	}
 	p.progress.sourceEpoch = max(p.progress.sourceEpoch, s.leader.Epoch)
 	return nil
 }

@@ -77,9 +77,22 @@ func (g *progress) restore(r record) {
 	if r.SourceOffset > 0 || r.CaughtUpMillis > 0 {
 		g.sourceEnd = r.SourceOffset
 	}
-	if r.CaughtUpMillis > 0 {
-		g.caughtUp = time.UnixMilli(r.CaughtUpMillis)
+	if stored := time.UnixMilli(r.CaughtUpMillis); r.CaughtUpMillis > 0 && stored.After(g.caughtUp) {
+		g.caughtUp = stored
 	}
+}
+
+// succeed keeps what a retired part knew of the source, when only the mirror's connection settings have changed.
+func (p *part) succeed(old *part) {
+	if p == nil || old == nil || old.run != p.run || old.lead.Err() != nil {
+		return
+	}
+	old.mu.Lock()
+	known := old.progress
+	old.mu.Unlock()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.progress.caughtUp, p.progress.sourceEnd = known.caughtUp, known.sourceEnd
 }
 
 // observe takes in that at the moment asOf the source ended at sourceEnd, and that we now end at end.
@@ -145,22 +158,14 @@ func (p *part) needsSave() bool {
 }
 
 // attach readies the part for a link, and returns where to fetch from. It needs placing.
-func (p *part) attach(l *link, leader source.Partition) (fetch.Position, error) {
-	var last lastBatch
-	if start, end := p.lead.Bounds(); start < end {
-		batches, err := p.lead.ReadBatches(end-1, 1)
-		if err != nil {
-			return fetch.Position{}, err
-		}
-		last = lastOf(batches)
-	}
+func (p *part) attach(l *link, leader source.Partition) fetch.Position {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.link, p.leader, p.outage, p.last = l, leader, l.outages.Load(), last
-	p.unconfirmed = last.present && (p.compared == nil || *p.compared != leader)
+	p.link, p.leader, p.outage = l, leader, l.outages.Load()
+	p.unconfirmed = p.last.present && (p.compared == nil || *p.compared != leader)
 	p.compared, p.progress.sourceEpoch = nil, max(p.progress.sourceEpoch, leader.Epoch)
 	p.setTrouble(nil)
-	return p.position(), nil
+	return p.position()
 }
 
 // position needs mu.

@@ -311,6 +311,39 @@ func TestOutageShowsItsCauseWithLagUnknownAndRPORising(t *testing.T) {
 	dr.holds("a", "b")
 }
 
+func TestRPOIsKnownAfterACrashWithTheSourceDead(t *testing.T) {
+	t.Parallel()
+	source, dr := startFake(t, kfake.SeedTopics(2, "t")), startNode(t, 1)
+	source.write("a") // The other partition stays empty.
+	dr.follow(source.endpoint)
+	ok(t, dr.Kill(1))
+	source.Close()
+	ok(t, dr.Restart(1))
+	first := dr.Await(t, func(p admin.Partition) bool {
+		return p.RPO > 0 && p.RPO <= time.Since(epoch)+time.Millisecond && len(p.Causes) > 0
+	})
+	dr.Await(t, func(p admin.Partition) bool { return p.RPO > first[p.Partition].RPO })
+}
+
+func TestDeadSourceIsToldOnceForPartitionsAndOnceForSync(t *testing.T) {
+	source, dr := startPair(t)
+	source.write("a")
+	began := time.Now()
+	dr.follow(source.endpoint)
+	source.Close()
+	dr.alter("client.id=other", "mirror.metadata.refresh.interval.ms=50") // New fetchers, which have only the bootstrap address.
+	eventually(t, "every kind of sync to fail alike", func() bool {
+		troubles := must(dr.Admin.Describe(t.Context(), "dr"))(t).SyncTroubles()
+		return len(troubles) == 1 && troubles[0].What == "sync of topics, settings, groups, share groups, ACLs"
+	})
+	p := dr.Await(t, func(p admin.Partition) bool {
+		return len(p.Causes) == 1 && strings.HasPrefix(p.Causes[0].Message, "the source at")
+	})[0]
+	if p.RPO < 0 || p.RPO > time.Since(began) {
+		t.Errorf("the new fetchers give an RPO of %v, and the old ones caught up within the last %v", p.RPO, time.Since(began))
+	}
+}
+
 func TestEmptyAnswersUnderTheSourcesQuotaMakeRPORise(t *testing.T) {
 	source, dr := startPair(t)
 	source.write("a")

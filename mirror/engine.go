@@ -135,7 +135,9 @@ func (e *engine) reconcileTopic(v *view, name string) {
 	}
 	for i := range parts {
 		if parts[i] == nil && leads(i) {
-			parts[i] = e.newPart(v, t, int32(i))
+			if parts[i] = e.newPart(v, t, int32(i)); i < len(old) {
+				parts[i].succeed(old[i])
+			}
 		}
 		if p := parts[i]; p != nil && p.setWant(t.topicEntry, copying) {
 			e.interrupt(p)

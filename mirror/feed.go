@@ -1,10 +1,12 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -31,6 +33,7 @@ type feed struct {
 	mirror     string
 	connection connection
 	client     *source.Client
+	secured    bool // By TLS or SASL.
 	meter      *meter
 	lane       lane // Guarded by engine.mu.
 
@@ -60,7 +63,8 @@ func newFeed(e *engine, m *mirror) (*feed, error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	f := &feed{
 		engine: e, mirror: m.name, connection: m.connection, client: client, cancel: cancel, done: make(chan struct{}), wake: make(chan struct{}, 1),
-		meter: e.meters.of(m.name), links: map[linkKey]*link{}, spares: map[string]*semaphore.Weighted{},
+		secured: !strings.EqualFold(cmp.Or(m.settings.String("security.protocol"), "PLAINTEXT"), "PLAINTEXT"),
+		meter:   e.meters.of(m.name), links: map[linkKey]*link{}, spares: map[string]*semaphore.Weighted{},
 		missingSince: map[string]time.Time{}, parts: map[string]map[int32]*part{}, suspects: map[string]bool{},
 	}
 	f.configure(m)
@@ -214,6 +218,7 @@ func (f *feed) look(ctx context.Context, suspects map[string][]*part) (unsettled
 	}
 	names := slices.Collect(maps.Keys(suspects))
 	listing, err := f.client.List(ctx, names)
+	f.countRefusal(err)
 	gone := f.judge(ctx, listing, err, suspects)
 	for name, parts := range suspects {
 		t, settled := listing.Topics[name], true
@@ -228,6 +233,12 @@ func (f *feed) look(ctx context.Context, suspects map[string][]*part) (unsettled
 		}
 	}
 	return unsettled
+}
+
+func (f *feed) countRefusal(err error) {
+	if isAuthentication(err) {
+		f.engine.metrics.authentications.WithLabelValues(f.mirror, "failure").Inc()
+	}
 }
 
 // judge returns the topics that a second look confirms to be gone, and why.
@@ -295,18 +306,14 @@ func (f *feed) place(p *part, t source.Topic, gone cause) bool {
 	if !fetching || p.link != nil && (leader == p.leader && listed == p.link.listed || err != nil && !other) { // A fetch that works outweighs metadata that does not.
 		return true
 	}
-	detach(p)
-	if err != nil {
-		err = sourceError{err}
-	} else {
-		err = f.linkTo(leader.Address, listed).add(p, leader)
+	if detach(p); err == nil {
+		f.linkTo(leader.Address, listed).add(p, leader)
+		return true
 	}
-	if err != nil {
-		p.mu.Lock()
-		p.setTrouble(err)
-		p.mu.Unlock()
-	}
-	return err == nil
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.setTrouble(sourceError{err})
+	return false
 }
 
 // linkTo returns the least busy of the links to a source broker.

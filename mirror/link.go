@@ -75,8 +75,7 @@ func newLink(f *feed, key linkKey, spares *semaphore.Weighted) *link {
 		requests: m.fetches.WithLabelValues(f.mirror, key.address), bytes: m.fetchBytes.WithLabelValues(f.mirror, key.address),
 	}
 	cfg := fetch.Config{
-		Dial:   func(ctx context.Context) (*protocol.Conn, error) { return f.client.Dial(ctx, key.address) },
-		Limits: f.connection.limits, Answered: l.onAnswer, Down: l.onDown, Pace: l.pace,
+		Dial: l.dial, Limits: f.connection.limits, Answered: l.onAnswer, Down: l.onDown, Pace: l.pace,
 	}
 	if spares != nil {
 		cfg.Spare = &fetch.Spare{Connections: spares, Memory: f.engine.rangeMemory}
@@ -85,18 +84,22 @@ func newLink(f *feed, key linkKey, spares *semaphore.Weighted) *link {
 	return l
 }
 
+func (l *link) dial(ctx context.Context) (*protocol.Conn, error) {
+	conn, err := l.feed.client.Dial(ctx, l.address)
+	if err == nil && l.feed.secured {
+		l.feed.engine.metrics.authentications.WithLabelValues(l.feed.mirror, "success").Inc()
+	}
+	return conn, err
+}
+
 func (l *link) close() {
 	l.fetcher.Close()
 	l.pacer.close()
 }
 
-func (l *link) add(p *part, leader source.Partition) error {
-	position, err := p.attach(l, leader)
-	if err == nil {
-		l.parts.Add(1)
-		l.fetcher.Add(fetch.Partition{Topic: p.topic, TopicID: p.sourceID, Index: p.index}, position, p.handle)
-	}
-	return err
+func (l *link) add(p *part, leader source.Partition) {
+	l.parts.Add(1)
+	l.fetcher.Add(fetch.Partition{Topic: p.topic, TopicID: p.sourceID, Index: p.index}, p.attach(l, leader), p.handle)
 }
 
 // countLag replaces a part's share of the lag.
@@ -130,7 +133,7 @@ func (l *link) onAnswer(r fetch.Round) {
 	recovered := l.down.Kind != ""
 	if l.answered, l.down = now.Add(r.Throttle), (cause{}); r.Throttle > 0 {
 		l.overQuota = l.answered
-		l.feed.engine.metrics.throttledTime.WithLabelValues(l.feed.mirror, "source").Add(r.Throttle.Seconds())
+		l.feed.engine.metrics.throttledTime.WithLabelValues(l.feed.mirror, "quota").Add(r.Throttle.Seconds())
 	} else if !r.Ranged {
 		l.asOf = r.AsOf
 	}
@@ -144,6 +147,7 @@ func (l *link) onAnswer(r fetch.Round) {
 
 func (l *link) onDown(err error) {
 	l.outages.Add(1)
+	l.feed.countRefusal(err)
 	l.mu.Lock()
 	first := l.down.Kind == ""
 	l.down = renewed(l.down, sourceError{fmt.Errorf("cannot fetch from the source broker at %s: %w", l.address, err)})

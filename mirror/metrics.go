@@ -4,17 +4,13 @@ package mirror
 
 import (
 	"cmp"
-	"context"
 	"maps"
-	"net"
 	"slices"
 	"strconv"
-	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
@@ -27,7 +23,7 @@ type metrics struct {
 	descs    []*prometheus.Desc
 
 	fetches, fetchBytes, throttledBytes, throttledTime, lost, cut *prometheus.CounterVec
-	opened, closed, unreached, sent, received                     *prometheus.CounterVec
+	opened, closed, unreached, sent, received, authentications    *prometheus.CounterVec
 
 	partitions, unhealthy, lag, maxLag, rpo, partitionLag, partitionRPO, syncErrors, syncAge *prometheus.Desc
 }
@@ -47,12 +43,13 @@ func newMetrics(e *Extension) *metrics {
 	m.fetches = counter("fetch_requests_total", "Fetch requests that a source broker answered.", "source")
 	m.fetchBytes = counter("fetch_bytes_total", "Bytes of those answers.", "source")
 	m.throttledBytes = counter("throttled_bytes_total", "Bytes read from the source under a throttle.")
-	m.throttledTime = counter("throttled_seconds_total", "Time that connections were held back, by our throttle or by the source.", "by")
+	m.throttledTime = counter("throttled_seconds_total", "Time that connections were held back, by our throttle or by the source's quota.", "limit")
 	m.lost = counter("lost_records_total", "Offsets that the source deleted before they were copied.")
 	m.cut = counter("cut_records_total", "Offsets moved to truncated/.")
 	m.opened = counter("connections_opened_total", "Connections made to a source broker.", "source")
 	m.closed = counter("connections_closed_total", "Connections to a source broker that have ended.", "source")
 	m.unreached = counter("connection_failures_total", "Attempts to connect to a source broker that failed.", "source")
+	m.authentications = counter("authentications_total", "Fetch connections that passed TLS and SASL, and attempts that failed either.", "result")
 	m.sent = counter("sent_bytes_total", "Bytes written to a source broker.", "source")
 	m.received = counter("received_bytes_total", "Bytes read from a source broker.", "source")
 	m.partitions = desc("partitions", "Partitions, by state.", "state")
@@ -170,46 +167,4 @@ func (m *metrics) collectMirror(out chan<- prometheus.Metric, name string, d mir
 		gauge(m.syncAge, secondsSince(s.LastSuccessMillis), s.Kind)
 	}
 	return active
-}
-
-// dialerOf counts a mirror's connections and what passes over them, beneath any TLS.
-func (e *Extension) dialerOf(m *mirror) protocol.Dialer {
-	return func(ctx context.Context, network, address string) (net.Conn, error) {
-		conn, err := e.host.Dialer()(ctx, network, address)
-		counter := func(c *prometheus.CounterVec) prometheus.Counter { return c.WithLabelValues(m.name, address) }
-		if err == nil {
-			if err = protocol.SetBuffers(conn, m.connection.source.SendBufferBytes, m.connection.source.ReceiveBufferBytes); err != nil {
-				_ = conn.Close()
-			}
-		}
-		if err != nil {
-			counter(e.metrics.unreached).Inc()
-			return nil, err
-		}
-		counter(e.metrics.opened).Inc()
-		return &countedConn{conn, counter(e.metrics.sent), counter(e.metrics.received), sync.OnceFunc(counter(e.metrics.closed).Inc)}, nil
-	}
-}
-
-type countedConn struct {
-	net.Conn
-	sent, received prometheus.Counter
-	countClose     func()
-}
-
-func (c *countedConn) Read(p []byte) (int, error) {
-	n, err := c.Conn.Read(p)
-	c.received.Add(float64(n))
-	return n, err
-}
-
-func (c *countedConn) Write(p []byte) (int, error) {
-	n, err := c.Conn.Write(p)
-	c.sent.Add(float64(n))
-	return n, err
-}
-
-func (c *countedConn) Close() error {
-	c.countClose()
-	return c.Conn.Close()
 }

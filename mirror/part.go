@@ -8,12 +8,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/twmb/franz-go/pkg/kerr"
-
 	"github.com/kmirror/kmirror/broker"
-	"github.com/kmirror/kmirror/mirror/internal/source"
 	"github.com/kmirror/kmirror/protocol"
-	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
@@ -52,6 +48,8 @@ type part struct {
 	fetching bool  // The feed is to keep the part with a fetcher.
 	trouble  cause // What the last step or fetch failed with.
 	copier
+	// mirroringSinceMillis is set if the partition was already MIRRORING when this part took it up.
+	mirroringSinceMillis int64
 }
 
 // setWant takes in the topic's entry and settings, and reports whether there is a new request.
@@ -124,9 +122,18 @@ func (p *part) load(ctx context.Context, want topicEntry) error {
 		return err
 	}
 	stored := append(records, record{})[0]
+	var last []byte
+	if start, end := p.lead.Bounds(); start < end {
+		if last, err = p.lead.ReadBatches(end-1, 1); err != nil {
+			return err
+		}
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.have, p.loaded = resume(stored, want, time.Now().UnixMilli()), true
+	if p.last = lastOf(last); p.have.State == mirroring {
+		p.mirroringSinceMillis = p.have.SinceMillis
+	}
 	p.progress.restore(p.have)
 	return nil
 }
@@ -180,37 +187,8 @@ func (p *part) save(ctx context.Context, r record) error {
 	return err
 }
 
-// A sourceError is trouble that lies with the source, or with the way there.
-type sourceError struct{ error }
-
-func (e sourceError) Unwrap() error { return e.error }
-
 // setTrouble notes a passing cause, or with nil its end. It needs mu.
 func (p *part) setTrouble(err error) { p.trouble = renewed(p.trouble, err) }
-
-// renewed returns the cause for err. It keeps the time of the old one if that was of the same kind.
-func renewed(old cause, err error) cause {
-	if err == nil {
-		return cause{}
-	}
-	c := cause{Kind: mirrormsg.CauseUnreachable, Message: err.Error() + "; retrying", SinceMillis: time.Now().UnixMilli()}
-	switch {
-	case !errors.As(err, new(sourceError)):
-		c.Kind = mirrormsg.CauseLocalError
-	case errors.Is(err, source.ErrOtherCluster):
-		c.Kind = mirrormsg.CauseOtherCluster
-	case errors.Is(err, batch.ErrCorrupt):
-		c.Kind = mirrormsg.CauseCorrupt
-	case errors.Is(err, kerr.TopicAuthorizationFailed):
-		c.Kind, c.Message = mirrormsg.CauseDenied, "the source denies access to the topic; grant the mirror READ, DESCRIBE and DESCRIBE_CONFIGS on it"
-	case errors.As(err, new(*kerr.Error)):
-		c.Kind = mirrormsg.CauseSourceError
-	}
-	if c.Kind == old.Kind {
-		c.SinceMillis = old.SinceMillis
-	}
-	return c
-}
 
 // describe reports on the part as of now.
 func (p *part) describe(now time.Time, receipts bool) mirrormsg.DescribedPartition {
@@ -223,9 +201,7 @@ func (p *part) describe(now time.Time, receipts bool) mirrormsg.DescribedPartiti
 	} else if !p.loaded {
 		d.State = preparing
 	}
-	if caughtUp := p.caughtUp(); !caughtUp.IsZero() {
-		d.RPOMillis = max(0, now.Sub(caughtUp).Milliseconds())
-	}
+	d.RPOMillis = p.rpoMillis(now)
 	trouble := p.trouble
 	if p.link != nil && p.link.trouble(now).Kind != "" {
 		trouble = p.link.trouble(now)
@@ -241,6 +217,20 @@ func (p *part) describe(now time.Time, receipts bool) mirrormsg.DescribedPartiti
 		d.Receipts = []mirrormsg.Receipt{p.receipt(now)}
 	}
 	return d
+}
+
+// rpoMillis falls back on estimates if the part has never caught up, since a crash leaves no record of when its
+// predecessor last did. It needs mu.
+func (p *part) rpoMillis(now time.Time) int64 {
+	switch caughtUp := p.caughtUp(); {
+	case !caughtUp.IsZero():
+		return max(0, now.Sub(caughtUp).Milliseconds())
+	case p.have.Aligned && p.last.timestamp > 0 && p.last.timestamp <= now.UnixMilli():
+		return now.UnixMilli() - p.last.timestamp // We hold all that came before our newest record, if its producer's clock was right.
+	case p.mirroringSinceMillis > 0:
+		return max(0, now.UnixMilli()-p.mirroringSinceMillis)
+	}
+	return unknown
 }
 
 // lostNoticeFor is how long a lost range counts as a cause. It stays listed for the whole run.

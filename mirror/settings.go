@@ -43,7 +43,7 @@ func sharedDefs() []props.Def {
 		number("socket.connection.setup.timeout.ms", "10000", 1, most, "How long a connection to a source broker may take to set up."),
 		number("reconnect.backoff.ms", "50", 0, most, "The first pause before connecting to a source broker again."),
 		number("reconnect.backoff.max.ms", "1000", 0, most, "The longest such pause."),
-		number("send.buffer.bytes", "-1", -1, most, "The send buffer of a mirror's fetch connections; -1 leaves it to the kernel."),
+		number("send.buffer.bytes", "-1", -1, most, "The send buffer of a mirror's connections; -1 leaves it to the kernel."),
 		number("receive.buffer.bytes", "-1", -1, most, "Their receive buffer, unless replica.socket.receive.buffer.bytes is set."),
 	}
 }
@@ -163,6 +163,8 @@ type connection struct {
 	limits   fetch.Limits
 	spares   int // Connections to a source broker beyond those of its fetchers.
 	fetchers int
+
+	sendBufferBytes, receiveBufferBytes int
 }
 
 func connectionOf(v props.Values, entry mirrorEntry) connection {
@@ -178,7 +180,7 @@ func connectionOf(v props.Values, entry mirrorEntry) connection {
 		source: source.Config{
 			Bootstrap: strings.Join(addresses, ","), ClusterID: entry.SourceClusterID, ClientID: v.String("client.id"),
 			RequestTimeout: millis("request.timeout.ms"), ConnectTimeout: millis("socket.connection.setup.timeout.ms"),
-			SendBufferBytes: v.Int("send.buffer.bytes"), ReceiveBufferBytes: receiveBuffer, Security: source.SecurityOf(entry.Settings),
+			Security: source.SecurityOf(entry.Settings),
 		},
 		limits: fetch.Limits{
 			MinBytes: bytes("replica.fetch.min.bytes"), MaxBytes: bytes("replica.fetch.response.max.bytes"),
@@ -186,6 +188,7 @@ func connectionOf(v props.Values, entry mirrorEntry) connection {
 			Timeout: millis("replica.socket.timeout.ms"), Backoff: millis("replica.fetch.backoff.ms"),
 			ReconnectBackoff: millis("reconnect.backoff.ms"), ReconnectBackoffMax: millis("reconnect.backoff.max.ms"),
 		},
+		sendBufferBytes: v.Int("send.buffer.bytes"), receiveBufferBytes: receiveBuffer,
 		fetchers: v.Int("mirror.num.replica.fetchers"),
 		spares:   max(0, v.Int("mirror.max.connections.per.broker")-v.Int("mirror.num.replica.fetchers")),
 	}

@@ -88,7 +88,10 @@ func SetBuffers(conn net.Conn, sendBytes, receiveBytes int) (err error) {
 	if secured, ok := conn.(*tls.Conn); ok {
 		conn = secured.NetConn()
 	}
-	tcp, ok := conn.(*net.TCPConn)
+	tcp, ok := conn.(interface {
+		SetWriteBuffer(int) error
+		SetReadBuffer(int) error
+	})
 	if ok && sendBytes > 0 {
 		err = tcp.SetWriteBuffer(sendBytes)
 	}

@@ -36,12 +36,11 @@ const maxSearches = 16
 
 // Config says how to reach a source. Two equal values make equal clients.
 type Config struct {
-	Bootstrap                           string // Addresses separated by commas, and nothing else.
-	ClusterID                           string
-	ClientID                            string
-	RequestTimeout, ConnectTimeout      time.Duration
-	SendBufferBytes, ReceiveBufferBytes int
-	Security                            Security
+	Bootstrap                      string // Addresses separated by commas, and nothing else.
+	ClusterID                      string
+	ClientID                       string
+	RequestTimeout, ConnectTimeout time.Duration
+	Security                       Security
 	// Refusal, if not empty, is why this broker may not connect. Every attempt fails with it.
 	Refusal string
 }
@@ -117,9 +116,6 @@ func (c *Client) Close() {
 	c.kafka.Close()
 }
 
-// Kafka is the client for requests that this package has no method for. Check the cluster with List first.
-func (c *Client) Kafka() *kgo.Client { return c.kafka }
-
 func (c *Client) dial(ctx context.Context, network, address string) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.ConnectTimeout)
 	defer cancel()
@@ -130,9 +126,7 @@ func (c *Client) dial(ctx context.Context, network, address string) (net.Conn, e
 func (c *Client) connect(ctx context.Context, address string) (*protocol.Conn, Listing, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.ConnectTimeout)
 	defer cancel()
-	conn, err := protocol.Dial(ctx, address, c.security.Protect(protocol.ConnOptions{
-		Dialer: c.dialer, ClientID: c.cfg.ClientID, SendBufferBytes: c.cfg.SendBufferBytes, ReceiveBufferBytes: c.cfg.ReceiveBufferBytes,
-	}))
+	conn, err := protocol.Dial(ctx, address, c.security.Protect(protocol.ConnOptions{Dialer: c.dialer, ClientID: c.cfg.ClientID}))
 	if err != nil {
 		return nil, Listing{}, err
 	}

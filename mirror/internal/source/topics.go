@@ -4,16 +4,19 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"net"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/security"
 )
 
 // A Listing is one answer about the source's brokers and topics.
@@ -53,7 +56,7 @@ func (t Topic) Is(id protocol.UUID) bool {
 func (t Topic) Partition(index int32) (Partition, error) {
 	switch {
 	case t.Err != nil:
-		return Partition{}, fmt.Errorf("topic %q on the source: %w", t.Name, t.Err)
+		return Partition{}, t.Err
 	case int(index) >= len(t.Partitions):
 		return Partition{}, protocol.Errorf(kerr.UnknownTopicOrPartition, "the source lists only %d partition(s) of %q", len(t.Partitions), t.Name)
 	case t.Partitions[index].Address == "":
@@ -68,9 +71,24 @@ func (c *Client) List(ctx context.Context, names []string) (Listing, error) {
 	defer cancel()
 	l, err := list(ctx, c.kafka, names)
 	if err != nil {
-		return Listing{}, fmt.Errorf("the source at %s does not answer: %w", c.cfg.Bootstrap, err)
+		return Listing{}, fmt.Errorf("the source at %s does not answer: %w", c.cfg.Bootstrap, c.explainHangUp(ctx, err))
 	}
 	return l, c.pinned(l)
+}
+
+// explainHangUp tells a source that closes the connection on a wrong password from one that is going down.
+// Only a connection of our own says at which step it ended.
+func (c *Client) explainHangUp(ctx context.Context, err error) error {
+	if !errors.Is(err, io.EOF) || len(c.security.Mechanisms()) == 0 {
+		return err
+	}
+	first, _, _ := strings.Cut(c.cfg.Bootstrap, ",")
+	if conn, _, why := c.connect(ctx, first); why == nil {
+		_ = conn.Close()
+	} else if errors.Is(why, security.ErrSASL) {
+		return why
+	}
+	return err
 }
 
 func list(ctx context.Context, from kmsg.Requestor, names []string) (Listing, error) {
@@ -118,6 +136,9 @@ func (l Listing) topicOf(rt kmsg.MetadataResponseTopic) Topic {
 	}
 	if t.Err == nil && len(t.Partitions) == 0 {
 		t.Err = kerr.LeaderNotAvailable // It is being created.
+	}
+	if t.Err != nil {
+		t.Err = fmt.Errorf("look up the topic on the source: %w", t.Err)
 	}
 	return t
 }

@@ -144,11 +144,15 @@ func (d Description) PartitionTroubles() (troubles []Trouble) {
 	return troubles
 }
 
-// SyncTroubles lists the kinds of sync that fail.
+// SyncTroubles tells each cause once for each mirror, however many kinds of sync it fails.
 func (d Description) SyncTroubles() (troubles []Trouble) {
 	for _, s := range d.Syncs {
 		for _, cause := range s.Causes {
-			troubles = append(troubles, Trouble{s.Mirror, "sync of " + s.Kind, cause})
+			if i := slices.IndexFunc(troubles, func(t Trouble) bool { return t.Mirror == s.Mirror && t.Message == cause.Message }); i >= 0 {
+				troubles[i].What += ", " + s.Kind
+			} else {
+				troubles = append(troubles, Trouble{s.Mirror, "sync of " + s.Kind, cause})
+			}
 		}
 	}
 	return troubles

@@ -37,7 +37,7 @@ func (c *command) describe(ctx context.Context) error {
 		}
 	}
 	if c.unhealthy && len(d.Partitions)+len(syncs) > 0 {
-		err = errors.Join(err, fmt.Errorf("%d partition(s) and %d kind(s) of sync are unhealthy", len(d.Partitions), len(syncs)))
+		err = errors.Join(err, fmt.Errorf("%d partition(s) are unhealthy, and sync has %d problem(s)", len(d.Partitions), len(syncs)))
 	}
 	return err
 }

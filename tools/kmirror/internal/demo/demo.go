@@ -108,7 +108,7 @@ func (d *demo) start(ctx context.Context) (err error) {
 		return err
 	}
 	d.destination, err = broker.Start(broker.Config{Settings: map[string]string{
-		"listeners": "PLAINTEXT://127.0.0.1:0", "log.dirs": filepath.Join(d.dir, "destination"),
+		"listeners": "PLAINTEXT://127.0.0.1:0", "metrics.listener": "127.0.0.1:0", "log.dirs": filepath.Join(d.dir, "destination"),
 	}}, mirror.New())
 	if err != nil {
 		return err
@@ -236,6 +236,7 @@ func (d *demo) keep(ctx context.Context) error {
 	fmt.Fprintf(d.out, "\nThe source is back at %s, with its producer. To mirror it again, cutting what was written here:\n", d.source.address)
 	d.show("--add --mirror dr --topic orders --truncate")
 	d.show("--describe --watch")
+	fmt.Fprintf(d.out, "The status page is at http://%s/\n", d.destination.MetricsAddr())
 	fmt.Fprintln(d.out, "Press Ctrl-C to stop both clusters and delete their data.")
 	<-ctx.Done()
 	return nil

@@ -25,7 +25,7 @@ func TestDemoFailsOverAndKeepsClustersThatCanMirrorAgain(t *testing.T) {
 		told += lines.Text() + "\n"
 	}
 	t.Log(told)
-	for _, want := range []string{"POLICY_VIOLATION", "--remove --mirror dr", "no gap or duplicate", "The failover worked.", "Ctrl-C"} {
+	for _, want := range []string{"POLICY_VIOLATION", "--remove --mirror dr", "no gap or duplicate", "The failover worked.", "http://127.0.0.1:", "Ctrl-C"} {
 		if !strings.Contains(told, want) {
 			t.Fatalf("the demo never said %q", want)
 		}
