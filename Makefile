@@ -1,15 +1,41 @@
 GO ?= go
 BIN ?= bin
+PREFIX ?= /usr/local
+DIST ?= dist
+PLATFORMS ?= linux-amd64 linux-arm64 darwin-amd64 darwin-arm64
+VERSION ?= $(or $(shell git describe --tags --always --dirty 2>/dev/null),devel)
+STAMP = -X github.com/kmirror/kmirror/tools/kmirror/internal/cli.stamp=$(VERSION)
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kmirror
 LINT_VERSION := v2.12.2
 LINT := $(CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
 
-.PHONY: build demo test lint interop bench clean
+.PHONY: build install uninstall dist demo test lint interop bench clean
 
 # bin/kmirror, bin/kafka-mirrors and bin/kafka-mirrors.sh.
 build:
-	CGO_ENABLED=0 $(GO) build -o "$(BIN)/" ./tools/kmirror ./tools/kafka-mirrors
+	CGO_ENABLED=0 $(GO) build $(BUILD_FLAGS) -ldflags '$(STAMP) $(LINK_FLAGS)' -o "$(BIN)/" ./tools/...
 	install -m 755 tools/kafka-mirrors.sh "$(BIN)/"
+
+# The same three, in $(PREFIX)/bin.
+install: build
+	install -d "$(DESTDIR)$(PREFIX)/bin"
+	install -m 755 "$(BIN)/kmirror" "$(BIN)/kafka-mirrors" "$(BIN)/kafka-mirrors.sh" "$(DESTDIR)$(PREFIX)/bin/"
+
+uninstall:
+	cd "$(DESTDIR)$(PREFIX)/bin" && rm -f kmirror kafka-mirrors kafka-mirrors.sh
+
+# An archive for each of PLATFORMS, and their checksums.
+dist: $(PLATFORMS:%=archive-%)
+	cd "$(DIST)" && $(if $(shell command -v sha256sum),sha256sum,shasum -a 256) $(PLATFORMS:%=kmirror-$(VERSION)-%.tar.gz) > SHA256SUMS
+
+archive-%: NAME = kmirror-$(VERSION)-$*
+archive-%:
+	rm -rf "$(DIST)/$(NAME)"
+	GOOS=$(word 1,$(subst -, ,$*)) GOARCH=$(word 2,$(subst -, ,$*)) \
+		$(MAKE) build BIN="$(DIST)/$(NAME)/bin" VERSION=$(VERSION) BUILD_FLAGS=-trimpath LINK_FLAGS='-s -w'
+	cp -R LICENSE README.md docs examples monitoring packaging "$(DIST)/$(NAME)/"
+	tar -C "$(DIST)" $(if $(findstring GNU,$(shell tar --version)),--owner=0 --group=0,--uid 0 --gid 0) -czf "$(DIST)/$(NAME).tar.gz" "$(NAME)"
+	rm -rf "$(DIST)/$(NAME)"
 
 # Mirrors an embedded source and fails over.
 demo: build
@@ -35,4 +61,4 @@ bench: build
 	$(GO) run ./bench $(ARGS)
 
 clean:
-	rm -rf bin
+	rm -rf bin dist

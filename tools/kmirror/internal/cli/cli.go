@@ -50,9 +50,14 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	return 0
 }
 
-// version is the one that the Go toolchain stamps from the module or the checkout.
+// stamp is set by the Makefile, through the linker.
+var stamp string
+
+// version is the Makefile's or, after go install, the one that the toolchain takes from the module or the checkout.
 func version() string {
-	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+	if stamp != "" {
+		return stamp
+	} else if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
 		return strings.Trim(info.Main.Version, "()")
 	}
 	return "devel"
