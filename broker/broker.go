@@ -48,8 +48,9 @@ type Config struct {
 	Logger *slog.Logger
 	// Registry gets the broker's metrics while it runs. The default is one of its own, with Go's and the process's too.
 	Registry *prometheus.Registry
-	// Intercept sees each client request before its handler, which it may call as serve. An error closes the
-	// connection, and a nil response sends nothing. A request's bytes are valid until Intercept returns.
+	// Intercept sees each Kafka request but SASL's, from clients and from other brokers, before its handler,
+	// which it may call as serve. An error closes the connection, and a nil response sends nothing.
+	// A request's bytes are valid until Intercept returns.
 	Intercept func(ctx context.Context, req kmsg.Request, serve func() kmsg.Response) (kmsg.Response, error)
 }
 

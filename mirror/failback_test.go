@@ -17,7 +17,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror/admin"
-	"github.com/kmirror/kmirror/mirror/mirrortest"
+	"github.com/kmirror/kmirror/mirror/internal/rig"
 	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 	"github.com/kmirror/kmirror/storage/vfs"
@@ -316,7 +316,7 @@ var failbackMB = flag.Int("failback-mb", 24, "the size of the partition in TestF
 func TestFailbackMovesLittleOfALargePartition(t *testing.T) {
 	t.Parallel()
 	start := func() *node {
-		c := mirrortest.Start(t, mirrortest.Options{Dir: t.TempDir()})
+		c := rig.Start(t, rig.Options{Dir: t.TempDir()})
 		return &node{c, connect(t, c.Addrs())}
 	}
 	home, dr := start(), start()
@@ -355,7 +355,7 @@ func TestKeyThatOurCleanerDroppedForACutCommitComesBack(t *testing.T) {
 func TestFollowerWhoseCleanerActedOnACutMarkerFetchesItsLogAfresh(t *testing.T) {
 	t.Parallel()
 	source := startFake(t, kfake.SeedTopics(1, "t"))
-	c := mirrortest.Start(t, mirrortest.Options{Brokers: 3, Configure: func(id int32, cfg *broker.Config) {
+	c := rig.Start(t, rig.Options{Brokers: 3, Configure: func(id int32, cfg *broker.Config) {
 		cfg.Settings["log.segment.bytes"], cfg.Settings["log.cleaner.backoff.ms"] = "14", "10"
 		cfg.Settings["log.cleaner.enable"] = fmt.Sprint(id == 2)
 	}})

@@ -23,7 +23,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker/brokertest"
 	"github.com/kmirror/kmirror/mirror/admin"
-	"github.com/kmirror/kmirror/mirror/mirrortest"
+	"github.com/kmirror/kmirror/mirror/internal/rig"
 	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/storage/vfs"
 )
@@ -92,7 +92,7 @@ func errOf[T any](_ T, err error) error { return err }
 
 // A node is a kmirror cluster and a client of it.
 type node struct {
-	*mirrortest.Cluster
+	*rig.Cluster
 	*endpoint
 }
 
@@ -107,7 +107,7 @@ func settings(pairs ...string) map[string]string {
 }
 
 func startNode(t *testing.T, brokers int, pairs ...string) *node {
-	c := mirrortest.Start(t, mirrortest.Options{Brokers: brokers, Settings: settings(pairs...)})
+	c := rig.Start(t, rig.Options{Brokers: brokers, Settings: settings(pairs...)})
 	return &node{c, connect(t, c.Addrs())}
 }
 
@@ -118,7 +118,7 @@ type fake struct {
 }
 
 func startFake(t *testing.T, opts ...kfake.Opt) *fake {
-	c := mirrortest.StartSource(t, opts...)
+	c := rig.StartSource(t, opts...)
 	return &fake{c, connect(t, c.ListenAddrs())}
 }
 

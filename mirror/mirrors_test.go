@@ -14,7 +14,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror/admin"
-	"github.com/kmirror/kmirror/mirror/mirrortest"
+	"github.com/kmirror/kmirror/mirror/internal/rig"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
@@ -53,7 +53,7 @@ func TestCreateNamesTheStepThatFails(t *testing.T) {
 			_ = conn.Close()
 		}
 	}()
-	dr := mirrortest.Start(t, mirrortest.Options{Configure: func(_ int32, cfg *broker.Config) {
+	dr := rig.Start(t, rig.Options{Configure: func(_ int32, cfg *broker.Config) {
 		dial := cfg.Dialer
 		cfg.Dialer = func(ctx context.Context, network, address string) (net.Conn, error) {
 			if !strings.HasPrefix(address, "127.0.0.1:") {

@@ -22,7 +22,7 @@ import (
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/broker/brokertest"
 	"github.com/kmirror/kmirror/mirror/admin"
-	"github.com/kmirror/kmirror/mirror/mirrortest"
+	"github.com/kmirror/kmirror/mirror/internal/rig"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 	"github.com/kmirror/kmirror/protocol/security/securitytest"
 )
@@ -35,7 +35,7 @@ type guarded struct {
 
 func startGuarded(t *testing.T, protocol string, pairs ...string) *guarded {
 	g := &guarded{}
-	c := mirrortest.Start(t, mirrortest.Options{
+	c := rig.Start(t, rig.Options{
 		Settings: settings(append([]string{
 			"listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SECURE:" + protocol, "inter.broker.listener.name=SECURE", "sasl.enabled.mechanisms=PLAIN",
 			"sasl.jaas.config=" + securitytest.Login("Plain", "user_dr=s3cret"), "super.users=User:ANONYMOUS",
@@ -144,7 +144,7 @@ func TestSecretsStayOutOfLogsAnswersAndTheDataDirectory(t *testing.T) {
 	log := must(os.OpenFile(filepath.Join(dir, "log"), os.O_CREATE|os.O_WRONLY, 0o600))(t)
 	t.Cleanup(func() { _ = log.Close() })
 	keys := settings("password.encoder.secret=first-s3cret")
-	c := mirrortest.Start(t, mirrortest.Options{Dir: dir, Logger: slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelDebug})),
+	c := rig.Start(t, rig.Options{Dir: dir, Logger: slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelDebug})),
 		Configure: func(_ int32, cfg *broker.Config) { maps.Copy(cfg.Settings, keys) }})
 	dr := &node{c, connect(t, c.Addrs())}
 	restart := func(pairs ...string) {
@@ -189,7 +189,7 @@ func TestUnencryptedSecretsGetOneWarning(t *testing.T) {
 	source, path := startGuarded(t, "SASL_PLAINTEXT"), filepath.Join(t.TempDir(), "log")
 	log := must(os.Create(path))(t)
 	t.Cleanup(func() { _ = log.Close() })
-	dr := mirrortest.Start(t, mirrortest.Options{Logger: slog.New(slog.NewTextHandler(log, nil))})
+	dr := rig.Start(t, rig.Options{Logger: slog.New(slog.NewTextHandler(log, nil))})
 	for _, name := range []string{"a", "b"} {
 		must(dr.Admin.Create(t.Context(), name, source.login(), admin.CreateOptions{}))(t)
 	}

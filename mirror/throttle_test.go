@@ -18,7 +18,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror/admin"
-	"github.com/kmirror/kmirror/mirror/mirrortest"
+	"github.com/kmirror/kmirror/mirror/internal/rig"
 	"github.com/kmirror/kmirror/protocol/batch"
 )
 
@@ -93,7 +93,7 @@ func TestThrottleOnTheWire(t *testing.T) {
 		rates, window = []int{1e6, 10e6, 50e6}, *throttleFor
 	}
 	source := startFake(t, kfake.SeedTopics(8, "t"), kfake.SyntheticFetch(kfake.SyntheticBatch{Records: 10, RecordBytes: 1000}))
-	c := mirrortest.Start(t, mirrortest.Options{Dir: t.TempDir()})
+	c := rig.Start(t, rig.Options{Dir: t.TempDir()})
 	dr := &node{c, connect(t, c.Addrs())}
 	dr.Mirror(t, "dr", source.addrs)
 	dr.alter("mirror.throttled.rate=1000000")
@@ -189,7 +189,7 @@ func (c *narrowConn) Close() error {
 
 func startBehindNarrowLink(t *testing.T, pairs ...string) (*node, *narrowLink) {
 	link := &narrowLink{conns: map[*narrowConn]bool{}}
-	c := mirrortest.Start(t, mirrortest.Options{Configure: link.configure, Settings: settings(pairs...)})
+	c := rig.Start(t, rig.Options{Configure: link.configure, Settings: settings(pairs...)})
 	return &node{c, connect(t, c.Addrs())}, link
 }
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror/admin"
-	"github.com/kmirror/kmirror/mirror/mirrortest"
+	"github.com/kmirror/kmirror/mirror/internal/rig"
 	"github.com/kmirror/kmirror/protocol/batch"
 )
 
@@ -70,7 +70,7 @@ func TestVerifyFindsAChangedRecordAndAMissingBatch(t *testing.T) {
 		}
 		p.RecordBatches = told
 	}
-	c := mirrortest.Start(t, mirrortest.Options{Configure: func(_ int32, cfg *broker.Config) {
+	c := rig.Start(t, rig.Options{Configure: func(_ int32, cfg *broker.Config) {
 		cfg.Intercept = func(_ context.Context, _ kmsg.Request, serve func() kmsg.Response) (kmsg.Response, error) {
 			resp := serve()
 			if fetched, isFetch := resp.(*kmsg.FetchResponse); isFetch && !honest.Load() {

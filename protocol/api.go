@@ -20,6 +20,22 @@ type Caller struct {
 	Self bool
 }
 
+// PeerClientID begins the client id with which a broker calls the others of its cluster. Its node id follows.
+const PeerClientID = "kmirror-broker-"
+
+type callerKey struct{}
+
+// WithCaller returns a context that tells a request's interceptor who sent it.
+func WithCaller(ctx context.Context, who Caller) context.Context {
+	return context.WithValue(ctx, callerKey{}, who)
+}
+
+// CallerOf returns what WithCaller was given.
+func CallerOf(ctx context.Context) Caller {
+	who, _ := ctx.Value(callerKey{}).(Caller)
+	return who
+}
+
 // An API is one request kind and the versions of it that work.
 type API struct {
 	Key, MinVersion, MaxVersion int16

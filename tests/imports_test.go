@@ -2,7 +2,6 @@ package tests
 
 import (
 	"os/exec"
-	"slices"
 	"strings"
 	"testing"
 )
@@ -13,7 +12,7 @@ func TestImportsPointOneWay(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	layers := map[string]int{"protocol": 1, "storage": 2, "broker": 3, "mirror": 4, "tools": 5, "tests": 5, "bench": 5}
+	layers := map[string]int{"protocol": 1, "storage": 2, "broker": 3, "mirror": 4, "tools": 5, "tests": 5, "bench": 5, "examples": 5}
 	layer := func(path string) int { return layers[strings.Split(path, "/")[0]] }
 	lines := strings.Split(strings.TrimSpace(string(out)), "\n")
 	if len(lines) < len(layers) {
@@ -31,7 +30,7 @@ func TestImportsPointOneWay(t *testing.T) {
 			case strings.HasPrefix(to, "github.com/hashicorp/raft") && from != "broker/internal/quorum",
 				ours && layer(to) > layer(from),
 				ours && from == "mirror/admin" && layer(to) != layers["protocol"],
-				ours && layer(from) == layers["mirror"] && layer(to) == layers["storage"] && !slices.Equal([]string{from, to}, []string{"mirror/mirrortest", "storage/vfs"}):
+				ours && layer(from) == layers["mirror"] && layer(to) == layers["storage"]:
 				t.Errorf("%s imports %s", from, to)
 			}
 		}

@@ -26,8 +26,9 @@ const readyTimeout = time.Minute
 
 // Options describe a cluster. The zero value is one broker, in memory, with no extension.
 type Options struct {
-	// Brokers have the ids 1 to Brokers. The first three are the voters.
-	Brokers int
+	// Brokers are numbered from 1, or from 0 with FromZero. The first three are the voters.
+	Brokers  int
+	FromZero bool
 	// Dir holds the brokers' data directories. If empty, the data is in memory.
 	Dir string
 	// Settings override those that the cluster chooses, which favour quick tests.
@@ -80,7 +81,7 @@ func New(opts Options) (*Cluster, error) {
 func (c *Cluster) addNode(votes bool) (n *node, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	n = &node{id: int32(len(c.nodes) + 1)}
+	n = &node{id: c.firstID() + int32(len(c.nodes))}
 	c.emptyDisk(n)
 	c.nodes = append(c.nodes, n)
 	if n.client, err = c.network.open(n.id); err == nil && votes {
@@ -99,7 +100,14 @@ func (c *Cluster) emptyDisk(n *node) {
 func (c *Cluster) node(id int32) *node {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.nodes[id-1]
+	return c.nodes[id-c.firstID()]
+}
+
+func (c *Cluster) firstID() int32 {
+	if c.opts.FromZero {
+		return 0
+	}
+	return 1
 }
 
 // IDs lists the brokers, running or not.

@@ -35,11 +35,17 @@ func Start(t testing.TB, opts Options) *Cluster {
 	return c
 }
 
-// Client returns a client of the cluster that is quick to notice changes, and is closed when t ends.
+// Client is NewClient for the cluster.
 func (c *Cluster) Client(t testing.TB, opts ...kgo.Opt) *kgo.Client {
 	t.Helper()
+	return NewClient(t, c.Addrs(), opts...)
+}
+
+// NewClient returns a client that is quick to notice changes, and is closed when t ends.
+func NewClient(t testing.TB, addrs []string, opts ...kgo.Opt) *kgo.Client {
+	t.Helper()
 	client, err := kgo.NewClient(append([]kgo.Opt{
-		kgo.SeedBrokers(c.Addrs()...), kgo.MetadataMinAge(20 * time.Millisecond), kgo.FetchMaxWait(200 * time.Millisecond),
+		kgo.SeedBrokers(addrs...), kgo.MetadataMinAge(20 * time.Millisecond), kgo.FetchMaxWait(200 * time.Millisecond),
 		kgo.RetryBackoffFn(func(tries int) time.Duration {
 			return min(time.Duration(tries)*20*time.Millisecond, 500*time.Millisecond)
 		}),

@@ -59,7 +59,7 @@ func (l *links) carry(caller net.Conn, to int32, target string) {
 	frame, _ := protocol.ReadFrameBody(io.TeeReader(caller, &first), size, nil)
 	header, _, _ := protocol.ParseHeader(frame)
 	var from int32
-	_, _ = fmt.Sscanf(header.ClientID, "kmirror-broker-%d", &from) // Anyone else is node 0, which is never cut.
+	_, _ = fmt.Sscanf(header.ClientID, protocol.PeerClientID+"%d", &from) // Anyone else is node 0, which is never cut.
 	callee, err := net.Dial("tcp", target)
 	if err != nil {
 		return

@@ -41,7 +41,7 @@ func (n *Node) connOptions(address string) protocol.ConnOptions {
 	if slices.Contains(slices.Collect(maps.Values(n.opts.Voters)), address) {
 		client = n.peers.toVoters
 	}
-	return client.Protect(protocol.ConnOptions{Dialer: n.opts.Dialer, ClientID: fmt.Sprintf("kmirror-broker-%d", n.ID())})
+	return client.Protect(protocol.ConnOptions{Dialer: n.opts.Dialer, ClientID: fmt.Sprint(protocol.PeerClientID, n.ID())})
 }
 
 // AuthorizeIdempotence lets a producer have an id if it has IDEMPOTENT_WRITE on the cluster, or may write to some topic.

@@ -176,7 +176,7 @@ func (c *connection) call(req kmsg.Request) (resp kmsg.Response, err error) {
 	if s.opts.Intercept == nil || api.Unlisted {
 		return api.Serve(s.ctx, &caller, req), nil
 	}
-	return s.opts.Intercept(s.ctx, req, func() kmsg.Response { return plain(req, api.Serve(s.ctx, &caller, req)) })
+	return s.opts.Intercept(protocol.WithCaller(s.ctx, caller), req, func() kmsg.Response { return plain(req, api.Serve(s.ctx, &caller, req)) })
 }
 
 // plain turns a streamed response into kmsg's own type, which an interceptor can read and change.

@@ -38,7 +38,7 @@ func file(t *testing.T, text string) string {
 
 func TestALifeCycleFromTheCommandLine(t *testing.T) {
 	source, dr := mirrortest.StartSource(t, kfake.SeedTopics(1, "a", "b")), mirrortest.Start(t, mirrortest.Options{})
-	at, address := "--bootstrap-server "+dr.Addr(1), source.ListenAddrs()[0]
+	at, address := "--bootstrap-server "+dr.ListenAddrs()[0], source.ListenAddrs()[0]
 	in, create := at+" --mirror dr", " --create --mirror-config "+file(t, "\ufeffbootstrap.servers : "+address+" \r\nacks=all\r\n")
 	expect(t, at+" --describe --json", 0, `\[\]`, "")
 	expect(t, in+create+" --dry-run", 0, "Would create mirror dr from cluster kfake .*", "Warning: .* acks")
@@ -58,12 +58,12 @@ func TestALifeCycleFromTheCommandLine(t *testing.T) {
 	expect(t, in+" --alter --delete-config mirror.topic.exclude", 1, "", "Error: .*mirror.topics.exclude.*")
 	expect(t, in+" --alter --mirror-config m.properties --json", 0, `{ "mirror": "dr", "settings": { "bootstrap.servers": "`+address+`" } }`, ".*")
 	expect(t, in+" --promote --topic a --quiet-period 10ms", 0, `Promoted 1 topic\(s\) from mirror dr: \[a\] TOPIC PARTITION LAST-MIRRORED-OFFSET .* a 0 -1 0 0 0`, "")
-	if err := dr.Client(t).ProduceSync(t.Context(), &kgo.Record{Topic: "a"}).FirstErr(); err != nil {
+	if err := mirrortest.NewClient(t, dr).ProduceSync(t.Context(), &kgo.Record{Topic: "a"}).FirstErr(); err != nil {
 		t.Fatal(err)
 	}
 	expect(t, in+" --add --topic a", 1, "TOPIC PARTITION WOULD-CUT-AT-OFFSET RECORDS REASON a 0 0 1 .*", `Error: a: 1 record\(s\) here would be cut.*`)
 
-	dr.CutLink(address)
+	dr.CutLink(source)
 	dr.Await(t, func(p admin.Partition) bool { return len(p.Causes) > 0 }, "b")
 	expect(t, at+" --describe --unhealthy", 1, `.* RPO dr b 0 - 0 - MIRRORING \S+ dr: b-0, since \S+: cannot fetch .*`, `Error: 1 partition\(s\) .*`)
 	expect(t, at+" --describe --topic b --json", 0, `\[ { "mirror": "dr", "topic": "b", "partition": 0, "sourceOffset": null, "destinationOffset": 0, `+
@@ -130,12 +130,12 @@ func (f *frames) WriteString(s string) (int, error) {
 
 func TestWatchShowsEachTopicsProgressUntilInterrupted(t *testing.T) {
 	source, dr := mirrortest.StartSource(t, kfake.SeedTopics(3, "a")), mirrortest.Start(t, mirrortest.Options{})
-	dr.Mirror(t, "dr", source.ListenAddrs(), "a")
+	dr.Mirror(t, "dr", source, "a")
 	dr.AwaitCaughtUp(t)
 	ctx, interrupt := context.WithCancel(t.Context())
 	defer interrupt()
 	out := &frames{interrupt: interrupt}
-	code := Run(ctx, []string{"--bootstrap-server", dr.Addr(1), "--describe", "--watch"}, out, t.Output())
+	code := Run(ctx, []string{"--bootstrap-server", dr.ListenAddrs()[0], "--describe", "--watch"}, out, t.Output())
 	if code != 0 || strings.Count(out.String(), "[####################] 100%") != 2 {
 		t.Errorf("exit %d after:\n%s", code, out)
 	}

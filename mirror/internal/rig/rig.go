@@ -1,16 +1,6 @@
-// Package mirrortest runs kmirror clusters inside a Go test, so that an application can be tested across a failover:
-//
-//	source := mirrortest.StartSource(t, kfake.SeedTopics(3, "orders"))
-//	dr := mirrortest.Start(t, mirrortest.Options{})
-//	dr.Mirror(t, "dr", source.ListenAddrs(), "orders")
-//	// Produce to the source.
-//	dr.AwaitCaughtUp(t, "orders")
-//	source.Close()
-//	dr.FailOver(t, "dr", "orders")
-//	// Point the application at dr.Addrs().
-//
-// Any Kafka cluster can be the source, another Cluster too. Everything listens on loopback, and is closed when the test ends.
-package mirrortest
+// Package rig is a mirroring cluster inside a test's process, with every handle that kmirror's own tests need.
+// Package mirrortest promises a part of it to others.
+package rig
 
 import (
 	"errors"
@@ -31,8 +21,9 @@ import (
 
 // Options describe a cluster. The zero value is one broker with its data in memory.
 type Options struct {
-	// Brokers have the ids 1 to Brokers. The first three are the voters.
-	Brokers int
+	// Brokers are numbered from 1, or from 0 with FromZero. The first three are the voters.
+	Brokers  int
+	FromZero bool
 	// Dir holds the data on disk.
 	Dir string
 	// Settings are those of a server.properties. They override the cluster's own, which favour quick tests.
@@ -43,8 +34,7 @@ type Options struct {
 	Configure func(id int32, cfg *broker.Config)
 }
 
-// A Cluster is a kmirror cluster. Of the methods that it takes from brokertest, Addr, Addrs, Client, Stop,
-// Kill and Restart are promised to stay.
+// A Cluster is a kmirror cluster.
 type Cluster struct {
 	*brokertest.Cluster
 	// Admin manages the cluster's mirrors.
@@ -59,7 +49,7 @@ func Start(t testing.TB, o Options) *Cluster {
 	settings := map[string]string{"mirror.topic.num.partitions": "4", "replica.fetch.wait.max.ms": "50", "reconnect.backoff.max.ms": "100"}
 	maps.Copy(settings, o.Settings)
 	c.Cluster = brokertest.Start(t, brokertest.Options{
-		Brokers: o.Brokers, Dir: o.Dir, Settings: settings, Logger: o.Logger,
+		Brokers: o.Brokers, FromZero: o.FromZero, Dir: o.Dir, Settings: settings, Logger: o.Logger,
 		Extensions: func() []broker.Extension { return []broker.Extension{mirror.New()} },
 		Configure: func(id int32, cfg *broker.Config) {
 			if cfg.Dialer = c.links.over(cfg.Dialer); o.Configure != nil {
@@ -85,12 +75,15 @@ func StartSource(t testing.TB, opts ...kfake.Opt) *kfake.Cluster {
 	return source
 }
 
+// Replicas is the replication factor of the topics that the rig makes.
+func (c *Cluster) Replicas() int16 { return int16(min(3, len(c.IDs()))) }
+
 // Mirror creates a mirror of the cluster at source, unless it exists, and adds topics to it, if any are given.
 func (c *Cluster) Mirror(t testing.TB, name string, source []string, topics ...string) {
 	t.Helper()
 	_, err := c.Admin.Create(t.Context(), name, map[string]string{"bootstrap.servers": strings.Join(source, ",")}, admin.CreateOptions{})
 	if err == nil && len(topics) > 0 {
-		_, err = c.Admin.Add(t.Context(), name, topics, admin.AddOptions{ReplicationFactor: int16(min(3, len(c.IDs())))})
+		_, err = c.Admin.Add(t.Context(), name, topics, admin.AddOptions{ReplicationFactor: c.Replicas()})
 	}
 	if err != nil {
 		t.Fatalf("mirror %v: %v", topics, err)
