@@ -32,20 +32,20 @@ func (c *Cluster) Control(fn func(kmsg.Request) (kmsg.Response, error, bool)) { 
 // closes the connection, a response is sent, and with neither the client hears nothing. It is then removed,
 // unless it has called KeepControl.
 //
-// One control function runs at a time in the whole cluster, and may add others. They see what every client sends,
-// including this package's own methods and other clusters' mirrors, but neither SASL nor the traffic
-// between this cluster's brokers.
+// One control function runs at a time in the whole cluster, and may add others for later requests.
+// They see what every client sends, including this package's own methods and other clusters' mirrors,
+// but neither SASL nor the traffic between this cluster's brokers.
 func (c *Cluster) ControlKey(key int16, fn func(kmsg.Request) (kmsg.Response, error, bool)) { //nolint:staticcheck // Likewise.
 	c.controls.mu.Lock()
 	defer c.controls.mu.Unlock()
-	c.controls.all = append(c.controls.all, &control{key, fn})
+	c.controls.all = append(c.controls.all, &control{key: key, fn: fn})
 }
 
-// KeepControl, called in a control function, keeps it for later requests although it handles this one.
-func (c *Cluster) KeepControl() { c.controls.inCall(func(now *call) { now.keep = true }) }
+// KeepControl, called in a control function, keeps it from then on, although it handles requests.
+func (c *Cluster) KeepControl() { c.controls.inCall(func(now *call) { now.control.kept = true }) }
 
 // DropControl, called in a control function, removes it whatever it returns, and in spite of KeepControl.
-func (c *Cluster) DropControl() { c.controls.inCall(func(now *call) { now.drop = true }) }
+func (c *Cluster) DropControl() { c.controls.inCall(func(now *call) { now.control.dropped = true }) }
 
 // CurrentNode, called in a control function, returns the id of the broker that has the request.
 // It returns -1 while no control function runs.
@@ -76,15 +76,16 @@ func (c *Cluster) SleepControl(wakeup func()) {
 }
 
 type control struct {
-	key int16
-	fn  func(kmsg.Request) (kmsg.Response, error, bool)
+	key           int16
+	fn            func(kmsg.Request) (kmsg.Response, error, bool)
+	kept, dropped bool // Guarded by controls.mu.
 }
 
-// A call is one control function's look at one request.
+// A call is one request's way through the control functions.
 type call struct {
-	node       int32
-	stopped    <-chan struct{} // Closed when that broker stops.
-	keep, drop bool
+	node    int32
+	stopped <-chan struct{} // Closed when that broker stops.
+	control *control        // The one that has it now.
 }
 
 type verdict struct {
@@ -125,23 +126,23 @@ func (cs *controls) inCall(do func(*call)) {
 	}
 }
 
-// next returns the first function for a key that is not among those tried, or nil.
-func (cs *controls) next(key int16, tried []*control) *control {
+// matching returns the functions for a key, in the order in which they get a request.
+func (cs *controls) matching(key int16) (found []*control) {
 	cs.mu.Lock()
 	defer cs.mu.Unlock()
 	for _, key := range []int16{key, anyKey} {
 		for _, c := range cs.all {
-			if c.key == key && !slices.Contains(tried, c) {
-				return c
+			if c.key == key {
+				found = append(found, c)
 			}
 		}
 	}
-	return nil
+	return found
 }
 
 func (cs *controls) interceptor(node int32) func(context.Context, kmsg.Request, func() kmsg.Response) (kmsg.Response, error) {
 	return func(ctx context.Context, req kmsg.Request, serve func() kmsg.Response) (kmsg.Response, error) {
-		if cs.next(req.Key(), nil) == nil || strings.HasPrefix(protocol.CallerOf(ctx).ClientID, protocol.PeerClientID) {
+		if len(cs.matching(req.Key())) == 0 || strings.HasPrefix(protocol.CallerOf(ctx).ClientID, protocol.PeerClientID) {
 			return serve(), nil
 		}
 		if produce, ok := req.(*kmsg.ProduceRequest); ok { // Its bytes will be reused, and a function may keep them.
@@ -173,21 +174,22 @@ func (cs *controls) consult(ctx context.Context, node int32, req kmsg.Request) (
 	now := &call{node: node, stopped: ctx.Done()}
 	cs.enter(now)
 	defer cs.leave()
-	for tried := []*control{}; !v.handled; {
-		c := cs.next(req.Key(), tried)
+	for _, c := range cs.matching(req.Key()) {
 		if ctx.Err() != nil {
 			return verdict{err: ctx.Err(), handled: true}
-		} else if c == nil {
-			break
 		}
-		tried = append(tried, c)
+		var gone bool // It may have gone while an earlier one slept.
+		if cs.inCall(func(*call) { now.control, gone = c, c.dropped }); gone {
+			continue
+		}
 		v.resp, v.err, v.handled = c.fn(req)
 		cs.inCall(func(*call) {
-			if now.drop || v.handled && !now.keep {
-				cs.all = slices.DeleteFunc(cs.all, func(other *control) bool { return other == c })
-			}
-			now.keep, now.drop = false, false
+			c.dropped = c.dropped || v.handled && !c.kept
+			cs.all = slices.DeleteFunc(cs.all, func(c *control) bool { return c.dropped })
 		})
+		if v.handled {
+			break
+		}
 	}
 	return v
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -108,11 +109,13 @@ func TestControlBehavesAsKfakesDoes(t *testing.T) {
 			c.ControlKey(metadataKey, func(kmsg.Request) (kmsg.Response, error, bool) { return nil, errors.New("no"), true })
 			answeredBy(t, c, hungUp, byBroker)
 		},
-		"keeping lasts for one request": func(t *testing.T, c controlled) {
+		"keeping lasts until it is dropped": func(t *testing.T, c controlled) {
 			n := 0
 			c.ControlKey(metadataKey, func(req kmsg.Request) (kmsg.Response, error, bool) {
-				if n++; n < 3 {
+				if n++; n == 1 {
 					c.KeepControl()
+				} else if n == 3 {
+					c.DropControl()
 				}
 				return answer(req, fmt.Sprint(n)), nil, true
 			})
@@ -168,7 +171,7 @@ func TestControlBehavesAsKfakesDoes(t *testing.T) {
 			equal(t, "brokers", got, want)
 			equal(t, "the node outside a function", c.CurrentNode(), -1)
 		},
-		"a sleeper lets others through": sleeperLetsOthersThrough,
+		"sleepers let others through, and remember their broker": sleeperLetsOthersThrough,
 		"closing wakes a sleeper": func(t *testing.T, c controlled) {
 			asleep, awake, got := make(chan bool), make(chan bool), make(chan string)
 			c.ControlKey(metadataKey, func(kmsg.Request) (kmsg.Response, error, bool) {
@@ -198,10 +201,14 @@ func TestControlBehavesAsKfakesDoes(t *testing.T) {
 			equal(t, "topic", *resp.Topics[0].Topic, *(<-asked).Topics[0].Topic)
 		},
 	} {
-		t.Run(name+"/kfake", func(t *testing.T) { scenario(t, mirrortest.StartSource(t, kfake.NumBrokers(3))) })
+		brokers := 1
+		if strings.Contains(name, "their broker") {
+			brokers = 3
+		}
+		t.Run(name+"/kfake", func(t *testing.T) { scenario(t, mirrortest.StartSource(t, kfake.NumBrokers(brokers))) })
 		t.Run(name+"/kmirror", func(t *testing.T) {
 			t.Parallel()
-			scenario(t, mirrortest.Start(t, mirrortest.Options{Brokers: 3}))
+			scenario(t, mirrortest.Start(t, mirrortest.Options{Brokers: brokers}))
 		})
 	}
 }
