@@ -19,7 +19,7 @@ import (
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/broker/brokertest"
 	"github.com/kmirror/kmirror/mirror/admin"
-	"github.com/kmirror/kmirror/mirror/mirrortest"
+	"github.com/kmirror/kmirror/mirror/internal/rig"
 	"github.com/kmirror/kmirror/protocol/mirrormsg/report"
 )
 
@@ -31,7 +31,7 @@ type watched struct {
 
 func startWatched(t *testing.T, pairs ...string) watched {
 	registry := prometheus.NewPedanticRegistry()
-	c := mirrortest.Start(t, mirrortest.Options{Settings: settings(pairs...), Configure: func(_ int32, cfg *broker.Config) { cfg.Registry = registry }})
+	c := rig.Start(t, rig.Options{Settings: settings(pairs...), Configure: func(_ int32, cfg *broker.Config) { cfg.Registry = registry }})
 	return watched{&node{c, connect(t, c.Addrs())}, registry}
 }
 
@@ -113,7 +113,7 @@ func TestEachTroubleIsNamedAndMovesAMetric(t *testing.T) {
 
 func TestBadPasswordIsNamedAndMovesAMetric(t *testing.T) {
 	t.Parallel()
-	source := mirrortest.StartSource(t, kfake.SeedTopics(1, "t"), kfake.EnableSASL(), kfake.Superuser("PLAIN", "dr", "right"))
+	source := rig.StartSource(t, kfake.SeedTopics(1, "t"), kfake.EnableSASL(), kfake.Superuser("PLAIN", "dr", "right"))
 	dr := startWatched(t)
 	must(dr.Admin.Create(t.Context(), "dr", settings("bootstrap.servers="+source.ListenAddrs()[0],
 		"security.protocol=SASL_PLAINTEXT", "sasl.mechanism=PLAIN", "sasl.username=dr", "sasl.password=right"), admin.CreateOptions{}))(t)

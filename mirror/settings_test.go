@@ -13,7 +13,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror/admin"
-	"github.com/kmirror/kmirror/mirror/mirrortest"
+	"github.com/kmirror/kmirror/mirror/internal/rig"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
@@ -70,7 +70,7 @@ func TestSocketBuffersAreLeftToTheKernelUnlessSet(t *testing.T) {
 	t.Parallel()
 	source := startFake(t, kfake.SeedTopics(1, "t"))
 	var send, receive atomic.Int64
-	c := mirrortest.Start(t, mirrortest.Options{Configure: func(_ int32, cfg *broker.Config) {
+	c := rig.Start(t, rig.Options{Configure: func(_ int32, cfg *broker.Config) {
 		dial := cfg.Dialer
 		cfg.Dialer = func(ctx context.Context, network, address string) (net.Conn, error) {
 			conn, err := dial(ctx, network, address)
