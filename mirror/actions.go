@@ -124,6 +124,11 @@ func (p *part) align(ctx context.Context, f *facts) error {
 	if f.recopy() {
 		s.cut, s.reason = 0, "--recopy starts the partition afresh"
 	}
+	// After a cut to the start, an earlier try may have moved the empty log up to the source's start. To cut
+	// again would lower offsets further, and a new epoch would give a stuck follower its full time again.
+	if f.have.Afresh && s.local.Start == s.local.End && s.local.End <= s.source.Start {
+		s.cut = s.local.End
+	}
 	if s.cut == s.local.End {
 		if f.recopy() {
 			f.have.Causes, f.have.LostRanges, f.have.Afresh = nil, nil, true

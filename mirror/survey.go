@@ -12,6 +12,7 @@ import (
 	"github.com/kmirror/kmirror/mirror/internal/prefix"
 	"github.com/kmirror/kmirror/mirror/internal/source"
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
@@ -71,14 +72,28 @@ func takeSurvey(ctx context.Context, p surveyed) (s survey, err error) {
 	}
 	s.short = p.running && match.Differs == prefix.None && s.source.End < s.local.End
 	if p.running && match.Differs == prefix.None && !s.short {
-		s.cut, s.common = s.local.End, s.local.End
-		return s, nil
+		if straddled, err := s.straddled(ctx, p.client, match); err != nil {
+			return s, sourceError{err}
+		} else if !straddled {
+			s.cut, s.common = s.local.End, s.local.End
+			return s, nil
+		}
 	}
 	s.common = max(match.End, s.source.Start)
 	if s.cut, s.reason = match.Cut(s.local, p.lead.Log().FinalBelow()); s.short {
 		s.reason = fmt.Sprintf("the source's log ends at offset %d, below ours at %d", s.source.End, s.local.End)
 	}
 	return s, p.lead.Err()
+}
+
+// straddled reports whether the source has a batch across our end, which could never be appended.
+func (s survey) straddled(ctx context.Context, client *source.Client, match prefix.Match) (bool, error) {
+	end := s.local.End
+	if match.End == end || end <= max(s.local.Start, s.source.Start) || end >= s.source.HighWatermark {
+		return false, nil
+	}
+	next, err := client.Log(s.leader, s.source).Read(ctx, end, 1)
+	return err == nil && len(next) > 0 && batch.Batch(next).BaseOffset() < end, err
 }
 
 func localLog(lead *broker.Lead) prefix.Log {

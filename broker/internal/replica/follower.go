@@ -125,15 +125,18 @@ func (f *follower) take(r fetch.Result) error {
 	}
 	f.leaving = false
 	f.left.Store(false)
+	// The start comes first: the leader's first batch may straddle it, and only an empty log takes such a one.
+	if r.LogStartOffset > log.Offsets().Start {
+		if err := log.AdvanceStart(r.LogStartOffset); err != nil {
+			return err
+		}
+	}
 	if len(r.Batches) > 0 {
 		if err := log.AppendAt(r.Batches, storage.KeepEpoch, time.Now()); err != nil {
 			return err
 		}
 	}
 	log.SetHighWatermark(r.HighWatermark)
-	if r.LogStartOffset > log.Offsets().Start {
-		return log.AdvanceStart(r.LogStartOffset)
-	}
 	return nil
 }
 
