@@ -6,10 +6,11 @@ PLATFORMS ?= linux-amd64 linux-arm64 darwin-amd64 darwin-arm64
 VERSION ?= $(or $(shell git describe --tags --always --dirty 2>/dev/null),devel)
 STAMP = -X github.com/kmirror/kmirror/tools/kmirror/internal/cli.stamp=$(VERSION)
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kmirror
+FUZZTIME ?= 2m
 LINT_VERSION := v2.12.2
 LINT := $(CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
 
-.PHONY: build install uninstall dist demo test lint interop bench clean
+.PHONY: build install uninstall dist demo test fuzz lint interop bench clean
 
 # bin/kmirror, bin/kafka-mirrors and bin/kafka-mirrors.sh.
 build:
@@ -44,6 +45,13 @@ demo: build
 # Every test that needs only Go.
 test:
 	$(GO) test -race -count 1 -timeout 15m ./...
+
+# Every fuzz target in turn, for FUZZTIME each. RUN=pattern picks some.
+fuzz:
+	@grep -roE --include='*_test.go' '^func Fuzz[A-Za-z0-9_]*' . | grep -E -e '$(RUN)' | sort | while IFS=': ' read -r file _ name; do \
+		echo "$$name in $${file%/*}"; \
+		$(GO) test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) "$${file%/*}" || exit 1; \
+	done
 
 lint: $(LINT)
 	$(GO) vet -tags interop ./...
