@@ -102,14 +102,15 @@ func compareResources(a, b metadata.ACL) int {
 // describeACLs serves DescribeAcls v1-3.
 func (h *handlers) describeACLs(_ context.Context, who *protocol.Caller, req *kmsg.DescribeACLsRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.DescribeACLsResponse)
-	found, err := matchingACLs(h.Image(), kmsg.DeleteACLsRequestFilter{
-		ResourceType: req.ResourceType, ResourceName: req.ResourceName, ResourcePatternType: req.ResourcePatternType,
-		Principal: req.Principal, Host: req.Host, Operation: req.Operation, PermissionType: req.PermissionType,
-	})
-	if err = cmp.Or(h.AuthorizeCluster(who, kmsg.ACLOperationDescribe), err); err != nil {
-		resp.ErrorCode, resp.ErrorMessage = protocol.Code(err), protocol.Message(err)
-		return resp
+	var found []metadata.ACL
+	err := h.AuthorizeCluster(who, kmsg.ACLOperationDescribe)
+	if err == nil {
+		found, err = matchingACLs(h.Image(), kmsg.DeleteACLsRequestFilter{
+			ResourceType: req.ResourceType, ResourceName: req.ResourceName, ResourcePatternType: req.ResourcePatternType,
+			Principal: req.Principal, Host: req.Host, Operation: req.Operation, PermissionType: req.PermissionType,
+		})
 	}
+	resp.ErrorCode, resp.ErrorMessage = protocol.Code(err), protocol.Message(err)
 	for i, a := range found {
 		if i == 0 || compareResources(found[i-1], a) != 0 {
 			resp.Resources = append(resp.Resources,
@@ -135,8 +136,12 @@ func (h *handlers) deleteACLs(ctx context.Context, who *protocol.Caller, req *km
 	var list changeList
 	for i, filter := range req.Filters {
 		out := &resp.Results[i]
-		found, err := matchingACLs(h.Image(), filter)
-		if err = cmp.Or(refusal, err, tooManyACLs(len(list.changes)+len(found))); err != nil {
+		var found []metadata.ACL
+		err := refusal
+		if err == nil { // Each filter costs a pass over all ACLs.
+			found, err = matchingACLs(h.Image(), filter)
+		}
+		if err = cmp.Or(err, tooManyACLs(len(list.changes)+len(found))); err != nil {
 			out.ErrorCode, out.ErrorMessage = protocol.Code(err), protocol.Message(err)
 			continue
 		}

@@ -58,8 +58,9 @@ func (h *handlers) fetch(ctx context.Context, who *protocol.Caller, req *kmsg.Fe
 		return resp
 	}
 	defer h.sessions.release(s)
-	s.update(req)
-	resp.SessionID = s.id
+	if s.update(req); h.sessions.keep(s) || !p.full {
+		resp.SessionID = s.id
+	}
 
 	answers := p.wait(ctx, s)
 	// Those that got nothing for lack of room go first next time, and those that were served go last.

@@ -17,8 +17,10 @@ import (
 const (
 	// sessionIdleLimit is how long a fetch session outlives its last request.
 	sessionIdleLimit = 2 * time.Minute
-	// maxSessionPartitions bounds what a client can make us remember by adding to a session.
-	maxSessionPartitions = 1_000_000
+	// maxSessionBytes bounds what consumers together can make us remember, since it takes no grant to add to a session.
+	maxSessionBytes = 512 << 20
+	// entryBytes is about what an entry takes, besides its topic's name.
+	entryBytes = 256
 )
 
 // A session is the partitions that one client fetches. A fetch without one has a session that lasts one request.
@@ -35,8 +37,10 @@ type session struct {
 	nextEpoch     int32
 	busy, evicted bool
 	lastUsed      time.Time
+	charged       int // Its share of sessions.bytes.
 
 	entries map[entryKey]*entry
+	bytes   int // What they take.
 
 	wake chan struct{}
 	mu   sync.Mutex
@@ -115,7 +119,7 @@ func (s *session) update(req *kmsg.FetchRequest) {
 			e := s.entries[key]
 			if e == nil {
 				e = &entry{session: s, key: key, highWatermark: -1}
-				s.entries[key] = e
+				s.entries[key], s.bytes = e, s.bytes+entryBytes+len(key.topic)
 			}
 			e.want = p
 			e.Changed()
@@ -124,7 +128,7 @@ func (s *session) update(req *kmsg.FetchRequest) {
 	for _, t := range req.ForgottenTopics {
 		for _, index := range t.Partitions {
 			if e := s.entries[entryKey{t.Topic, t.TopicID, index}]; e != nil {
-				e.forgotten = true
+				e.forgotten, s.bytes = true, s.bytes-entryBytes-len(e.key.topic)
 				e.watch(nil)
 				delete(s.entries, e.key)
 			}
@@ -143,6 +147,7 @@ type sessions struct {
 	slots int
 	mu    sync.Mutex
 	byID  map[int32]*session
+	bytes int // Of consumers' sessions, as of their last requests.
 }
 
 func newSessions(slots int) *sessions { return &sessions{slots: slots, byID: map[int32]*session{}} }
@@ -199,17 +204,28 @@ func (c *sessions) makeRoom(follower bool) bool {
 func (c *sessions) evict(s *session) {
 	if s != nil {
 		delete(c.byID, s.id)
+		c.bytes, s.charged = c.bytes-s.charged, 0
 		if s.evicted = true; !s.busy {
 			s.close()
 		}
 	}
 }
 
+// keep reports whether a session that has just been updated stays in the cache. One that does not fit
+// ends with its request, and its client goes on with full fetches.
+func (c *sessions) keep(s *session) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if s.id != 0 && !s.evicted && !s.follower {
+		if c.bytes, s.charged = c.bytes+s.bytes-s.charged, s.bytes; c.bytes > maxSessionBytes {
+			c.evict(s)
+		}
+	}
+	return s.id != 0 && !s.evicted
+}
+
 func (c *sessions) release(s *session) {
 	c.mu.Lock()
-	if len(s.entries) > maxSessionPartitions && !s.evicted {
-		c.evict(s)
-	}
 	s.busy, s.lastUsed = false, time.Now()
 	ended := s.id == 0 || s.evicted
 	c.mu.Unlock()
