@@ -13,7 +13,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror/admin"
-	"github.com/kmirror/kmirror/mirror/mirrortest"
+	"github.com/kmirror/kmirror/mirror/internal/rig"
 	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
@@ -21,7 +21,7 @@ import (
 // startStallable starts three brokers whose followers fetch nothing while stalled is set, and yet stay in sync.
 func startStallable(t *testing.T) (dr *node, stalled *atomic.Bool) {
 	stalled = new(atomic.Bool)
-	c := mirrortest.Start(t, mirrortest.Options{
+	c := rig.Start(t, rig.Options{
 		Brokers: 3, Settings: settings("mirror.topic.replication.factor=1", "replica.lag.time.max.ms=600000"),
 		Configure: func(_ int32, cfg *broker.Config) {
 			cfg.Intercept = func(_ context.Context, req kmsg.Request, serve func() kmsg.Response) (kmsg.Response, error) {
