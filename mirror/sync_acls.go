@@ -67,19 +67,44 @@ func (r *round) compareACLs(ctx context.Context) (missing, stale []metadata.ACL,
 		})
 	}
 	wanted := map[metadata.ACL]bool{}
+	var heldOut, heldIn []metadata.ACL
 	for _, acl := range theirs {
 		wanted[acl] = true
 		// Nothing takes access away from a topic that is paused or has failed over, and a grant reaches one
 		// only if it is also for a topic that still follows.
-		held := covers(acl, halted, false) && (acl.Permission != kmsg.ACLPermissionTypeAllow || !covers(acl, all, true))
-		if _, have := v.ACLs[acl]; !have && !held && rules.Match(acl) {
+		switch _, have := v.ACLs[acl]; {
+		case have || !rules.Match(acl):
+		case covers(acl, halted, false) && (acl.Permission != kmsg.ACLPermissionTypeAllow || !covers(acl, all, true)):
+			heldOut = append(heldOut, acl)
+		default:
 			missing = append(missing, acl)
 		}
 	}
 	for acl, owner := range v.ACLs {
-		if owner == r.m.aclOwner() && !wanted[acl] && rules.Match(acl) && !covers(acl, halted, false) {
+		switch {
+		case owner != r.m.aclOwner() || wanted[acl] || !rules.Match(acl):
+		case covers(acl, halted, false):
+			heldIn = append(heldIn, acl)
+		default:
 			stale = append(stale, acl)
 		}
 	}
+	// Half of a change could give access that the source never gave, so the other half waits too.
+	missing = slices.DeleteFunc(missing, func(grant metadata.ACL) bool {
+		return slices.ContainsFunc(heldOut, func(denial metadata.ACL) bool { return narrows(denial, grant) })
+	})
+	stale = slices.DeleteFunc(stale, func(denial metadata.ACL) bool {
+		return slices.ContainsFunc(heldIn, func(grant metadata.ACL) bool { return narrows(denial, grant) })
+	})
 	return missing, stale, nil
+}
+
+// narrows reports whether denial may take back some of what grant allows.
+func narrows(denial, grant metadata.ACL) bool {
+	const everyone, all = "User:*", kmsg.ACLOperationAll
+	implied := denial.Operation == kmsg.ACLOperationDescribe || denial.Operation == kmsg.ACLOperationDescribeConfigs
+	return denial.Permission == kmsg.ACLPermissionTypeDeny && grant.Permission == kmsg.ACLPermissionTypeAllow &&
+		(denial.Principal == grant.Principal || denial.Principal == everyone || grant.Principal == everyone) &&
+		(denial.Operation == grant.Operation || denial.Operation == all || grant.Operation == all || implied) &&
+		(denial.Covers(grant.ResourceType, grant.ResourceName) || grant.Covers(denial.ResourceType, denial.ResourceName))
 }

@@ -268,6 +268,29 @@ func TestNothingFlowsInForATopicThatHasFailedOver(t *testing.T) {
 	equal(t, "retention.ms", n.setting("t", "retention.ms"), "604800000")
 }
 
+func TestAHaltedTopicNeverPartsAGrantFromItsDenial(t *testing.T) {
+	source, n := syncingPair(t, kfake.SeedTopics(1, "still"))
+	must(n.Admin.Add(t.Context(), "dr", []string{"still"}, admin.AddOptions{}))(t)
+	denial := func(principal, topic string) *kadm.ACLBuilder {
+		return kadm.NewACLs().Deny(principal).DenyHosts("*").Topics(topic).ResourcePatternType(kadm.ACLPatternLiteral).Operations(kadm.OpRead)
+	}
+	must(source.adm.CreateACLs(t.Context(), denial("User:old", "still")))(t)
+	source.grant("User:old", "*")
+	n.awaitSync()
+	must(n.Admin.Pause(t.Context(), "dr", topicT, admin.PauseOptions{}))(t)
+
+	source.revoke("User:old", "*")
+	must(source.adm.DeleteACLs(t.Context(), denial("User:old", "still")))(t)
+	must(source.adm.CreateACLs(t.Context(), denial("User:new", "t")))(t)
+	source.grant("User:new", "*")
+	source.grant("User:other", "*")
+	n.awaitSync()
+	equal(t, "ACLs", n.grants(), []string{"User:old *", "User:old still", "User:other *"})
+	n.resume(admin.ResumeOptions{})
+	n.awaitSync()
+	equal(t, "ACLs once the topic follows again", n.grants(), []string{"User:new *", "User:new t", "User:other *"})
+}
+
 func TestFilterThatDoesNotParseIsRefusedAtCreate(t *testing.T) {
 	source, n := startPair(t)
 	for key, value := range map[string]string{"mirror.groups.include": "(", "mirror.groups.exclude": "*-test", "mirror.acl.include": "TOPICS;.*"} {
