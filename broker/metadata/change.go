@@ -1,6 +1,7 @@
 package metadata
 
 import (
+	"errors"
 	"maps"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -10,6 +11,9 @@ import (
 
 // ErrConflict is the code of a Change whose Require did not hold. Read the image again and decide afresh.
 var ErrConflict = kerr.InvalidUpdateVersion
+
+// ErrUndecided is wrapped when the call that carried a Change failed, as for want of credentials, and so says nothing of the Change.
+var ErrUndecided = errors.New("the controller gave no decision")
 
 // A Change is a request to the controller: at most one operation, and any number of entries. It happens
 // whole or not at all. If the controller dies while deciding, the change is sent again, so a change that

@@ -2,6 +2,7 @@ package node
 
 import (
 	"context"
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -137,7 +138,7 @@ func (n *Node) runProposer() {
 			n.proposer.mu.Unlock()
 			continue
 		} else if err != nil {
-			outcomes = slices.Repeat([]error{err}, len(changes))
+			outcomes = slices.Repeat([]error{fmt.Errorf("%w: %w", metadata.ErrUndecided, err)}, len(changes))
 		}
 		for _, p := range batch {
 			p.index, p.outcomes, outcomes = index, outcomes[:len(p.changes)], outcomes[len(p.changes):]

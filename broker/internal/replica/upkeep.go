@@ -5,8 +5,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/kmirror/kmirror/broker/metadata"
 )
 
 // Each upkeepInterval, up to upkeepLogs logs have their turn, which sets the precision of segment.ms and flush.ms:
@@ -127,45 +125,6 @@ func (s *Set) compact(ctx context.Context) {
 		if ctx.Err() == nil && p.log.NeedsCompaction(time.Now()) {
 			if err := p.log.Compact(ctx, time.Now(), s.opts.Settings.Int("log.cleaner.dedupe.buffer.size")); ctx.Err() == nil {
 				s.report(p, "compaction", err)
-			}
-		}
-	}
-}
-
-// An outbox sends changes to the controller for callers that cannot wait. A partition has at most a few in it.
-type outbox struct {
-	due     chan struct{}
-	mu      sync.Mutex
-	changes []metadata.Change
-	answers []func(error)
-}
-
-// send queues a change. If answer is not nil, it is called once the controller has decided.
-func (o *outbox) send(c metadata.Change, answer func(error)) {
-	o.mu.Lock()
-	o.changes, o.answers = append(o.changes, c), append(o.answers, answer)
-	o.mu.Unlock()
-	select {
-	case o.due <- struct{}{}:
-	default:
-	}
-}
-
-// run ignores refusals: each means that the partition has changed, and the new image says what is due then.
-func (o *outbox) run(ctx context.Context, change func(context.Context, ...metadata.Change) []error) {
-	for {
-		select {
-		case <-o.due:
-		case <-ctx.Done():
-			return
-		}
-		o.mu.Lock()
-		changes, answers := o.changes, o.answers
-		o.changes, o.answers = nil, nil
-		o.mu.Unlock()
-		for i, err := range change(ctx, changes...) {
-			if answers[i] != nil {
-				answers[i](err)
 			}
 		}
 	}
