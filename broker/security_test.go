@@ -149,6 +149,16 @@ func TestAResourceWithoutACLsCanBeOpenToAll(t *testing.T) {
 	if topics, err := kadm.NewClient(f.kafka(f.as("PLAIN", "bob", "s3cret"))).ListTopics(f.ctx); err != nil || len(topics) != 1 || !topics.Has("open") {
 		t.Errorf("bob sees %v, %v; want only open", topics.Names(), err)
 	}
+	bob, err := f.connect(1, f.as("PLAIN", "bob", "s3cret"))
+	f.must(err)
+	id := ask[*kmsg.MetadataResponse](f.fixture, 1, &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{{Topic: new("taken")}}}).Topics[0].TopicID
+	resp, err := bob.Request(f.ctx, &kmsg.ShareFetchRequest{GroupID: new("g"), MemberID: new("m"),
+		Topics: []kmsg.ShareFetchRequestTopic{{TopicID: id, Partitions: []kmsg.ShareFetchRequestTopicPartition{{}}}}})
+	f.must(err)
+	p := resp.(*kmsg.ShareFetchResponse).Topics[0].Partitions[0]
+	if err := protocol.ErrorFor(p.ErrorCode, p.ErrorMessage); !errors.Is(err, kerr.TopicAuthorizationFailed) || strings.Contains(err.Error(), "taken") {
+		t.Errorf("a share fetch by id: %v; want a refusal that does not name the topic", err)
+	}
 }
 
 func TestSCRAMUsersAreManagedOverTheWire(t *testing.T) {

@@ -171,7 +171,7 @@ func (p *poll) resolve(image *metadata.Image, e *entry) (*replica.Lead, error) {
 	var t *metadata.Topic
 	var err error
 	if p.req.Version >= 13 {
-		t, err = p.topicWithID(image, who, kmsg.ACLOperationRead, e.key.id)
+		t, err = p.TopicWithID(image, who, kmsg.ACLOperationRead, e.key.id)
 	} else {
 		t, err = p.topicNamed(image, who, kmsg.ACLOperationRead, e.key.topic)
 	}

@@ -80,17 +80,6 @@ func (h *handlers) topicNamed(image *metadata.Image, who *protocol.Caller, op km
 	return nil, metadata.UnknownTopic(name)
 }
 
-// topicWithID looks up a topic by id and authorizes op on it. The refusal does not give its name away.
-func (h *handlers) topicWithID(image *metadata.Image, who *protocol.Caller, op kmsg.ACLOperation, id protocol.UUID) (*metadata.Topic, error) {
-	t := image.TopicByID(id)
-	if t == nil {
-		return nil, protocol.Errorf(kerr.UnknownTopicID, "no topic has the id %s", id)
-	} else if h.AuthorizeTopic(who, op, t.Name) != nil {
-		return nil, protocol.Errorf(kerr.TopicAuthorizationFailed, "%s lacks %s on the topic with id %s", who.Principal, op, id)
-	}
-	return t, nil
-}
-
 // describedTopic is topicNamed for the requests that tell an illegal name from an unknown one.
 func (h *handlers) describedTopic(image *metadata.Image, who *protocol.Caller, name string) (*metadata.Topic, error) {
 	t, err := h.topicNamed(image, who, kmsg.ACLOperationDescribe, name)
@@ -129,7 +118,7 @@ func (h *handlers) metadata(ctx context.Context, who *protocol.Caller, req *kmsg
 			continue
 		}
 		seen[k] = true
-		t, err := h.topicWithID(image, who, kmsg.ACLOperationDescribe, k.id)
+		t, err := h.TopicWithID(image, who, kmsg.ACLOperationDescribe, k.id)
 		if out.Topic != nil {
 			t, err = h.describedTopic(image, who, k.name)
 		}

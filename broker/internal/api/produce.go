@@ -74,7 +74,7 @@ func (h *handlers) producedTopic(who *protocol.Caller, req *kmsg.ProduceRequest,
 		return nil, protocol.Errorf(kerr.UnsupportedVersion, "Produce needs version 3 or later")
 	}
 	if req.Version >= 13 {
-		t, err = h.topicWithID(h.Image(), who, kmsg.ACLOperationWrite, topic.TopicID)
+		t, err = h.TopicWithID(h.Image(), who, kmsg.ACLOperationWrite, topic.TopicID)
 	} else {
 		t, err = h.topicNamed(h.Image(), who, kmsg.ACLOperationWrite, topic.Topic)
 	}

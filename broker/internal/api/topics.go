@@ -163,7 +163,7 @@ func (h *handlers) doomedTopic(who *protocol.Caller, version int16, topic kmsg.D
 	case topic.Topic != nil:
 		return h.topicNamed(h.Image(), who, kmsg.ACLOperationDelete, *topic.Topic)
 	}
-	return h.topicWithID(h.Image(), who, kmsg.ACLOperationDelete, topic.TopicID)
+	return h.TopicWithID(h.Image(), who, kmsg.ACLOperationDelete, topic.TopicID)
 }
 
 // createPartitions serves CreatePartitions v0-3.

@@ -15,8 +15,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/twmb/franz-go/pkg/kmsg"
-
 	"github.com/kmirror/kmirror/broker/coord"
 	"github.com/kmirror/kmirror/broker/internal/acl"
 	"github.com/kmirror/kmirror/broker/internal/controller"
@@ -123,31 +121,6 @@ func (n *Node) CoordinatorLog(topic string, partition int32) (coord.Log, error) 
 		return nil, err
 	}
 	return lead, lead.Log().Err()
-}
-
-// Authorize returns the error, with the resource type's own code, if who may not do op.
-func (n *Node) Authorize(who *protocol.Caller, op kmsg.ACLOperation, kind kmsg.ACLResourceType, name string) error {
-	return n.authorizer.Check(n.Image(), who, op, kind, name)
-}
-
-// AuthorizeCluster is Authorize for the cluster.
-func (n *Node) AuthorizeCluster(who *protocol.Caller, op kmsg.ACLOperation) error {
-	return n.Authorize(who, op, kmsg.ACLResourceTypeCluster, acl.ClusterName)
-}
-
-// AuthorizeTopic is Authorize for a topic.
-func (n *Node) AuthorizeTopic(who *protocol.Caller, op kmsg.ACLOperation, topic string) error {
-	return n.Authorize(who, op, kmsg.ACLResourceTypeTopic, topic)
-}
-
-// Operations gives, as the protocol's bit field, which of ops who may do.
-func (n *Node) Operations(who *protocol.Caller, kind kmsg.ACLResourceType, name string, ops ...kmsg.ACLOperation) (bits int32) {
-	for _, op := range ops {
-		if n.Authorize(who, op, kind, name) == nil {
-			bits |= 1 << op
-		}
-	}
-	return bits
 }
 
 // producerIDBlock is how many ids a broker claims at once.

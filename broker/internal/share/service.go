@@ -82,10 +82,8 @@ func rulesOf(v props.Values) rules {
 
 // partition returns a group's window on a partition that this broker leads and the caller may read. It may not be loaded yet.
 func (s *service) partition(who *protocol.Caller, groupID string, at place) (*partition, error) {
-	t := s.node.Image().TopicByID(at.topic)
-	if t == nil {
-		return nil, protocol.Errorf(kerr.UnknownTopicID, "no topic has id %s", at.topic)
-	} else if err := s.node.AuthorizeTopic(who, kmsg.ACLOperationRead, t.Name); err != nil {
+	t, err := s.node.TopicWithID(s.node.Image(), who, kmsg.ACLOperationRead, at.topic)
+	if err != nil {
 		return nil, err
 	}
 	r, err := s.node.Replicas().Partition(t.Name, at.index)
