@@ -66,7 +66,7 @@ func Admit(produced []byte, r Rules, now time.Time) (Batch, error) {
 		return nil, err
 	}
 	if r.LogAppendTime {
-		b.SetLogAppendTime(now.UnixMilli())
+		b.setLogAppendTime(now.UnixMilli())
 	} else if b.MaxTimestamp() != maxTimestamp || b.LogAppendTime() {
 		// Retention and lookup by time trust the header, and some clients leave it unset.
 		b[atAttributes+1] &^= logAppendTimeBit

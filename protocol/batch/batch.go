@@ -139,8 +139,8 @@ func (b Batch) CRC() uint32 { return uint32(int32At(b, atCRC)) }
 // Count is the number of records. Compaction can make it zero.
 func (b Batch) Count() int32 { return int32At(b, atCount) }
 
-// FirstTimestamp is the time that records' timestamps are relative to.
-func (b Batch) FirstTimestamp() int64 { return int64At(b, atFirstTime) }
+// firstTimestamp is the time that records' timestamps are relative to.
+func (b Batch) firstTimestamp() int64 { return int64At(b, atFirstTime) }
 
 // MaxTimestamp is the largest timestamp of any record.
 func (b Batch) MaxTimestamp() int64 { return int64At(b, atMaxTime) }
@@ -177,7 +177,7 @@ func (b Batch) LogAppendTime() bool { return b.has(logAppendTimeBit) }
 // DeleteHorizon is the time from which a cleaner may drop the batch's tombstones
 // or marker, if a cleaner has set one.
 func (b Batch) DeleteHorizon() (ms int64, ok bool) {
-	return b.FirstTimestamp(), b.has(deleteHorizonBit)
+	return b.firstTimestamp(), b.has(deleteHorizonBit)
 }
 
 // SetBaseOffset moves the batch, in place.
@@ -186,8 +186,8 @@ func (b Batch) SetBaseOffset(offset int64) { b.put64(0, offset) }
 // SetLeaderEpoch stamps the batch, in place.
 func (b Batch) SetLeaderEpoch(epoch int32) { b.put32(atLeaderEpoch, epoch) }
 
-// SetLogAppendTime gives every record the timestamp ms and recomputes the CRC.
-func (b Batch) SetLogAppendTime(ms int64) {
+// setLogAppendTime gives every record the timestamp ms and recomputes the CRC.
+func (b Batch) setLogAppendTime(ms int64) {
 	b[atAttributes+1] |= logAppendTimeBit
 	b.put64(atMaxTime, ms)
 	b.seal()

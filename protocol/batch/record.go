@@ -41,7 +41,7 @@ func (b Batch) walk(plain []byte, withHeaders bool, visit func(Record) bool) err
 	for i := range b.Count() {
 		c := cursor{rest: all.bytes()}
 		c.take(1) // Attributes, unused.
-		r := Record{Timestamp: b.FirstTimestamp() + c.varint()}
+		r := Record{Timestamp: b.firstTimestamp() + c.varint()}
 		r.Offset = b.BaseOffset() + c.varint()
 		r.Key = c.bytes()
 		r.Value = c.bytes()
@@ -111,7 +111,7 @@ type encoder struct {
 }
 
 func (e *encoder) add(r Record) {
-	e.body = binary.AppendVarint(append(e.body[:0], 0), r.Timestamp-e.header.FirstTimestamp())
+	e.body = binary.AppendVarint(append(e.body[:0], 0), r.Timestamp-e.header.firstTimestamp())
 	e.body = binary.AppendVarint(e.body, r.Offset-e.header.BaseOffset())
 	e.body = appendBytes(appendBytes(e.body, r.Key), r.Value)
 	e.body = binary.AppendVarint(e.body, int64(len(r.Headers)))

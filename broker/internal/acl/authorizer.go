@@ -1,5 +1,11 @@
 // Package acl decides what a caller may do, by the ACLs in the metadata and Kafka's rules: a matching DENY
 // wins, and otherwise a matching ALLOW is needed.
+//
+// Invariants:
+//
+//   - A decision depends only on the image that it is given, so a change of ACLs holds from the next request on.
+//   - Until a node has metadata, only super users are allowed anything.
+//   - A check looks only at the ACLs that cover its resource.
 package acl
 
 import (

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"maps"
-	"math"
 	"net"
 	"slices"
 	"strconv"
@@ -13,7 +12,6 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
-	"github.com/kmirror/kmirror/broker/internal/acl"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
 )
@@ -48,45 +46,6 @@ func (h *handlers) controllerID(image *metadata.Image) int32 {
 		return image.Controller
 	}
 	return h.ID()
-}
-
-func (h *handlers) clusterOperations(who *protocol.Caller, wanted bool) int32 {
-	if !wanted {
-		return math.MinInt32
-	} else if h.AuthorizeCluster(who, kmsg.ACLOperationDescribe) != nil {
-		return 0
-	}
-	return h.Operations(who, kmsg.ACLResourceTypeCluster, acl.ClusterName, kmsg.ACLOperationCreate, kmsg.ACLOperationAlter, kmsg.ACLOperationDescribe,
-		kmsg.ACLOperationClusterAction, kmsg.ACLOperationDescribeConfigs, kmsg.ACLOperationAlterConfigs, kmsg.ACLOperationIdempotentWrite)
-}
-
-func (h *handlers) topicOperations(who *protocol.Caller, topic string) int32 {
-	return h.Operations(who, kmsg.ACLResourceTypeTopic, topic, kmsg.ACLOperationRead, kmsg.ACLOperationWrite, kmsg.ACLOperationCreate,
-		kmsg.ACLOperationDelete, kmsg.ACLOperationAlter, kmsg.ACLOperationDescribe, kmsg.ACLOperationDescribeConfigs, kmsg.ACLOperationAlterConfigs)
-}
-
-// visibleTopics lists the topics that who may describe.
-func (h *handlers) visibleTopics(image *metadata.Image, who *protocol.Caller) []string {
-	return slices.DeleteFunc(image.TopicNames(), func(name string) bool { return h.AuthorizeTopic(who, kmsg.ACLOperationDescribe, name) != nil })
-}
-
-// topicNamed authorizes op on a topic and looks it up.
-func (h *handlers) topicNamed(image *metadata.Image, who *protocol.Caller, op kmsg.ACLOperation, name string) (*metadata.Topic, error) {
-	if err := h.AuthorizeTopic(who, op, name); err != nil {
-		return nil, err
-	} else if t := image.Topics[name]; t != nil {
-		return t, nil
-	}
-	return nil, metadata.UnknownTopic(name)
-}
-
-// describedTopic is topicNamed for the requests that tell an illegal name from an unknown one.
-func (h *handlers) describedTopic(image *metadata.Image, who *protocol.Caller, name string) (*metadata.Topic, error) {
-	t, err := h.topicNamed(image, who, kmsg.ACLOperationDescribe, name)
-	if errors.Is(err, kerr.UnknownTopicOrPartition) {
-		err = cmp.Or(metadata.CheckName(name), err)
-	}
-	return t, err
 }
 
 // metadata serves Metadata v0-13. Version 0 asks for all topics with an empty list, the others with a null one.
@@ -248,40 +207,4 @@ func (h *handlers) describeTopicPartitions(_ context.Context, who *protocol.Call
 		}
 	}
 	return resp
-}
-
-// findCoordinator serves FindCoordinator v0-6. From version 4 it takes many keys.
-func (h *handlers) findCoordinator(ctx context.Context, who *protocol.Caller, req *kmsg.FindCoordinatorRequest) kmsg.Response {
-	ctx, cancel := h.adminContext(ctx, autoCreateMillis)
-	defer cancel()
-	resp, keys := req.ResponseKind().(*kmsg.FindCoordinatorResponse), req.CoordinatorKeys
-	if req.Version < 4 {
-		keys = []string{req.CoordinatorKey}
-	}
-	for _, key := range keys {
-		out, err := h.locate(ctx, who, req.CoordinatorType, key)
-		if err != nil {
-			out = kmsg.FindCoordinatorResponseCoordinator{Key: key, NodeID: -1, Port: -1, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)}
-		}
-		resp.Coordinators = append(resp.Coordinators, out)
-		resp.ErrorCode, resp.ErrorMessage, resp.NodeID, resp.Host, resp.Port = out.ErrorCode, out.ErrorMessage, out.NodeID, out.Host, out.Port
-	}
-	return resp
-}
-
-func (h *handlers) locate(ctx context.Context, who *protocol.Caller, keyType int8, key string) (out kmsg.FindCoordinatorResponseCoordinator, err error) {
-	coordinator, ok := h.Coordinators[keyType]
-	if !ok {
-		return out, protocol.Errorf(kerr.InvalidRequest, "this broker has no coordinator for key type %d", keyType)
-	}
-	if out.NodeID, err = coordinator.Locate(ctx, who, key); err != nil {
-		return out, err
-	}
-	if b := h.Image().Brokers[out.NodeID]; b.Serving() {
-		if out.Host, out.Port, ok = endpoint(b, who); ok {
-			out.Key = key
-			return out, nil
-		}
-	}
-	return out, protocol.Errorf(kerr.CoordinatorNotAvailable, "broker %d is not running, or has no listener %s", out.NodeID, who.Listener)
 }

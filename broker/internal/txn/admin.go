@@ -3,7 +3,6 @@ package txn
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"regexp"
 	"slices"
 	"time"
@@ -11,10 +10,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
-	"github.com/kmirror/kmirror/broker/coord"
-	"github.com/kmirror/kmirror/broker/internal/node"
 	"github.com/kmirror/kmirror/broker/internal/replica"
-	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
 )
 
@@ -117,60 +113,4 @@ func listFilter(req *kmsg.ListTransactionsRequest, now time.Time) (func(string, 
 			(req.Version < 1 || req.DurationFilterMillis < 0 || now.UnixMilli()-t.startedMs > req.DurationFilterMillis) &&
 			(pattern == nil || pattern.MatchString(id))
 	}, nil
-}
-
-// abortWait bounds how long AbortTouching follows coordinators that move.
-const abortWait = time.Minute
-
-// An abortOrder names shards, and the partitions whose transactions they are to abort.
-type abortOrder struct {
-	Shards     []int32
-	Partitions []partition
-}
-
-var abortCall = node.Call[abortOrder, []string]{Key: 12782, Name: "AbortTransactions"}
-
-// AbortTouching aborts every ongoing transaction that includes any of the partitions, on whichever broker, and
-// lists their ids. It returns once the decisions are committed; the markers follow.
-func (c *Coordinator) AbortTouching(ctx context.Context, ids []metadata.PartitionID) (aborted []string, err error) {
-	ctx, cancel := context.WithTimeout(ctx, abortWait)
-	defer cancel()
-	var partitions []partition
-	for _, id := range ids {
-		partitions = append(partitions, partition{id.Topic, id.Index})
-	}
-	if err := c.node.CatchUp(ctx); err != nil || c.node.Image().Topics[Topic] == nil {
-		return nil, err
-	}
-	err = persist(ctx, func() (failure error) {
-		shards := map[int32][]int32{}
-		for i, p := range c.node.Image().Topics[Topic].Partitions {
-			shards[p.Leader] = append(shards[p.Leader], int32(i))
-		}
-		for broker, indexes := range shards {
-			found, err := abortCall.Send(ctx, c.node, broker, abortOrder{indexes, partitions})
-			if aborted = append(aborted, found...); err != nil {
-				failure = fmt.Errorf("abort the transactions of %s%v: %w", Topic, indexes, err)
-			}
-		}
-		return failure
-	})
-	slices.Sort(aborted)
-	return slices.Compact(aborted), err
-}
-
-func (c *Coordinator) abortHere(ctx context.Context, order abortOrder) (aborted []string, err error) {
-	named := transaction{partitions: slices.SortedFunc(slices.Values(order.Partitions), comparePartitions)}
-	for _, index := range order.Shards {
-		err = cmp.Or(err, c.runtime.Write(ctx, index, func(s *shard) (records []coord.Record, _ error) {
-			for id, t := range s.transactions {
-				if t.state == ongoing && slices.ContainsFunc(t.partitions, named.has) {
-					c.node.Logger().Warn("aborting a transaction that wrote to a partition that is now read-only", "transactional_id", id)
-					aborted, records = append(aborted, id), append(records, t.abandon(time.Now()).record(id))
-				}
-			}
-			return records, nil
-		}))
-	}
-	return aborted, err
 }

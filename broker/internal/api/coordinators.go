@@ -1,0 +1,46 @@
+package api
+
+import (
+	"context"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// findCoordinator serves FindCoordinator v0-6. From version 4 it takes many keys.
+func (h *handlers) findCoordinator(ctx context.Context, who *protocol.Caller, req *kmsg.FindCoordinatorRequest) kmsg.Response {
+	ctx, cancel := h.adminContext(ctx, autoCreateMillis)
+	defer cancel()
+	resp, keys := req.ResponseKind().(*kmsg.FindCoordinatorResponse), req.CoordinatorKeys
+	if req.Version < 4 {
+		keys = []string{req.CoordinatorKey}
+	}
+	for _, key := range keys {
+		out, err := h.locate(ctx, who, req.CoordinatorType, key)
+		if err != nil {
+			out = kmsg.FindCoordinatorResponseCoordinator{Key: key, NodeID: -1, Port: -1, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)}
+		}
+		resp.Coordinators = append(resp.Coordinators, out)
+		resp.ErrorCode, resp.ErrorMessage, resp.NodeID, resp.Host, resp.Port = out.ErrorCode, out.ErrorMessage, out.NodeID, out.Host, out.Port
+	}
+	return resp
+}
+
+func (h *handlers) locate(ctx context.Context, who *protocol.Caller, keyType int8, key string) (out kmsg.FindCoordinatorResponseCoordinator, err error) {
+	coordinator, ok := h.Coordinators[keyType]
+	if !ok {
+		return out, protocol.Errorf(kerr.InvalidRequest, "this broker has no coordinator for key type %d", keyType)
+	}
+	if out.NodeID, err = coordinator.Locate(ctx, who, key); err != nil {
+		return out, err
+	}
+	if b := h.Image().Brokers[out.NodeID]; b.Serving() {
+		if out.Host, out.Port, ok = endpoint(b, who); ok {
+			out.Key = key
+			return out, nil
+		}
+	}
+	return out, protocol.Errorf(kerr.CoordinatorNotAvailable, "broker %d is not running, or has no listener %s", out.NodeID, who.Listener)
+}
