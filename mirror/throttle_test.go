@@ -83,6 +83,18 @@ func TestMirrorsRateLetsAnOversizedBatchThroughAndAppliesToVerify(t *testing.T) 
 	}
 }
 
+// kfake does not rotate a session's partitions, as Kafka does, and serves first those that it served last.
+func TestNoThrottledPartitionStarvesAmongManyIdleOnes(t *testing.T) {
+	t.Parallel()
+	source, dr := startFake(t, kfake.SeedTopics(200, "t")), startNode(t, 1)
+	dr.follow(source.endpoint)
+	dr.pause()
+	source.backlog("t", 4, 200, 10_000) // Each would take 100 s by itself.
+	dr.alter("mirror.throttled.rate=20000")
+	dr.resume(admin.ResumeOptions{})
+	dr.Await(t, func(p admin.Partition) bool { return p.Partition >= 4 || p.DestinationOffset > 0 })
+}
+
 var throttleFor = flag.Duration("throttle-for", 0, "measure the throttle at 1, 10 and 50 MB/s for this long each")
 
 // TestThrottleOnTheWire checks by default only what no slow machine can break: that the rate is not exceeded.
@@ -90,7 +102,7 @@ func TestThrottleOnTheWire(t *testing.T) {
 	t.Parallel()
 	rates, window := []int{1e6}, 2*time.Second
 	if *throttleFor > 0 {
-		rates, window = []int{1e6, 10e6, 50e6}, *throttleFor
+		rates, window = []int{50e6, 10e6, 1e6}, *throttleFor
 	}
 	source := startFake(t, kfake.SeedTopics(8, "t"), kfake.SyntheticFetch(kfake.SyntheticBatch{Records: 10, RecordBytes: 1000}))
 	c := rig.Start(t, rig.Options{Dir: t.TempDir()})
@@ -101,7 +113,7 @@ func TestThrottleOnTheWire(t *testing.T) {
 	for _, rate := range rates {
 		dr.alter(fmt.Sprint("mirror.throttled.rate=", rate))
 		if *throttleFor > 0 {
-			time.Sleep(2 * time.Second)
+			time.Sleep(2 * time.Second) // Within which a change must take effect.
 		}
 		type reading struct {
 			at    time.Time
@@ -125,7 +137,11 @@ func TestThrottleOnTheWire(t *testing.T) {
 			}
 		}
 	}
-	dr.Await(t, func(p admin.Partition) bool { return p.DestinationOffset > 0 })
+	var copied []int64
+	for _, p := range dr.Await(t, func(p admin.Partition) bool { return p.DestinationOffset > 0 }) {
+		copied = append(copied, p.DestinationOffset)
+	}
+	t.Logf("the partition that got least has %.2f of the most", float64(slices.Min(copied))/float64(slices.Max(copied)))
 }
 
 // A narrowLink gives each connection a window of 100 KB per 25 ms, as a source's send buffer does on a long link.

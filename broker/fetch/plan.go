@@ -195,8 +195,9 @@ func keyAt(version int16, topic string, id [16]byte, index int32) key {
 
 // request makes the next request, at a version no greater than versionLimit.
 func (p *plan) request(version int16, maxBytes int32, now time.Time) *kmsg.FetchRequest {
-	// Not every broker rotates a session. When the pace leaves room for few partitions, we see to it, if that is cheap.
-	if version != p.version || p.behind && p.paced && p.active > 1 && p.active <= mostRotated {
+	// Not every broker rotates a session. When the pace leaves room for few partitions, we see to it with a full
+	// request, as often as costs no more than mostRotated partitions a round.
+	if version != p.version || p.behind && p.paced && p.active > 1 && p.active <= mostRotated*int(p.sessionEpoch) {
 		p.version = version
 		p.restart()
 	}
