@@ -8,11 +8,11 @@ import (
 	"github.com/twmb/franz-go/pkg/kbin"
 )
 
-// MaxElements is the most array elements that one message may hold, at all depths together.
-const MaxElements = 1 << 22
+// maxElements is the most array elements that one message may hold, at all depths together.
+const maxElements = 1 << 22
 
-// ErrMalformed is wrapped by every error of ReadFrom.
-var ErrMalformed = errors.New("malformed mirror message")
+// errMalformed is wrapped by every error of ReadFrom.
+var errMalformed = errors.New("malformed mirror message")
 
 // encode appends the message that m points to. A struct's declaration is its wire layout: fields in
 // order, embedded structs in line, and an empty list of tagged fields after every other struct.
@@ -67,13 +67,13 @@ func inline(v reflect.Value, i int) bool {
 func decode(src []byte, m any) error {
 	v := reflect.ValueOf(m).Elem()
 	v.SetZero()
-	d := decoder{Reader: kbin.Reader{Src: src}, elementsLeft: MaxElements}
+	d := decoder{Reader: kbin.Reader{Src: src}, elementsLeft: maxElements}
 	d.value(v)
 	switch {
 	case d.elementsLeft < 0:
-		return fmt.Errorf("%w: %s has more than %d array elements", ErrMalformed, v.Type().Name(), MaxElements)
+		return fmt.Errorf("%w: %s has more than %d array elements", errMalformed, v.Type().Name(), maxElements)
 	case !d.Ok():
-		return fmt.Errorf("%w: %s ends early, after %d bytes", ErrMalformed, v.Type().Name(), len(src))
+		return fmt.Errorf("%w: %s ends early, after %d bytes", errMalformed, v.Type().Name(), len(src))
 	}
 	return nil
 }

@@ -62,8 +62,8 @@ func TestEveryMessageSurvivesTheWireAndNoPrefixOfItDoes(t *testing.T) {
 			t.Fatalf("(-sent +received):\n%s", diff)
 		}
 		cut := rapid.IntRange(0, len(wire)-1).Draw(t, "cut")
-		if err := got.ReadFrom(wire[:cut]); !errors.Is(err, ErrMalformed) {
-			t.Fatalf("%d of %d bytes: got %v, want ErrMalformed", cut, len(wire), err)
+		if err := got.ReadFrom(wire[:cut]); !errors.Is(err, errMalformed) {
+			t.Fatalf("%d of %d bytes: got %v, want errMalformed", cut, len(wire), err)
 		}
 	})
 }
@@ -91,10 +91,10 @@ func TestKeysPairUp(t *testing.T) {
 }
 
 func TestHostileCountAllocatesNothing(t *testing.T) {
-	for _, count := range []uint32{MaxElements, 1<<32 - 1} {
+	for _, count := range []uint32{maxElements, 1<<32 - 1} {
 		var req WriteMirrorStatesRequest
 		err := req.ReadFrom(kbin.AppendUvarint(nil, count))
-		if !errors.Is(err, ErrMalformed) || cap(req.Topics) > 1 {
+		if !errors.Is(err, errMalformed) || cap(req.Topics) > 1 {
 			t.Errorf("count %d: got %v and room for %d topics", count, err, cap(req.Topics))
 		}
 	}

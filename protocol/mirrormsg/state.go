@@ -42,25 +42,3 @@ func (s *State) UnmarshalText(text []byte) error {
 	*s = State(i)
 	return nil
 }
-
-// The kinds of Cause.
-const (
-	CauseUnreachable    = "source-unreachable"
-	CauseSourceError    = "source-error"
-	CauseAuthentication = "source-authentication"
-	CauseDenied         = "source-denied"
-	CauseOtherCluster   = "source-other-cluster"
-	CauseDeleted        = "source-topic-deleted"
-	CauseRecreated      = "source-topic-recreated"
-	CauseFork           = "fork"
-	CauseOldFormat      = "old-format"
-	CauseCorrupt        = "corrupt-batch"
-	CauseLost           = "records-lost"
-	CauseStale          = "tombstones-missed"
-	CauseNoLeader       = "no-leader"
-	CauseLocalError     = "local-error"
-	CauseThrottled      = "throttled"
-	CauseQuota          = "source-quota"
-	CauseDisk           = "disk"
-	CauseSync           = "sync"
-)

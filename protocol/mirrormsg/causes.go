@@ -1,0 +1,23 @@
+package mirrormsg
+
+// The kinds of Cause. They are stored, and label metrics, so none may be renamed.
+const (
+	CauseUnreachable    = "source-unreachable"
+	CauseSourceError    = "source-error"
+	CauseAuthentication = "source-authentication"
+	CauseDenied         = "source-denied"
+	CauseOtherCluster   = "source-other-cluster"
+	CauseDeleted        = "source-topic-deleted"
+	CauseRecreated      = "source-topic-recreated"
+	CauseFork           = "fork"
+	CauseOldFormat      = "old-format"
+	CauseCorrupt        = "corrupt-batch"
+	CauseLost           = "records-lost"
+	CauseStale          = "tombstones-missed"
+	CauseNoLeader       = "no-leader"
+	CauseLocalError     = "local-error"
+	CauseThrottled      = "throttled"
+	CauseQuota          = "source-quota"
+	CauseDisk           = "disk"
+	CauseSync           = "sync"
+)
