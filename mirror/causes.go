@@ -38,7 +38,7 @@ func diagnose(err error) (kind, advice string) {
 	case isAuthentication(err):
 		return mirrormsg.CauseAuthentication, "retrying; --alter the mirror's credentials or its truststore"
 	case errors.Is(err, kerr.TopicAuthorizationFailed):
-		return mirrormsg.CauseDenied, "grant the mirror READ and DESCRIBE_CONFIGS on the source's topic"
+		return mirrormsg.CauseDenied, "grant the mirror READ and DESCRIBE_CONFIGS on it"
 	case errors.As(err, new(*kerr.Error)):
 		return mirrormsg.CauseSourceError, "retrying; if it lasts, check the partition on the source"
 	}
@@ -51,6 +51,9 @@ func renewed(old cause, err error) cause {
 		return cause{}
 	}
 	kind, advice := diagnose(err)
+	if kind == mirrormsg.CauseDenied { // The same words whichever request was refused, so that it is told once.
+		err = errors.New("the source denies access to the topic")
+	}
 	return causeAfter(old, kind, err, advice)
 }
 

@@ -325,16 +325,16 @@ func TestRPOIsKnownAfterACrashWithTheSourceDead(t *testing.T) {
 	dr.Await(t, func(p admin.Partition) bool { return p.RPO > first[p.Partition].RPO })
 }
 
-func TestDeadSourceIsToldOnceForPartitionsAndOnceForSync(t *testing.T) {
+func TestDeadSourceIsToldOnceAndTheRPOOutlivesNewFetchers(t *testing.T) {
 	source, dr := startPair(t)
 	source.write("a")
 	began := time.Now()
 	dr.follow(source.endpoint)
 	source.Close()
 	dr.alter("client.id=other", "mirror.metadata.refresh.interval.ms=50") // New fetchers, which have only the bootstrap address.
-	eventually(t, "every kind of sync to fail alike", func() bool {
-		troubles := must(dr.Admin.Describe(t.Context(), "dr"))(t).SyncTroubles()
-		return len(troubles) == 1 && troubles[0].What == "sync of topics, settings, groups, share groups, ACLs"
+	eventually(t, "one cause for all", func() bool {
+		troubles := must(dr.Admin.Describe(t.Context(), "dr"))(t).Troubles()
+		return len(troubles) == 1 && troubles[0].What == "t-0, and sync of topics, settings, groups, share groups, ACLs"
 	})
 	p := dr.Await(t, func(p admin.Partition) bool {
 		return len(p.Causes) == 1 && strings.HasPrefix(p.Causes[0].Message, "the source at")

@@ -334,7 +334,7 @@ func TestFailbackMovesLittleOfALargePartition(t *testing.T) {
 	equal(t, "cut", home.failBack(dr.endpoint), [2]int64{int64(*failbackMB) * 1000, 100})
 	moved := home.BytesFrom(dr.addrs...)
 	t.Logf("failback of %d MB moved %d bytes (%.2f%%) in %v", *failbackMB, moved, float64(moved)/float64(*failbackMB)/1e4, time.Since(began))
-	if moved > 6<<20 {
+	if moved > 6<<20 { // Under 2% from 315 MB on.
 		t.Errorf("moved %d bytes, want a few windows of 1 MiB whatever the size", moved)
 	}
 }

@@ -51,8 +51,7 @@ func (w watched) metrics() map[string]float64 {
 }
 
 func (w watched) troubles() []report.Trouble {
-	d := must(w.Admin.Describe(w.t.Context(), ""))(w.t)
-	return slices.Concat(d.PartitionTroubles(), d.SyncTroubles())
+	return must(w.Admin.Describe(w.t.Context(), ""))(w.t).Troubles()
 }
 
 func TestEachTroubleIsNamedAndMovesAMetric(t *testing.T) {
@@ -161,4 +160,7 @@ func TestDescribeDoesNotWaitForABlackHoledSource(t *testing.T) {
 	dr.follow(source.endpoint)
 	dr.BlackholeLink(source.addrs...)
 	refused(t, dr.awaitCause(admin.Mirroring, "source-unreachable"), source.addrs[0])
+	began := time.Now()
+	must(dr.Admin.Describe(t.Context(), "dr"))(t)
+	t.Logf("describe took %v", time.Since(began))
 }

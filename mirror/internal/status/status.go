@@ -32,7 +32,9 @@ const (
 var source string
 
 var page = sync.OnceValue(func() *template.Template {
-	return template.Must(template.New("status").Funcs(template.FuncMap{"span": report.Span, "count": count, "lower": strings.ToLower}).Parse(source))
+	return template.Must(template.New("status").Funcs(template.FuncMap{
+		"span": report.Span, "count": count, "number": func(n int) string { return count(int64(n)) }, "lag": lag, "lower": strings.ToLower,
+	}).Parse(source))
 })
 
 // A Cluster is what the page shows.
@@ -57,12 +59,14 @@ type view struct {
 
 type mirror struct {
 	mirrormsg.ListedMirror
-	Total report.Total
-	Syncs []mirrormsg.Sync
-	Plots []plot
+	Active int // Topics that have not stopped.
+	Total  report.Total
+	Syncs  []mirrormsg.Sync
+	Plots  []plot
 }
 
-type plot struct{ Title, Now, Top, Points string }
+// A plot's Points are its line, and Area the outline of what lies under that.
+type plot struct{ Title, Now, Top, Points, Area string }
 
 // Since is how long ago something was.
 func (v view) Since(millis int64) string {
@@ -80,7 +84,7 @@ func Serve(w http.ResponseWriter, r *http.Request, c Cluster) {
 			v.Mirrors = append(v.Mirrors, mirrorOf(listed, c.Described[i], all, c.Now))
 		}
 	}
-	troubles := slices.Concat(all.PartitionTroubles(), all.SyncTroubles())
+	troubles := all.Troubles()
 	v.Troubles, v.MoreTroubles = troubles[:min(len(troubles), maxTroubles)], max(0, len(troubles)-maxTroubles)
 	number, _ := strconv.Atoi(r.URL.Query().Get("page")) // Anything else is the first page.
 	v.paginate(all.Topics(), number)
@@ -109,7 +113,7 @@ func (v *view) paginate(topics []report.Total, number int) {
 }
 
 func mirrorOf(listed mirrormsg.ListedMirror, d mirrormsg.DescribedMirror, all report.Description, now time.Time) mirror {
-	m := mirror{ListedMirror: listed, Syncs: d.Syncs}
+	m := mirror{ListedMirror: listed, Active: int(listed.Topics), Syncs: d.Syncs}
 	for _, p := range all.Partitions {
 		if p.Mirror == listed.Mirror {
 			m.Total.Add(p)
@@ -133,7 +137,10 @@ func plotOf(title string, samples []mirrormsg.Sample, now time.Time, value func(
 		x := plotWidth * (1 - now.Sub(time.UnixMilli(s.Millis)).Seconds()/plotSpan.Seconds())
 		points = append(points, fmt.Sprintf("%.1f,%.1f", x, plotHeight-2-(plotHeight-4)*float64(value(s))/float64(max(1, top))))
 	}
-	p.Top, p.Points = format(top), strings.Join(points, " ")
+	if p.Top, p.Points = format(top), strings.Join(points, " "); len(points) > 0 {
+		left, _, _ := strings.Cut(points[0], ",")
+		p.Area = fmt.Sprintf("M%s V%d H%s Z", p.Points, plotHeight, left)
+	}
 	return p
 }
 
@@ -145,6 +152,13 @@ func count(n int64) string {
 		return strconv.FormatInt(n, 10)
 	}
 	return fmt.Sprintf("%s,%03d", count(n/1000), n%1000)
+}
+
+func lag(t report.Total) string {
+	if t.Lag < 0 && t.KnownLag > 0 {
+		return "≥ " + count(t.KnownLag)
+	}
+	return count(t.Lag)
 }
 
 func perSecond(bytes int64) string {

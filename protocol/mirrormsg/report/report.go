@@ -78,6 +78,7 @@ type Total struct {
 	Mirror, Topic         string
 	Partitions, Unhealthy int
 	Copied, Lag           int64         // The lag is unknown if that of any partition is.
+	KnownLag              int64         // That of the partitions where it is known.
 	RPO                   time.Duration // The worst; unknown likewise.
 	States                []string
 }
@@ -90,10 +91,11 @@ func (t *Total) Add(p Partition) {
 	}
 	if p.State == mirrormsg.Stopped {
 		return
-	} else if t.Lag < 0 || p.Lag() < 0 {
+	}
+	if t.KnownLag += max(0, p.Lag()); t.Lag < 0 || p.Lag() < 0 {
 		t.Lag = -1
 	} else {
-		t.Lag += p.Lag()
+		t.Lag = t.KnownLag
 	}
 	if t.RPO >= 0 && (p.RPO < 0 || p.RPO > t.RPO) {
 		t.RPO = p.RPO
@@ -114,12 +116,11 @@ func (d Description) Topics() (topics []Total) {
 // A Trouble is one cause in one mirror, and what has it.
 type Trouble struct {
 	Mirror string
-	What   string // The first few partitions, or a kind of sync.
+	What   string // The first few partitions, and the kinds of sync.
 	mirrormsg.Cause
 }
 
-// PartitionTroubles tells each cause once for each mirror, however many partitions have it.
-func (d Description) PartitionTroubles() (troubles []Trouble) {
+func (d Description) partitionTroubles() (troubles []Trouble) {
 	const mostNames = 5
 	type key struct{ mirror, message string }
 	index, names, counts := map[key]int{}, map[int][]string{}, map[int]int{}
@@ -148,13 +149,28 @@ func (d Description) PartitionTroubles() (troubles []Trouble) {
 func (d Description) SyncTroubles() (troubles []Trouble) {
 	for _, s := range d.Syncs {
 		for _, cause := range s.Causes {
-			if i := slices.IndexFunc(troubles, func(t Trouble) bool { return t.Mirror == s.Mirror && t.Message == cause.Message }); i >= 0 {
-				troubles[i].What += ", " + s.Kind
-			} else {
-				troubles = append(troubles, Trouble{s.Mirror, "sync of " + s.Kind, cause})
-			}
+			troubles = merge(troubles, Trouble{s.Mirror, "sync of " + s.Kind, cause}, ", "+s.Kind)
 		}
 	}
+	return troubles
+}
+
+// Troubles tells each cause once for each mirror, whether partitions have it, or sync, or both.
+func (d Description) Troubles() []Trouble {
+	troubles := d.partitionTroubles()
+	for _, t := range d.SyncTroubles() {
+		troubles = merge(troubles, t, ", and "+t.What)
+	}
+	return troubles
+}
+
+// merge appends t or, if its cause is already told, adds more to what has it.
+func merge(troubles []Trouble, t Trouble, more string) []Trouble {
+	i := slices.IndexFunc(troubles, func(told Trouble) bool { return told.Mirror == t.Mirror && told.Message == t.Message })
+	if i < 0 {
+		return append(troubles, t)
+	}
+	troubles[i].What += more
 	return troubles
 }
 

@@ -61,12 +61,16 @@ func run(t *testing.T, stdin, program string, args ...string) string {
 }
 
 // startBusy starts a throttled mirror with live traffic in bursts, and one topic that the source denies.
-func startBusy(t *testing.T, more ...string) (*kfake.Cluster, *mirrortest.Cluster) {
-	source := mirrortest.StartSource(t, kfake.ClusterID("prod-east"), kfake.SeedTopics(6, "orders", "payments", "clicks"), kfake.SeedTopics(1, append(more, "audit")...))
-	dr := mirrortest.Start(t, mirrortest.Options{Dir: t.TempDir(), Settings: map[string]string{"metrics.listener": "127.0.0.1:0"}})
-	dr.Mirror(t, "dr", source.ListenAddrs(), ".*")
-	dr.AwaitCaughtUp(t)
-	must(t, dr.Admin.Alter(t.Context(), "dr", map[string]string{"mirror.throttled.rate": "1000000"}))
+func startBusy(t *testing.T, more ...string) (source *kfake.Cluster, dr *mirrortest.Cluster, metricsAddr string) {
+	addrs, err := loopback.FreeAddrs(1)
+	must(t, err)
+	source = mirrortest.StartSource(t, kfake.ClusterID("prod-east"), kfake.SeedTopics(6, "orders", "payments", "clicks"), kfake.SeedTopics(1, append(more, "audit")...))
+	dr = mirrortest.Start(t, mirrortest.Options{Dir: t.TempDir(), Settings: map[string]string{
+		"metrics.listener": addrs[0], "mirror.metadata.refresh.interval.ms": "2000",
+	}})
+	dr.Mirror(t, "dr", source, ".*")
+	dr.Await(t, func(p admin.Partition) bool { return p.Lag() == 0 })
+	must(t, dr.Admin().Alter(t.Context(), "dr", map[string]string{"mirror.throttled.rate": "1000000"}))
 	source.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Fetch}, Topic: "audit", Err: kerr.TopicAuthorizationFailed, Count: -1})
 	dr.Await(t, func(p admin.Partition) bool { return len(p.Causes) > 0 }, "audit")
 	producer, err := kgo.NewClient(kgo.SeedBrokers(source.ListenAddrs()...), kgo.ProducerBatchCompression(kgo.NoCompression()), kgo.RecordPartitioner(kgo.RoundRobinPartitioner()))
@@ -74,14 +78,14 @@ func startBusy(t *testing.T, more ...string) (*kfake.Cluster, *mirrortest.Cluste
 	var producing sync.WaitGroup
 	producing.Go(func() {
 		for tick := 0; t.Context().Err() == nil; tick++ {
-			for i := range []int{300, 40, 30, 20, 35, 25, 30}[tick/100%7] {
+			for i := range []int{260, 40, 30, 20, 45, 25, 35}[tick/100%7] {
 				producer.Produce(t.Context(), &kgo.Record{Topic: []string{"orders", "payments", "clicks", "clicks"}[i%4], Value: make([]byte, 1000)}, nil)
 			}
 			time.Sleep(100 * time.Millisecond)
 		}
 	})
 	t.Cleanup(func() { producing.Wait(); producer.Close() })
-	return source, dr
+	return source, dr, addrs[0]
 }
 
 func TestAlertRulesAreValidAndFireWhenTheyShould(t *testing.T) {
@@ -89,7 +93,7 @@ func TestAlertRulesAreValidAndFireWhenTheyShould(t *testing.T) {
 	run(t, "", "promtool", "test", "rules", "alerts_test.yml")
 }
 
-// startPrometheus scrapes target, and returns a function that counts the series which a query gives.
+// startPrometheus scrapes target, and returns a function that fails unless a query gives some series.
 func startPrometheus(t *testing.T, target string) func(query string) error {
 	dir := t.TempDir()
 	config := fmt.Sprintf("scrape_configs: [{job_name: kmirror, scrape_interval: 1s, static_configs: [{targets: [%q]}]}]", target)
@@ -119,8 +123,8 @@ func startPrometheus(t *testing.T, target string) func(query string) error {
 }
 
 func TestEveryDashboardQueryAndAlertFindsSeriesInRealPrometheus(t *testing.T) {
-	_, dr := startBusy(t)
-	query := startPrometheus(t, dr.MetricsAddr(1))
+	_, _, metricsAddr := startBusy(t)
+	query := startPrometheus(t, metricsAddr)
 	text, err := os.ReadFile(shipped + "dashboard.json")
 	must(t, err)
 	var dashboard struct {
@@ -142,7 +146,7 @@ func TestEveryDashboardQueryAndAlertFindsSeriesInRealPrometheus(t *testing.T) {
 		brokertest.Eventually(t, func() error { return query(q) })
 	}
 	t.Logf("ran %d queries", len(queries))
-	resp, err := http.Get("http://" + dr.MetricsAddr(1) + "/metrics")
+	resp, err := http.Get("http://" + metricsAddr + "/metrics")
 	must(t, err)
 	defer resp.Body.Close()
 	var exposition strings.Builder
@@ -166,10 +170,10 @@ func TestStatusPageInABrowserWithAThousandTopicsAndHostileText(t *testing.T) {
 	for i := range 996 {
 		topics = append(topics, fmt.Sprintf("tenant-%03d", i))
 	}
-	source, dr := startBusy(t, topics...)
-	page := "http://" + dr.MetricsAddr(1) + "/"
+	source, dr, metricsAddr := startBusy(t, topics...)
+	page := "http://" + metricsAddr + "/"
 	if time.Sleep(*watchFor); *screenshot != "" {
-		browse(t, page, "--screenshot="+*screenshot, "--window-size=1200,860", "--hide-scrollbars")
+		browse(t, page, "--screenshot="+*screenshot, "--window-size=1200,880", "--hide-scrollbars")
 	}
 	const hostile = `<img src=x onerror="document.title='owned'"><b>bold</b>`
 	source.ControlKey(kmsg.DescribeConfigs.Int16(), func(req kmsg.Request) (kmsg.Response, error, bool) {
@@ -180,15 +184,14 @@ func TestStatusPageInABrowserWithAThousandTopicsAndHostileText(t *testing.T) {
 		}
 		return resp, nil, true
 	})
-	must(t, dr.Admin.Alter(t.Context(), "dr", map[string]string{"mirror.metadata.refresh.interval.ms": "1000"}))
 	brokertest.Eventually(t, func() error {
-		if d, err := dr.Admin.Describe(t.Context(), "dr"); err != nil || len(d.SyncTroubles()) == 0 {
+		if d, err := dr.Admin().Describe(t.Context(), "dr"); err != nil || len(d.SyncTroubles()) == 0 {
 			return fmt.Errorf("sync has not failed: %w", err)
 		}
 		return nil
 	})
 	dom := browse(t, page, "--dump-dom")
-	for _, want := range []string{"needs attention", "grant the mirror", "1000, worst first", "&lt;b&gt;bold&lt;/b&gt;", "<polyline points=", "page=2"} {
+	for _, want := range []string{"needs attention", "grant the mirror", "1,000, worst first", "&lt;b&gt;bold&lt;/b&gt;", "<polyline points=", "page=2"} {
 		if !strings.Contains(dom, want) {
 			t.Errorf("the page lacks %q", want)
 		}
@@ -202,13 +205,13 @@ func TestStatusPageInABrowserWithAThousandTopicsAndHostileText(t *testing.T) {
 }
 
 func TestKafkaConfigsSetsTheThrottles(t *testing.T) {
-	_, dr := startBusy(t)
-	must(t, dr.Admin.Alter(t.Context(), "dr", nil, "mirror.throttled.rate"))
+	_, dr, _ := startBusy(t)
+	must(t, dr.Admin().Alter(t.Context(), "dr", nil, "mirror.throttled.rate"))
 	for _, args := range []string{
-		"--entity-type brokers --entity-name 1 --add-config mirror.replication.throttled.rate=20000",
-		"--entity-type topics --entity-name clicks --add-config mirror.replication.throttled.replicas=[0:1,1:1,2:1,3:1,4:1,5:1]",
+		"--entity-type brokers --entity-name 0 --add-config mirror.replication.throttled.rate=20000",
+		"--entity-type topics --entity-name clicks --add-config mirror.replication.throttled.replicas=[0:0,1:0,2:0,3:0,4:0,5:0]",
 	} {
-		_, err := apache.Run(t.Context(), "", "configs", append([]string{"--bootstrap-server", dr.Addr(1), "--alter"}, strings.Fields(args)...)...)
+		_, err := apache.Run(t.Context(), "", "configs", append([]string{"--bootstrap-server", dr.ListenAddrs()[0], "--alter"}, strings.Fields(args)...)...)
 		must(t, err)
 	}
 	dr.Await(t, func(p admin.Partition) bool {

@@ -4,15 +4,12 @@ package cli
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"slices"
 	"strings"
-	"text/tabwriter"
 	"time"
-	"unicode"
 
 	"github.com/spf13/pflag"
 
@@ -215,55 +212,4 @@ Example:
 
 A command can be run twice without harm. Exit status: 0 for success, 1 for any failure, 2 for a usage error.
 `)
-}
-
-// plain keeps a terminal from obeying text that came from elsewhere.
-func plain(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsControl(r) {
-			return ' '
-		}
-		return r
-	}, text)
-}
-
-func (c *command) say(format string, args ...any) {
-	fmt.Fprintln(c.stdout, plain(fmt.Sprintf(format, args...)))
-}
-
-func (c *command) warn(warnings ...string) {
-	for _, w := range warnings {
-		fmt.Fprintln(c.stderr, "Warning:", plain(w))
-	}
-}
-
-func (c *command) printJSON(v any) error {
-	e := json.NewEncoder(c.stdout)
-	e.SetIndent("", "  ")
-	return e.Encode(v)
-}
-
-// printTable prints n rows under a header of words separated by spaces.
-func (c *command) printTable(header string, n int, row func(i int) []any) error {
-	var text strings.Builder // One write, however many cells.
-	w := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(w, strings.ReplaceAll(header, " ", "\t"))
-	for i := range n {
-		var cells []string
-		for _, cell := range row(i) {
-			cells = append(cells, plain(fmt.Sprint(cell)))
-		}
-		fmt.Fprintln(w, strings.Join(cells, "\t"))
-	}
-	_ = w.Flush() // A Builder takes every write.
-	_, err := io.WriteString(c.stdout, text.String())
-	return err
-}
-
-// known shows a negative number as unknown.
-func known(n int64) any {
-	if n < 0 {
-		return "-"
-	}
-	return n
 }

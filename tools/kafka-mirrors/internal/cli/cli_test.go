@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/spf13/pflag"
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 
@@ -145,8 +146,34 @@ func TestTextFromAClusterCannotSteerTheTerminal(t *testing.T) {
 	var out strings.Builder
 	(&command{stdout: &out}).printNotes(lines(admin.Description{Partitions: []admin.Partition{
 		{Mirror: "m", Topic: "t", Causes: []admin.Cause{{Message: "a\x1b[2J\nb"}}},
-	}}.PartitionTroubles()))
+	}}.Troubles()))
 	if got, want := out.String(), "\nm: t-0: a [2J b\n"; got != want {
 		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestManualListsEveryActionWithItsFlags(t *testing.T) {
+	manual, err := os.ReadFile("../../../../docs/kafka-mirrors.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	cell := func(flags ...string) (text string) {
+		for _, name := range flags {
+			text += " `--" + name + "`"
+		}
+		return text + " |"
+	}
+	var rows []string
+	for _, a := range actions() {
+		rows = append(rows, "|"+cell(a.name)+cell(a.needs...)+cell(a.takes...))
+	}
+	new(command).options().VisitAll(func(f *pflag.Flag) {
+		value, _ := pflag.UnquoteUsage(f)
+		rows = append(rows, "| `--"+strings.TrimSpace(f.Name+" "+value)+"` |")
+	})
+	for _, row := range rows {
+		if !strings.Contains(string(manual), "\n"+row) {
+			t.Errorf("no row starts with %s", row)
+		}
 	}
 }

@@ -22,37 +22,29 @@ func (c *command) describe(ctx context.Context) error {
 	if c.unhealthy {
 		d.Partitions = slices.DeleteFunc(d.Partitions, func(p admin.Partition) bool { return len(p.Causes) == 0 })
 	}
-	syncs := lines(d.SyncTroubles())
 	if c.json {
-		c.warn(syncs...)
+		c.warn(lines(d.SyncTroubles())...)
 		err = c.printJSON(partitionsJSON(d.Partitions))
 	} else {
 		err = c.printTable("MIRROR TOPIC PARTITION SOURCE-OFFSET DESTINATION-OFFSET LAG STATE RPO", len(d.Partitions), func(i int) []any {
 			p := d.Partitions[i]
 			return []any{p.Mirror, p.Topic, p.Partition, known(p.SourceOffset), known(p.DestinationOffset), known(p.Lag()), p.State, report.Span(p.RPO)}
 		})
-		c.printNotes(slices.Concat(lines(d.PartitionTroubles()), syncs))
+		c.printNotes(lines(d.Troubles()))
 		if !c.unhealthy {
 			c.printNotes(history(d))
 		}
 	}
-	if c.unhealthy && len(d.Partitions)+len(syncs) > 0 {
-		err = errors.Join(err, fmt.Errorf("%d partition(s) are unhealthy, and sync has %d problem(s)", len(d.Partitions), len(syncs)))
+	if c.unhealthy && len(d.Partitions) > 0 {
+		err = errors.Join(err, fmt.Errorf("%d partition(s) are unhealthy", len(d.Partitions)))
+	} else if c.unhealthy && len(d.SyncTroubles()) > 0 {
+		err = errors.Join(err, errors.New("sync fails"))
 	}
 	return err
 }
 
-func (c *command) printNotes(notes []string) {
-	if len(notes) > 0 {
-		c.say("")
-	}
-	for _, note := range notes {
-		c.say("%s", note)
-	}
-}
-
-func lines(troubles ...[]report.Trouble) (lines []string) {
-	for _, t := range slices.Concat(troubles...) {
+func lines(troubles []report.Trouble) (lines []string) {
+	for _, t := range troubles {
 		lines = append(lines, t.String())
 	}
 	return lines

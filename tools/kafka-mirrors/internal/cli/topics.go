@@ -77,13 +77,6 @@ func (c *command) report(result admin.Result, w wording) error {
 		c.printRows("TOPIC PARTITION LAST-MIRRORED-OFFSET KNOWN-LOST ABORTED-TRANSACTIONS RETENTION-DELETES", receipts))
 }
 
-func (c *command) printRows(header string, rows [][]any) error {
-	if len(rows) == 0 {
-		return nil
-	}
-	return c.printTable(header, len(rows), func(i int) []any { return rows[i] })
-}
-
 type topicJSON struct {
 	Mirror       string          `json:"mirror"`
 	Topic        string          `json:"topic"`

@@ -4,10 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 
 	"github.com/schollz/progressbar/v3"
-	"golang.org/x/term"
 
 	"github.com/kmirror/kmirror/mirror/admin"
 )
@@ -15,8 +13,8 @@ import (
 func (c *command) verify(ctx context.Context) error {
 	var options admin.VerifyOptions
 	done := func() {}
-	if file, ok := c.stderr.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
-		bar := progressbar.NewOptions64(1, progressbar.OptionSetWriter(file), progressbar.OptionSetDescription("Comparing"),
+	if isTerminal(c.stderr) {
+		bar := progressbar.NewOptions64(1, progressbar.OptionSetWriter(c.stderr), progressbar.OptionSetDescription("Comparing"),
 			progressbar.OptionShowCount(), progressbar.OptionClearOnFinish())
 		options.Progress = func(done, total int64) {
 			bar.ChangeMax64(max(total, 1))

@@ -3,11 +3,8 @@ package cli
 import (
 	"context"
 	"fmt"
-	"os"
 	"strings"
 	"time"
-
-	"golang.org/x/term"
 
 	"github.com/kmirror/kmirror/protocol/mirrormsg/report"
 )
@@ -33,8 +30,6 @@ func progressRow(t, before report.Total, elapsed time.Duration) []any {
 
 // watchProgress redraws a terminal every second, and appends to anything else.
 func (c *command) watchProgress(ctx context.Context) error {
-	file, ok := c.stdout.(*os.File)
-	terminal := ok && term.IsTerminal(int(file.Fd()))
 	before, then := map[string]report.Total{}, time.Time{}
 	for ctx.Err() == nil {
 		d, err := c.client.Describe(ctx, c.mirror, c.topics...)
@@ -45,7 +40,7 @@ func (c *command) watchProgress(ctx context.Context) error {
 		case err != nil:
 			c.warn(err.Error())
 		default:
-			if terminal {
+			if isTerminal(c.stdout) {
 				fmt.Fprint(c.stdout, "\x1b[H\x1b[2J")
 			}
 			topics, elapsed := d.Topics(), time.Since(then)
@@ -54,7 +49,7 @@ func (c *command) watchProgress(ctx context.Context) error {
 			}); err != nil {
 				return err
 			}
-			c.printNotes(lines(d.PartitionTroubles(), d.SyncTroubles()))
+			c.printNotes(lines(d.Troubles()))
 			for _, t := range topics {
 				before[t.Topic] = t
 			}
