@@ -10,7 +10,7 @@ FUZZTIME ?= 2m
 LINT_VERSION := v2.12.2
 LINT := $(CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
 
-.PHONY: build install uninstall dist demo test fuzz lint interop bench clean
+.PHONY: build install uninstall dist demo test fuzz docs lint interop bench clean
 
 # bin/kmirror, bin/kafka-mirrors and bin/kafka-mirrors.sh.
 build:
@@ -52,6 +52,10 @@ fuzz:
 		echo "$$name in $${file%/*}"; \
 		$(GO) test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) "$${file%/*}" || exit 1; \
 	done
+
+# Rewrites the generated parts of docs/.
+docs:
+	$(GO) test -p 1 -count 1 -run '^TestManualLists' ./broker/internal/settings ./mirror ./tests -rewrite-docs
 
 lint: $(LINT)
 	$(GO) vet -tags interop ./...

@@ -6,12 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -24,8 +22,8 @@ import (
 	"github.com/kmirror/kmirror/tests/rawlog"
 )
 
-// runbookShell returns what runs a block of commands with the tools on its PATH. What a block leaves running ends with the test.
-func runbookShell(t *testing.T, env ...string) func(block string) {
+// runbookShell returns a shell with the tools on its PATH.
+func runbookShell(t *testing.T, env ...string) process.Shell {
 	dir := t.TempDir()
 	bin, err := process.Bin()
 	must(t, err)
@@ -33,23 +31,7 @@ func runbookShell(t *testing.T, env ...string) func(block string) {
 	must(t, err)
 	script := fmt.Sprintf("#!/bin/sh\nexec '%s' \"$@\"\n", strings.Join(mirrorMaker.Args, "' '"))
 	must(t, os.WriteFile(filepath.Join(dir, "connect-mirror-maker.sh"), []byte(script), 0o700))
-	return func(block string) {
-		t.Helper()
-		out, err := os.CreateTemp(dir, "output")
-		must(t, err)
-		defer func() { _ = out.Close() }()
-		cmd := exec.Command("sh", "-eux", "-c", block)
-		cmd.Dir, cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = dir, out, out, &syscall.SysProcAttr{Setpgid: true}
-		cmd.Env = slices.Concat(os.Environ(), env, []string{"PATH=" + bin + ":" + dir + ":" + os.Getenv("PATH")})
-		err = cmd.Run()
-		if strings.HasSuffix(block, "&\n") {
-			t.Cleanup(func() { _ = syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) })
-		}
-		text, _ := os.ReadFile(out.Name())
-		if t.Logf("%s", text); err != nil {
-			t.Fatal(err)
-		}
-	}
+	return process.NewShell(t, dir, append(env, "PATH="+bin+":"+dir+":"+os.Getenv("PATH"))...)
 }
 
 // TestRunbooks runs the commands of docs/runbooks.md. A comment before a block names what the world does first.
@@ -108,13 +90,13 @@ func TestRunbooks(t *testing.T) {
 	}
 	manual, err := os.ReadFile("../../docs/runbooks.md")
 	must(t, err)
-	run := runbookShell(t, "KAFKA="+p.kafka.Addr, "MAIN="+main.Bootstrap(), "DR="+dr.Bootstrap(), "REPLICAS=1")
+	shell := runbookShell(t, "KAFKA="+p.kafka.Addr, "MAIN="+main.Bootstrap(), "DR="+dr.Bootstrap(), "REPLICAS=1")
 	for _, block := range regexp.MustCompile("(?s)(?:<!-- step: ([^\n]*) -->\n)?```sh\n(.*?)```").FindAllStringSubmatch(string(manual), -1) {
 		if steps[block[1]] == nil {
 			t.Fatalf("the test has no step %q", block[1])
 		}
 		steps[block[1]]()
-		run(block[2])
+		shell.Run(block[2])
 	}
 	home := newClient(t, p.kafka.Addr, kgo.ConsumeTopics("orders"))
 	if got := pollValues(t, home, len(kept)); !slices.Equal(got, kept) {

@@ -1,0 +1,19 @@
+package mirror
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/kmirror/kmirror/protocol/props"
+	"github.com/kmirror/kmirror/protocol/security"
+	"github.com/kmirror/kmirror/tests/manual"
+)
+
+func TestManualListsEverySetting(t *testing.T) {
+	const page = "../docs/settings.md"
+	secures := func(d props.Def) bool { return security.Covers(d.Name) }
+	manual.Check(t, page, "mirroring", manual.SettingsTable(brokerDefs()))
+	manual.Check(t, page, "mirrored topic", manual.SettingsTable(topicDefs()))
+	manual.Check(t, page, "mirror", manual.SettingsTable(slices.DeleteFunc(mirrorSchema().Defs(), secures)))
+	manual.Check(t, page, "source security", manual.SettingsTable(slices.DeleteFunc(mirrorSchema().Defs(), func(d props.Def) bool { return !secures(d) })))
+}
