@@ -14,6 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/broker/brokertest"
 	"github.com/kmirror/kmirror/mirror/admin"
 	"github.com/kmirror/kmirror/storage/vfs"
 )
@@ -29,6 +30,7 @@ func writeData(t *testing.T, release string) {
 	source.writeTransactions()
 	source.writeGroups()
 	source.writeAccess()
+	source.snapshot()
 	dr.writeMirror(source)
 
 	file, err := os.Create(filepath.Join(release, dataFile))
@@ -98,6 +100,24 @@ func (n *node) writeAccess() {
 	must(n.t, acls[0].Err)
 }
 
+// snapshot pads the metadata log until Raft has taken a snapshot of all that came before.
+func (n *node) snapshot() {
+	n.create("padding")
+	blanks := strings.Repeat(" ,", 1<<17)
+	brokertest.Eventually(n.t, func() error {
+		blanks += ","
+		set, err := n.adm.AlterTopicConfigs(n.t.Context(), []kadm.AlterConfig{{Name: "leader.replication.throttled.replicas", Value: &blanks}}, "padding")
+		must(n.t, err)
+		must(n.t, set[0].Err)
+		if found, _ := filepath.Glob(filepath.Join(n.DataDir(1), "metadata", "snapshots", "*[0-9]")); len(found) == 0 {
+			return errors.New("there is no snapshot")
+		}
+		return nil
+	})
+	_, err := n.adm.DeleteTopic(n.t.Context(), "padding")
+	must(n.t, err)
+}
+
 // writeMirror leaves each topic in the state that it is named for, and stops both clusters.
 func (n *node) writeMirror(source *node) {
 	t, ctx := n.t, n.t.Context()
@@ -116,6 +136,7 @@ func (n *node) writeMirror(source *node) {
 		n.awaitRecords(topic, "0 first", "1 second")
 	}
 	n.awaitOffset("app", "mirroring", 1)
+	n.snapshot()
 
 	_, err = n.mirrors.Pause(ctx, "dr", []string{"paused", "preparing"}, admin.PauseOptions{})
 	must(t, err)
