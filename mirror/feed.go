@@ -244,11 +244,12 @@ func (f *feed) countRefusal(err error) {
 // judge returns the topics that a second look confirms to be gone, and why.
 func (f *feed) judge(ctx context.Context, listing source.Listing, err error, suspects map[string][]*part) map[string]cause {
 	gone, now := map[string]cause{}, time.Now()
-	if !errors.Is(err, source.ErrOtherCluster) {
+	switch {
+	case !errors.Is(err, source.ErrOtherCluster):
 		f.foreignSince = time.Time{}
-	} else if f.foreignSince.IsZero() {
+	case f.foreignSince.IsZero():
 		f.foreignSince = now
-	} else if now.Sub(f.foreignSince) >= secondLookAfter {
+	case now.Sub(f.foreignSince) >= secondLookAfter:
 		for name := range suspects {
 			gone[name] = failure(mirrormsg.CauseOtherCluster, "%v; the copy is intact: --alter bootstrap.servers, or --remove to fail over", err).because
 		}

@@ -138,7 +138,7 @@ func TestNothingIsServedToStrangersOrToAUserWithoutGrants(t *testing.T) {
 			defer conn.Close()
 			return conn.Request(ctx, req)
 		}
-		if _, err := send(protocol.ConnOptions{}); err == nil && api.ApiKey != kmsg.ApiVersions.Int16() && want.refusal != kerr.IllegalSaslState { //nolint:errorlint // A row's own value.
+		if _, err := send(protocol.ConnOptions{}); err == nil && api.ApiKey != kmsg.ApiVersions.Int16() && want.refusal != kerr.IllegalSaslState {
 			t.Errorf("%T was answered before authentication", req)
 		}
 		resp := must(send(user))(t)

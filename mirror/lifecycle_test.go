@@ -90,9 +90,11 @@ func TestFromAnyFactsTheLifeCycleRestsAndAFailoverNeedsNoSource(t *testing.T) {
 		rest, states, done := untilRest(t, f)
 		if rest.asked() && rest.have.State != stopped {
 			t.Fatalf("the request is unanswered after %v", states)
-		} else if f.want.Goal != follow && (rest.fetches() || slices.Contains(done, align) || slices.Contains(done, examine)) {
+		}
+		if f.want.Goal != follow && (rest.fetches() || slices.Contains(done, align) || slices.Contains(done, examine)) {
 			t.Fatalf("%s used the source: %q", f.want.Goal, done)
-		} else if f.want.Goal == stop && (rest.have.State != stopped || done[len(done)-1] != releaseFence || !slices.Contains(done, syncToDisk)) {
+		}
+		if f.want.Goal == stop && (rest.have.State != stopped || done[len(done)-1] != releaseFence || !slices.Contains(done, syncToDisk)) {
 			t.Fatalf("a failover went through %v and did %q", states, done)
 		}
 	})

@@ -54,7 +54,8 @@ func (e *Extension) runSyncs(ctx context.Context) {
 			s := old[name]
 			if v.syncer(name) != e.host.ID() {
 				continue
-			} else if s != nil && s.connection == m.connection {
+			}
+			if s != nil && s.connection == m.connection {
 				delete(old, name)
 			} else {
 				ctx, cancel := context.WithCancel(ctx)

@@ -29,7 +29,8 @@ func (g *gauge) observe(bytes int, took time.Duration, lagging bool) (slow bool)
 	if !lagging {
 		g.bytes, g.took = 0, 0
 		return false
-	} else if took < gaugeTime {
+	}
+	if took < gaugeTime {
 		g.doublings = min(g.doublings+2, 11)
 	} else if took > 4*gaugeTime {
 		g.doublings = min(max(g.doublings-1, 0), 3)

@@ -118,9 +118,11 @@ func (s *spare) awaitRanges(ctx context.Context) bool {
 	for until := time.Now().Add(idleFor); ctx.Err() == nil && s.crew.size <= s.crew.width; {
 		if len(s.plan.queue) > 0 {
 			return true
-		} else if time.Now().After(until) {
+		}
+		if time.Now().After(until) {
 			break
-		} else if s.crew.work == nil {
+		}
+		if s.crew.work == nil {
 			s.crew.work = make(chan struct{})
 		}
 		work := s.crew.work

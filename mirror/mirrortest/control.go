@@ -20,7 +20,7 @@ const (
 )
 
 // Control is ControlKey for requests of every key.
-func (c *Cluster) Control(fn func(kmsg.Request) (kmsg.Response, error, bool)) { //nolint:staticcheck // kfake's signature.
+func (c *Cluster) Control(fn func(kmsg.Request) (kmsg.Response, error, bool)) {
 	c.ControlKey(anyKey, fn)
 }
 
@@ -35,7 +35,7 @@ func (c *Cluster) Control(fn func(kmsg.Request) (kmsg.Response, error, bool)) { 
 // One control function runs at a time in the whole cluster, and may add others for later requests.
 // They see what every client sends, including this package's own methods and other clusters' mirrors,
 // but neither SASL nor the traffic between this cluster's brokers.
-func (c *Cluster) ControlKey(key int16, fn func(kmsg.Request) (kmsg.Response, error, bool)) { //nolint:staticcheck // Likewise.
+func (c *Cluster) ControlKey(key int16, fn func(kmsg.Request) (kmsg.Response, error, bool)) {
 	c.controls.mu.Lock()
 	defer c.controls.mu.Unlock()
 	c.controls.all = append(c.controls.all, &control{key: key, fn: fn})

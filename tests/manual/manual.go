@@ -63,11 +63,12 @@ func defaultOf(d props.Def) string {
 	} else if len(d.Fallback) > 0 {
 		parts = append(parts, code(d.Fallback...))
 	}
-	if d.Default == fmt.Sprint(int64(math.MaxInt64)) {
+	switch {
+	case d.Default == fmt.Sprint(int64(math.MaxInt64)):
 		parts = append(parts, "2^63-1")
-	} else if d.Default != "" && len(d.Default) < 40 {
+	case d.Default != "" && len(d.Default) < 40:
 		parts = append(parts, code(d.Default))
-	} else if d.Default != "" {
+	case d.Default != "":
 		parts = append(parts, code(strings.Split(d.Default, ",")...))
 	}
 	return strings.Join(parts, ", else ")

@@ -26,7 +26,7 @@ func Open(opts Options) (*Node, error) {
 		APIs: protocol.Table{}, Coordinators: map[int8]Coordinator{},
 		ConfigResources: map[kmsg.ConfigResourceType]ConfigResource{}, Features: map[string]int16{},
 	}
-	n.life.init()
+	n.init()
 	n.proposer.due = make(chan struct{}, 1)
 	n.publish(&metadata.Image{})
 	if err := n.open(); err != nil {
@@ -44,8 +44,8 @@ func Open(opts Options) (*Node, error) {
 }
 
 func (n *Node) open() (err error) {
-	for _, path := range n.opts.Node.Dirs {
-		maxOpen := max(1, n.static.Int("log.max.open.files")/len(n.opts.Node.Dirs))
+	for _, path := range n.opts.Dirs {
+		maxOpen := max(1, n.static.Int("log.max.open.files")/len(n.opts.Dirs))
 		dir, err := storage.OpenDir(n.opts.FS, path, storage.DirOptions{MaxOpenFiles: maxOpen, Logger: n.opts.Logger})
 		if err != nil {
 			return err

@@ -99,7 +99,8 @@ func (s *Server) Serve(name string, l net.Listener, guard *security.Listener, ta
 			conn, err := l.Accept()
 			if errors.Is(err, net.ErrClosed) || err != nil && s.ctx.Err() != nil {
 				return
-			} else if err != nil {
+			}
+			if err != nil {
 				s.opts.Logger.Error("cannot accept a connection", "listener", name, "error", err)
 				time.Sleep(acceptPause)
 			} else if s.track(conn) {

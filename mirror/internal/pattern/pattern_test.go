@@ -12,7 +12,7 @@ func TestListsMatchWholeNames(t *testing.T) {
 		"a":             "a",
 		"a.*":           "a aa aaa ab",
 		"a|ab":          "a ab",
-		" a , ab, ":     "a ab",
+		" a , ab, ":     "a ab", //nolint:gocritic // As people type it.
 		"a{2,3},ab":     "aa aaa ab",
 		"orders.v1":     "orders.v1",
 		"orders[.,-]v1": "orders.v1 orders-v1",

@@ -149,11 +149,14 @@ func compareBatches(a, b batch.Batch) (common bool, differs int64, err error) {
 		}
 		if err := cmp.Or(errOurs, errTheirs); err != nil {
 			return false, None, fmt.Errorf("compare the batches at offset %d: %w", a.BaseOffset(), err)
-		} else if !more {
+		}
+		if !more {
 			break
-		} else if y.Offset != x.Offset {
+		}
+		if y.Offset != x.Offset {
 			continue
-		} else if !sameWriter || !sameRecord(x, y) {
+		}
+		if !sameWriter || !sameRecord(x, y) {
 			return false, x.Offset, nil
 		}
 		common = true
