@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -229,4 +231,20 @@ func TestStrangersAreRefused(t *testing.T) {
 	member = maps.Clone(member)
 	member["controller.quorum.voters"] = strings.Replace(member["controller.quorum.voters"], "1@", "9@", 1)
 	wantError(join(1, alone.DataDir(1)), "voters cannot change")
+}
+
+func TestLogsOutliveTheLossOfTheMetadataLog(t *testing.T) {
+	f := start(t, brokertest.Options{Dir: t.TempDir()})
+	f.create("t", [][]int32{{1}})
+	f.produce("t", "the only copy")
+	metadata, aside := filepath.Join(f.DataDir(1), "metadata"), filepath.Join(t.TempDir(), "metadata")
+	f.must(errors.Join(f.Stop(1), os.Rename(metadata, aside)))
+	for range 5 { // The node registers while its own controller takes office, and must be refused whichever is first.
+		if err := f.Restart(1); err == nil || !strings.Contains(err.Error(), "belongs to cluster") {
+			left, _ := f.logBytes(1, "t")
+			t.Fatalf("got %v, want a refusal that names the clusters; %d bytes of the log are left", err, len(left))
+		}
+	}
+	f.must(errors.Join(os.RemoveAll(metadata), os.Rename(aside, metadata), f.Restart(1)))
+	f.wantValues("t", []string{"the only copy"})
 }

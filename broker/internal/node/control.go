@@ -117,16 +117,19 @@ func (n *Node) clusterID() string { return cmp.Or(n.storedClusterID, n.quorum.Im
 func checkCluster(theirs, ours string) error {
 	if theirs != "" && ours != "" && theirs != ours {
 		return protocol.Errorf(kerr.InconsistentClusterID,
-			"the data in log.dirs belongs to cluster %s, but the controller's cluster is %s; check log.dirs and controller.quorum.voters", theirs, ours)
+			"the data in log.dirs belongs to cluster %s, but the controller's cluster is %s; check log.dirs and controller.quorum.voters, "+
+				"and that the directory metadata/ in log.dirs has not been lost", theirs, ours)
 	}
 	return nil
 }
 
 func (n *Node) serveChange(_ context.Context, req changeRequest) (answer changeAnswer, err error) {
-	if n.controller.Active() { // Any other node may be the one with the wrong data.
-		if err := checkCluster(req.ClusterID, n.quorum.Image().ClusterID); err != nil {
-			return answer, err
-		}
+	// Only a controller can judge the cluster id, and no change may go on unjudged: Propose would wait for a
+	// controller that is taking office, and a stranger that registers deletes all its logs as strays.
+	if !n.controller.Active() {
+		return answer, protocol.Errorf(kerr.NotController, "node %d is not the controller", n.ID())
+	} else if err := checkCluster(req.ClusterID, n.quorum.Image().ClusterID); err != nil {
+		return answer, err
 	}
 	var outcomes []error
 	answer.Index, outcomes, err = n.controller.Propose(req.Changes)
