@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"sync"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -33,6 +34,22 @@ func (e *Extension) dialerOf(m *mirror) protocol.Dialer {
 		counter(e.metrics.opened).Inc()
 		return &countedConn{conn, counter(e.metrics.sent), counter(e.metrics.received), sync.OnceFunc(counter(e.metrics.closed).Inc)}, nil
 	}
+}
+
+// A connObserver measures a fetch connection above TLS, where requests can be told apart.
+type connObserver struct {
+	sizes    prometheus.Observer
+	renewals prometheus.ObserverVec
+}
+
+func (o connObserver) Sent(bytes int) { o.sizes.Observe(float64(bytes)) }
+
+func (o connObserver) Renewed(took time.Duration, err error) {
+	result := "success"
+	if err != nil {
+		result = "failure"
+	}
+	o.renewals.WithLabelValues(result).Observe(took.Seconds())
 }
 
 type countedConn struct {

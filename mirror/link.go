@@ -86,10 +86,15 @@ func newLink(f *feed, key linkKey, spares *semaphore.Weighted) *link {
 
 func (l *link) dial(ctx context.Context) (*protocol.Conn, error) {
 	conn, err := l.feed.client.Dial(ctx, l.address)
-	if err == nil && l.feed.secured {
-		l.feed.engine.metrics.authentications.WithLabelValues(l.feed.mirror, "success").Inc()
+	if err != nil {
+		return nil, err
 	}
-	return conn, err
+	m, labels := l.feed.engine.metrics, prometheus.Labels{"mirror": l.feed.mirror}
+	if l.feed.secured {
+		m.authentications.WithLabelValues(l.feed.mirror, "success").Inc()
+	}
+	conn.Observe(connObserver{m.requestSizes.With(labels), m.reauthentications.MustCurryWith(labels)})
+	return conn, nil
 }
 
 func (l *link) close() {

@@ -18,12 +18,13 @@ const metricPrefix = "kmirror_mirror_"
 
 // metrics are counted as things happen, or read from the partitions at each scrape.
 type metrics struct {
-	e        *Extension
-	counters []*prometheus.CounterVec
-	descs    []*prometheus.Desc
+	e       *Extension
+	counted []*prometheus.MetricVec
+	descs   []*prometheus.Desc
 
 	fetches, fetchBytes, throttledBytes, throttledTime, lost, cut *prometheus.CounterVec
 	opened, closed, unreached, sent, received, authentications    *prometheus.CounterVec
+	requestSizes, reauthentications                               *prometheus.HistogramVec
 
 	partitions, unhealthy, lag, maxLag, rpo, partitionLag, partitionRPO, syncErrors, syncAge *prometheus.Desc
 }
@@ -32,8 +33,13 @@ func newMetrics(e *Extension) *metrics {
 	m := &metrics{e: e}
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
 		c := prometheus.NewCounterVec(prometheus.CounterOpts{Name: metricPrefix + name, Help: help}, append([]string{"mirror"}, labels...))
-		m.counters = append(m.counters, c)
+		m.counted = append(m.counted, c.MetricVec)
 		return c
+	}
+	histogram := func(name, help string, buckets []float64, labels ...string) *prometheus.HistogramVec {
+		h := prometheus.NewHistogramVec(prometheus.HistogramOpts{Name: metricPrefix + name, Help: help, Buckets: buckets}, append([]string{"mirror"}, labels...))
+		m.counted = append(m.counted, h.MetricVec)
+		return h
 	}
 	desc := func(name, help string, labels ...string) *prometheus.Desc {
 		d := prometheus.NewDesc(metricPrefix+name, help, append([]string{"mirror"}, labels...), nil)
@@ -50,6 +56,8 @@ func newMetrics(e *Extension) *metrics {
 	m.closed = counter("connections_closed_total", "Connections to a source broker that have ended.", "source")
 	m.unreached = counter("connection_failures_total", "Attempts to connect to a source broker that failed.", "source")
 	m.authentications = counter("authentications_total", "Fetch connections that passed TLS and SASL, and attempts that failed either.", "result")
+	m.reauthentications = histogram("reauthentication_duration_seconds", "Time that fetch connections took to log in again.", prometheus.ExponentialBuckets(0.002, 4, 8), "result")
+	m.requestSizes = histogram("request_size_bytes", "Requests sent on fetch connections.", prometheus.ExponentialBuckets(128, 4, 9))
 	m.sent = counter("sent_bytes_total", "Bytes written to a source broker.", "source")
 	m.received = counter("received_bytes_total", "Bytes read from a source broker.", "source")
 	m.partitions = desc("partitions", "Partitions, by state.", "state")
@@ -65,14 +73,14 @@ func newMetrics(e *Extension) *metrics {
 }
 
 func (m *metrics) forget(mirror string) {
-	for _, c := range m.counters {
+	for _, c := range m.counted {
 		c.DeletePartialMatch(prometheus.Labels{"mirror": mirror})
 	}
 }
 
 // Describe implements prometheus.Collector.
 func (m *metrics) Describe(out chan<- *prometheus.Desc) {
-	for _, c := range m.counters {
+	for _, c := range m.counted {
 		c.Describe(out)
 	}
 	for _, d := range m.descs {
@@ -118,7 +126,7 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 			out <- prometheus.MustNewConstMetric(m.partitionLag, prometheus.GaugeValue, float64(s.lag), labels...)
 		}
 	}
-	for _, c := range m.counters {
+	for _, c := range m.counted {
 		c.Collect(out)
 	}
 }

@@ -35,7 +35,7 @@ func startWatched(t *testing.T, pairs ...string) watched {
 	return watched{&node{c, connect(t, c.Addrs())}, registry}
 }
 
-// metrics gives each counter and gauge by its name and label values, separated by spaces.
+// metrics gives each counter, gauge and sum of a histogram by its name and label values, separated by spaces.
 func (w watched) metrics() map[string]float64 {
 	all := map[string]float64{}
 	for _, family := range must(w.registry.Gather())(w.t) {
@@ -44,7 +44,7 @@ func (w watched) metrics() map[string]float64 {
 			for _, label := range m.Label {
 				name += " " + label.GetValue()
 			}
-			all[name] = m.GetGauge().GetValue() + m.GetCounter().GetValue()
+			all[name] = m.GetGauge().GetValue() + m.GetCounter().GetValue() + m.GetHistogram().GetSampleSum()
 		}
 	}
 	return all
@@ -124,6 +124,18 @@ func TestBadPasswordIsNamedAndMovesAMetric(t *testing.T) {
 	equal(t, "a failure is counted", dr.metrics()["mirror_authentications_total dr failure"] > 0, true)
 }
 
+func TestRepeatedLoginsAndRequestSizesAreMeasured(t *testing.T) {
+	t.Parallel()
+	source, dr := startGuarded(t, "SASL_PLAINTEXT", "super.users=User:ANONYMOUS;User:dr", "connections.max.reauth.ms=1000"), startWatched(t)
+	must(dr.Admin.Create(t.Context(), "dr", source.login(), admin.CreateOptions{}))(t)
+	must(dr.Admin.Add(t.Context(), "dr", topicT, admin.AddOptions{}))(t)
+	eventually(t, "a repeated login", func() bool { return dr.metrics()["mirror_reauthentication_duration_seconds dr success"] > 0 })
+	sizes := dr.metrics()["mirror_request_size_bytes dr"]
+	if sent := dr.metrics()["mirror_sent_bytes_total dr "+source.addr]; sizes == 0 || sizes > sent {
+		t.Errorf("the requests add up to %v bytes, of %v sent", sizes, sent)
+	}
+}
+
 func TestPartitionSeriesAreCappedToTheWorstAndGoWithTheirMirror(t *testing.T) {
 	t.Parallel()
 	source, dr := startFake(t, kfake.SeedTopics(9, "t")), startWatched(t, "mirror.metrics.max.partitions=2")
@@ -160,7 +172,14 @@ func TestDescribeDoesNotWaitForABlackHoledSource(t *testing.T) {
 	dr.follow(source.endpoint)
 	dr.BlackholeLink(source.addrs...)
 	refused(t, dr.awaitCause(admin.Mirroring, "source-unreachable"), source.addrs[0])
-	began := time.Now()
-	must(dr.Admin.Describe(t.Context(), "dr"))(t)
-	t.Logf("describe took %v", time.Since(began))
+	var took []time.Duration
+	for range 5 {
+		began := time.Now()
+		must(dr.Admin.Describe(t.Context(), "dr"))(t)
+		took = append(took, time.Since(began))
+	}
+	t.Logf("describe took %v", took)
+	if slices.Sort(took); took[2] > 2*time.Second { // The median, so that one stall of the machine does not count.
+		t.Error("that is outside the promise of 2 s")
+	}
 }

@@ -52,7 +52,19 @@ type Conn struct {
 	address   string
 	handshake func(context.Context, *Conn) error
 	renewAt   time.Time // Zero for never.
+	observer  Observer
 }
+
+// An Observer is told what a Conn does, on the goroutine that sends.
+type Observer interface {
+	// Sent gets the size of each request's frame.
+	Sent(bytes int)
+	// Renewed gets the outcome of each repeated handshake.
+	Renewed(took time.Duration, err error)
+}
+
+// Observe sets the connection's observer. Call it before the next Send.
+func (c *Conn) Observe(o Observer) { c.observer = o }
 
 // Dial connects to address and learns which versions it serves.
 func Dial(ctx context.Context, address string, o ConnOptions) (*Conn, error) {
@@ -161,12 +173,20 @@ func (c *Conn) Send(req kmsg.Request) error {
 		c.renewAt = time.Time{}
 		ctx, cancel := context.WithTimeout(context.Background(), renewTimeout)
 		defer cancel()
-		if err := c.handshake(ctx, c); err != nil {
+		began := time.Now()
+		err := c.handshake(ctx, c)
+		if c.observer != nil {
+			c.observer.Renewed(time.Since(began), err)
+		}
+		if err != nil {
 			return c.fail(err)
 		}
 	}
 	c.out = c.formatter.AppendRequest(c.out[:0], req, c.sent.Add(1))
 	_, err := c.conn.Write(c.out)
+	if err == nil && c.observer != nil {
+		c.observer.Sent(len(c.out))
+	}
 	return c.fail(err)
 }
 
