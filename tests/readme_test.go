@@ -1,11 +1,13 @@
 package tests
 
 import (
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -19,29 +21,57 @@ import (
 	"github.com/kmirror/kmirror/tests/rawlog"
 )
 
-// TestReadmeCommands runs the README's blocks of commands, with kfake as $KAFKA. It departs from them twice:
-// make's targets are only rehearsed, and the broker gets a free port, since 9092 may be a developer's own Kafka.
+// TestReadmeCommands takes the checkout's programs, and only rehearses make's targets.
 func TestReadmeCommands(t *testing.T) {
 	t.Parallel()
-	source, dir := mirrortest.StartSource(t, kfake.SeedTopics(1, "orders")), t.TempDir()
+	dir := t.TempDir()
+	bin, err := process.Bin()
+	must(t, err)
+	must(t, os.Symlink(bin, filepath.Join(dir, "bin")))
+	checkout, err := process.Root()
+	must(t, err)
+	must(t, os.Symlink(filepath.Join(checkout, "README.md"), filepath.Join(dir, "README.md")))
+	followReadme(t, dir, []string{"CHECKOUT=" + checkout}, "make ", `make -n -C "$CHECKOUT" `)
+}
+
+var fresh = flag.Bool("fresh", false, "build the last commit with empty Go caches, which takes minutes and a module proxy")
+
+func TestAFreshCloneAndItsArchiveDoAsTheReadmeSays(t *testing.T) {
+	if !*fresh {
+		t.Skip("needs -fresh")
+	}
+	checkout, err := process.Root()
+	must(t, err)
+	dir, platform := t.TempDir(), runtime.GOOS+"-"+runtime.GOARCH
+	env := []string{"CHECKOUT=" + checkout, "PLATFORMS=" + platform, "VERSION=v0", "GOCACHE=" + t.TempDir(), "GOMODCACHE=" + t.TempDir(), "GOFLAGS=-modcacherw"}
+	shell := process.NewShell(t, dir, env...)
+	shell.Run(`git clone -q "file://$CHECKOUT" clone`)
+	followReadme(t, filepath.Join(dir, "clone"), env, "make test", "make -n test")
+	shell.Run(`
+		make -C clone dist
+		(cd clone/dist && shasum -a 256 --check SHA256SUMS)
+		tar -xzf clone/dist/*.tar.gz
+		rm -rf clone`)
+	followReadme(t, filepath.Join(dir, "kmirror-v0-"+platform), nil, "make demo", "bin/kmirror demo", "make ", ": ")
+}
+
+// followReadme runs the blocks of commands of the README in dir, with kfake as $KAFKA and with pairs of old and new words
+// replaced. The broker gets a free port, since 9092 may be a developer's own Kafka.
+func followReadme(t *testing.T, dir string, env []string, replacements ...string) {
+	source := mirrortest.StartSource(t, kfake.SeedTopics(1, "orders"))
 	order := func(addrs ...string) int64 {
 		r, err := brokertest.NewClient(t, addrs).ProduceSync(t.Context(), &kgo.Record{Topic: "orders"}).First()
 		must(t, err)
 		return r.Offset
 	}
 	order(source.ListenAddrs()...)
-	bin, err := process.Bin()
-	must(t, err)
-	must(t, os.Symlink(bin, filepath.Join(dir, "bin")))
 	addrs, err := loopback.FreeAddrs(1)
 	must(t, err)
-	adapt := strings.NewReplacer("make ", `make -n -C "$CHECKOUT" `, "127.0.0.1:9092", addrs[0],
-		"kmirror serve", "kmirror serve --override listeners=PLAINTEXT://"+addrs[0])
-	checkout, err := process.Root()
-	must(t, err)
-	shell := process.NewShell(t, dir, "KAFKA="+source.ListenAddrs()[0], "CHECKOUT="+checkout)
+	adapt := strings.NewReplacer(append(replacements, "127.0.0.1:9092", addrs[0],
+		"kmirror serve", "kmirror serve --override listeners=PLAINTEXT://"+addrs[0])...)
+	shell := process.NewShell(t, dir, append(env, "KAFKA="+source.ListenAddrs()[0])...)
 
-	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(read(t, "../README.md"), -1) {
+	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(read(t, filepath.Join(dir, "README.md")), -1) {
 		if strings.Contains(block[1], "--remove") { // A reader takes longer over the page than the copy takes.
 			brokertest.Eventually(t, func() error {
 				_, err := rawlog.CompareTopic(t.Context(), mirrortest.NewClient(t, source), brokertest.NewClient(t, addrs), "orders")
