@@ -42,9 +42,9 @@ func sharedDefs() []props.Def {
 		number("mirror.metadata.refresh.interval.ms", "30000", 1, most, "The time between a mirror's rounds of sync."),
 		number("socket.connection.setup.timeout.ms", "10000", 1, most, "How long a connection to a source broker may take to set up."),
 		number("reconnect.backoff.ms", "50", 0, most, "The first pause before connecting to a source broker again."),
-		number("reconnect.backoff.max.ms", "1000", 0, most, "The longest such pause."),
+		number("reconnect.backoff.max.ms", "1000", 0, most, "The longest pause before connecting to a source broker again."),
 		number("send.buffer.bytes", "-1", -1, most, "The send buffer of a mirror's connections; -1 leaves it to the kernel."),
-		number("receive.buffer.bytes", "-1", -1, most, "Their receive buffer, unless replica.socket.receive.buffer.bytes is set."),
+		number("receive.buffer.bytes", "-1", -1, most, "The receive buffer of a mirror's connections, unless replica.socket.receive.buffer.bytes is set."),
 	}
 }
 

@@ -60,7 +60,7 @@ func nodeDefs() []props.Def {
 		list("advertised.listeners", "", "The addresses that clients and other nodes are given, where they differ from listeners."),
 		list("listener.security.protocol.map", "", "The protocol of each listener that is not named after one, as NAME:PROTOCOL."),
 		text("inter.broker.listener.name", "", "The listener that brokers use to reach each other."),
-		text("security.inter.broker.protocol", "PLAINTEXT", "Names that listener when inter.broker.listener.name is not set.",
+		text("security.inter.broker.protocol", "PLAINTEXT", "Picks the inter-broker listener when inter.broker.listener.name is not set.",
 			security.Protocols()...),
 		list("controller.listener.names", "", "The listeners that carry the metadata quorum's traffic."),
 		list("controller.quorum.voters", "", "The quorum, as id@host:port. Without it the node is a cluster of one."),
