@@ -107,6 +107,25 @@ func TestLastReplicaOnAnEmptyDiskWaitsForAnUncleanElection(t *testing.T) {
 	f.wantValues("t", []string{"on both"})
 }
 
+func TestLastReplicaWhoseDirectoryWasDeletedDoesNotEraseTheOthers(t *testing.T) {
+	f := start(t, brokertest.Options{Brokers: 3})
+	f.create("t", [][]int32{{1, 2}})
+	f.create("kept", [][]int32{{1, 2}})
+	f.produce("t", "on both")
+	f.produce("kept", "on both")
+	f.must(errors.Join(f.Stop(2), f.Stop(1), f.Disk(1).RemoveAll(filepath.Join(f.DataDir(1), "t-0")), f.Restart(2, 1)))
+	f.awaitPartition(1, "kept", 1, 1, 2)
+	if p := ask[*kmsg.MetadataResponse](f, 1, &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{{Topic: new("t")}}}).Topics[0].Partitions[0]; p.Leader != -1 {
+		t.Fatalf("broker %d leads, with the ISR %v", p.Leader, p.ISR)
+	}
+	f.must(f.Stop(1))
+	elect := &kmsg.ElectLeadersRequest{ElectionType: 1, Topics: []kmsg.ElectLeadersRequestTopic{{Topic: "t", Partitions: []int32{0}}}}
+	wantCode(t, "unclean election", ask[*kmsg.ElectLeadersResponse](f, 2, elect).Topics[0].Partitions[0].ErrorCode, nil)
+	f.must(f.Restart(1))
+	f.awaitSameBytes("t", 2, 1)
+	f.wantValues("t", []string{"on both"})
+}
+
 func TestUncleanElectionFollowsItsSetting(t *testing.T) {
 	f := start(t, brokertest.Options{Brokers: 3})
 	f.create("t", [][]int32{{1, 2}})

@@ -69,10 +69,16 @@ func (d *Dir) checkpoint() error {
 		return nil
 	}
 	var e encoder
-	d.eachMark(func(k logKey, m mark) {
+	put := func(k logKey, m mark) {
 		e.bytes([]byte(k.topic))
 		e.ints(int64(k.partition), int64(m.localID), m.incarnation, m.generation, m.highWatermark, m.synced)
-	})
+	}
+	d.mu.Lock()
+	for k, m := range d.vanished { // First, so that a new log of the same name replaces the line.
+		put(k, m)
+	}
+	d.mu.Unlock()
+	d.eachMark(put)
 	if err := replaceFile(d.fs, d.join(checkpointName), appendSection(nil, e, 0)); err != nil {
 		d.changed.Store(true)
 		return fmt.Errorf("write the checkpoint: %w", err)

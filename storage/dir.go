@@ -7,6 +7,7 @@ import (
 	"hash/maphash"
 	"io"
 	"log/slog"
+	"maps"
 	"math/rand/v2"
 	"path/filepath"
 	"slices"
@@ -84,6 +85,7 @@ type Dir struct {
 	identity identityFile
 	logs     map[logKey]*Log
 	unopened map[logKey]mark // The other logs on disk.
+	vanished map[logKey]mark // Logs that had synced records, and whose directories are gone.
 	closed   bool
 }
 
@@ -146,6 +148,8 @@ func (d *Dir) open() (err error) {
 		d.logger.Warn("partition directories have disappeared since the last shutdown", "dir", d.path, "count", len(marks))
 		d.wasClean = false
 	}
+	maps.DeleteFunc(marks, func(_ logKey, m mark) bool { return m.synced == 0 }) // A power cut can take such a one.
+	d.vanished = marks
 	return nil
 }
 
@@ -193,6 +197,27 @@ func (d *Dir) Path() string { return d.path }
 // synced, and no log has gone since. It is false for a new directory, which may
 // stand in for a lost one.
 func (d *Dir) WasClean() bool { return d.wasClean }
+
+// Vanished returns the logs that had records on disk at the last checkpoint, and whose directories are gone.
+// Restarts keep them until ForgetVanished.
+func (d *Dir) Vanished() (ids []LogID) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for k, m := range d.vanished {
+		ids = append(ids, LogID{k.topic, k.partition, m.localID})
+	}
+	return ids
+}
+
+// ForgetVanished leaves the vanished logs out of the next checkpoint.
+func (d *Dir) ForgetVanished() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if len(d.vanished) > 0 {
+		d.vanished = nil
+		d.changed.Store(true)
+	}
+}
 
 // List returns the logs that are on disk, open or not, by topic and partition.
 func (d *Dir) List() []LogID {

@@ -138,6 +138,17 @@ func threeSegments(t tb) (*vfs.Mem, func(base int64) string) {
 	return fs, func(base int64) string { return l.path(segmentName(base, logSuffix)) }
 }
 
+func TestAVanishedLogIsRememberedUntilForgotten(t *testing.T) {
+	fs, segment := threeSegments(t)
+	must(t, fs.RemoveAll(filepath.Dir(segment(0))))
+	must(t, openDir(t, fs).Close())
+	d := openDir(t, fs)
+	equal(t, "vanished", d.Vanished(), []LogID{testID})
+	d.ForgetVanished()
+	must(t, d.Close())
+	equal(t, "vanished once forgotten", openDir(t, fs).Vanished(), nil)
+}
+
 func edit(t tb, fs vfs.FS, path string, change func([]byte) []byte) {
 	data, err := vfs.ReadFile(fs, path)
 	must(t, err)

@@ -249,7 +249,7 @@ func (r *recovery) repair(damage *damageError) error {
 	if synced && r.listing.salvage {
 		return r.salvage(damage)
 	} else if synced {
-		return fmt.Errorf("%w; to copy the partition from another replica, delete its directory; "+
+		return fmt.Errorf("%w; to copy the partition from another replica that is in sync, delete its directory; "+
 			"to keep what precedes the damage, create the file %s; then restart", damage, r.path(salvageName))
 	}
 	r.dir.logger.Warn("cutting a tail that was being written when the broker stopped",

@@ -128,6 +128,8 @@ type Register struct {
 	Broker
 	// CleanEpoch is the broker's epoch when it last stopped with all its data on disk, or 0.
 	CleanEpoch int64
+	// Lost are the partitions whose logs have gone from directories that the broker still has.
+	Lost []PartitionID `json:",omitempty"`
 }
 
 // SetBrokerState moves a registered broker to another state.

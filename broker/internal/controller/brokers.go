@@ -54,13 +54,17 @@ func (d *decision) register(r *metadata.Register) {
 	d.putBroker(b)
 	kept := old != nil && keptDirs(old, &b)
 	clean := kept && r.CleanEpoch == old.Epoch
+	lost := map[metadata.PartitionID]bool{}
+	for _, id := range r.Lost {
+		lost[id] = true
+	}
 	d.eachReplica(b.ID, func(t *metadata.Topic, index int32, p *metadata.Partition) {
 		p.Offline = metadata.Without(p.Offline, b.ID)
 		switch {
 		case clean || !slices.Contains(p.ISR, b.ID):
 		case len(p.ISR) > 1:
 			p.ISR = metadata.Without(p.ISR, b.ID)
-		case kept:
+		case kept && !lost[metadata.PartitionID{Topic: t.Name, LocalID: t.LocalID, Index: index}]:
 			d.risk(t, index, "broker %d, its only in-sync replica, did not stop cleanly; if the machine lost power, so did the unsynced end of the log", b.ID)
 		case len(p.Replicas) > 1:
 			p.ISR = []int32{} // Leading from an empty disk would make the other replicas erase their copies.

@@ -83,6 +83,7 @@ func (n *Node) join() error {
 	}
 	n.wg.Go(n.heartbeats)
 	for _, dir := range n.dirs {
+		dir.ForgetVanished() // The controller has acted on them.
 		if identity := (storage.Identity{ClusterID: image.ClusterID, NodeID: n.ID()}); dir.Identity() != identity {
 			if err := dir.SetIdentity(identity); err != nil {
 				return err
@@ -135,7 +136,7 @@ func (n *Node) watchQuorum(joined <-chan struct{}) {
 
 // register returns an image that holds this start of the node.
 func (n *Node) register() (*metadata.Image, error) {
-	r := &metadata.Register{CleanEpoch: n.opts.Store.CleanEpoch(), Broker: metadata.Broker{
+	r := &metadata.Register{CleanEpoch: n.opts.Store.CleanEpoch(), Lost: n.lostLogs(), Broker: metadata.Broker{
 		ID: n.ID(), Incarnation: protocol.NewUUID(), Rack: n.opts.Rack, Endpoints: n.opts.Endpoints, PeerAddress: n.opts.Endpoints[n.opts.InterBroker],
 	}}
 	for _, dir := range n.dirs {
@@ -172,6 +173,25 @@ func (n *Node) register() (*metadata.Image, error) {
 		}
 		sleep(n.ctx, session/10)
 	}
+}
+
+// lostLogs lists the logs that have vanished from one data directory, and were not moved to another.
+func (n *Node) lostLogs() (lost []metadata.PartitionID) {
+	vanished := map[storage.LogID]bool{}
+	for _, dir := range n.dirs {
+		for _, id := range dir.Vanished() {
+			vanished[id] = true
+		}
+	}
+	for _, dir := range n.dirs {
+		for _, id := range dir.List() {
+			delete(vanished, id)
+		}
+	}
+	for id := range vanished {
+		lost = append(lost, metadata.PartitionID{Topic: id.Topic, LocalID: id.LocalID, Index: id.Partition})
+	}
+	return lost
 }
 
 func sleep(ctx context.Context, d time.Duration) {
