@@ -4,12 +4,19 @@ import (
 	"context"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror/admin"
+	"github.com/kmirror/kmirror/mirror/internal/rig"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
 func (n *node) promote(quiet, timeout time.Duration) (admin.Result, error) {
@@ -73,6 +80,66 @@ func TestPromoteRefusesAnOpenTransactionAPausedTopicAndADeadSource(t *testing.T)
 	dr.resume(admin.ResumeOptions{})
 	dr.CutLink(source.addrs...)
 	dr.refusesPromote("does not answer")
+}
+
+func TestPromoteDoesNotSkipTheLastSyncOfATopicThatOneListingLacks(t *testing.T) {
+	t.Parallel()
+	source, dr := startFake(t, kfake.SeedTopics(1, "t")), startNode(t, 1, "mirror.metadata.refresh.interval.ms=3600000")
+	source.fill("t", 0, "v", 10)
+	dr.follow(source.endpoint)
+	eventually(t, "the only round of sync", func() bool { return len(must(dr.Admin.Describe(t.Context(), "dr"))(t).Syncs) == 5 })
+	time.Sleep(300 * time.Millisecond) // One more round may follow the --add.
+	source.commitAt("g", "t", 10, -1)
+	// After each of the first looks at the log's end, one listing comes from a broker that does not know the topic.
+	var looks, stale atomic.Int32
+	source.reportLogEnd(func() int64 {
+		if looks.Add(1) <= 5 {
+			stale.Store(1)
+		}
+		return 0
+	})
+	listing := must(new(kmsg.MetadataRequest).RequestWith(t.Context(), source.kafka))(t)
+	listing.Topics = []kmsg.MetadataResponseTopic{{Topic: new("t"), ErrorCode: kerr.UnknownTopicOrPartition.Code}}
+	source.ControlKey(kmsg.Metadata.Int16(), func(r kmsg.Request) (kmsg.Response, error, bool) {
+		source.KeepControl()
+		resp := *listing
+		resp.Version = r.GetVersion()
+		return &resp, nil, len(r.(*kmsg.MetadataRequest).Topics) == 1 && stale.Swap(0) == 1
+	})
+	must(dr.promote(time.Millisecond, 0))(t)
+	equal(t, "offsets", dr.offsetsOf("g"), map[string]int64{"t": 10})
+}
+
+func TestPromoteDoesNotSkipTheOffsetsOfAPartitionThatChangesLeader(t *testing.T) {
+	t.Parallel()
+	// While moving is set, leaders tell sync what a new leader does before it has loaded the partition's state.
+	var moving atomic.Bool
+	c := rig.Start(t, rig.Options{Brokers: 3, Configure: func(_ int32, cfg *broker.Config) {
+		cfg.Intercept = func(_ context.Context, req kmsg.Request, serve func() kmsg.Response) (kmsg.Response, error) {
+			resp := serve()
+			if r, is := req.(*mirrormsg.DescribeMirrorsRequest); is && r.LeadersOnly && !r.Receipts && moving.Load() {
+				for _, m := range resp.(*mirrormsg.DescribeMirrorsResponse).Mirrors {
+					for _, topic := range m.Topics {
+						topic.Partitions[0].State = mirrormsg.Preparing
+					}
+				}
+			}
+			return resp, nil
+		}
+	}})
+	source, dr := startFake(t, kfake.SeedTopics(3, "t")), &node{c, connect(t, c.Addrs())}
+	dr.follow(source.endpoint)
+	moving.Store(true)
+	commits := kadm.Offsets{}
+	for p := range int32(3) {
+		source.fill("t", p, "v", 10)
+		commits.AddOffset("t", p, 10, -1)
+	}
+	ok(t, source.adm.CommitAllOffsets(t.Context(), "g", commits))
+	dr.refusesPromote("the last sync failed")
+	moving.Store(false)
+	must(dr.promote(time.Millisecond, 0))(t)
+	equal(t, "partitions with an offset", len(must(dr.adm.FetchOffsets(t.Context(), "g"))(t)["t"]), 3)
 }
 
 // reportLogEnd has the source's leader claim a log end above its high watermark, while end returns one.

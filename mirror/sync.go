@@ -48,6 +48,8 @@ type round struct {
 	moved []mirrormsg.MovedOffset
 	// behind is set if some group's offset lies beyond what has been copied so far.
 	behind bool
+	// passedOver is set if offsets were left for a later round, since their partition was not MIRRORING.
+	passedOver bool
 }
 
 // newRound starts a round over the named topics of a mirror or, with nil, over all of them.
@@ -76,14 +78,21 @@ func (e *Extension) newRound(ctx context.Context, mirror string, client *source.
 }
 
 // syncOnce does every kind of sync for some topics, which are sorted, on this broker and now.
+// No round follows it, so it fails where a periodic one would leave something for the next.
 func (e *Extension) syncOnce(ctx context.Context, mirror string, client *source.Client, topics []string) error {
 	r, err := e.newRound(ctx, mirror, client, append([]string{}, topics...))
+	if err == nil && len(r.topics) < len(topics) {
+		err = errors.New("the source did not list every topic")
+	}
 	for _, kind := range syncKinds() {
 		if err != nil {
 			break
 		} else if err = kind.run(r, ctx); err != nil {
 			err = fmt.Errorf("%s: %w", kind.name, err)
 		}
+	}
+	if err == nil && r.passedOver {
+		err = errors.New("groups have offsets in a partition that was not mirroring just then")
 	}
 	return err
 }

@@ -55,6 +55,7 @@ func (r *round) syncCommits(ctx context.Context, share bool) error {
 	var offsets []broker.OwnedOffset
 	for _, c := range commits {
 		s, copied := spans[partitionName{c.Topic, c.Partition}]
+		r.passedOver = r.passedOver || !copied
 		if r.behind = r.behind || !copied || c.Offset > s.end; copied {
 			t := used[c.Topic]
 			offsets = append(offsets, broker.OwnedOffset{
