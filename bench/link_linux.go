@@ -1,10 +1,11 @@
 package main
 
-// The link delays IP packets between two TUN devices. A delaying proxy would end TCP, and so hide that a
+// The link delays IP packets between two veth pairs. A delaying proxy would end TCP, and so hide that a
 // connection carries only one window per round trip.
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
@@ -20,7 +21,10 @@ import (
 	"github.com/kmirror/kmirror/protocol"
 )
 
-const linkMTU = 9000
+const (
+	linkMTU      = 9000
+	socketBuffer = 32 << 20
+)
 
 // inNamespace runs f on a thread that is in a network namespace. The sockets and devices that f makes stay there.
 func inNamespace(name string, f func() error) error {
@@ -56,30 +60,50 @@ func ip(args ...string) error {
 	return nil
 }
 
-// openEnd makes a namespace whose only way out is the device that it returns.
-func openEnd(namespace, address string) (device *os.File, err error) {
-	if err := ip("netns", "add", namespace); err != nil {
-		return nil, err
+// openEnd makes a namespace whose only way out is a veth pair. The other half, called port, is in the wire's
+// namespace, and the file that is returned reads and writes its frames.
+func openEnd(namespace, address, wire, port string) (frames *os.File, err error) {
+	for _, args := range [][]string{
+		{"netns", "add", namespace},
+		// One segment to a frame, so that the router drops packets and not whole bursts.
+		{"-n", namespace, "link", "add", linkDevice, "mtu", fmt.Sprint(linkMTU), "gso_max_segs", "1", "type", "veth", "peer", "name", port, "netns", wire},
+		{"-n", wire, "link", "set", port, "mtu", fmt.Sprint(linkMTU), "up"},
+		{"-n", namespace, "address", "add", address + "/30", "dev", linkDevice},
+		{"-n", namespace, "link", "set", linkDevice, "up"},
+		{"-n", namespace, "link", "set", "lo", "up"},
+	} {
+		if err := ip(args...); err != nil {
+			return nil, err
+		}
 	}
-	err = inNamespace(namespace, func() error {
-		fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
-		request, nameErr := unix.NewIfreq(linkDevice)
-		if err = errors.Join(err, nameErr); err != nil {
+	err = inNamespace(wire, func() error {
+		device, err := net.InterfaceByName(port)
+		if err != nil {
 			return err
 		}
-		request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI)
-		err = unix.IoctlIfreq(fd, unix.TUNSETIFF, request)
-		device = os.NewFile(uintptr(fd), linkDevice)
-		return err
+		fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+		if err != nil {
+			return err
+		}
+		frames = os.NewFile(uintptr(fd), port)
+		everyProtocol := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, unix.ETH_P_ALL))
+		return errors.Join(
+			unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1), // The header says that a checksum was left to the device.
+			unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, socketBuffer),
+			unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, socketBuffer),
+			unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: everyProtocol, Ifindex: device.Index}))
 	})
-	return device, errors.Join(err, ip("-n", namespace, "link", "set", "lo", "up"), ip("-n", namespace, "address", "add", address+"/30", "dev", linkDevice),
-		ip("-n", namespace, "link", "set", linkDevice, "up", "mtu", fmt.Sprint(linkMTU), "txqueuelen", "10000"))
+	return frames, err
 }
 
-// openLink joins two new namespaces. Even with an error, it returns what removes them.
+// openLink joins two new namespaces by way of a third. Even with an error, it returns what removes them.
 func openLink(sourceSpace, copySpace string) (closeLink func(), err error) {
-	sourceEnd, sourceErr := openEnd(sourceSpace, sourceIP)
-	copyEnd, copyErr := openEnd(copySpace, copyIP)
+	wire := sourceSpace + "-wire"
+	if err := ip("netns", "add", wire); err != nil {
+		return func() {}, err
+	}
+	sourceEnd, sourceErr := openEnd(sourceSpace, sourceIP, wire, "source")
+	copyEnd, copyErr := openEnd(copySpace, copyIP, wire, "copy")
 	var wg sync.WaitGroup
 	if err = errors.Join(sourceErr, copyErr); err == nil {
 		wg.Go(func() { relay(copyEnd, sourceEnd) })
@@ -88,7 +112,9 @@ func openLink(sourceSpace, copySpace string) (closeLink func(), err error) {
 	return func() {
 		_, _ = sourceEnd.Close(), copyEnd.Close()
 		wg.Wait()
-		_, _ = ip("netns", "delete", sourceSpace), ip("netns", "delete", copySpace)
+		for _, namespace := range []string{sourceSpace, copySpace, wire} {
+			_ = ip("netns", "delete", namespace)
+		}
 	}, err
 }
 
@@ -107,7 +133,7 @@ func relay(to, from *os.File) {
 			_, _ = to.Write(p.data) // A packet that cannot be delivered is lost, as on any link.
 		}
 	})
-	buf, drained := make([]byte, linkMTU), time.Now()
+	buf, drained := make([]byte, 2*linkMTU), time.Now()
 	for n, err := from.Read(buf); err == nil; n, err = from.Read(buf) {
 		if queued := max(0, time.Until(drained)); queued <= linkRoundTrip {
 			drained = time.Now().Add(queued + time.Duration(n)*time.Second/linkRate)
