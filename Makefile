@@ -66,7 +66,7 @@ $(LINT):
 
 # Tests against Apache Kafka and outside clients. They need Java 17, Maven and kcat. RUN=pattern picks some.
 interop:
-	$(GO) test -tags interop -count 1 -p 1 -timeout 45m -run '$(RUN)' ./tests/apache ./tests/interop/...
+	$(GO) test -tags interop -count 1 -p 1 -timeout 45m -run '$(RUN)' ./internal/apache ./tests/interop/...
 
 # Benchmarks beside Apache Kafka. They need Java 17 and Maven. ARGS go to the program in bench/.
 bench: build

@@ -13,10 +13,10 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kadm"
 
-	"github.com/kmirror/kmirror/tests/apache"
-	"github.com/kmirror/kmirror/tests/loopback"
-	"github.com/kmirror/kmirror/tests/process"
-	"github.com/kmirror/kmirror/tests/rawlog"
+	"github.com/kmirror/kmirror/internal/apache"
+	"github.com/kmirror/kmirror/internal/loopback"
+	"github.com/kmirror/kmirror/internal/process"
+	"github.com/kmirror/kmirror/internal/rawlog"
 )
 
 func contenderNames() []string {

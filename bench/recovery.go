@@ -11,9 +11,9 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/kmirror/kmirror/internal/process"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/batch"
-	"github.com/kmirror/kmirror/tests/process"
 )
 
 // fillEach makes topics, and writes one batch of count 1 KB records to each of their partitions.

@@ -9,8 +9,8 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
-	"github.com/kmirror/kmirror/tests/process"
-	"github.com/kmirror/kmirror/tests/rawlog"
+	"github.com/kmirror/kmirror/internal/process"
+	"github.com/kmirror/kmirror/internal/rawlog"
 )
 
 const topicPartitions = 100

@@ -19,9 +19,9 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/kmirror/kmirror/tests/loopback"
-	"github.com/kmirror/kmirror/tests/process"
-	"github.com/kmirror/kmirror/tests/rawlog"
+	"github.com/kmirror/kmirror/internal/loopback"
+	"github.com/kmirror/kmirror/internal/process"
+	"github.com/kmirror/kmirror/internal/rawlog"
 )
 
 const (

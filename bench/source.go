@@ -20,9 +20,9 @@ import (
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/kmirror/kmirror/internal/apache"
+	"github.com/kmirror/kmirror/internal/loopback"
 	"github.com/kmirror/kmirror/protocol"
-	"github.com/kmirror/kmirror/tests/apache"
-	"github.com/kmirror/kmirror/tests/loopback"
 )
 
 // A source is the cluster that is copied: Apache Kafka at its defaults, or kfake.

@@ -19,9 +19,9 @@ import (
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/internal/securitytest"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/security"
-	"github.com/kmirror/kmirror/protocol/security/securitytest"
 )
 
 // A fort is a cluster that enforces ACLs, and whose nodes talk over the SASL_SSL listener SECURE. It has the users admin, who

@@ -21,10 +21,10 @@ import (
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/internal/securitytest"
 	"github.com/kmirror/kmirror/mirror/admin"
 	"github.com/kmirror/kmirror/mirror/internal/rig"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
-	"github.com/kmirror/kmirror/protocol/security/securitytest"
 )
 
 // A guarded cluster enforces ACLs on its listener SECURE, which has the PLAIN user dr. Its other listener is for a super user.

@@ -9,7 +9,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
-	"github.com/kmirror/kmirror/tests/manual"
+	"github.com/kmirror/kmirror/internal/manual"
 )
 
 func TestManualListsExactlyTheAPIsThatAreServed(t *testing.T) {

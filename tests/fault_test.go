@@ -18,8 +18,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
-	"github.com/kmirror/kmirror/tests/process"
-	"github.com/kmirror/kmirror/tests/rawlog"
+	"github.com/kmirror/kmirror/internal/process"
+	"github.com/kmirror/kmirror/internal/rawlog"
 )
 
 var (

@@ -12,7 +12,7 @@ func TestImportsPointOneWay(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	layers := map[string]int{"protocol": 1, "storage": 2, "broker": 3, "mirror": 4, "tools": 5, "tests": 5, "bench": 5, "examples": 5}
+	layers := map[string]int{"protocol": 1, "storage": 2, "broker": 3, "mirror": 4, "tools": 5, "tests": 5, "internal": 5, "bench": 5, "examples": 5}
 	layer := func(path string) int { return layers[strings.Split(path, "/")[0]] }
 	lines := strings.Split(strings.TrimSpace(string(out)), "\n")
 	if len(lines) < len(layers) {

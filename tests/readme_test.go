@@ -15,10 +15,10 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/internal/loopback"
+	"github.com/kmirror/kmirror/internal/process"
+	"github.com/kmirror/kmirror/internal/rawlog"
 	"github.com/kmirror/kmirror/mirror/mirrortest"
-	"github.com/kmirror/kmirror/tests/loopback"
-	"github.com/kmirror/kmirror/tests/process"
-	"github.com/kmirror/kmirror/tests/rawlog"
 )
 
 // TestReadmeCommands takes the checkout's programs, and only rehearses make's targets.

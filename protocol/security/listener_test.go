@@ -16,8 +16,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/internal/securitytest"
 	"github.com/kmirror/kmirror/protocol"
-	"github.com/kmirror/kmirror/protocol/security/securitytest"
 )
 
 type settings = map[string]string

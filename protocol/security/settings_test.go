@@ -14,8 +14,8 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/kmirror/kmirror/internal/securitytest"
 	"github.com/kmirror/kmirror/protocol/props"
-	"github.com/kmirror/kmirror/protocol/security/securitytest"
 )
 
 const plainModule = "org.apache.kafka.common.security.plain.PlainLoginModule"

@@ -19,7 +19,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
-	"github.com/kmirror/kmirror/tests/apache"
+	"github.com/kmirror/kmirror/internal/apache"
 )
 
 func wantOffset(t *testing.T, client *kgo.Client, group, topic string, want int64) error {

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kmirror/kmirror/tests/process"
+	"github.com/kmirror/kmirror/internal/process"
 )
 
 // TestTheExamplePassesInAFreshModule does as docs/embedding.md says. It needs a module proxy.

@@ -17,9 +17,9 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
-	"github.com/kmirror/kmirror/tests/apache"
-	"github.com/kmirror/kmirror/tests/process"
-	"github.com/kmirror/kmirror/tests/rawlog"
+	"github.com/kmirror/kmirror/internal/apache"
+	"github.com/kmirror/kmirror/internal/process"
+	"github.com/kmirror/kmirror/internal/rawlog"
 )
 
 // runbookShell returns a shell with the tools on its PATH.

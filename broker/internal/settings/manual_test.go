@@ -4,8 +4,8 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/kmirror/kmirror/internal/manual"
 	"github.com/kmirror/kmirror/protocol/props"
-	"github.com/kmirror/kmirror/tests/manual"
 )
 
 func TestManualListsEverySetting(t *testing.T) {

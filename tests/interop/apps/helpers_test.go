@@ -16,7 +16,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
-	"github.com/kmirror/kmirror/tests/apache"
+	"github.com/kmirror/kmirror/internal/apache"
 )
 
 func startCluster(t *testing.T, opts brokertest.Options) *brokertest.Cluster {

@@ -14,7 +14,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
-	"github.com/kmirror/kmirror/tests/apache"
+	"github.com/kmirror/kmirror/internal/apache"
 )
 
 func (s *site) file(text string) string {

@@ -22,8 +22,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/internal/apache"
 	"github.com/kmirror/kmirror/protocol"
-	"github.com/kmirror/kmirror/tests/apache"
 )
 
 // A script talks to a cluster of one broker, and keeps its answers by name.

@@ -18,8 +18,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/internal/apache"
 	"github.com/kmirror/kmirror/protocol"
-	"github.com/kmirror/kmirror/tests/apache"
 )
 
 // A script sends requests to one broker, and keeps the answers without what two brokers may differ in.

@@ -26,10 +26,10 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/internal/apache"
+	"github.com/kmirror/kmirror/internal/loopback"
 	"github.com/kmirror/kmirror/mirror/admin"
 	"github.com/kmirror/kmirror/mirror/mirrortest"
-	"github.com/kmirror/kmirror/tests/apache"
-	"github.com/kmirror/kmirror/tests/loopback"
 )
 
 var (

@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
-	"github.com/kmirror/kmirror/tests/loopback"
+	"github.com/kmirror/kmirror/internal/loopback"
 )
 
 // A kdc is MIT Kerberos on loopback, for the realm KMIRROR.TEST.

@@ -12,10 +12,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/kmirror/kmirror/protocol/security/securitytest"
-	"github.com/kmirror/kmirror/tests/apache"
-	"github.com/kmirror/kmirror/tests/loopback"
-	"github.com/kmirror/kmirror/tests/process"
+	"github.com/kmirror/kmirror/internal/apache"
+	"github.com/kmirror/kmirror/internal/loopback"
+	"github.com/kmirror/kmirror/internal/process"
+	"github.com/kmirror/kmirror/internal/securitytest"
 )
 
 func writeFile(t *testing.T, s settings) string {

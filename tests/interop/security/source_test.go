@@ -18,13 +18,13 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/internal/apache"
+	"github.com/kmirror/kmirror/internal/loopback"
+	"github.com/kmirror/kmirror/internal/process"
+	"github.com/kmirror/kmirror/internal/rawlog"
+	"github.com/kmirror/kmirror/internal/securitytest"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/security"
-	"github.com/kmirror/kmirror/protocol/security/securitytest"
-	"github.com/kmirror/kmirror/tests/apache"
-	"github.com/kmirror/kmirror/tests/loopback"
-	"github.com/kmirror/kmirror/tests/process"
-	"github.com/kmirror/kmirror/tests/rawlog"
 )
 
 type settings = map[string]string

@@ -21,7 +21,7 @@ import (
 
 	"github.com/kmirror/kmirror/protocol"
 
-	"github.com/kmirror/kmirror/tests/loopback"
+	"github.com/kmirror/kmirror/internal/loopback"
 )
 
 // patience bounds starting and stopping on a loaded machine.

@@ -1,7 +1,7 @@
 // Package process runs kmirror as operators do: real processes on loopback, started from a server.properties,
 // and driven with kafka-mirrors.sh. It builds the programs from the checkout that it is run in.
 //
-// It exists for kmirror's own tests and benchmarks, and may change.
+// It exists for kmirror's own tests and benchmarks.
 package process
 
 import (
@@ -17,7 +17,7 @@ import (
 
 	"github.com/gofrs/flock"
 
-	"github.com/kmirror/kmirror/tests/loopback"
+	"github.com/kmirror/kmirror/internal/loopback"
 )
 
 // Root returns the directory of the checkout.

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/kmirror/kmirror/tests/loopback"
+	"github.com/kmirror/kmirror/internal/loopback"
 )
 
 // Options describe a cluster. Settings that they do not name keep kmirror's defaults.

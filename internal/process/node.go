@@ -11,7 +11,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/kmirror/kmirror/tests/loopback"
+	"github.com/kmirror/kmirror/internal/loopback"
 )
 
 // A Node is one kmirror serve.

@@ -4,7 +4,7 @@
 // Brokers listen on loopback unless told otherwise. On Linux every process dies
 // with the program that started it.
 //
-// The package exists for kmirror's own tests and benchmarks, and may change.
+// The package exists for kmirror's own tests and benchmarks.
 package apache
 
 import (
@@ -18,7 +18,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/kmirror/kmirror/tests/loopback"
+	"github.com/kmirror/kmirror/internal/loopback"
 )
 
 // The versions of Apache Kafka that pom.xml can fetch. Tools are always those of Latest.

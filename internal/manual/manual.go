@@ -1,7 +1,7 @@
 // Package manual keeps the generated parts of docs/ true to the code. A part lies between the comments
 // "Generated: NAME" and "End", and `make docs` rewrites them all.
 //
-// It exists for kmirror's own tests, and may change.
+// It exists for kmirror's own tests.
 package manual
 
 import (

@@ -1,7 +1,7 @@
 // Package rawlog reads partitions as the batches that they are stored in, and compares them byte for byte.
 // It shares no code with mirroring's own comparison, so that it can judge it.
 //
-// It exists for kmirror's own tests and benchmarks, and may change.
+// It exists for kmirror's own tests and benchmarks.
 package rawlog
 
 import (

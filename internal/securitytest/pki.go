@@ -1,6 +1,6 @@
 // Package securitytest makes certificates, stores and tokens for tests.
 //
-// It exists for kmirror's own tests, and may change.
+// It exists for kmirror's own tests.
 package securitytest
 
 import (

@@ -1,6 +1,6 @@
 // Package loopback holds what the harnesses need to run servers as child processes on this machine.
 //
-// It exists for kmirror's own tests and benchmarks, and may change.
+// It exists for kmirror's own tests and benchmarks.
 package loopback
 
 import (
