@@ -84,12 +84,7 @@ func (h *Host) TopicSettings(t *metadata.Topic) props.Values {
 // left at its default is capped at the number of voters.
 func (h *Host) InternalReplicas(setting string) int { return h.node.InternalReplicas(setting) }
 
-// Authorize returns the error, with the resource type's own code, if who may not do op.
-func (h *Host) Authorize(who *protocol.Caller, op kmsg.ACLOperation, kind kmsg.ACLResourceType, name string) error {
-	return h.node.Authorize(who, op, kind, name)
-}
-
-// AuthorizeCluster is Authorize for the cluster.
+// AuthorizeCluster returns CLUSTER_AUTHORIZATION_FAILED if who may not do op on the cluster.
 func (h *Host) AuthorizeCluster(who *protocol.Caller, op kmsg.ACLOperation) error {
 	return h.node.AuthorizeCluster(who, op)
 }
@@ -99,10 +94,6 @@ func (h *Host) Image() *metadata.Image { return h.node.Image() }
 
 // Watch returns Image, and a channel that is closed when there is a newer one.
 func (h *Host) Watch() (*metadata.Image, <-chan struct{}) { return h.node.Watch() }
-
-// Stale reports whether the broker has been out of touch with the controller for so long that others may
-// have been given its partitions.
-func (h *Host) Stale() bool { return h.node.Stale() }
 
 // Change asks the controller for changes, and returns the outcome of each once Image reflects it.
 // It keeps trying until ctx ends; a change that then fails with REQUEST_TIMED_OUT may still happen.

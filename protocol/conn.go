@@ -23,6 +23,9 @@ type Dialer = func(ctx context.Context, network, address string) (net.Conn, erro
 // maxHandshakeBytes bounds the first response, which may come from something that is no broker.
 const maxHandshakeBytes = 1 << 20
 
+// maxResponseBytes bounds every later one, above Kafka's largest practical fetch response.
+const maxResponseBytes = 1 << 30
+
 // renewTimeout bounds a repeated handshake.
 const renewTimeout = 30 * time.Second
 
@@ -30,10 +33,8 @@ const renewTimeout = 30 * time.Second
 type ConnOptions struct {
 	Dialer   Dialer
 	ClientID string // Default "kmirror".
-	// MaxResponseBytes defaults to 1 GiB, above Kafka's largest practical fetch response.
-	MaxResponseBytes int
-	// SendBufferBytes and ReceiveBufferBytes are left to the kernel unless positive.
-	SendBufferBytes, ReceiveBufferBytes int
+	// ReceiveBufferBytes is left to the kernel unless positive.
+	ReceiveBufferBytes int
 	// Handshake runs once versions are known, before Dial returns, and again when [Conn.HandshakeAgainAt] says.
 	Handshake func(context.Context, *Conn) error
 }
@@ -80,7 +81,7 @@ func Dial(ctx context.Context, address string, o ConnOptions) (*Conn, error) {
 		conn: conn, reader: bufio.NewReader(conn), maxBytes: maxHandshakeBytes, address: address, handshake: o.Handshake,
 		formatter: kmsg.NewRequestFormatter(kmsg.FormatterClientID(cmp.Or(o.ClientID, "kmirror"))),
 	}
-	err = SetBuffers(conn, o.SendBufferBytes, o.ReceiveBufferBytes)
+	err = SetBuffers(conn, 0, o.ReceiveBufferBytes)
 	if err == nil {
 		err = c.learnVersions(ctx)
 	}
@@ -91,7 +92,7 @@ func Dial(ctx context.Context, address string, o ConnOptions) (*Conn, error) {
 		_ = conn.Close()
 		return nil, fmt.Errorf("connect to %s: %w", address, err)
 	}
-	c.maxBytes = cmp.Or(o.MaxResponseBytes, 1<<30)
+	c.maxBytes = maxResponseBytes
 	return c, nil
 }
 

@@ -58,8 +58,8 @@ type node struct {
 	broker             *broker.Broker // Nil while it is down.
 }
 
-// New starts a cluster and waits until every broker is ready.
-func New(opts Options) (*Cluster, error) {
+// start starts a cluster and waits until every broker is ready.
+func start(opts Options) (*Cluster, error) {
 	c := &Cluster{opts: opts}
 	count := max(opts.Brokers, 1)
 	var voters []string

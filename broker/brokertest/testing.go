@@ -17,13 +17,13 @@ import (
 // pollInterval is how often a wait looks at its condition.
 const pollInterval = 10 * time.Millisecond
 
-// Start is New for a test: the cluster logs through t, and is closed when t ends.
+// Start starts a cluster and waits until every broker is ready. The cluster logs through t, and is closed when t ends.
 func Start(t testing.TB, opts Options) *Cluster {
 	t.Helper()
 	if opts.Logger == nil {
 		opts.Logger = slog.New(slog.NewTextHandler(t.Output(), nil))
 	}
-	c, err := New(opts)
+	c, err := start(opts)
 	if err != nil {
 		t.Fatalf("start a cluster: %v", err)
 	}

@@ -29,7 +29,6 @@ type Record struct{ Key, Value []byte }
 // Origin says where a replayed record stands.
 type Origin struct {
 	Offset int64
-	Time   time.Time
 	// ProducerID is -1 unless the record is part of a transaction, which a later EndTxn settles.
 	ProducerID int64
 }
@@ -87,7 +86,6 @@ type Broker interface {
 
 // A Log is a partition for one leader epoch. Its methods fail once the epoch has ended.
 type Log interface {
-	Epoch() int32
 	// Context ends with the epoch.
 	Context() context.Context
 	// Bounds gives the log's start and end.

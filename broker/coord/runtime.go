@@ -200,12 +200,6 @@ func (r *Runtime[S]) EndTxn(ctx context.Context, partition int32, m batch.Marker
 	})
 }
 
-// Commit waits until all that a partition's shard has applied is committed. It is for a reply that
-// someone else's write, or a tick, has decided.
-func (r *Runtime[S]) Commit(ctx context.Context, partition int32) error {
-	return r.Read(ctx, partition, func(S) error { return nil })
-}
-
 func (r *Runtime[S]) call(ctx context.Context, partition int32, f func(*slot[S]) (wrote bool, err error)) error {
 	s, err := r.loaded(ctx, partition)
 	if err != nil {

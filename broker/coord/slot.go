@@ -137,7 +137,7 @@ func (s *slot[S]) replay(b batch.Batch) error {
 	}
 	for rec, err := range b.Records(batch.MaxDecompressed) {
 		if err == nil {
-			origin.Offset, origin.Time = rec.Offset, time.UnixMilli(rec.Timestamp)
+			origin.Offset = rec.Offset
 			err = s.shard.Replay(Record{bytes.Clone(rec.Key), bytes.Clone(rec.Value)}, origin)
 		}
 		if err != nil {

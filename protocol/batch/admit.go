@@ -46,7 +46,7 @@ func Admit(produced []byte, r Rules, now time.Time) (Batch, error) {
 		}
 	}()
 	plain, err := b.plain(buf, min(cmp.Or(r.MaxDecompressed, MaxDecompressed), MaxDecompressed))
-	if errors.Is(err, ErrTooLarge) {
+	if errors.Is(err, errTooLarge) {
 		return nil, protocol.Errorf(kerr.MessageTooLarge, "%w", err)
 	} else if err != nil {
 		return nil, protocol.Errorf(kerr.InvalidRecord, "%w", err)

@@ -91,7 +91,7 @@ func TestDecompressionIsBounded(t *testing.T) {
 	size := len(sample(t, Uncompressed)) - HeaderSize
 	for _, b := range everyCodec(t)[1:] {
 		_, over := collect(b, size-1)
-		if _, exact := collect(b, size); exact != nil || !errors.Is(over, ErrTooLarge) {
+		if _, exact := collect(b, size); exact != nil || !errors.Is(over, errTooLarge) {
 			t.Errorf("%s: at the limit %v, and over it %v", b.Codec(), exact, over)
 		}
 	}
@@ -221,7 +221,7 @@ func FuzzBatch(f *testing.F) {
 		b.seal() // Or nothing would get past the CRC.
 		b.Marker()
 		records, err := collect(b, 1<<20)
-		if errors.Is(err, ErrTooLarge) {
+		if errors.Is(err, errTooLarge) {
 			return
 		} else if err == nil {
 			same, err := b.Filter(func(Record) bool { return true }, 1)

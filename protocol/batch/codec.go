@@ -17,8 +17,8 @@ import (
 // MaxDecompressed is the most that the broker lets one batch's records expand to.
 const MaxDecompressed = 256 << 20
 
-// ErrTooLarge means that a batch's records expand past the caller's limit.
-var ErrTooLarge = errors.New("decompressed records are too large")
+// errTooLarge means that a batch's records expand past the caller's limit.
+var errTooLarge = errors.New("decompressed records are too large")
 
 // A Codec is a compression format, numbered as on the wire.
 type Codec int8
@@ -86,7 +86,7 @@ func (b Batch) plain(buf *bytes.Buffer, maxBytes int) (out []byte, err error) {
 		out, err = inflate(buf, b.Codec(), src, maxBytes)
 	}
 	if len(out) > maxBytes || errors.Is(err, xerial.ErrDstTooSmall) {
-		return nil, fmt.Errorf("%w: the limit is %d bytes", ErrTooLarge, maxBytes)
+		return nil, fmt.Errorf("%w: the limit is %d bytes", errTooLarge, maxBytes)
 	} else if err != nil {
 		return nil, fmt.Errorf("%w: %s: %w", ErrCorrupt, b.Codec(), err)
 	}

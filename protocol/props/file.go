@@ -20,19 +20,19 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// MaxFileBytes bounds a file. It leaves room for an inline bundle of every public root certificate.
-const MaxFileBytes = 8 << 20
+// maxFileBytes bounds a file. It leaves room for an inline bundle of every public root certificate.
+const maxFileBytes = 8 << 20
 
-// ReadFile reads a settings file, or a file that one names, of at most MaxFileBytes.
+// ReadFile reads a settings file, or a file that one names, of at most maxFileBytes.
 func ReadFile(path string) ([]byte, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
-	data, err := io.ReadAll(io.LimitReader(f, MaxFileBytes+1))
-	if len(data) > MaxFileBytes {
-		return nil, fmt.Errorf("%s is larger than the %d MiB allowed", path, MaxFileBytes>>20)
+	data, err := io.ReadAll(io.LimitReader(f, maxFileBytes+1))
+	if len(data) > maxFileBytes {
+		return nil, fmt.Errorf("%s is larger than the %d MiB allowed", path, maxFileBytes>>20)
 	}
 	return data, err
 }
@@ -54,8 +54,8 @@ func Load(path string) (map[string]string, error) {
 // As in Java, the last of two equal keys wins and values keep their trailing
 // spaces. References such as ${HOME} are left as they are.
 func Parse(data []byte) (map[string]string, error) {
-	if len(data) > MaxFileBytes {
-		return nil, fmt.Errorf("larger than the %d MiB allowed for a .properties file", MaxFileBytes>>20)
+	if len(data) > maxFileBytes {
+		return nil, fmt.Errorf("larger than the %d MiB allowed for a .properties file", maxFileBytes>>20)
 	}
 	text, _, err := transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), data)
 	if err != nil || bytes.IndexByte(text, 0) >= 0 {

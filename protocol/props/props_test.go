@@ -46,7 +46,7 @@ func TestBadFilesNameTheCauseAndNoSecret(t *testing.T) {
 		"a=s3cret\xe9\n":                    `"a" is not UTF-8`,
 		"a=-----BEGIN KEY-----\ns3cret\n":   "with a backslash",
 		"a\x00=\x00":                        "not a text file",
-		strings.Repeat("#", MaxFileBytes+1): "8 MiB",
+		strings.Repeat("#", maxFileBytes+1): "8 MiB",
 	} {
 		path := filepath.Join(t.TempDir(), "bad.properties")
 		if err := os.WriteFile(path, []byte(text), 0o600); err != nil {

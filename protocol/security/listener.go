@@ -19,8 +19,8 @@ import (
 	"github.com/kmirror/kmirror/protocol/props"
 )
 
-// Anonymous is the principal of a caller who has not authenticated.
-const Anonymous = "User:ANONYMOUS"
+// anonymous is the principal of a caller who has not authenticated.
+const anonymous = "User:ANONYMOUS"
 
 // ErrUndecided is wrapped when credentials could not be checked. It must not be reported as a refusal, which clients take for final.
 var ErrUndecided = errors.New("credentials cannot be checked at present")
@@ -146,7 +146,7 @@ func plainStep(passwords map[string]string) step {
 // Accept does the TLS handshake, if the listener has TLS. It returns the connection to use, and who the client is unless SASL says otherwise.
 func (l *Listener) Accept(ctx context.Context, conn net.Conn) (_ net.Conn, principal string, err error) {
 	if l.tls == nil {
-		return conn, Anonymous, nil
+		return conn, anonymous, nil
 	}
 	k, cfg := l.keyring.current(), l.tls.Clone()
 	cfg.Certificates, cfg.ClientCAs = []tls.Certificate{*k.identity}, k.roots
@@ -156,7 +156,7 @@ func (l *Listener) Accept(ctx context.Context, conn net.Conn) (_ net.Conn, princ
 	}
 	shown := secured.ConnectionState().PeerCertificates
 	if len(shown) == 0 || len(l.mechanisms) > 0 {
-		return secured, Anonymous, nil
+		return secured, anonymous, nil
 	}
 	user, err := userOf(l.rules, subjectOf(shown[0]))
 	return secured, "User:" + user, err

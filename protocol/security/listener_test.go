@@ -133,13 +133,13 @@ func TestTLSChecksBothEnds(t *testing.T) {
 	const here = "127.0.0.1"
 	anyHost := settings{"ssl.endpoint.identification.algorithm": ""}
 	open := listen(t, "SSL", shows(ca.Issue("broker.test")))
-	wantOutcome(t, open, here, Anonymous, trusts(ca))
-	wantOutcome(t, open, "broker.test", Anonymous, trusts(ca)) // By its common name.
+	wantOutcome(t, open, here, anonymous, trusts(ca))
+	wantOutcome(t, open, "broker.test", anonymous, trusts(ca)) // By its common name.
 	wantOutcome(t, open, "other.test", "not other.test", trusts(ca))
-	wantOutcome(t, open, "other.test", Anonymous, trusts(ca), anyHost)
+	wantOutcome(t, open, "other.test", anonymous, trusts(ca), anyHost)
 	wantOutcome(t, open, here, "is not trusted", trusts(stranger), anyHost)
 	wantOutcome(t, open, here, "is not trusted", settings{"security.protocol": "SSL"})
-	wantOutcome(t, open, here, Anonymous, trusts(ca), settings{"ssl.cipher.suites": "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,TLS_OF_THE_FUTURE"})
+	wantOutcome(t, open, here, anonymous, trusts(ca), settings{"ssl.cipher.suites": "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,TLS_OF_THE_FUTURE"})
 	wantOutcome(t, listen(t, "SSL", shows(ca.Issue("broker.test", func(c *x509.Certificate) { c.DNSNames = []string{"real.test"} }))),
 		"broker.test", "not broker.test", trusts(ca))
 	wantOutcome(t, listen(t, "SSL", shows(ca.Issue("b", securitytest.Expired))), here, "expired", trusts(ca))
@@ -166,7 +166,7 @@ func TestCertificatesAreReadAgainWhenTheirFileChanges(t *testing.T) {
 			t.Fatal(err)
 		}
 		l.keyring.checked = time.Time{}
-		wantOutcome(t, l, "127.0.0.1", Anonymous, trusts(step.ca))
+		wantOutcome(t, l, "127.0.0.1", anonymous, trusts(step.ca))
 	}
 }
 

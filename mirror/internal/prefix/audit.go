@@ -16,7 +16,7 @@ type Audited struct {
 }
 
 // Audit compares every batch that reaches into the offsets from up to to, which both logs must span, until it
-// has read about maxBytes. Unlike Compare it wants the very same batches in both logs. If compacted is set, either
+// has read about maxBytes. Unlike compare it wants the very same batches in both logs. If compacted is set, either
 // may lack records, and those that both hold must be equal.
 func Audit(ctx context.Context, local, source Log, from, to int64, maxBytes int, compacted bool) (Audited, error) {
 	ours, theirs, bytes := cursor{log: local, offset: from}, cursor{log: source, offset: from}, 0

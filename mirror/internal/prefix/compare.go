@@ -68,26 +68,20 @@ func (c *cursor) peek(ctx context.Context) (batch.Batch, error) {
 	return nil, nil
 }
 
-// A Scan is the outcome of Compare.
-type Scan struct {
-	// Agreed is the last batch boundary of both logs with a record in common just below it, or None.
-	Agreed int64
-	// Differs is the first offset at which the logs hold different records, or None.
-	Differs int64
-	// Next is where a further Compare would go on. Bytes is how much of the local log was compared.
-	Next  int64
-	Bytes int
+// scanned is the outcome of compare.
+type scanned struct {
+	// agreed is the last batch boundary of both logs with a record in common just below it, or None.
+	agreed int64
+	// differs is the first offset at which the logs hold different records, or None.
+	differs int64
+	// bytes is how much of the local log was compared.
+	bytes int
 }
 
-// Compare walks the batches that reach into the offsets from up to to, which both logs must span. It stops at
-// the first difference, or at the first agreement once it has compared maxBytes.
-func Compare(ctx context.Context, local, source Log, from, to int64, maxBytes int) (Scan, error) {
-	return compare(ctx, local, source, from, to, to, maxBytes)
-}
-
-// compare is Compare that takes no boundary above limit for an agreement.
-func compare(ctx context.Context, local, source Log, from, to, limit int64, maxBytes int) (Scan, error) {
-	scan := Scan{Agreed: None, Differs: None, Next: to}
+// compare walks the batches that reach into the offsets from up to to, which both logs must span. It stops at the
+// first difference, or at the first agreement once it has compared maxBytes. No boundary above limit is an agreement.
+func compare(ctx context.Context, local, source Log, from, to, limit int64, maxBytes int) (scanned, error) {
+	scan := scanned{agreed: None, differs: None}
 	ours, theirs := cursor{log: local, offset: from}, cursor{log: source, offset: from}
 	for ours.offset < to {
 		a, err := ours.peek(ctx)
@@ -96,12 +90,11 @@ func compare(ctx context.Context, local, source Log, from, to, limit int64, maxB
 		}
 		theirs.offset = max(theirs.offset, a.BaseOffset())
 		agrees, differs, next, err := against(ctx, a, &theirs)
-		if scan.Differs = differs; err != nil || differs != None {
+		if scan.differs = differs; err != nil || differs != None {
 			return scan, err
 		}
-		if scan.Bytes += len(a); agrees && a.EndOffset() <= limit {
-			if scan.Agreed = a.EndOffset(); scan.Bytes >= maxBytes {
-				scan.Next = scan.Agreed
+		if scan.bytes += len(a); agrees && a.EndOffset() <= limit {
+			if scan.agreed = a.EndOffset(); scan.bytes >= maxBytes {
 				break
 			}
 		}

@@ -27,10 +27,10 @@ type Match struct {
 func Find(ctx context.Context, local, source Log, bound int64) (Match, error) {
 	m := Match{End: None, Differs: None}
 	low := max(local.Start, source.Start)
-	scan := func(from, to, limit int64, maxBytes int) (Scan, error) {
+	scan := func(from, to, limit int64, maxBytes int) (scanned, error) {
 		s, err := compare(ctx, local, source, from, to, limit, maxBytes)
-		if s.Differs != None && (m.Differs == None || s.Differs < m.Differs) {
-			m.Differs = s.Differs
+		if s.differs != None && (m.Differs == None || s.differs < m.Differs) {
+			m.Differs = s.differs
 		}
 		return s, err
 	}
@@ -42,18 +42,18 @@ func Find(ctx context.Context, local, source Log, bound int64) (Match, error) {
 		s, err := scan(from, end, end, math.MaxInt)
 		if err != nil {
 			return m, err
-		} else if s.Agreed != None && s.Differs == None {
-			m.End = s.Agreed
+		} else if s.agreed != None && s.differs == None {
+			m.End = s.agreed
 			break
 		}
 		// Bisect below the window. What that finds may be a coincidence, so it gets a window of its own.
-		agreed, limit := s.Agreed, end-1
-		for lo, hi := low, from; s.Agreed == None && lo < hi; {
+		agreed, limit := s.agreed, end-1
+		for lo, hi := low, from; s.agreed == None && lo < hi; {
 			mid := lo + (hi-lo)/2
 			if probe, err := scan(mid, hi, limit, 0); err != nil {
 				return m, err
-			} else if probe.Agreed != None {
-				agreed, lo = probe.Agreed, probe.Agreed
+			} else if probe.agreed != None {
+				agreed, lo = probe.agreed, probe.agreed
 			} else {
 				hi = mid
 			}
