@@ -11,6 +11,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/protocol"
 )
 
@@ -137,7 +138,7 @@ func (f *Fetcher) run(ctx context.Context) {
 		if f.cfg.Down != nil {
 			f.cfg.Down(err)
 		}
-		sleep(ctx, backoff)
+		sleep.For(ctx, backoff)
 		backoff = min(2*backoff, f.cfg.Limits.ReconnectBackoffMax)
 	}
 }
@@ -163,13 +164,6 @@ func (f *Fetcher) awaitWork(ctx context.Context, evenIfEmpty bool) bool {
 		}
 	}
 	return false
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
 }
 
 // A connection is a Fetcher from one Dial to the next.
@@ -262,7 +256,7 @@ func throttleOf(resp *kmsg.FetchResponse) time.Duration {
 // obeyThrottle waits as long as the broker asks, unless it is so old that it has done the waiting itself.
 func obeyThrottle(ctx context.Context, resp *kmsg.FetchResponse) {
 	if wait, byClient := resp.Throttle(); wait > 0 && byClient {
-		sleep(ctx, throttleOf(resp))
+		sleep.For(ctx, throttleOf(resp))
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker/internal/replica"
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/storage"
 )
@@ -171,7 +172,7 @@ func (n *Node) register() (*metadata.Image, error) {
 		if !errors.Is(err, kerr.DuplicateBrokerRegistration) || time.Since(firstRefusal) > session*3/2 {
 			return nil, err
 		}
-		sleep(n.ctx, session/10)
+		sleep.For(n.ctx, session/10)
 	}
 }
 
@@ -192,13 +193,6 @@ func (n *Node) lostLogs() (lost []metadata.PartitionID) {
 		lost = append(lost, metadata.PartitionID{Topic: id.Topic, LocalID: id.LocalID, Index: id.Partition})
 	}
 	return lost
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
 }
 
 func (n *Node) followMetadata() {
@@ -230,7 +224,7 @@ func (n *Node) setState(ctx context.Context, state metadata.BrokerState) error {
 func (n *Node) heartbeats() {
 	session := n.static.Millis("broker.session.timeout.ms")
 	interval := min(n.static.Millis("broker.heartbeat.interval.ms"), session/3)
-	for lost := false; n.ctx.Err() == nil; sleep(n.ctx, interval) {
+	for lost := false; n.ctx.Err() == nil; sleep.For(n.ctx, interval) {
 		sent := time.Now()
 		ctx, cancel := context.WithTimeout(n.ctx, session)
 		fenced, err := n.heartbeat(ctx, session/3)

@@ -16,6 +16,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/kmirror/kmirror/broker"
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/mirror"
 	"github.com/kmirror/kmirror/mirror/admin"
 )
@@ -149,8 +150,8 @@ func (d *demo) mirror(ctx context.Context) error {
 			d.say("%-9v  %6d records copied, lag %d, RPO %v", state, copied, lag, rpo)
 			caughtUp++
 		}
-		if err := sleep(ctx, 300*time.Millisecond); err != nil {
-			return err
+		if !sleep.For(ctx, 300*time.Millisecond) {
+			return ctx.Err()
 		}
 	}
 	return nil
@@ -174,8 +175,8 @@ func (d *demo) kill(ctx context.Context) error {
 		} else if causes := description.Partitions[0].Causes; len(causes) > 0 {
 			d.say("--describe now says: %s", causes[0].Message)
 			return nil
-		} else if err := sleep(ctx, 50*time.Millisecond); err != nil {
-			return err
+		} else if !sleep.For(ctx, 50*time.Millisecond) {
+			return ctx.Err()
 		}
 	}
 }
@@ -253,12 +254,4 @@ func (d *demo) close() (err error) {
 		d.source.kill()
 	}
 	return errors.Join(err, os.RemoveAll(d.dir))
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-	return ctx.Err()
 }

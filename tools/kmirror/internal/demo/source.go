@@ -9,6 +9,8 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/kmirror/kmirror/internal/sleep"
 )
 
 // A source is a kfake cluster and a producer. It can be killed and started again, with its address and its data.
@@ -64,7 +66,7 @@ func (s *source) start(ctx context.Context, n int) (err error) {
 	ctx, s.stop = context.WithCancel(context.Background())
 	s.producing.Go(func() {
 		defer client.Close()
-		for produce(ctx, 30) == nil && sleep(ctx, 50*time.Millisecond) == nil {
+		for produce(ctx, 30) == nil && sleep.For(ctx, 50*time.Millisecond) {
 		}
 	})
 	return nil
