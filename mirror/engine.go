@@ -268,3 +268,13 @@ func (e *engine) backOff(p *part) {
 func backoff(failures int) time.Duration {
 	return min(time.Second, 20*time.Millisecond<<min(failures, 10))
 }
+
+// wait returns after d, or sooner if wake is ready. It reports false if ctx has ended.
+func wait(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
+	select {
+	case <-ctx.Done():
+	case <-wake:
+	case <-time.After(d):
+	}
+	return ctx.Err() == nil
+}

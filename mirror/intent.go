@@ -16,7 +16,6 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/kmirror/kmirror/broker/metadata"
-	"github.com/kmirror/kmirror/mirror/internal/pattern"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 	"github.com/kmirror/kmirror/protocol/props"
@@ -149,6 +148,15 @@ func (e *Extension) currentView(ctx context.Context) (*view, error) {
 	return v, nil
 }
 
+func (e *Extension) currentMirror(ctx context.Context, name string) (*view, *mirror, error) {
+	v, err := e.currentView(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	m, err := v.mirror(name)
+	return v, m, err
+}
+
 // recentView is currentView for those who only look, and would rather have an old view than none.
 func (e *Extension) recentView(ctx context.Context) *view {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
@@ -221,30 +229,6 @@ func (m *mirror) fence() *metadata.Fence {
 	}
 }
 
-// pick returns, sorted, the names that patterns select. Those that byNameOnly reports are passed over by all
-// but their own name. Every pattern must select something; where says among what, for the error.
-func pick(patterns, names []string, byNameOnly func(string) bool, where string) ([]string, error) {
-	list, err := pattern.Parse(patterns...)
-	if err != nil {
-		return nil, protocol.Errorf(kerr.InvalidRequest, "%w", err)
-	} else if len(list) == 0 {
-		return nil, protocol.Errorf(kerr.InvalidRequest, "no topic is named")
-	}
-	picked := map[string]bool{}
-	for _, p := range list {
-		found := false
-		for _, name := range names {
-			if p.Match(name) && (p.IsName() || byNameOnly == nil || !byNameOnly(name)) {
-				picked[name], found = true, true
-			}
-		}
-		if !found {
-			return nil, protocol.Errorf(kerr.UnknownTopicOrPartition, "no topic %s matches %q", where, p)
-		}
-	}
-	return slices.Sorted(maps.Keys(picked)), nil
-}
-
 // change makes the change that decide returns for each of names, if any, and returns each one's error.
 // If someone else got there first, it decides again.
 func (e *Extension) change(ctx context.Context, names []string, decide func(v *view, name string) (*metadata.Change, error)) map[string]error {
@@ -273,14 +257,4 @@ func (e *Extension) change(ctx context.Context, names []string, decide func(v *v
 		}
 	}
 	return failures
-}
-
-// wait returns after d, or sooner if wake is ready. It reports false if ctx has ended.
-func wait(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
-	select {
-	case <-ctx.Done():
-	case <-wake:
-	case <-time.After(d):
-	}
-	return ctx.Err() == nil
 }

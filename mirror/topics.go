@@ -16,31 +16,6 @@ import (
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
-func (e *Extension) currentMirror(ctx context.Context, name string) (*view, *mirror, error) {
-	v, err := e.currentView(ctx)
-	if err != nil {
-		return nil, nil, err
-	}
-	m, err := v.mirror(name)
-	return v, m, err
-}
-
-// selectTopics returns a result for each selected topic, by name. With active set, only its own name selects a topic that is stopping or stopped.
-func (e *Extension) selectTopics(ctx context.Context, s mirrormsg.Selection, active bool) ([]mirrormsg.TopicResult, []string, error) {
-	v, _, err := e.currentMirror(ctx, s.Mirror)
-	if err != nil {
-		return nil, nil, err
-	}
-	names, err := pick(s.Topics, namesOf(v.topicsOf(s.Mirror)),
-		func(name string) bool { return active && v.topics[name].Goal == stop }, fmt.Sprintf("in mirror %q", s.Mirror))
-	results := make([]mirrormsg.TopicResult, len(names))
-	for i, name := range names {
-		t := v.topics[name]
-		results[i] = mirrormsg.TopicResult{Topic: name, Partitions: int32(len(t.Partitions)), Unchanged: t.stopped()}
-	}
-	return results, names, err
-}
-
 // resultOf finds a topic among results that are sorted by name.
 func resultOf(results []mirrormsg.TopicResult, name string) *mirrormsg.TopicResult {
 	i, _ := slices.BinarySearchFunc(results, name, func(r mirrormsg.TopicResult, name string) int { return cmp.Compare(r.Topic, name) })

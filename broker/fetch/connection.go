@@ -1,0 +1,210 @@
+package fetch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/internal/sleep"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// A connection is a Fetcher from one Dial to the next.
+type connection struct {
+	*Fetcher
+	conn     *protocol.Conn
+	dialCost time.Duration
+	rounds   int
+	gauge    gauge
+
+	buffers    [2][]byte // One is read into while the handlers work on the other.
+	resp       kmsg.FetchResponse
+	deliveries []delivery
+	delivering sync.WaitGroup
+}
+
+func (f *Fetcher) dial(ctx context.Context) (*protocol.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, f.cfg.Limits.Timeout)
+	defer cancel()
+	return f.cfg.Dial(ctx)
+}
+
+// serve fetches until the connection fails or no partition is left. No handler runs after it returns.
+func (c *connection) serve(ctx context.Context) (err error) {
+	began := time.Now()
+	c.conn, err = c.dial(ctx)
+	if err != nil {
+		return err
+	}
+	c.dialCost = time.Since(began)
+	hangUp := func() { _ = c.conn.Close() }
+	defer c.delivering.Wait()
+	defer hangUp()
+	defer context.AfterFunc(ctx, hangUp)()
+	for c.awaitWork(ctx, false) {
+		if err := c.round(ctx); err != nil && !errors.Is(err, errSessionLost) {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *connection) round(ctx context.Context) error {
+	buf := &c.buffers[0]
+	if c.cfg.Replica == nil {
+		buf = &c.buffers[c.rounds%2]
+	}
+	maxBytes := c.cfg.Limits.MaxBytes
+	if c.cfg.Spare != nil {
+		maxBytes = c.gauge.size(maxBytes)
+	}
+	grant := c.cfg.pace(ctx, maxBytes)
+	began := time.Now()
+	round, err := c.exchange(buf, grant)
+	if grant.Spend(round.Bytes); err != nil {
+		return err
+	}
+	took := time.Since(began)
+	c.delivering.Wait()
+	clear(c.deliveries)
+	c.mu.Lock()
+	c.deliveries, err = c.plan.response(&c.resp, round.AsOf, c.deliveries[:0])
+	lagging := c.plan.behind && !grant.binds(took) && round.Throttle == 0
+	spread := c.cfg.Spare != nil && (c.gauge.observe(round.Bytes, took, lagging) || lagging && c.crew.size > 0) && time.Now().After(c.crew.restUntil)
+	c.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	c.rounds++
+	// After an error the handlers will change the plan, so it pays to hear them first.
+	if c.cfg.Replica != nil || spread || len(c.deliveries) == 0 || slices.ContainsFunc(c.deliveries, func(d delivery) bool { return d.result.Err != nil }) {
+		c.deliver(ctx, round, false)
+	} else {
+		c.delivering.Go(func() { c.deliver(ctx, round, true) })
+	}
+	if spread {
+		c.mu.Lock()
+		c.plan.spread()
+		c.staff(ctx)
+		c.mu.Unlock()
+	}
+	obeyThrottle(ctx, &c.resp)
+	return nil
+}
+
+func throttleOf(resp *kmsg.FetchResponse) time.Duration {
+	return min(maxThrottle, time.Duration(resp.ThrottleMillis)*time.Millisecond)
+}
+
+// obeyThrottle waits as long as the broker asks, unless it is so old that it has done the waiting itself.
+func obeyThrottle(ctx context.Context, resp *kmsg.FetchResponse) {
+	if wait, byClient := resp.Throttle(); wait > 0 && byClient {
+		sleep.For(ctx, throttleOf(resp))
+	}
+}
+
+// roundTrip sends req and decodes its answer into resp, which then points into *buf.
+func (f *Fetcher) roundTrip(conn *protocol.Conn, req *kmsg.FetchRequest, resp *kmsg.FetchResponse, buf *[]byte) (round Round, err error) {
+	if cap(*buf) > 4*int(f.cfg.Limits.MaxBytes) {
+		*buf = nil // One huge batch must not hold memory for good.
+	}
+	sent := time.Now()
+	ends := sent.Add(time.Duration(req.MaxWaitMillis) * time.Millisecond)
+	var body []byte
+	if err = conn.SetDeadline(ends.Add(f.cfg.Limits.Timeout)); err == nil {
+		err = conn.Send(req)
+	}
+	if err == nil {
+		body, *buf, err = conn.Receive(req, *buf)
+	}
+	if err != nil {
+		return round, err
+	}
+	*resp = kmsg.FetchResponse{Version: req.Version, Topics: resp.Topics[:0]}
+	if err := resp.ReadFrom(body); err != nil {
+		return round, fmt.Errorf("%w: the fetch response does not parse: %w", protocol.ErrFrame, err)
+	}
+	round = Round{AsOf: sent, Bytes: len(body), Throttle: throttleOf(resp)}
+	if len(resp.Topics) == 0 && time.Now().After(ends) { // The broker sat out the whole wait.
+		round.AsOf = ends
+	}
+	return round, nil
+}
+
+// exchange makes the session's next request, whose answer it leaves in c.resp.
+func (c *connection) exchange(buf *[]byte, grant Grant) (Round, error) {
+	req, p, err := c.begin(grant)
+	if err != nil {
+		return Round{}, err
+	}
+	round, err := c.roundTrip(c.conn, req, &c.resp, buf)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.poll = nil; p.timer != nil {
+		p.timer.Stop()
+	}
+	if p.interrupted {
+		err = errInterrupted
+	}
+	return round, err
+}
+
+func (c *connection) begin(grant Grant) (*kmsg.FetchRequest, *poll, error) {
+	replica := c.cfg.Replica
+	brokerEpoch := int64(-1)
+	if replica != nil && replica.BrokerEpoch != nil {
+		brokerEpoch = replica.BrokerEpoch()
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	version, err := c.conn.Version(kmsg.Fetch.Int16(), c.plan.versionLimit())
+	if err != nil {
+		return nil, nil, err
+	} else if version < oldestVersion {
+		return nil, nil, protocol.Errorf(kerr.UnsupportedVersion, "the broker serves Fetch only up to version %d, and %d is needed", version, oldestVersion)
+	}
+	now := time.Now()
+	c.plan.paced = grant.Waited > 0
+	req := c.plan.request(version, grant.MaxBytes, now)
+	if replica != nil {
+		req.ClusterID, req.ReplicaID = &replica.ClusterID, replica.ID
+		req.ReplicaState.ID, req.ReplicaState.Epoch = replica.ID, brokerEpoch
+	}
+	c.poll = &poll{conn: c.conn, ends: now.Add(time.Duration(req.MaxWaitMillis) * time.Millisecond), dialCost: c.dialCost}
+	return req, c.poll, nil
+}
+
+func (c *connection) deliver(ctx context.Context, round Round, overlapped bool) {
+	for _, d := range c.deliveries {
+		if ctx.Err() != nil {
+			return
+		}
+		c.handle(d, overlapped)
+	}
+	if c.cfg.Answered != nil {
+		c.cfg.Answered(round)
+	}
+}
+
+func (c *connection) handle(d delivery, overlapped bool) {
+	d.handling.Lock()
+	defer d.handling.Unlock()
+	c.mu.Lock()
+	active := d.active() && d.after == d.moves
+	c.mu.Unlock()
+	if !active {
+		return
+	}
+	next := d.handler(d.result)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.plan.settle(d, next, overlapped, time.Now()) {
+		c.hurry()
+	}
+}
