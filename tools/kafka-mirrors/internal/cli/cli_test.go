@@ -2,8 +2,11 @@ package cli
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -53,6 +56,7 @@ func TestALifeCycleFromTheCommandLine(t *testing.T) {
 	dr.AwaitCaughtUp(t)
 	expect(t, at+" --describe --topic a", 0, `MIRROR TOPIC PARTITION SOURCE-OFFSET DESTINATION-OFFSET LAG STATE RPO dr a 0 0 0 0 MIRRORING [\d.]+s`, "")
 	expect(t, at+" --describe --unhealthy", 0, "MIRROR .* RPO", "")
+	expect(t, in+" --verify --topic a", 0, "The copy in mirror dr equals the source .*", "") // No bar, since this is no terminal.
 	expect(t, in+" --pause --topic a", 0, `Paused 1 topic\(s\) in mirror dr: \[a\]`, "")
 	expect(t, in+" --resume --topic .*", 0, `Resumed 2 topic\(s\) in mirror dr: \[a, b\]`, "")
 	expect(t, in+" --alter --add-config mirror.topics.exclude=[x,y],linger.ms=5 --json", 0, `.*"mirror.topics.exclude": "x,y".*`, "Warning: linger.ms .*")
@@ -73,6 +77,61 @@ func TestALifeCycleFromTheCommandLine(t *testing.T) {
 	expect(t, in+" --stop --topic .*", 0, `Removed 1 topic\(s\) from mirror dr: \[b\] Already removed from mirror dr: \[a\] TOPIC .*`, "")
 	expect(t, in+" --delete", 0, "Deleted mirror dr", "")
 	expect(t, "--list --bootstrap-server "+address, 1, "", "Error: .* does not serve the mirror RPCs.*")
+}
+
+func TestUnhealthyNamesTheCauseAndExitsOne(t *testing.T) {
+	for name, tc := range map[string]struct {
+		harm  func(*kfake.Cluster, *mirrortest.Cluster) error
+		state admin.State
+		cause string
+	}{
+		"the source is down": {func(source *kfake.Cluster, _ *mirrortest.Cluster) error {
+			source.Close()
+			return nil
+		}, admin.Mirroring, "connection refused"},
+		"the topic was recreated": {func(source *kfake.Cluster, dr *mirrortest.Cluster) error {
+			dr.CutLink(source) // Or the mirror might look between the deletion and the creation.
+			defer dr.HealLinks()
+			return errors.Join(source.DeleteTopic("a"), source.CreateTopic("a", 1, nil))
+		}, admin.Failed, "the topic was recreated on the source"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			source, dr := mirrortest.StartSource(t, kfake.SeedTopics(1, "a")), mirrortest.Start(t, mirrortest.Options{})
+			dr.Mirror(t, "dr", source, "a")
+			dr.AwaitCaughtUp(t)
+			line := "--bootstrap-server " + dr.ListenAddrs()[0] + " --describe --unhealthy"
+			expect(t, line, 0, "MIRROR .* RPO", "")
+			if err := tc.harm(source, dr); err != nil {
+				t.Fatal(err)
+			}
+			dr.Await(t, func(p admin.Partition) bool {
+				return p.State == tc.state && slices.ContainsFunc(p.Causes, func(c admin.Cause) bool { return strings.Contains(c.Message, tc.cause) })
+			})
+			expect(t, line, 1, fmt.Sprintf(`MIRROR .* RPO dr a 0 .* %s \S+ dr: a-0, since \S+: .*%s.*`, tc.state, tc.cause), `Error: 1 partition\(s\) are unhealthy`)
+		})
+	}
+}
+
+func TestVerifyRedrawsItsBarOnOneLineAndErasesIt(t *testing.T) {
+	var terminal strings.Builder
+	shows := func(want string) {
+		t.Helper()
+		var line []rune
+		for text := range strings.SplitSeq(terminal.String(), "\r") { // Each overwrites the start of the line.
+			over := []rune(text)
+			line = append(over, line[min(len(over), len(line)):]...)
+		}
+		if !regexp.MustCompile("^"+want+" *$").MatchString(string(line)) || strings.Contains(terminal.String(), "\n") {
+			t.Fatalf("the terminal shows %q, want %q, after %q", string(line), want, &terminal)
+		}
+	}
+	draw, erase := progressBar(&terminal)
+	draw(50, 200)
+	shows(`Comparing +25% \|█{10} {30}\| \(50/200\).*`)
+	draw(200, 400) // The total is an estimate.
+	shows(`Comparing +50% \|█{20} {20}\| \(200/400\).*`)
+	erase()
+	shows("")
 }
 
 func TestMistakesOnTheCommandLineExitTwoBeforeAnyConnection(t *testing.T) {

@@ -4,23 +4,29 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 
 	"github.com/schollz/progressbar/v3"
 
 	"github.com/kmirror/kmirror/mirror/admin"
 )
 
+// progressBar returns the functions that redraw a bar on a terminal and that erase it.
+func progressBar(terminal io.Writer) (draw func(done, total int64), erase func()) {
+	bar := progressbar.NewOptions64(1, progressbar.OptionSetWriter(terminal), progressbar.OptionSetDescription("Comparing"),
+		progressbar.OptionShowCount(), progressbar.OptionClearOnFinish())
+	draw = func(done, total int64) {
+		bar.ChangeMax64(max(total, 1))
+		_ = bar.Set64(done) // A bar that cannot be drawn is no reason to stop.
+	}
+	return draw, func() { _ = bar.Clear() }
+}
+
 func (c *command) verify(ctx context.Context) error {
 	var options admin.VerifyOptions
 	done := func() {}
 	if isTerminal(c.stderr) {
-		bar := progressbar.NewOptions64(1, progressbar.OptionSetWriter(c.stderr), progressbar.OptionSetDescription("Comparing"),
-			progressbar.OptionShowCount(), progressbar.OptionClearOnFinish())
-		options.Progress = func(done, total int64) {
-			bar.ChangeMax64(max(total, 1))
-			_ = bar.Set64(done) // A bar that cannot be drawn is no reason to stop.
-		}
-		done = func() { _ = bar.Clear() }
+		options.Progress, done = progressBar(c.stderr)
 	}
 	v, err := c.client.Verify(ctx, c.mirror, c.topics, options)
 	done()
