@@ -3,8 +3,8 @@
 //
 //	b, err := broker.Start(broker.Config{Settings: map[string]string{"log.dirs": dir}}, mirror.New())
 //
-// [Start], [Config] and the methods of [Broker] are promised to keep working. [Extension] and [Host] exist for
-// package mirror, and may change.
+// [Start], [Config], [MemoryMetadata] and the methods of [Broker] are promised to keep working. The rest, including
+// [Extension] and [Host], exists for kmirror's other packages, and may change.
 package broker
 
 import (

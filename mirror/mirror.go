@@ -14,6 +14,8 @@
 //   - Nothing is appended to a log that has not been confirmed against the current source leader's.
 //   - A record leaves a log only by following the source's log start, by compaction, or into truncated/.
 //   - Nothing that a failover does needs the source.
+//
+// [New] is promised to keep working. The methods of [Extension] exist for package broker, and may change.
 package mirror
 
 import (

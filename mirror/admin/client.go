@@ -8,6 +8,8 @@
 // Every call can be repeated without harm, and is repeated on another broker if its connection breaks.
 // A refusal wraps the kerr.Error of its Kafka code. Wherever topics are asked for, each is a name or a
 // pattern in Go's syntax that must match whole names, and one that matches nothing is an error.
+//
+// The API of this package is promised to keep working.
 package admin
 
 import (
