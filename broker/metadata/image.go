@@ -118,7 +118,7 @@ type Partition struct {
 	Replicas []int32 `json:"r"` // In order of preference for leadership.
 	ISR      []int32 `json:"i"`
 	Leader   int32   `json:"l"`
-	// LeaderEpoch grows whenever the leader changes or restarts; Epoch grows with every change to the partition.
+	// LeaderEpoch grows whenever the leader changes or restarts, or a replica is removed; Epoch grows with every change to the partition.
 	LeaderEpoch int32   `json:"le,omitempty"`
 	Epoch       int32   `json:"e,omitempty"`
 	Offline     []int32 `json:"off,omitempty"` // Replicas whose log has failed since their broker registered.

@@ -9,10 +9,11 @@ import (
 	"github.com/kmirror/kmirror/protocol"
 )
 
-// put records a new version of a partition.
+// put records a new version of a partition. The removal of a replica ends the leader epoch too, and with it the
+// leader's knowledge of a log that is being deleted.
 func (d *decision) put(t *metadata.Topic, index int32, p metadata.Partition) {
 	old := t.Partitions[index]
-	if p.Epoch = old.Epoch + 1; p.Leader != old.Leader {
+	if p.Epoch = old.Epoch + 1; p.Leader != old.Leader || len(metadata.Without(old.Replicas, p.Replicas...)) > 0 {
 		p.LeaderEpoch = max(p.LeaderEpoch, old.LeaderEpoch+1)
 	}
 	d.emit(metadata.Record{Partition: &metadata.PartitionRecord{Topic: t.Name, Index: index, Partition: p}})
