@@ -267,3 +267,33 @@ func TestLogsOutliveTheLossOfTheMetadataLog(t *testing.T) {
 	f.must(errors.Join(os.RemoveAll(metadata), os.Rename(aside, metadata), f.Restart(1)))
 	f.wantValues("t", []string{"the only copy"})
 }
+
+func TestLogsOutliveTheReturnOfOlderMetadata(t *testing.T) {
+	f := start(t, brokertest.Options{Dir: t.TempDir()})
+	dir := f.DataDir(1)
+	metadata, older, newer := filepath.Join(dir, "metadata"), filepath.Join(t.TempDir(), "older"), filepath.Join(t.TempDir(), "newer")
+	f.must(errors.Join(f.Stop(1), os.CopyFS(older, os.DirFS(metadata)), f.Restart(1)))
+	f.create("t", [][]int32{{1}})
+	f.produce("t", "the only copy")
+	f.must(errors.Join(f.Stop(1), os.Rename(metadata, newer), os.Rename(older, metadata), f.Restart(1), f.Stop(1)))
+	aside, err := filepath.Glob(filepath.Join(dir, "truncated", "t-0", "*", "t-0"))
+	if f.must(err); len(aside) != 1 {
+		t.Fatalf("the log is kept in %q, want one directory", aside)
+	}
+	f.must(errors.Join(os.RemoveAll(metadata), os.Rename(newer, metadata), os.Rename(aside[0], filepath.Join(dir, "t-0")), f.Restart(1)))
+	f.wantValues("t", []string{"the only copy"})
+}
+
+// Otherwise the leader could credit a replica that comes back, empty, with what it had fetched before.
+func TestRemovingAReplicaRaisesTheLeaderEpoch(t *testing.T) {
+	f := start(t, brokertest.Options{Brokers: 3})
+	f.create("t", [][]int32{{1, 2}})
+	before := f.awaitPartition(1, "t", 1, 1, 2).LeaderEpoch
+	var moves kadm.AlterPartitionAssignmentsReq
+	moves.Assign("t", 0, []int32{1, 3})
+	moved, err := f.admin.AlterPartitionAssignments(f.ctx, moves)
+	f.must(errors.Join(err, moved.Error()))
+	if after := f.awaitPartition(1, "t", 1, 1, 3).LeaderEpoch; after <= before {
+		t.Errorf("the leader epoch went from %d to %d", before, after)
+	}
+}

@@ -136,7 +136,9 @@ func (d *Dir) open() (err error) {
 	for _, e := range entries {
 		if id, ok := ParseLogName(e.Name); ok && e.IsDir {
 			err = d.discover(id, marks[id.key()])
-			delete(marks, id.key())
+			if _, found := d.unopened[id.key()]; found {
+				delete(marks, id.key())
+			}
 		} else if e.IsDir && strings.HasSuffix(e.Name, removedSuffix) {
 			err = d.fs.RemoveAll(d.join(e.Name))
 		}
@@ -179,11 +181,16 @@ func (d *Dir) setAside(name string) error {
 	} else if len(entries) == 0 {
 		return d.fs.RemoveAll(d.join(name))
 	}
+	return d.moveAside(name, "it has no .id file")
+}
+
+// moveAside durably moves a partition's directory under truncated/, and logs why.
+func (d *Dir) moveAside(name, cause string) error {
 	to, err := d.newTruncatedDir(name, time.Now())
 	if err != nil {
 		return err
 	}
-	d.logger.Warn("moving aside a partition directory that has no .id file", "from", d.join(name), "to", to)
+	d.logger.Warn("moving a partition directory aside", "cause", cause, "from", d.join(name), "to", to)
 	if err := d.fs.Rename(d.join(name), filepath.Join(to, name)); err != nil {
 		return err
 	}
@@ -198,7 +205,7 @@ func (d *Dir) Path() string { return d.path }
 // stand in for a lost one.
 func (d *Dir) WasClean() bool { return d.wasClean }
 
-// Vanished returns the logs that had records on disk at the last checkpoint, and whose directories are gone.
+// Vanished returns the logs that had records on disk at the last checkpoint, and whose directories or id files are gone.
 // Restarts keep them until ForgetVanished.
 func (d *Dir) Vanished() (ids []LogID) {
 	d.mu.Lock()
@@ -310,6 +317,23 @@ func (d *Dir) Remove(id LogID) error {
 		return err
 	}
 	return d.fs.RemoveAll(trash)
+}
+
+// Disown moves a log that has not been opened under truncated/, and logs the cause.
+func (d *Dir) Disown(id LogID, cause string) error {
+	_, m, unopened, unlock, err := d.claim(id)
+	defer unlock()
+	if err != nil || !unopened || m.localID != id.LocalID {
+		return err
+	}
+	if err := d.moveAside(id.String(), cause); err != nil {
+		return err
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.unopened, id.key())
+	d.changed.Store(true)
+	return nil
 }
 
 // Close closes every log, syncs it, and unlocks the directory. It marks the

@@ -149,6 +149,19 @@ func TestAVanishedLogIsRememberedUntilForgotten(t *testing.T) {
 	equal(t, "vanished once forgotten", openDir(t, fs).Vanished(), nil)
 }
 
+func TestALogThatLostItsIDFileHasVanished(t *testing.T) {
+	fs, segment := threeSegments(t)
+	dir := filepath.Dir(segment(0))
+	entries, err := fs.ReadDir(dir)
+	must(t, errors.Join(err, fs.RemoveAll(filepath.Join(dataDir, cleanName))))
+	for _, e := range entries {
+		if strings.HasSuffix(e.Name, ".id") {
+			must(t, fs.RemoveAll(filepath.Join(dir, e.Name)))
+		}
+	}
+	equal(t, "vanished", openDir(t, fs).Vanished(), []LogID{testID})
+}
+
 func edit(t tb, fs vfs.FS, path string, change func([]byte) []byte) {
 	data, err := vfs.ReadFile(fs, path)
 	must(t, err)

@@ -83,11 +83,11 @@ func NewSet(opts Options) *Set {
 }
 
 // Apply makes the replicas match an image, which must be one that the broker has caught up to: logs that it
-// does not assign here are deleted. Calls must not overlap.
+// does not assign here are deleted or, by the first call, moved aside. Calls must not overlap.
 func (s *Set) Apply(image *metadata.Image) {
 	old := s.state.Load()
 	next := &state{image: image, topics: make(map[string]*topic, len(image.Topics))}
-	s.removeStrays(image)
+	s.disownStrays(image)
 	s.recoverLogs(image)
 	for name, t := range old.topics {
 		if now := image.Topics[name]; now == nil || now.LocalID != t.meta.LocalID {
@@ -159,13 +159,17 @@ func (s *Set) open(id metadata.PartitionID, c *config) *Partition {
 	return p
 }
 
-// removeStrays deletes the logs of partitions that were deleted or moved while the broker was down.
-func (s *Set) removeStrays(image *metadata.Image) {
+// disownStrays moves aside the logs that the first image does not assign here. They are kept because the metadata
+// has no memory of deletions and moves, and so one that happened cannot be told from metadata that has gone back in time.
+func (s *Set) disownStrays(image *metadata.Image) {
+	const cause = "the metadata does not assign it to this broker: it was deleted or moved while the broker was down, or metadata/ is an older copy"
 	for id, dir := range s.unclaimed {
 		t, p, err := image.Partition(id.Topic, id.Partition)
 		if err != nil || t.LocalID != id.LocalID || !slices.Contains(p.Replicas, s.opts.NodeID) {
-			s.opts.Logger.Info("deleting a log that is no longer assigned to this broker", "topic", id.Topic, "partition", id.Partition)
-			s.deleteLog(dir, id)
+			if err := dir.Disown(id, cause); err != nil {
+				s.opts.Logger.Error("cannot move a log aside", "topic", id.Topic, "partition", id.Partition, "error", err)
+			}
+			s.logsIn[dir]--
 			delete(s.unclaimed, id)
 		}
 	}
