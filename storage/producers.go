@@ -188,6 +188,13 @@ func (l *Log) Producers() []ProducerState {
 	return all
 }
 
+// HasOpenTxns reports whether any producer is in a transaction.
+func (l *Log) HasOpenTxns() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return len(l.producers.open) > 0
+}
+
 // Producer returns one producer, if the log remembers it.
 func (l *Log) Producer(id int64) (ProducerState, bool) {
 	l.mu.Lock()

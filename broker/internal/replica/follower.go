@@ -125,6 +125,13 @@ func (f *follower) take(r fetch.Result) error {
 	}
 	f.leaving = false
 	f.left.Store(false)
+	// A leader that was cut to its start, and then moved up to our end, does not diverge from us. It will never
+	// end our open transactions, whose records are all below its start.
+	if r.LogStartOffset == log.Offsets().End && log.HasOpenTxns() {
+		if err := log.Reset(r.LogStartOffset); err != nil {
+			return err
+		}
+	}
 	// The start comes first: the leader's first batch may straddle it, and only an empty log takes such a one.
 	if r.LogStartOffset > log.Offsets().Start {
 		if err := log.AdvanceStart(r.LogStartOffset); err != nil {
