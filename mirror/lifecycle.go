@@ -112,7 +112,7 @@ func next(f facts) (step, bool) {
 func nextWhileFollowing(f facts) (step, bool) {
 	halt, gone := []action{stopFetching}, f.look.gone
 	whereItWas := step{then: mirroring}
-	if !f.have.Aligned {
+	if !f.have.Aligned || f.have.Afresh {
 		whereItWas.then = preparing
 	}
 	switch state := f.have.State; {

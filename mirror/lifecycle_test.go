@@ -56,6 +56,8 @@ func TestLifeCycle(t *testing.T) {
 		"a topic that is back with its id goes on":       {facts{have: in(failed, mirrormsg.CauseDeleted), want: steady, look: look{taken: true}}, states{mirroring}},
 		"a topic that is back without ids does not": {
 			facts{have: in(failed, mirrormsg.CauseDeleted), want: topicEntry{Goal: follow, Request: 1}, look: look{taken: true}}, nil},
+		"a pause just after a cut to the start ends in preparing, which alone clears Afresh": {
+			facts{have: record{State: paused, Aligned: true, Afresh: true, Request: 1}, want: asked(follow)}, states{preparing, mirroring}},
 		"recopy spares a healthy partition": {facts{have: in(mirroring), want: topicEntry{Goal: follow, Request: 2, Recopy: true}}, states{mirroring}},
 		"recopy takes a stale partition": {
 			facts{have: in(mirroring, mirrormsg.CauseStale), want: topicEntry{Goal: follow, Request: 2, Recopy: true}}, states{preparing, mirroring}},
