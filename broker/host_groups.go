@@ -18,10 +18,11 @@ type (
 
 // What can become of an OwnedOffset.
 const (
-	OffsetFailed      = group.Failed  // See the result's error.
-	OffsetApplied     = group.Applied // The group is at the offset.
-	OffsetGroupActive = group.Active  // The group has members, or is committing the partition in a transaction.
-	OffsetMoved       = group.Moved   // A client has written the offset since the given time.
+	OffsetFailed      = group.Failed    // See the result's error.
+	OffsetApplied     = group.Applied   // The group is at the offset.
+	OffsetGroupActive = group.Active    // The group has members, or is committing the partition in a transaction.
+	OffsetMoved       = group.Moved     // A client has written the offset since the given time.
+	OffsetOvertaken   = group.Overtaken // The owner has written the offset since it read this one.
 )
 
 // The calls below work from any broker. They follow coordinators that move, until ctx ends or for a minute, and can be repeated.

@@ -2,6 +2,7 @@ package mirror_test
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -176,4 +177,50 @@ func TestWriteThatSlipsPastPromoteIsCounted(t *testing.T) {
 	result, err := dr.promote(time.Millisecond, 0)
 	refused(t, err, "it is promoted, but", "2 in partition 0")
 	equal(t, "lost", result.Topics[0].Receipts[0].LostRecords, 2)
+}
+
+func TestSlowRoundOfSyncDoesNotUndoPromotesLastOne(t *testing.T) {
+	source, dr := startPair(t, kfake.SleepOutOfOrder())
+	source.fill("t", 0, "v", 10)
+	source.commitAt("g", "t", 3, -1)
+	dr.follow(source.endpoint)
+	id := source.TopicInfo("t").TopicID
+	// A periodic round reads offset 3, and gets its answer only after the last sync.
+	held, release := make(chan struct{}), make(chan struct{})
+	var holding, released atomic.Bool
+	source.ControlKey(kmsg.OffsetFetch.Int16(), func(r kmsg.Request) (kmsg.Response, error, bool) {
+		if holding.Swap(true) {
+			return nil, nil, false
+		}
+		close(held)
+		source.SleepControl(func() {
+			select {
+			case <-release:
+			case <-t.Context().Done():
+			}
+		})
+		old := kmsg.OffsetFetchResponseGroupTopic{Topic: "t", TopicID: id, Partitions: []kmsg.OffsetFetchResponseGroupTopicPartition{{Offset: 3}}}
+		return &kmsg.OffsetFetchResponse{Version: r.GetVersion(), Groups: []kmsg.OffsetFetchResponseGroup{{Group: "g", Topics: []kmsg.OffsetFetchResponseGroupTopic{old}}}}, nil, true
+	})
+	dr.alter("mirror.metadata.refresh.interval.ms=3600000")
+	<-held
+	source.commitAt("g", "t", 10, -1)
+	source.ControlKey(kmsg.ListOffsets.Int16(), func(kmsg.Request) (kmsg.Response, error, bool) {
+		source.SleepControl(func() {
+			if dr.offsetsOf("g")["t"] != 10 || released.Swap(true) {
+				return
+			}
+			since := time.Now().UnixMilli()
+			close(release)
+			eventually(t, "the round's end", func() bool {
+				return slices.ContainsFunc(must(dr.Admin.Describe(t.Context(), "dr"))(t).Syncs, func(s admin.Sync) bool {
+					return s.Kind == "groups" && s.LastSuccessMillis >= since
+				})
+			})
+		})
+		return nil, nil, false
+	})
+	must(dr.promote(50*time.Millisecond, 0))(t)
+	equal(t, "the round ended before the failover", released.Load(), true)
+	equal(t, "offsets", dr.offsetsOf("g"), map[string]int64{"t": 10})
 }

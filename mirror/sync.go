@@ -40,6 +40,8 @@ type round struct {
 	listing source.Listing
 	// topics follow the source, which still has them. Paused and stopped ones are left out.
 	topics []*topic
+	// periodic is set in the rounds over all of a mirror's topics.
+	periodic bool
 	// discovers is set in the periodic rounds, whose listing then has every topic of the source.
 	discovers bool
 	// skipped gathers the topic settings that cannot be copied.
@@ -59,8 +61,8 @@ func (e *Extension) newRound(ctx context.Context, mirror string, client *source.
 	if err != nil {
 		return nil, err
 	}
-	r := &round{Extension: e, m: m, client: client, skipped: map[string]bool{}}
-	r.discovers = only == nil && len(patternsOf(m.settings, "mirror.topics.include")) > 0
+	r := &round{Extension: e, m: m, client: client, skipped: map[string]bool{}, periodic: only == nil}
+	r.discovers = r.periodic && len(patternsOf(m.settings, "mirror.topics.include")) > 0
 	r.topics = slices.DeleteFunc(v.topicsOf(mirror), func(t *topic) bool {
 		_, named := slices.BinarySearch(only, t.Name)
 		return t.Goal != follow || only != nil && !named

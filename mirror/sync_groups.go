@@ -47,11 +47,16 @@ func (r *round) sourceCommits(ctx context.Context, share bool) ([]source.Commit,
 }
 
 func (r *round) syncCommits(ctx context.Context, share bool) error {
+	began := time.Now()
 	commits, used, readErr := r.sourceCommits(ctx, share)
 	if len(commits) == 0 {
 		return readErr
 	}
 	spans, err := r.copiedSpans(ctx, slices.DeleteFunc(slices.Clone(r.topics), func(t *topic) bool { return used[t.Name] == nil }))
+	var age time.Duration
+	if r.periodic { // It must not undo a promotion's last sync, which may have run meanwhile on any broker.
+		age = time.Since(began)
+	}
 	var offsets []broker.OwnedOffset
 	for _, c := range commits {
 		s, copied := spans[partitionName{c.Topic, c.Partition}]
@@ -60,7 +65,7 @@ func (r *round) syncCommits(ctx context.Context, share bool) error {
 			t := used[c.Topic]
 			offsets = append(offsets, broker.OwnedOffset{
 				Group: c.Group, Share: share, Partition: metadata.PartitionID{Topic: t.Name, LocalID: t.LocalID, Index: c.Partition},
-				Offset: min(max(c.Offset, s.start), s.end), Metadata: c.Metadata, Since: time.UnixMilli(t.SinceMillis),
+				Offset: min(max(c.Offset, s.start), s.end), Metadata: c.Metadata, Since: time.UnixMilli(t.SinceMillis), Age: age,
 			})
 		}
 	}

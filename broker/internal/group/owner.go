@@ -20,6 +20,14 @@ type OwnedOffset struct {
 	Metadata  string
 	// Since protects an offset that a client has written at or after this time.
 	Since time.Time
+	// Age is how long ago the owner began to look Offset up, and protects what the owner has written since.
+	// It is not a time, so that brokers whose clocks differ hold nothing back.
+	Age time.Duration
+}
+
+// predates reports whether c was looked up before a write of the past.
+func (c OwnedOffset) predates(writtenMillis int64, now time.Time) bool {
+	return now.Add(-c.Age).UnixMilli() < writtenMillis && writtenMillis <= now.UnixMilli()
 }
 
 // An Outcome says what became of an OwnedOffset.
@@ -27,10 +35,11 @@ type Outcome int8
 
 // The outcomes. Only Applied changes anything.
 const (
-	Failed  Outcome = iota // See the error.
-	Applied                // The group is at the offset now, and perhaps was before.
-	Active                 // The group has members, or an open transaction that commits the partition.
-	Moved                  // A client has written the offset since the given time.
+	Failed    Outcome = iota // See the error.
+	Applied                  // The group is at the offset now, and perhaps was before.
+	Active                   // The group has members, or an open transaction that commits the partition.
+	Moved                    // A client has written the offset since the given time.
+	Overtaken                // The owner has written the offset since it read this one.
 )
 
 // A Bound is the highest offset that groups may have in a partition.
@@ -70,6 +79,8 @@ func (s *shard) commitAsOwner(owner string, c OwnedOffset) (Outcome, error) {
 	old, ok := s.committed(g, p)
 	if ok && old.owner == "" && old.time >= c.Since.UnixMilli() {
 		return Moved, nil
+	} else if ok && old.owner == owner && c.predates(old.time, s.now) {
+		return Overtaken, nil
 	}
 	if !ok || old.owner != owner || old.offset != c.Offset || old.metadata != c.Metadata {
 		s.writeOffset(g.id, p, offset{offset: c.Offset, leaderEpoch: -1, metadata: c.Metadata, time: s.now.UnixMilli(), owner: owner, localID: t.LocalID})
@@ -84,6 +95,8 @@ func (s *shard) startAsOwner(g *group, p partition, t *metadata.Topic, owner str
 	old := s.shareState(g, p)
 	if old != nil && old.Owner == "" && old.Time >= c.Since.UnixMilli() {
 		return Moved, nil
+	} else if old != nil && old.Owner == owner && c.predates(old.Time, s.now) {
+		return Overtaken, nil
 	}
 	if old == nil || old.Owner != owner || old.Start != c.Offset {
 		s.resetShare(g, p, shareState{ShareState: ShareState{Start: c.Offset}, LocalID: t.LocalID, Owner: owner, Time: s.now.UnixMilli()})
