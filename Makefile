@@ -50,7 +50,7 @@ test:
 fuzz:
 	@grep -roE --include='*_test.go' '^func Fuzz[A-Za-z0-9_]*' . | grep -E -e '$(RUN)' | sort | while IFS=': ' read -r file _ name; do \
 		echo "$$name in $${file%/*}"; \
-		$(GO) test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) "$${file%/*}" || exit 1; \
+		$(GO) test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 2s "$${file%/*}" || exit 1; \
 	done
 
 # Rewrites the generated parts of docs/.

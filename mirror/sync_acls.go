@@ -27,14 +27,7 @@ func (r *round) syncACLs(ctx context.Context) error {
 	if active < 0 {
 		return nil
 	}
-	still := []metadata.Entry{v.entry(topicSpace, r.topics[active].Name)}
-	var changes []metadata.Change
-	for _, acl := range missing {
-		changes = append(changes, metadata.Change{Require: still, CreateACL: &metadata.OwnedACL{ACL: acl, Owner: r.m.aclOwner()}})
-	}
-	for _, acl := range stale {
-		changes = append(changes, metadata.Change{Require: still, DeleteACL: &metadata.OwnedACL{ACL: acl, Owner: r.m.aclOwner()}})
-	}
+	changes := aclChanges(missing, stale, r.m.aclOwner(), v.entry(topicSpace, r.topics[active].Name))
 	for _, err := range r.host.Change(ctx, changes...) {
 		if errors.Is(err, metadata.ErrConflict) {
 			return r.syncACLs(ctx) // That topic has just been paused or stopped; go by another.
@@ -43,6 +36,20 @@ func (r *round) syncACLs(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// aclChanges puts what takes access away before what gives it, since very many changes do not land all at once.
+func aclChanges(missing, stale []metadata.ACL, owner string, still ...metadata.Entry) []metadata.Change {
+	gives := map[bool][]metadata.Change{}
+	for _, acl := range missing {
+		grant := acl.Permission == kmsg.ACLPermissionTypeAllow
+		gives[grant] = append(gives[grant], metadata.Change{Require: still, CreateACL: &metadata.OwnedACL{ACL: acl, Owner: owner}})
+	}
+	for _, acl := range stale {
+		denial := acl.Permission == kmsg.ACLPermissionTypeDeny
+		gives[denial] = append(gives[denial], metadata.Change{Require: still, DeleteACL: &metadata.OwnedACL{ACL: acl, Owner: owner}})
+	}
+	return slices.Concat(gives[false], gives[true])
 }
 
 // compareACLs returns the source's ACLs that should be here and are not, and those that this mirror has copied
