@@ -6,13 +6,17 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
 )
 
-const recordsPerSecond = 2000
+const (
+	recordsPerSecond = 2000
+	caughtUp         = 500 * time.Millisecond
+)
 
 func (b *bench) latency() error {
 	if err := b.latencyOf("latency", "kmirror"); err != nil || b.kfake {
@@ -46,7 +50,7 @@ func (b *bench) latencyOf(name, contender string, consumerOpts ...kgo.Opt) error
 }
 
 // timeRecords produces 1 KB records at a steady rate, and measures from the source's acknowledgement of each to its
-// arrival at a consumer of the copy. It measures for period, after as long again from the first arrival.
+// arrival at a consumer of the copy. It measures for period, after as long again from when the copy has caught up.
 func (b *bench) timeRecords(from, to, topic string, period time.Duration, consumerOpts ...kgo.Opt) (figures, error) {
 	producer := newClient(from, kgo.ProducerBatchCompression(kgo.NoCompression()))
 	defer producer.Close()
@@ -74,8 +78,10 @@ func (b *bench) timeRecords(from, to, topic string, period time.Duration, consum
 	for first := (time.Time{}); ctx.Err() == nil && (first.IsZero() || time.Since(first) < 2*period); {
 		fetches := consumer.PollFetches(ctx)
 		now := time.Now()
-		if first.IsZero() && fetches.NumRecords() > 0 {
-			first = now
+		if first.IsZero() {
+			if slices.ContainsFunc(fetches.Records(), func(r *kgo.Record) bool { return now.Sub(r.Timestamp) < caughtUp }) {
+				first = now
+			}
 		} else if now.Sub(first) > period {
 			fetches.EachRecord(func(r *kgo.Record) { arrived[binary.BigEndian.Uint64(r.Key)] = now })
 		}
