@@ -58,7 +58,7 @@ func (b *bench) scaleTo(dir string, topics int) (_ figures, err error) {
 		timed string
 		do    func() error
 	}{
-		{"", r.prepare}, {"s to catch up", r.catchUp}, {"", r.idle}, {"s --describe", r.describe}, {"", func() error { return r.busy(" among them") }},
+		{"", r.prepare}, {"s to catch up", r.catchUp}, {"", r.idle}, {"", func() error { return r.busy(" among them") }}, {"s --describe", r.describe},
 		{"s to restart", r.restart}, {"", r.check}, {"s to fail over", r.failOver},
 	} {
 		start := time.Now()
@@ -91,7 +91,7 @@ func (r *scaleRun) prepare() error {
 }
 
 func (r *scaleRun) busy(where string) error {
-	f, err := r.timeRecords(r.from.Bootstrap(), r.to.Bootstrap(), "busy", r.window/4)
+	f, err := r.timeRecords(r.from.Bootstrap(), r.to.Bootstrap(), "busy", r.window/2)
 	for name, value := range f {
 		r.figures[name+" of a busy partition"+where] = value
 	}

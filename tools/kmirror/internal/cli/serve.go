@@ -81,6 +81,7 @@ func runBroker(ctx context.Context, file string, overrides []string, logger *slo
 		settings[strings.TrimSpace(name)] = value
 	}
 	logger.Info("starting kmirror", "version", version())
+	go paceCollector(ctx)
 	b, err := broker.Start(broker.Config{Settings: settings, Logger: logger}, mirror.New())
 	if err != nil {
 		return err
