@@ -60,7 +60,7 @@ func (b *bench) soak() error {
 	for name, side := range map[string]*soakSide{"primary": &r.primary, "standby": &r.standby} {
 		settings := map[string]string{"log.retention.check.interval.ms": "1000", "mirror.metadata.refresh.interval.ms": "2000"}
 		if side == &r.standby {
-			settings["metrics.listener"] = r.metrics
+			settings["metrics.listener"], settings["metrics.pprof.enable"] = r.metrics, "true"
 		}
 		if side.Cluster, err = process.Start(b.ctx, process.Options{Dir: filepath.Join(dir, name), Settings: settings}); err != nil {
 			return err
@@ -199,22 +199,28 @@ func (r *soakRun) upheaval(cycle int) error {
 	return nil
 }
 
+func (r *soakRun) get(path string) ([]byte, error) {
+	resp, err := (&http.Client{Timeout: time.Minute}).Get("http://" + r.metrics + path)
+	if err != nil {
+		return nil, err
+	}
+	defer resp.Body.Close()
+	return io.ReadAll(resp.Body)
+}
+
 func (r *soakRun) sample(ctx context.Context) (samples []figures, err error) {
 	node, gauge := r.standby.Nodes[0], regexp.MustCompile(`(?m)^(go_goroutines|go_memstats_heap_alloc_bytes) (.*)$`)
 	var copied int64
 	last := time.Now()
 	err = every(ctx, soakSample, func() error {
-		resp, err := (&http.Client{Timeout: time.Minute}).Get("http://" + r.metrics + "/metrics")
-		if err != nil {
-			return err
-		}
-		text, err := io.ReadAll(resp.Body)
+		_, collectErr := r.get("/debug/pprof/heap?gc=1") // So that garbage is not counted.
+		text, err := r.get("/metrics")
 		gauges := map[string]float64{}
 		for _, found := range gauge.FindAllSubmatch(text, -1) {
 			gauges[string(found[1])], _ = strconv.ParseFloat(string(found[2]), 64)
 		}
 		now, countErr := records(r.ctx, r.standby.client, "live")
-		if err = errors.Join(err, resp.Body.Close(), countErr); err != nil || len(gauges) != 2 {
+		if err = errors.Join(collectErr, err, countErr); err != nil || len(gauges) != 2 {
 			return errors.Join(err, errors.New("the standby cannot be sampled"))
 		}
 		samples = append(samples, figures{
