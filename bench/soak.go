@@ -209,11 +209,11 @@ func (r *soakRun) get(path string) ([]byte, error) {
 }
 
 func (r *soakRun) sample(ctx context.Context) (samples []figures, err error) {
-	node, gauge := r.standby.Nodes[0], regexp.MustCompile(`(?m)^(go_goroutines|go_memstats_heap_alloc_bytes) (.*)$`)
+	node, gauge := r.standby.Nodes[0], regexp.MustCompile(`(?m)^(go_goroutines|go_gc_heap_live_bytes) (.*)$`)
 	var copied int64
 	last := time.Now()
 	err = every(ctx, soakSample, func() error {
-		_, collectErr := r.get("/debug/pprof/heap?gc=1") // So that garbage is not counted.
+		_, collectErr := r.get("/debug/pprof/heap?gc=1") // The live heap is that of the last collection.
 		text, err := r.get("/metrics")
 		gauges := map[string]float64{}
 		for _, found := range gauge.FindAllSubmatch(text, -1) {
@@ -224,7 +224,7 @@ func (r *soakRun) sample(ctx context.Context) (samples []figures, err error) {
 			return errors.Join(err, errors.New("the standby cannot be sampled"))
 		}
 		samples = append(samples, figures{
-			"MB heap": gauges["go_memstats_heap_alloc_bytes"] / 1e6, "goroutines": gauges["go_goroutines"], "open files": float64(usageOf(node.PID()).openFiles),
+			"MB heap": gauges["go_gc_heap_live_bytes"] / 1e6, "goroutines": gauges["go_goroutines"], "open files": float64(usageOf(node.PID()).openFiles),
 			"MB on disk": float64(bytesIn(node.DataDir, "")) / 1e6, throughput: float64(now-copied) / time.Since(last).Seconds(),
 		})
 		if copied, last = now, time.Now(); len(samples)%20 == 0 {

@@ -110,6 +110,7 @@ func (e *Extension) Attach(host *broker.Host) error {
 	host.Go(e.store.run)
 	host.Go(e.engine.run)
 	host.Go(e.runSyncs)
+	host.Go(e.forgetDeleted)
 	return nil
 }
 

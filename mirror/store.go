@@ -50,7 +50,9 @@ func (s shard) Replay(r coord.Record, at coord.Origin) error {
 		s[key] = map[int32]record{}
 	}
 	if value.Partition, value.Receipt.Partition = k.Partition, k.Partition; r.Value == nil {
-		delete(s[key], k.Partition)
+		if delete(s[key], k.Partition); len(s[key]) == 0 {
+			delete(s, key)
+		}
 	} else {
 		s[key][k.Partition] = value
 	}

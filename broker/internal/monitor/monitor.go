@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/pprof"
+	"regexp"
 	"sync"
 	"time"
 
@@ -44,7 +45,8 @@ func New(n *node.Node, registry *prometheus.Registry) *Monitor {
 	m := &Monitor{node: n, registry: registry, mux: http.NewServeMux(), busy: make(chan struct{}, maxRequests)}
 	if registry == nil {
 		m.registry = prometheus.NewRegistry()
-		m.Register(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+		liveHeap := collectors.GoRuntimeMetricsRule{Matcher: regexp.MustCompile("^/gc/heap/live:bytes$")}
+		m.Register(collectors.NewGoCollector(collectors.WithGoCollectorRuntimeMetrics(liveHeap)), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	}
 	if registry != nil || n.Settings().String("metrics.listener") != "" {
 		m.requests = newRequests(m)

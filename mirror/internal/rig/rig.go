@@ -32,6 +32,8 @@ type Options struct {
 	Logger *slog.Logger
 	// Configure may change a broker's configuration before each start.
 	Configure func(id int32, cfg *broker.Config)
+	// Beside are attached after the mirror extension, at each start of each broker.
+	Beside []broker.Extension
 }
 
 // A Cluster is a kmirror cluster.
@@ -50,7 +52,7 @@ func Start(t testing.TB, o Options) *Cluster {
 	maps.Copy(settings, o.Settings)
 	c.Cluster = brokertest.Start(t, brokertest.Options{
 		Brokers: o.Brokers, FromZero: o.FromZero, Dir: o.Dir, Settings: settings, Logger: o.Logger,
-		Extensions: func() []broker.Extension { return []broker.Extension{mirror.New()} },
+		Extensions: func() []broker.Extension { return append([]broker.Extension{mirror.New()}, o.Beside...) },
 		Configure: func(id int32, cfg *broker.Config) {
 			if cfg.Dialer = c.links.over(cfg.Dialer); o.Configure != nil {
 				o.Configure(id, cfg)
