@@ -86,7 +86,7 @@ func parse(args []string, stderr io.Writer) (o options, err error) {
 	f.StringSliceVar(&o.contenders, "contenders", contenderNames(), "who copies the backlogs")
 	f.StringVar(&o.out, "out", "bench-results", "the directory for results.json and chart.svg")
 	f.IntVar(&o.backlogMB, "backlog-mb", 2000, "the stored size of a backlog; the small-record one is a quarter, and the long link's half")
-	f.IntVar(&o.rounds, "rounds", 3, "how often kmirror and the bare copy take their turns; the Java contenders take one")
+	f.IntVar(&o.rounds, "rounds", 7, "how often kmirror and the bare copy take their turns; the Java contenders take one")
 	f.DurationVar(&o.window, "window", 20*time.Second, "the longest that a rate or a latency is measured for")
 	f.IntSliceVar(&o.partitions, "partitions", []int{10_000, 100_000}, "the sizes of the scale case, in topics of 100 partitions")
 	f.DurationVar(&o.duration, "duration", 7*24*time.Hour, "how long the soak runs; giving it alone picks that case")

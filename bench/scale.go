@@ -131,7 +131,7 @@ func (r *scaleRun) describe() error {
 	return err
 }
 
-// restart lasts from SIGTERM until every partition is mirroring again with its lag known.
+// restart lasts from SIGTERM until every partition is mirroring again with no lag.
 func (r *scaleRun) restart() error {
 	start := time.Now()
 	if err := errors.Join(r.to.Nodes[0].Stop(), r.to.Nodes[0].Start(r.ctx)); err != nil {
@@ -139,9 +139,15 @@ func (r *scaleRun) restart() error {
 	}
 	r.figures["s of it until it serves"] = time.Since(start).Seconds()
 	return r.await(time.Second, func() error {
-		out, err := r.to.Mirrors(r.ctx, "--describe", "--json")
-		if err == nil && strings.Contains(out, `"lag": null`) {
-			return errors.New("a partition has not heard from the source")
+		out, err := r.to.Mirrors(r.ctx, "--describe")
+		caughtUp := 0
+		for line := range strings.Lines(out) {
+			if f := strings.Fields(line); len(f) > 6 && f[5] == "0" && f[6] == "MIRRORING" {
+				caughtUp++
+			}
+		}
+		if err == nil && caughtUp <= len(r.topics)*topicPartitions {
+			return fmt.Errorf("only %d partitions are mirroring with no lag", caughtUp)
 		}
 		return err
 	})

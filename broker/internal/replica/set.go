@@ -180,7 +180,7 @@ func (s *Set) disownStrays(image *metadata.Image) {
 func (s *Set) recoverLogs(image *metadata.Image) {
 	configs := map[string]*config{}
 	var group errgroup.Group
-	group.SetLimit(2 * runtime.GOMAXPROCS(0))
+	group.SetLimit(max(32, 2*runtime.GOMAXPROCS(0))) // With a cold cache, each mostly waits for the disk.
 	for id, dir := range s.unclaimed {
 		if configs[id.Topic] == nil {
 			configs[id.Topic] = newConfig(s.opts.TopicSettings(image, image.Topics[id.Topic]), s.opts.Settings)
