@@ -165,17 +165,19 @@ func (b *bench) startFollower(c *copying, j job) error {
 	}
 	c.pids, c.copied = []int{follower.PID()}, func() int64 { return segmentBytes(follower.DataDir, j.topic) }
 	c.cleanups = append(c.cleanups, follower.Close, follower.Stop, func() { _ = assign(1) })
-	awaitSize := func(want int64) error {
+	settled := func(want int64) error {
 		return b.await(100*time.Millisecond, func() error {
-			if got := c.copied(); got != want {
-				return fmt.Errorf("the follower holds %d bytes, not %d", got, want)
+			described, err := kadm.NewClient(b.source.client).ListTopics(b.ctx, j.topic)
+			moving, movingErr := kadm.NewClient(b.source.client).ListPartitionReassignments(b.ctx, described.TopicsSet())
+			if got := c.copied(); got != want || len(moving) > 0 {
+				return fmt.Errorf("the follower holds %d bytes of %d, and %d partitions are moving", got, want, len(moving[j.topic]))
 			}
-			return nil
+			return errors.Join(err, movingErr)
 		})
 	}
 	for _, step := range []func() error{
-		func() error { return assign(1, 2) }, func() error { return awaitSize(j.bytes) },
-		func() error { return assign(1) }, func() error { return awaitSize(0) }, func() error { return assign(1, 2) },
+		func() error { return assign(1, 2) }, func() error { return settled(j.bytes) },
+		func() error { return assign(1) }, func() error { return settled(0) }, func() error { return assign(1, 2) },
 	} {
 		if err := step(); err != nil {
 			return err
