@@ -138,16 +138,25 @@ func (r *scaleRun) restart() error {
 		return err
 	}
 	r.figures["s of it until it serves"] = time.Since(start).Seconds()
-	return r.await(time.Second, func() error {
-		out, err := r.to.Mirrors(r.ctx, "--describe")
+	for i := 0; i < len(r.topics); i += 50 { // A sample first, since describing them all over and over would take a core.
+		if err := r.awaitNoLag(r.topics[i], topicPartitions); err != nil {
+			return err
+		}
+	}
+	return r.awaitNoLag("t-.*", len(r.topics)*topicPartitions)
+}
+
+func (r *scaleRun) awaitNoLag(topics string, partitions int) error {
+	return r.await(250*time.Millisecond, func() error {
+		out, err := r.to.Mirrors(r.ctx, "--describe", "--topic", topics)
 		caughtUp := 0
 		for line := range strings.Lines(out) {
 			if f := strings.Fields(line); len(f) > 6 && f[5] == "0" && f[6] == "MIRRORING" {
 				caughtUp++
 			}
 		}
-		if err == nil && caughtUp <= len(r.topics)*topicPartitions {
-			return fmt.Errorf("only %d partitions are mirroring with no lag", caughtUp)
+		if err == nil && caughtUp < partitions {
+			return fmt.Errorf("only %d partitions of %s are mirroring with no lag", caughtUp, topics)
 		}
 		return err
 	})
