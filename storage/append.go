@@ -12,6 +12,8 @@ import (
 // KeepEpoch, as AppendAt's epoch, leaves each batch the leader epoch that it has.
 const KeepEpoch int32 = math.MinInt32
 
+var errOffsetsUsedUp = errors.New("the log has used up its offsets")
+
 // Appended says where a batch is. For a Duplicate, that is where it went the first time.
 type Appended struct {
 	BaseOffset, EndOffset int64
@@ -32,6 +34,9 @@ func (l *Log) Append(b batch.Batch, epoch int32, now time.Time) (Appended, error
 		} else if original != nil {
 			done = Appended{original.baseOffset, original.endOffset, true}
 			return nil
+		}
+		if l.end > maxBaseOffset { // Recovery would take the batch for damage.
+			return fmt.Errorf("append to %s, which ends at %d: %w", l.id, l.end, errOffsetsUsedUp)
 		}
 		b.SetBaseOffset(l.end)
 		b.SetLeaderEpoch(epoch)

@@ -3,6 +3,7 @@ package storage
 import (
 	"bytes"
 	"context"
+	"errors"
 	"testing"
 	"time"
 
@@ -24,7 +25,11 @@ func FuzzSegmentRecovery(f *testing.F) {
 		if !bytes.HasPrefix(data, concat(readAll(t, l)...)) {
 			t.Fatal("the log is not a prefix of the file")
 		}
-		put(t, l, plain("z=1"))
+		if l.Offsets().End <= maxBaseOffset {
+			put(t, l, plain("z=1"))
+		} else if _, err := l.Append(plain("z=1"), 0, t0); !errors.Is(err, errOffsetsUsedUp) {
+			t.Fatalf("an append that recovery would refuse got %v", err)
+		}
 		must(t, l.Upkeep(t0.Add(time.Hour)))
 		// A sound CRC does not make the records sound, so these may fail, but not panic.
 		_, _, _ = l.MaxTimestamp(noLimit)

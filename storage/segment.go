@@ -115,12 +115,15 @@ func (s *segment) seekOffset(offset int64) (at, next point, err error) {
 	return s.seek(func(p point) bool { return p.end > offset })
 }
 
+// maxBaseOffset leaves room for any batch's records.
+const maxBaseOffset = math.MaxInt64 - math.MaxUint32
+
 // checkOffsets says why b cannot follow a batch that ends at end. Only the first
 // batch of a log may begin below that.
 func checkOffsets(b batch.Batch, end int64, first bool) error {
 	base := b.BaseOffset()
 	switch {
-	case base < 0 || base > math.MaxInt64-math.MaxUint32 || b.LastOffset() < base:
+	case base < 0 || base > maxBaseOffset || b.LastOffset() < base:
 		return fmt.Errorf("%w: impossible offsets %d to %d", batch.ErrCorrupt, base, b.LastOffset())
 	case b.EndOffset() <= end || base < end && !first:
 		return fmt.Errorf("%w: offsets %d to %d, where the log ends at %d", ErrOverlap, base, b.LastOffset(), end)
