@@ -78,6 +78,7 @@ func TestFailbackAfterAnUncleanElectionEndsWithABDAndCSaved(t *testing.T) {
 		Topic: "t", NumPartitions: -1, ReplicationFactor: -1, ReplicaAssignment: []kmsg.CreateTopicsRequestTopicReplicaAssignment{{Replicas: []int32{3, 4}}},
 	}}}).RequestWith(t.Context(), home.kafka))(t)
 	equal(t, "error code", created.Topics[0].ErrorCode, 0)
+	home.awaitListed("t")
 	dr.follow(home.endpoint)
 	ok(t, home.Stop(4))
 	home.write("A", "B")

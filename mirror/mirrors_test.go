@@ -99,6 +99,18 @@ func TestTopicDeletedAfterFailoverIsCopiedAfreshUnderTheSameID(t *testing.T) {
 	dr.holds("a")
 }
 
+func TestAddWaitsForASourceBrokerThatHasNotHeardOfANewTopic(t *testing.T) {
+	source, dr := startPair(t)
+	source.write("a")
+	source.ControlKey(kmsg.DescribeConfigs.Int16(), func(req kmsg.Request) (kmsg.Response, error, bool) {
+		resp := req.ResponseKind().(*kmsg.DescribeConfigsResponse)
+		resp.Resources = []kmsg.DescribeConfigsResponseResource{{ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: "t", ErrorCode: kerr.UnknownTopicOrPartition.Code}}
+		return resp, nil, true
+	})
+	dr.follow(source.endpoint)
+	dr.holds("a")
+}
+
 func TestSeveralMirrorsFeedOneClusterAndATopicHasOnlyOne(t *testing.T) {
 	east, dr := startPair(t)
 	west := startFake(t, kfake.ClusterID("west"), kfake.SeedTopics(1, "t", "w", "__hidden"))

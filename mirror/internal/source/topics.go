@@ -11,10 +11,12 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/security"
 )
@@ -202,8 +204,24 @@ type TopicSettings struct {
 	Err      error
 }
 
-// Settings returns an entry for each of topics.
+// Settings returns an entry for each of topics, which the source has listed. The broker that answers may not have heard
+// of a new one yet, so those are asked for again, for some 2.5 s.
 func (c *Client) Settings(ctx context.Context, topics []string) (map[string]TopicSettings, error) {
+	all := map[string]TopicSettings{}
+	for pause := 20 * time.Millisecond; ; pause *= 2 {
+		answers, err := c.askSettings(ctx, topics)
+		if err != nil {
+			return nil, err
+		}
+		maps.Copy(all, answers)
+		topics = slices.DeleteFunc(slices.Clone(topics), func(name string) bool { return !errors.Is(all[name].Err, kerr.UnknownTopicOrPartition) })
+		if len(topics) == 0 || pause > 2*time.Second || !sleep.For(ctx, pause) {
+			return all, nil
+		}
+	}
+}
+
+func (c *Client) askSettings(ctx context.Context, topics []string) (map[string]TopicSettings, error) {
 	const topicsPerRequest = 500
 	all := map[string]TopicSettings{}
 	for names := range slices.Chunk(topics, topicsPerRequest) {
