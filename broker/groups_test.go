@@ -25,13 +25,16 @@ import (
 	"github.com/kmirror/kmirror/protocol/props"
 )
 
-// A hostTap is an extension that only keeps the Host of broker 1's latest run.
-type hostTap struct{ *broker.Host }
+// A hostTap is an extension that only keeps the Host of each broker's latest run. It acts as broker 1's.
+type hostTap struct {
+	*broker.Host
+	byID sync.Map
+}
 
 func (*hostTap) Settings() (_, _ []props.Def) { return nil, nil }
 
 func (tap *hostTap) Attach(h *broker.Host) error {
-	if h.ID() == 1 {
+	if tap.byID.Store(h.ID(), h); h.ID() == 1 {
 		tap.Host = h
 	}
 	return nil

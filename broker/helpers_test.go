@@ -80,6 +80,7 @@ func (f *fixture) create(topic string, assignment [][]int32, settings ...string)
 	}
 	out := ask[*kmsg.CreateTopicsResponse](f, assignment[0][0], &kmsg.CreateTopicsRequest{Topics: []kmsg.CreateTopicsRequestTopic{t}}).Topics[0]
 	f.must(protocol.ErrorFor(out.ErrorCode, out.ErrorMessage))
+	brokertest.AwaitListed(f.t, f.Addrs(), topic)
 }
 
 // numbers returns the values "from" up to "to".

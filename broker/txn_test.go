@@ -301,6 +301,9 @@ func TestAFenceRefusesTransactionsAndDropsTheirMarkers(t *testing.T) {
 	if end := lead.Offsets().End; end != 1 {
 		t.Errorf("the fenced log ends at %d, so it has taken a marker", end)
 	}
+	for _, h := range host.byID.Range { // The coordinator may be any of them.
+		f.must(h.(*broker.Host).CatchUp(f.ctx))
+	}
 	p := f.rawProducer()
 	wantCode(t, "add", p.add("fenced"), kerr.PolicyViolation)
 	wantCode(t, "a write that would add", p.write(1, 12, "fenced"), kerr.PolicyViolation)

@@ -16,6 +16,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker"
+	"github.com/kmirror/kmirror/broker/brokertest"
 	"github.com/kmirror/kmirror/mirror/admin"
 	"github.com/kmirror/kmirror/mirror/internal/rig"
 	"github.com/kmirror/kmirror/protocol/batch"
@@ -78,7 +79,7 @@ func TestFailbackAfterAnUncleanElectionEndsWithABDAndCSaved(t *testing.T) {
 		Topic: "t", NumPartitions: -1, ReplicationFactor: -1, ReplicaAssignment: []kmsg.CreateTopicsRequestTopicReplicaAssignment{{Replicas: []int32{3, 4}}},
 	}}}).RequestWith(t.Context(), home.kafka))(t)
 	equal(t, "error code", created.Topics[0].ErrorCode, 0)
-	home.awaitListed("t")
+	brokertest.AwaitListed(t, home.addrs, "t")
 	dr.follow(home.endpoint)
 	ok(t, home.Stop(4))
 	home.write("A", "B")

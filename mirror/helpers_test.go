@@ -24,7 +24,6 @@ import (
 	"github.com/kmirror/kmirror/broker/brokertest"
 	"github.com/kmirror/kmirror/mirror/admin"
 	"github.com/kmirror/kmirror/mirror/internal/rig"
-	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/storage/vfs"
 )
@@ -193,23 +192,7 @@ func (e *endpoint) create(topic string, partitions int32, pairs ...string) {
 		configs[k] = &v
 	}
 	must(e.adm.CreateTopic(e.t.Context(), partitions, -1, configs, topic))(e.t)
-	e.awaitListed(topic)
-}
-
-// awaitListed waits until each broker that is up lists a topic, since a mirror may ask any of them.
-func (e *endpoint) awaitListed(topic string) {
-	e.t.Helper()
-	for _, addr := range e.addrs {
-		eventually(e.t, addr+" to list "+topic, func() bool {
-			conn, err := protocol.Dial(e.t.Context(), addr, protocol.ConnOptions{})
-			if err != nil {
-				return true
-			}
-			defer conn.Close()
-			resp, err := (&kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{{Topic: &topic}}}).RequestWith(e.t.Context(), conn)
-			return err != nil || !errors.Is(kerr.ErrorForCode(resp.Topics[0].ErrorCode), kerr.UnknownTopicOrPartition)
-		})
-	}
+	brokertest.AwaitListed(e.t, e.addrs, topic)
 }
 
 // epoch is the timestamp of every record that the tests write.

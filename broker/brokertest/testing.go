@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
@@ -85,6 +86,28 @@ func (c *Cluster) awaitKnown(ctx context.Context, ids []int32) error {
 		}
 	}
 	return nil
+}
+
+// AwaitListed waits until each broker that answers lists a new topic. As in Kafka, only the one that was asked to
+// create it is sure to, and a client may ask any.
+func AwaitListed(t testing.TB, addrs []string, topic string) {
+	t.Helper()
+	for _, addr := range addrs {
+		Eventually(t, func() error {
+			ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+			defer cancel()
+			conn, err := protocol.Dial(ctx, addr, protocol.ConnOptions{})
+			if err != nil {
+				return nil
+			}
+			defer func() { _ = conn.Close() }()
+			resp, err := (&kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{{Topic: &topic}}}).RequestWith(ctx, conn)
+			if err == nil && resp.Topics[0].ErrorCode == kerr.UnknownTopicOrPartition.Code {
+				return fmt.Errorf("%s does not list %s", addr, topic)
+			}
+			return nil
+		})
+	}
 }
 
 // Eventually calls check until it returns nil, and fails the test with its last error after a minute.
