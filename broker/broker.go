@@ -205,7 +205,9 @@ func (b *Broker) Kill() error { return b.stop(false) }
 func (b *Broker) stop(clean bool) error {
 	b.stopped.Do(func() {
 		if clean {
-			b.node.HandOver()
+			if b.node.HandOver(); len(b.node.Image().Brokers) > 1 {
+				b.server.Drain()
+			}
 		}
 		// Handlers and the node's goroutines may wait for each other, so both are told before either is waited for.
 		var wg sync.WaitGroup

@@ -62,6 +62,9 @@ type Options struct {
 
 // A Server serves any number of listeners.
 type Server struct {
+	listening     context.Context // Ends with ctx, or sooner by Drain.
+	stopListening context.CancelFunc
+
 	opts    Options
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -82,6 +85,7 @@ func New(opts Options) *Server {
 		s.memory = semaphore.NewWeighted(max(opts.MaxQueuedBytes, int64(opts.MaxRequestBytes)))
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
+	s.listening, s.stopListening = context.WithCancel(s.ctx)
 	return s
 }
 
@@ -91,13 +95,13 @@ const acceptPause = 100 * time.Millisecond
 // Serve takes connections from l until Close, which closes l.
 func (s *Server) Serve(name string, l net.Listener, guard *security.Listener, table protocol.Table) {
 	s.wg.Go(func() {
-		<-s.ctx.Done()
+		<-s.listening.Done()
 		_ = l.Close()
 	})
 	s.wg.Go(func() {
 		for {
 			conn, err := l.Accept()
-			if errors.Is(err, net.ErrClosed) || err != nil && s.ctx.Err() != nil {
+			if errors.Is(err, net.ErrClosed) || err != nil && s.listening.Err() != nil {
 				return
 			}
 			if err != nil {
@@ -147,6 +151,16 @@ func (s *Server) untrack(conn net.Conn) {
 func hostOf(conn net.Conn) string {
 	host, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
 	return host
+}
+
+// drainFor is the time that the last connections have to be answered once.
+const drainFor = 100 * time.Millisecond
+
+// Drain closes the listeners, and goes on serving for a moment. Clients retry a refused connection, but some take
+// one that ends before its first answer for a wrong TLS setting, and fail their writes.
+func (s *Server) Drain() {
+	s.stopListening()
+	time.Sleep(drainFor)
 }
 
 // Close closes the listeners and connections, ends the handlers' context, and waits for them.
