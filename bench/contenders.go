@@ -140,6 +140,10 @@ func (b *bench) startBare(c *copying, j job) error {
 	cmd := exec.Command(args[0], args[1:]...)
 	cmd.Env = append(os.Environ(), bareJobVariable+"="+string(text))
 	c.copied = func() int64 { return segmentBytes(j.dir, j.topic) }
+	if b.inside != "" { // Across the link, a response is seconds on its way, and is written only at its end.
+		before := sentOverLink()
+		c.copied = func() int64 { return int64(sentOverLink() - before) }
+	}
 	return c.launch(cmd, j.dir)
 }
 

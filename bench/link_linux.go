@@ -27,20 +27,20 @@ const (
 )
 
 // inNamespace runs f on a thread that is in a network namespace. The sockets and devices that f makes stay there.
+// The thread comes back afterwards: if it ended, so would every server that it had started.
 func inNamespace(name string, f func() error) error {
-	done := make(chan error)
-	go func() {
-		runtime.LockOSThread() // Never unlocked, so the thread ends with this goroutine.
-		space, err := os.Open("/run/netns/" + name)
-		if err == nil {
-			err = errors.Join(unix.Setns(int(space.Fd()), unix.CLONE_NEWNET), space.Close())
-		}
-		if err == nil {
-			err = f()
-		}
-		done <- err
-	}()
-	return <-done
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	home, homeErr := os.Open("/proc/thread-self/ns/net")
+	away, awayErr := os.Open("/run/netns/" + name)
+	defer func() { _, _ = home.Close(), away.Close() }()
+	if err := errors.Join(homeErr, awayErr); err != nil {
+		return err
+	} else if err := unix.Setns(int(away.Fd()), unix.CLONE_NEWNET); err != nil {
+		return err
+	}
+	err := f()
+	return errors.Join(err, unix.Setns(int(home.Fd()), unix.CLONE_NEWNET))
 }
 
 func dialIn(namespace string) protocol.Dialer {

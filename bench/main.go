@@ -82,7 +82,7 @@ func parse(args []string, stderr io.Writer) (o options, err error) {
 	}
 	f := pflag.NewFlagSet("bench", pflag.ContinueOnError)
 	f.SetOutput(stderr)
-	f.StringSliceVar(&o.cases, "cases", names[:len(names)-2], "what to measure; longlink, which makes network namespaces, and soak are two more")
+	f.StringSliceVar(&o.cases, "cases", names[:len(names)-1], "what to measure; soak is one more")
 	f.StringSliceVar(&o.contenders, "contenders", contenderNames(), "who copies the backlogs")
 	f.StringVar(&o.out, "out", "bench-results", "the directory for results.json and chart.svg")
 	f.IntVar(&o.backlogMB, "backlog-mb", 2000, "the stored size of a backlog; the small-record one is a quarter, and the long link's half")
