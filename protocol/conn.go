@@ -44,6 +44,7 @@ type ConnOptions struct {
 type Conn struct {
 	conn           net.Conn
 	reader         *bufio.Reader
+	firstByteAt    time.Time
 	formatter      *kmsg.RequestFormatter
 	versions       map[int16]kmsg.ApiVersionsResponseApiKey
 	maxBytes       int
@@ -199,6 +200,7 @@ func (c *Conn) Receive(req kmsg.Request, buf []byte) (body, reuse []byte, err er
 		err = fmt.Errorf("the broker at %s closed the connection: %w", c.conn.RemoteAddr(), err)
 	}
 	if err == nil {
+		c.firstByteAt = time.Now()
 		buf, err = ReadFrameBody(c.reader, size, buf)
 	}
 	if err != nil {
@@ -213,6 +215,9 @@ func (c *Conn) Receive(req kmsg.Request, buf []byte) (body, reuse []byte, err er
 	}
 	return body, buf, c.fail(err)
 }
+
+// FirstByteAt is when the answer that Receive last returned began to arrive.
+func (c *Conn) FirstByteAt() time.Time { return c.firstByteAt }
 
 func (c *Conn) fail(err error) error {
 	if err != nil {

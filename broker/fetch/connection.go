@@ -75,8 +75,7 @@ func (c *connection) round(ctx context.Context) error {
 	clear(c.deliveries)
 	c.mu.Lock()
 	c.deliveries, err = c.plan.response(&c.resp, round.AsOf, c.deliveries[:0])
-	lagging := c.plan.behind && !grant.binds(took) && round.Throttle == 0
-	spread := c.cfg.Spare != nil && (c.gauge.observe(round.Bytes, took, lagging) || lagging && c.crew.size > 0) && time.Now().After(c.crew.restUntil)
+	spread := c.cfg.Spare != nil && c.needsHelp(round, took, grant)
 	c.mu.Unlock()
 	if err != nil {
 		return err
@@ -90,12 +89,24 @@ func (c *connection) round(ctx context.Context) error {
 	}
 	if spread {
 		c.mu.Lock()
-		c.plan.spread()
+		c.plan.spread(time.Now())
 		c.staff(ctx)
 		c.mu.Unlock()
 	}
 	obeyThrottle(ctx, &c.resp)
 	return nil
+}
+
+// needsHelp reports whether spare connections should take over the partitions that keep the session busy. It needs mu.
+func (c *connection) needsHelp(round Round, took time.Duration, grant Grant) bool {
+	free := !grant.binds(took) && round.Throttle == 0
+	strained, behind := free && round.strained, free && c.plan.behind
+	slow := c.gauge.observe(round.Bytes, took, strained, behind)
+	if slow > 0 {
+		c.plan.tails.begin(slow, time.Now())
+	}
+	following := c.plan.stitched > 0 && c.plan.tails.wanted
+	return (slow > 0 || behind && c.crew.size > 0 || strained && following) && time.Now().After(c.crew.restUntil)
 }
 
 func throttleOf(resp *kmsg.FetchResponse) time.Duration {
@@ -126,11 +137,12 @@ func (f *Fetcher) roundTrip(conn *protocol.Conn, req *kmsg.FetchRequest, resp *k
 	if err != nil {
 		return round, err
 	}
+	strained := time.Since(conn.FirstByteAt()) >= strainTime
 	*resp = kmsg.FetchResponse{Version: req.Version, Topics: resp.Topics[:0]}
 	if err := resp.ReadFrom(body); err != nil {
 		return round, fmt.Errorf("%w: the fetch response does not parse: %w", protocol.ErrFrame, err)
 	}
-	round = Round{AsOf: sent, Bytes: len(body), Throttle: throttleOf(resp)}
+	round = Round{AsOf: sent, Bytes: len(body), Throttle: throttleOf(resp), strained: strained}
 	if len(resp.Topics) == 0 && time.Now().After(ends) { // The broker sat out the whole wait.
 		round.AsOf = ends
 	}

@@ -9,7 +9,7 @@
 //   - Within a fetch session, a round costs in proportion to the partitions that changed.
 //   - A partition in trouble leaves the session while it waits, so that it never delays another.
 //
-// plan.go decides what the session asks for, stitch.go which offset ranges spare connections do, and climb.go
+// plan.go decides what the session asks for, stitch.go and tail.go what spare connections do, and climb.go
 // how many of those there are. None does I/O: fetcher.go and spare.go drive the connections.
 package fetch
 
@@ -157,4 +157,6 @@ type Round struct {
 	Bytes    int
 	Throttle time.Duration
 	Ranged   bool
+
+	strained bool // See strainTime.
 }

@@ -42,7 +42,8 @@ type entry struct {
 	// broker takes that answer as delivered and would not repeat its news.
 	outdated bool
 
-	sourceEnd int64 // The high watermark, as last seen.
+	sourceEnd int64  // The high watermark, as last seen.
+	servedIn  uint64 // The last of the session's rounds to bring it batches.
 	density   density
 	stitch    *stitch // Set while spare connections fetch it, and the session does not.
 }
@@ -74,6 +75,7 @@ type plan struct {
 	active     int
 	withoutID  int
 	turns      uint64
+	lastRound  uint64 // The turn at which the last response came.
 	dirty      []*entry
 	waiting    []*entry
 	nextDue    time.Time // The earliest in waiting.
@@ -318,12 +320,12 @@ func (p *plan) response(resp *kmsg.FetchResponse, asOf time.Time, out []delivery
 	}
 	p.behind = false
 	p.turns++
-	thisRound := p.turns
+	p.lastRound = p.turns
 	for i := range resp.Topics {
 		t := &resp.Topics[i]
 		for j := range t.Partitions {
 			e := p.session[p.wireKey(t.Topic, t.TopicID, t.Partitions[j].Partition)]
-			if e == nil || !e.active() || e.outdated || e.turn > thisRound {
+			if e == nil || !e.active() || e.outdated || e.turn > p.lastRound {
 				continue
 			}
 			r := resultOf(&t.Partitions[j], e.pos, asOf)
@@ -335,7 +337,7 @@ func (p *plan) response(resp *kmsg.FetchResponse, asOf time.Time, out []delivery
 					e.density.observe(r.Batches)
 				}
 				p.turns++
-				e.pos, e.turn = r.Position, p.turns
+				e.pos, e.turn, e.servedIn = r.Position, p.turns, p.lastRound
 				p.touch(e)
 			}
 			p.behind = p.behind || r.Err == nil && e.pos.Offset < r.HighWatermark
@@ -385,7 +387,7 @@ func (p *plan) settle(d delivery, next Next, overlapped bool, now time.Time) boo
 	}
 	moved := next.Position != d.result.Position
 	backoff := next.Backoff || d.result.Err != nil && !moved
-	if moved || backoff || e.pos.Offset >= e.sourceEnd {
+	if moved || backoff || e.pos.Offset >= e.sourceEnd && !p.tails.wanted {
 		p.handBack(e)
 	}
 	if backoff {

@@ -145,7 +145,7 @@ func (s *spare) fetchRanges(ctx context.Context) error {
 	grant := s.cfg.pace(ctx, 2*maxRangeBytes)
 	s.mu.Lock()
 	version, err := s.conn.Version(kmsg.Fetch.Int16(), s.plan.versionLimit())
-	req, claims := s.plan.claim(version, s.crew.climber.size(s.crew.size, began), grant.MaxBytes)
+	req, claims := s.plan.claim(version, s.crew.climber.size(s.crew.size, began), grant.MaxBytes, s.crew.size)
 	s.staff(ctx)
 	s.mu.Unlock()
 	var round Round
@@ -170,9 +170,11 @@ func (s *spare) fetchRanges(ctx context.Context) error {
 	obeyThrottle(ctx, &s.resp)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// A connection's first request is slowed by TCP, and nothing can be measured while some are idle or dialing.
+	// A connection's first request is slowed by TCP, and nothing can be measured while some are idle or dialing,
+	// or from tails that the link had room for.
+	loaded := round.strained || slices.ContainsFunc(claims, func(c claim) bool { return !c.tail })
 	paced := grant.binds(time.Since(began)-grant.Waited) || round.Throttle > 0
-	if s.requests++; s.requests > 1 && (s.crew.idle+s.crew.dialing == 0 || paced) {
+	if s.requests++; s.requests > 1 && (loaded && s.crew.idle+s.crew.dialing == 0 || paced) {
 		s.crew.observe(began, time.Now(), round.Bytes, s.crew.size, paced)
 	}
 	s.staff(ctx)

@@ -51,6 +51,7 @@ type span struct {
 type stitch struct {
 	spans  []*span
 	queued bool
+	busyAt time.Time // When it last brought batches.
 	// The newest answer's account of the partition.
 	logStart int64
 	asOf     time.Time
@@ -77,6 +78,7 @@ type ranges struct {
 	stitched int
 	queue    []*entry // Those that may have a gap, in turn.
 	returned bool     // An entry has gone back to the session since this was last cleared.
+	tails    tailGauge
 }
 
 // A claim is a span that a connection is fetching. It is void once the entry has another stitch.
@@ -84,14 +86,17 @@ type claim struct {
 	*entry
 	of   *stitch
 	span *span
+	tail bool
 }
 
 func (c claim) void() bool { return c.stitch != c.of }
 
-// spread takes from the session the partitions that lag. Every delivery must have been settled.
-func (p *plan) spread() {
-	for _, e := range p.inTurn(func(e *entry) bool { return e.active() && e.failures == 0 && e.pos.Offset < e.sourceEnd }) {
-		e.stitch, e.outdated = new(stitch), true
+// spread takes from the session the partitions that lag, or had batches in its last response. Every delivery must have been settled.
+func (p *plan) spread(now time.Time) {
+	for _, e := range p.inTurn(func(e *entry) bool {
+		return e.active() && e.failures == 0 && (e.pos.Offset < e.sourceEnd || e.servedIn == p.lastRound)
+	}) {
+		e.stitch, e.outdated = &stitch{busyAt: now}, true
 		p.active, p.stitched = p.active-1, p.stitched+1
 		p.touch(e)
 		p.enqueue(e)
@@ -125,25 +130,35 @@ func (p *plan) handBackAll() {
 	}
 }
 
-// claim makes a request for about size bytes of ranges, and never more than limit unless one batch is. It returns no claims if there is no work.
-func (p *plan) claim(version int16, size, limit int32) (*kmsg.FetchRequest, []claim) {
+// claim makes a request for about size bytes of ranges and one connection's share of the tails, and never more than
+// limit unless one batch is. It returns no claims if there is no work.
+func (p *plan) claim(version int16, size, limit int32, connections int) (*kmsg.FetchRequest, []claim) {
 	req := kmsg.NewPtrFetchRequest()
 	req.Version, req.ReplicaID, req.SessionEpoch = version, -1, -1
 	var claims []claim
-	total := 0
+	total, tails := 0, 0
 	for len(p.queue) > 0 && total < int(size)/2+1 && len(claims) < maxClaims {
 		e := p.queue[0]
-		if p.queue = p.queue[1:]; e.stitch == nil || !e.stitch.queued {
+		if e.stitch != nil && e.atTail() && tails*connections >= p.stitched {
+			break
+		} else if p.queue = p.queue[1:]; e.stitch == nil || !e.stitch.queued {
 			continue
 		}
-		e.stitch.queued = false
-		if sp, bytes := p.nextSpan(e, int(size), int(limit)); sp != nil {
+		if e.stitch.queued = false; e.atTail() {
+			appendPartition(req, e, e.pos.Offset, size)
+			claims, tails = append(claims, e.claimTail()), tails+1
+		} else if sp, bytes := p.nextSpan(e, int(size), int(limit)); sp != nil {
 			appendPartition(req, e, sp.from, int32(bytes))
-			claims, total = append(claims, claim{e, e.stitch, sp}), total+bytes
+			claims, total = append(claims, claim{entry: e, of: e.stitch, span: sp}), total+bytes
 		}
 	}
 	for _, c := range claims { // Only now, since a request names a partition once.
-		p.enqueue(c.entry)
+		if !c.tail {
+			p.enqueue(c.entry)
+		}
+	}
+	if tails > 0 {
+		total, req.MinBytes, req.MaxWaitMillis = total+int(size), 1, int32(tailWait.Milliseconds())
 	}
 	req.MaxBytes = int32(min(total, int(limit)))
 	return req, claims
@@ -190,9 +205,13 @@ func (p *plan) fill(c claim, rp *kmsg.FetchResponseTopicPartition, asOf time.Tim
 		return !due
 	}
 	r, sp := resultOf(rp, Position{Offset: c.span.from}, asOf), c.span
-	if r.Err != nil || r.Diverging != nil || len(r.Batches) == 0 && (due || r.HighWatermark <= sp.from) {
+	owed := r.HighWatermark > sp.from
+	if r.Err != nil || r.Diverging != nil || len(r.Batches) == 0 && (owed && due || !owed && !c.tail) {
 		p.handBack(c.entry)
 		return false
+	} else if c.tail && !p.keepsTail(c, len(r.Batches), asOf) {
+		p.handBack(c.entry)
+		return true
 	}
 	if asOf.After(c.of.asOf) {
 		c.sourceEnd, c.of.logStart, c.of.asOf = max(c.sourceEnd, r.HighWatermark), r.LogStartOffset, asOf
@@ -202,6 +221,7 @@ func (p *plan) fill(c claim, rp *kmsg.FetchResponseTopicPartition, asOf time.Tim
 		p.enqueue(c.entry)
 		return true
 	}
+	c.of.busyAt = asOf
 	c.density.observe(r.Batches)
 	if extra := int64(len(r.Batches)) - sp.reserved; extra > 0 && sp.from > c.pos.Offset { // One batch can be far larger than foreseen.
 		if !p.memory.TryAcquire(extra) {

@@ -88,8 +88,8 @@ type model struct {
 }
 
 // sessionRound uses no fetch session, whose workings have tests of their own.
-func (m *model) sessionRound(t *rapid.T, maxBytes int32) {
-	if m.now = m.now.Add(time.Minute); !m.ready(m.now) {
+func (m *model) sessionRound(t rapid.TB, maxBytes int32) {
+	if m.now = m.now.Add(m.limits.Backoff); !m.ready(m.now) {
 		return
 	}
 	resp := &kmsg.FetchResponse{Topics: []kmsg.FetchResponseTopic{{Topic: "t"}}}
@@ -109,7 +109,7 @@ func (m *model) sessionRound(t *rapid.T, maxBytes int32) {
 }
 
 func (m *model) launch(size int32) {
-	if req, claims := m.claim(lastByName, size, 1<<20); len(claims) > 0 {
+	if req, claims := m.claim(lastByName, size, 1<<20, 2); len(claims) > 0 {
 		m.flights = append(m.flights, &flight{req: req, claims: claims})
 	}
 }
@@ -120,7 +120,7 @@ func (m *model) land(i int) {
 		f.answers = serve(m.logs, f.req)
 	}
 	for j, c := range f.claims {
-		if m.now = m.now.Add(time.Second); !m.fill(c, f.answers[c.Index], m.now, j == 0) {
+		if m.now = m.now.Add(100 * time.Millisecond); !m.fill(c, f.answers[c.Index], m.now, j == 0) {
 			m.handBack(c.entry)
 		}
 		for d, ok := m.pop(c.entry); ok; d, ok = m.pop(c.entry) {
@@ -141,9 +141,10 @@ func (m *model) act(t *rapid.T) {
 		m.flights[flight].answers = serve(m.logs, m.flights[flight].req)
 	case n < 35:
 		m.sessionRound(t, 200)
-		m.spread()
-	case n == 35:
-		l.grow(t, 5)
+		m.tails.begin(rapid.SampledFrom([]float64{1, 1e9}).Draw(t, "rate"), m.now)
+		m.spread(m.now)
+	case n == 35 || n == 39:
+		l.grow(t, rapid.SampledFrom([]int{1, 5}).Draw(t, "batches"))
 	case n == 36:
 		l.start = rapid.Int64Range(l.start, l.end).Draw(t, "start")
 	case n == 37:
@@ -161,7 +162,7 @@ func TestStitchedRangesEqualASequentialCopy(t *testing.T) {
 		m.memory = semaphore.NewWeighted(budget)
 		for i := range rapid.Int32Range(1, 3).Draw(t, "partitions") {
 			l := new(modelLog)
-			l.grow(t, 80)
+			l.grow(t, rapid.SampledFrom([]int{2, 80}).Draw(t, "backlog")) // A short one is soon down to its tail.
 			m.logs = append(m.logs, l)
 			m.add(Partition{Topic: "t", Index: i}, Position{}, l.handle, m.now)
 		}

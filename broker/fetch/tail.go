@@ -1,0 +1,49 @@
+package fetch
+
+// Live traffic can be more than the session's connection carries. A partition that spare connections have caught up
+// with then stays with them, and they ask for its tail: whatever has come after the end that we know.
+
+import "time"
+
+const (
+	// quietFor is how long a partition may bring nothing, or all of them too little, before the session has it back.
+	quietFor = time.Second
+	// tailWait is short, since a connection that waits for one tail can fetch nothing else.
+	tailWait = 10 * time.Millisecond
+)
+
+// A tailGauge tells whether tails bring enough to be worth keeping from the session.
+type tailGauge struct {
+	wanted      bool
+	sessionRate float64 // Bytes a second.
+	since       time.Time
+	bytes       int
+}
+
+// begin takes in that the session has been found slow.
+func (g *tailGauge) begin(sessionRate float64, now time.Time) {
+	*g = tailGauge{wanted: true, sessionRate: sessionRate, since: now}
+}
+
+func (g *tailGauge) observe(bytes int, now time.Time) {
+	g.bytes += bytes
+	if took := now.Sub(g.since); took >= quietFor {
+		g.wanted, g.since, g.bytes = float64(g.bytes) > g.sessionRate/2*took.Seconds(), now, 0
+	}
+}
+
+// atTail reports whether all that the source is known to hold has arrived, and nothing more has been asked for.
+func (e *entry) atTail() bool { return e.pos.Offset >= e.sourceEnd && len(e.stitch.spans) == 0 }
+
+// claimTail needs no memory from the budget, because a tail is its partition's only span.
+func (e *entry) claimTail() claim {
+	sp := &span{from: e.pos.Offset, to: e.pos.Offset + 1}
+	e.stitch.spans = append(e.stitch.spans, sp)
+	return claim{entry: e, of: e.stitch, span: sp, tail: true}
+}
+
+// keepsTail takes in the size of a tail, and reports whether its partition stays with the spare connections.
+func (p *plan) keepsTail(c claim, bytes int, asOf time.Time) bool {
+	p.tails.observe(bytes, asOf)
+	return bytes > 0 || p.tails.wanted && asOf.Sub(c.of.busyAt) < quietFor
+}
