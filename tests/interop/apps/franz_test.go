@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -49,7 +50,8 @@ func TestFranzGoSuite(t *testing.T) {
 				}
 			}
 			if err != nil || t.Failed() || strings.Contains(string(out), "--- SKIP") {
-				t.Errorf("the suite failed or skipped a test: %v\n%s", err, out[max(0, len(out)-64<<10):])
+				out = regexp.MustCompile(`(?m)^.*\]\[INFO\].*\n`).ReplaceAll(out, nil) // The clients' logs would bury the failure.
+				t.Errorf("the suite failed or skipped a test: %v\n%s", err, out[max(0, len(out)-256<<10):])
 			}
 		})
 	}
