@@ -20,6 +20,7 @@ type narrowLink struct {
 	mu          sync.Mutex
 	conns       map[*narrowConn]bool
 	mostFetches int
+	stallsNew   atomic.Bool // A new connection hangs.
 }
 
 type narrowConn struct {
@@ -32,6 +33,9 @@ type narrowConn struct {
 func (l *narrowLink) configure(_ int32, cfg *broker.Config) {
 	dial := cfg.Dialer
 	cfg.Dialer = func(ctx context.Context, network, address string) (net.Conn, error) {
+		if l.stallsNew.Load() {
+			<-ctx.Done()
+		}
 		conn, err := dial(ctx, network, address)
 		if err != nil {
 			return nil, err
@@ -137,4 +141,22 @@ func TestHeavyLiveTrafficHoldsMoreConnectionsAndATrickleDoesNot(t *testing.T) {
 	})
 	dr.AwaitCaughtUp(t)
 	dr.sameAs(source.endpoint, "t", 8)
+}
+
+func TestRPORisesWhileAPartitionWaitsForSpareConnections(t *testing.T) {
+	t.Parallel()
+	source := startFake(t, kfake.NumBrokers(1), kfake.SeedTopics(2, "t"))
+	dr, link := startBehindNarrowLink(t)
+	dr.follow(source.endpoint)
+	link.stallsNew.Store(true)
+	// The idle partition keeps the session's rounds coming, which must not vouch for the busy one.
+	var written int64
+	eventually(t, "an RPO of a second", func() bool {
+		busy := must(dr.Admin.Describe(t.Context(), "dr"))(t).Partitions[0]
+		if busy.DestinationOffset == written { // So each of the session's answers brings all that there is.
+			source.backlog("t", 1, 1, 400_000)
+			written += 400
+		}
+		return busy.RPO >= time.Second
+	})
 }

@@ -8,8 +8,8 @@ const (
 	gaugeTime = 300 * time.Millisecond
 	// firstBytes is the size of a request until the link is known.
 	firstBytes = 1 << 20
-	// A response that takes strainTime from its first byte to its last has had to wait for the link. It takes
-	// strainedRounds of those in a row to tell steady traffic from a burst.
+	// A response that takes strainTime, and a third of its round, from its first byte to its last has had to wait for
+	// the link. It takes strainedRounds of those in a row to tell steady traffic from a burst.
 	strainTime     = 20 * time.Millisecond
 	strainedRounds = 3
 

@@ -35,7 +35,7 @@ func (f *Fetcher) dial(ctx context.Context) (*protocol.Conn, error) {
 	return f.cfg.Dial(ctx)
 }
 
-// serve fetches until the connection fails or no partition is left. No handler runs after it returns.
+// serve fetches until the connection fails or has no use. No handler runs after it returns.
 func (c *connection) serve(ctx context.Context) (err error) {
 	began := time.Now()
 	c.conn, err = c.dial(ctx)
@@ -47,7 +47,7 @@ func (c *connection) serve(ctx context.Context) (err error) {
 	defer c.delivering.Wait()
 	defer hangUp()
 	defer context.AfterFunc(ctx, hangUp)()
-	for c.awaitWork(ctx, false) {
+	for c.awaitWork(ctx, true) {
 		if err := c.round(ctx); err != nil && !errors.Is(err, errSessionLost) {
 			return err
 		}
@@ -81,6 +81,9 @@ func (c *connection) round(ctx context.Context) error {
 		return err
 	}
 	c.rounds++
+	for i := 0; spread && i < len(c.deliveries); i++ {
+		c.deliveries[i].result.Ranged = len(c.deliveries[i].result.Batches) > 0
+	}
 	// After an error the handlers will change the plan, so it pays to hear them first.
 	if c.cfg.Replica != nil || spread || len(c.deliveries) == 0 || slices.ContainsFunc(c.deliveries, func(d delivery) bool { return d.result.Err != nil }) {
 		c.deliver(ctx, round, false)
@@ -103,7 +106,7 @@ func (c *connection) needsHelp(round Round, took time.Duration, grant Grant) boo
 	strained, behind := free && round.strained, free && c.plan.behind
 	slow := c.gauge.observe(round.Bytes, took, strained, behind)
 	if slow > 0 {
-		c.plan.tails.begin(slow, time.Now())
+		c.plan.tails.begin(slow)
 	}
 	following := c.plan.stitched > 0 && c.plan.tails.wanted
 	return (slow > 0 || behind && c.crew.size > 0 || strained && following) && time.Now().After(c.crew.restUntil)
@@ -137,7 +140,7 @@ func (f *Fetcher) roundTrip(conn *protocol.Conn, req *kmsg.FetchRequest, resp *k
 	if err != nil {
 		return round, err
 	}
-	strained := time.Since(conn.FirstByteAt()) >= strainTime
+	strained := time.Since(conn.FirstByteAt()) >= max(strainTime, time.Since(sent)/3)
 	*resp = kmsg.FetchResponse{Version: req.Version, Topics: resp.Topics[:0]}
 	if err := resp.ReadFrom(body); err != nil {
 		return round, fmt.Errorf("%w: the fetch response does not parse: %w", protocol.ErrFrame, err)

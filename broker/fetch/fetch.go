@@ -127,7 +127,8 @@ type Result struct {
 	AsOf time.Time
 	// Throttled answers may be empty whatever the log holds.
 	Throttled bool
-	// Ranged answers came over spare connections. Until one that did not, no Round speaks for the partition.
+	// Ranged answers came over spare connections, or are the last before those take over. Until one that is not, no
+	// Round speaks for the partition.
 	Ranged bool
 	// Err is the broker's *kerr.Error, or wraps batch.ErrOldFormat or batch.ErrCorrupt.
 	Err error

@@ -118,7 +118,7 @@ func (f *Fetcher) run(ctx context.Context) {
 	defer close(f.done)
 	defer f.dismissCrew()
 	backoff := f.cfg.Limits.ReconnectBackoff
-	for f.awaitWork(ctx, true) {
+	for f.awaitWork(ctx, false) {
 		c := connection{Fetcher: f}
 		err := c.serve(ctx)
 		f.mu.Lock()
@@ -138,8 +138,10 @@ func (f *Fetcher) run(ctx context.Context) {
 	}
 }
 
-// awaitWork waits until there is something to ask for. It gives up when ctx ends or, unless evenIfEmpty, no partition is left.
-func (f *Fetcher) awaitWork(ctx context.Context, evenIfEmpty bool) bool {
+// awaitWork waits until there is something to ask for, and gives up when ctx ends. If connected, it also gives up when
+// no partition is left, or after Limits.Timeout: a broker closes an unused connection, which would look like an outage.
+func (f *Fetcher) awaitWork(ctx context.Context, connected bool) bool {
+	var unused <-chan time.Time
 	for ctx.Err() == nil {
 		f.mu.Lock()
 		ready := f.plan.ready(time.Now())
@@ -147,15 +149,20 @@ func (f *Fetcher) awaitWork(ctx context.Context, evenIfEmpty bool) bool {
 		f.mu.Unlock()
 		var backoffOver <-chan time.Time
 		switch {
-		case ready || empty && !evenIfEmpty:
+		case ready || empty && connected:
 			return ready
 		case waiting:
 			backoffOver = time.After(time.Until(due))
+		}
+		if connected && unused == nil {
+			unused = time.After(f.cfg.Limits.Timeout)
 		}
 		select {
 		case <-ctx.Done():
 		case <-f.wake:
 		case <-backoffOver:
+		case <-unused:
+			return false
 		}
 	}
 	return false

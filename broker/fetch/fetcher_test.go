@@ -254,6 +254,15 @@ func TestBrokenConnectionAndLostSessionLoseNothing(t *testing.T) {
 	}
 }
 
+func TestUnusedConnectionIsClosedBeforeTheBrokerClosesIt(t *testing.T) {
+	r := newRig(t, 1)
+	r.produce(0, 1)
+	var outages atomic.Int32
+	f := r.fetcher(Config{Limits: Limits{Timeout: 200 * time.Millisecond}, Down: func(error) { outages.Add(1) }})
+	f.Add(r.partition(0), at(0), func(Result) Next { return Next{Position: at(0), Backoff: true} })
+	r.await("a new connection that no outage explains", func() bool { return r.dials.Load() > 1+outages.Load() })
+}
+
 func TestThrottleTimeIsObeyed(t *testing.T) {
 	r := newRig(t, 1)
 	times := make(chan time.Time, 2)

@@ -22,9 +22,10 @@ const (
 type crew struct {
 	climber
 	size, dialing, idle int
-	work                chan struct{} // Closed when there may be a range to claim.
-	restUntil           time.Time
-	members             sync.WaitGroup
+	// asleep wakes idle connections. The last to have had work gets the next, so that a surplus runs out of time.
+	asleep    []chan struct{}
+	restUntil time.Time
+	members   sync.WaitGroup
 }
 
 // staff gives the crew's work to idle connections, or else opens more. It needs mu.
@@ -33,9 +34,9 @@ func (f *Fetcher) staff(ctx context.Context) {
 	if c.size == 0 {
 		c.climber = climber{width: firstWidth}
 	}
-	if c.work != nil && len(f.plan.queue) > 0 {
-		close(c.work)
-		c.work = nil
+	if n := len(c.asleep); n > 0 && n == c.idle && len(f.plan.queue) > 0 { // It wakes the next if it leaves work over.
+		close(c.asleep[n-1])
+		c.asleep = c.asleep[:n-1]
 	}
 	for len(f.plan.queue) > 0 && c.idle == 0 && c.size < c.width && ctx.Err() == nil && f.cfg.Spare.Connections.TryAcquire(1) {
 		c.size, c.dialing = c.size+1, c.dialing+1
@@ -70,13 +71,14 @@ type spare struct {
 	buf      []byte
 	resp     kmsg.FetchResponse
 	requests int
+	busyAt   time.Time // When it last had work.
 }
 
 func (s *spare) run(ctx context.Context) {
 	var err error
 	s.conn, err = s.dial(ctx)
 	s.mu.Lock()
-	s.crew.dialing--
+	s.crew.dialing, s.busyAt = s.crew.dialing-1, time.Now()
 	if s.crew.restart(time.Now()); err != nil { // Perhaps the broker's limit on connections. The session reports an outage.
 		s.crew.settle(s.crew.size-1, time.Now())
 		s.leave(ctx)
@@ -115,18 +117,16 @@ func (s *spare) leave(ctx context.Context) {
 func (s *spare) awaitRanges(ctx context.Context) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for until := time.Now().Add(idleFor); ctx.Err() == nil && s.crew.size <= s.crew.width; {
+	for until := s.busyAt.Add(idleFor); ctx.Err() == nil && s.crew.size <= s.crew.width; {
 		if len(s.plan.queue) > 0 {
 			return true
 		}
 		if time.Now().After(until) {
+			s.crew.width, s.crew.trying = min(s.crew.width, max(firstWidth, s.crew.size-1)), false
 			break
 		}
-		if s.crew.work == nil {
-			s.crew.work = make(chan struct{})
-		}
-		work := s.crew.work
-		s.crew.idle++
+		work := make(chan struct{})
+		s.crew.idle, s.crew.asleep = s.crew.idle+1, append(s.crew.asleep, work)
 		s.mu.Unlock()
 		select {
 		case <-work:
@@ -134,7 +134,7 @@ func (s *spare) awaitRanges(ctx context.Context) bool {
 		case <-time.After(time.Until(until)):
 		}
 		s.mu.Lock()
-		s.crew.idle--
+		s.crew.idle, s.crew.asleep = s.crew.idle-1, slices.DeleteFunc(s.crew.asleep, func(c chan struct{}) bool { return c == work })
 	}
 	s.leave(ctx)
 	return false
@@ -177,6 +177,7 @@ func (s *spare) fetchRanges(ctx context.Context) error {
 	if s.requests++; s.requests > 1 && (loaded && s.crew.idle+s.crew.dialing == 0 || paced) {
 		s.crew.observe(began, time.Now(), round.Bytes, s.crew.size, paced)
 	}
+	s.busyAt = time.Now()
 	s.staff(ctx)
 	return nil
 }

@@ -209,7 +209,7 @@ func (p *plan) fill(c claim, rp *kmsg.FetchResponseTopicPartition, asOf time.Tim
 	if r.Err != nil || r.Diverging != nil || len(r.Batches) == 0 && (owed && due || !owed && !c.tail) {
 		p.handBack(c.entry)
 		return false
-	} else if c.tail && !p.keepsTail(c, len(r.Batches), asOf) {
+	} else if p.tails.observe(len(r.Batches), asOf); len(r.Batches) == 0 && !owed && !p.keepsTail(c, asOf) {
 		p.handBack(c.entry)
 		return true
 	}

@@ -141,7 +141,7 @@ func (m *model) act(t *rapid.T) {
 		m.flights[flight].answers = serve(m.logs, m.flights[flight].req)
 	case n < 35:
 		m.sessionRound(t, 200)
-		m.tails.begin(rapid.SampledFrom([]float64{1, 1e9}).Draw(t, "rate"), m.now)
+		m.tails.begin(rapid.SampledFrom([]float64{1, 1e9}).Draw(t, "rate"))
 		m.spread(m.now)
 	case n == 35 || n == 39:
 		l.grow(t, rapid.SampledFrom([]int{1, 5}).Draw(t, "batches"))

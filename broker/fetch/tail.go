@@ -12,7 +12,7 @@ const (
 	tailWait = 10 * time.Millisecond
 )
 
-// A tailGauge tells whether tails bring enough to be worth keeping from the session.
+// A tailGauge tells whether spare connections bring enough to keep tails from the session.
 type tailGauge struct {
 	wanted      bool
 	sessionRate float64 // Bytes a second.
@@ -21,12 +21,15 @@ type tailGauge struct {
 }
 
 // begin takes in that the session has been found slow.
-func (g *tailGauge) begin(sessionRate float64, now time.Time) {
-	*g = tailGauge{wanted: true, sessionRate: sessionRate, since: now}
+func (g *tailGauge) begin(sessionRate float64) {
+	*g = tailGauge{wanted: true, sessionRate: sessionRate}
 }
 
+// observe takes in what a spare connection has brought. The time until the first has connected does not count.
 func (g *tailGauge) observe(bytes int, now time.Time) {
-	g.bytes += bytes
+	if g.bytes += bytes; g.since.IsZero() {
+		g.since = now
+	}
 	if took := now.Sub(g.since); took >= quietFor {
 		g.wanted, g.since, g.bytes = float64(g.bytes) > g.sessionRate/2*took.Seconds(), now, 0
 	}
@@ -42,8 +45,7 @@ func (e *entry) claimTail() claim {
 	return claim{entry: e, of: e.stitch, span: sp, tail: true}
 }
 
-// keepsTail takes in the size of a tail, and reports whether its partition stays with the spare connections.
-func (p *plan) keepsTail(c claim, bytes int, asOf time.Time) bool {
-	p.tails.observe(bytes, asOf)
-	return bytes > 0 || p.tails.wanted && asOf.Sub(c.of.busyAt) < quietFor
+// keepsTail reports whether a partition whose tail was empty stays with the spare connections.
+func (p *plan) keepsTail(c claim, asOf time.Time) bool {
+	return p.tails.wanted && asOf.Sub(c.of.busyAt) < quietFor
 }

@@ -25,7 +25,7 @@ func live(t *testing.T, partitions int32) *model {
 		m.add(Partition{Topic: "t", Index: i}, Position{}, m.logs[i].handle, m.now)
 	}
 	m.sessionRound(t, 1<<20)
-	m.tails.begin(100_000, m.now)
+	m.tails.begin(100_000)
 	m.spread(m.now)
 	return m
 }
