@@ -12,6 +12,8 @@ import (
 
 	"github.com/prometheus/procfs"
 	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/kmirror/kmirror/internal/apache"
 )
 
 // The two ends of the long link. The addresses exist only inside the namespaces that we make.
@@ -32,6 +34,9 @@ func (b *bench) longLink() error {
 		return nil
 	}
 	b.closeSource()
+	if _, err := apache.Jars(b.ctx, apache.Latest); err != nil { // The namespaces reach no repository.
+		return err
+	}
 	sourceSpace, copySpace := fmt.Sprint("kmirror-source-", os.Getpid()), fmt.Sprint("kmirror-copy-", os.Getpid())
 	closeLink, err := openLink(sourceSpace, copySpace)
 	defer closeLink()
