@@ -11,6 +11,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/kmirror/kmirror/broker"
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
@@ -176,7 +177,7 @@ func (p *part) examine(ctx context.Context, f *facts) error {
 	p.mu.Lock()
 	doubts := p.doubts
 	p.mu.Unlock()
-	if doubts > 1 && !wait(ctx, backoff(doubts), nil) { // The last look settled nothing.
+	if doubts > 1 && !sleep.For(ctx, backoff(doubts)) { // The last look settled nothing.
 		return ctx.Err()
 	}
 	s, err := p.survey(ctx, f)

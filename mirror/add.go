@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/mirror/internal/source"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
@@ -80,7 +81,7 @@ func (a adder) find(ctx context.Context) (listing source.Listing, names []string
 		}
 		names, err = pick(a.req.Topics, slices.Collect(maps.Keys(listing.Topics)),
 			func(name string) bool { return listing.Topics[name].Internal || excluded.Match(name) }, "that the source shows")
-		if !errors.Is(err, kerr.UnknownTopicOrPartition) || look == maxLooks || !wait(ctx, 200*time.Millisecond, nil) {
+		if !errors.Is(err, kerr.UnknownTopicOrPartition) || look == maxLooks || !sleep.For(ctx, 200*time.Millisecond) {
 			return listing, names, err
 		}
 	}
@@ -218,7 +219,7 @@ func (a adder) preview(ctx context.Context, all map[string]*addition, names []st
 			}
 			return t.open() || errors.Is(t.result.Err(), kerr.InconsistentTopicID)
 		})
-		if attempt == maxAttempts || len(names) > 0 && !wait(ctx, backoff(attempt), nil) {
+		if attempt == maxAttempts || len(names) > 0 && !sleep.For(ctx, backoff(attempt)) {
 			return
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/kmirror/kmirror/broker/fetch"
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/mirror/internal/source"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
@@ -207,7 +208,7 @@ func (f *feed) run(ctx context.Context) {
 			failures = 0
 		}
 		f.closeIdleLinks()
-		wait(ctx, max(lookPause, min(time.Since(began), 100*time.Millisecond)), nil)
+		sleep.For(ctx, max(lookPause, min(time.Since(began), 100*time.Millisecond)))
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker/coord"
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
@@ -15,7 +16,7 @@ const maxTombstones = 4096
 
 // forgetDeleted drops the intent and the progress of deleted topics at each refresh interval, until ctx ends.
 func (e *Extension) forgetDeleted(ctx context.Context) {
-	for wait(ctx, e.host.Settings().Millis("mirror.metadata.refresh.interval.ms"), nil) {
+	for sleep.For(ctx, e.host.Settings().Millis("mirror.metadata.refresh.interval.ms")) {
 		round, cancel := context.WithTimeout(ctx, localTimeout)
 		err := e.forgetEntries(round)
 		for _, index := range e.store.shards.Led() {

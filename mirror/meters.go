@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/mirror/internal/throttle"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
@@ -61,7 +62,7 @@ func (e *Extension) setRates(v *view) {
 func (m *meters) sample(ctx context.Context) {
 	for {
 		at := time.Now().Truncate(sampleEvery).Add(sampleEvery)
-		if !wait(ctx, time.Until(at), nil) {
+		if !sleep.For(ctx, time.Until(at)) {
 			return
 		}
 		m.mu.Lock()

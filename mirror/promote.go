@@ -10,6 +10,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/mirror/internal/source"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
@@ -89,7 +90,7 @@ func (p *promotion) awaitStandstill(ctx context.Context) (obstacles map[string][
 			}
 			found, synced = map[string][]string{"": {"the last sync failed: " + err.Error()}}, false
 		}
-		if obstacles = found; hopeless || !wait(ctx, min(max(p.quiet/10, 10*time.Millisecond), 250*time.Millisecond), nil) {
+		if obstacles = found; hopeless || !sleep.For(ctx, min(max(p.quiet/10, 10*time.Millisecond), 250*time.Millisecond)) {
 			return obstacles
 		}
 	}

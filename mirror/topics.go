@@ -12,6 +12,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
@@ -182,7 +183,7 @@ func (e *Extension) await(ctx context.Context, results []mirrormsg.TopicResult, 
 			}
 		}
 		if len(names) > 0 {
-			wait(ctx, min(max(2*time.Since(asked), 2*time.Millisecond+time.Since(began)/16), 500*time.Millisecond), nil)
+			sleep.For(ctx, min(max(2*time.Since(asked), 2*time.Millisecond+time.Since(began)/16), 500*time.Millisecond))
 		}
 	}
 	return last

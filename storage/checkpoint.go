@@ -8,6 +8,8 @@ import (
 	"slices"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/kmirror/kmirror/internal/sleep"
 )
 
 const (
@@ -33,19 +35,23 @@ func (d *Dir) openLogs() []*Log {
 	return slices.AppendSeq(make([]*Log, 0, len(d.logs)), maps.Values(d.logs))
 }
 
-// eachMark visits every log that is on disk.
-func (d *Dir) eachMark(visit func(logKey, mark)) {
+// eachMark visits every log that is on disk. If paced, it takes its time.
+func (d *Dir) eachMark(paced bool, visit func(logKey, mark)) {
 	d.mu.Lock()
-	defer d.mu.Unlock()
 	for k, m := range d.unopened {
 		visit(k, m)
 	}
-	for k, l := range d.logs {
+	logs := slices.Values(slices.AppendSeq(make([]*Log, 0, len(d.logs)), maps.Values(d.logs)))
+	d.mu.Unlock()
+	if paced {
+		logs = sleep.Paced(logs)
+	}
+	for l := range logs {
 		l.mu.Lock()
 		m := mark{l.id.LocalID, l.incarnation, l.generation, l.highWatermark, l.synced}
 		l.mu.Unlock()
 		if m.incarnation != 0 {
-			visit(k, m)
+			visit(l.id.key(), m)
 		}
 	}
 }
@@ -61,14 +67,15 @@ func (d *Dir) Checkpoint() error {
 	if closed {
 		return nil // Close has the last word.
 	}
-	return d.checkpoint()
+	return d.checkpoint(true)
 }
 
-func (d *Dir) checkpoint() error {
+// checkpoint needs saving.
+func (d *Dir) checkpoint(paced bool) error {
 	if !d.changed.Swap(false) {
 		return nil
 	}
-	var e encoder
+	e := append(d.encoded[:0], make([]byte, sectionHeaderSize)...)
 	put := func(k logKey, m mark) {
 		e.bytes([]byte(k.topic))
 		e.ints(int64(k.partition), int64(m.localID), m.incarnation, m.generation, m.highWatermark, m.synced)
@@ -78,8 +85,9 @@ func (d *Dir) checkpoint() error {
 		put(k, m)
 	}
 	d.mu.Unlock()
-	d.eachMark(put)
-	if err := replaceFile(d.fs, d.join(checkpointName), appendSection(nil, e, 0)); err != nil {
+	d.eachMark(paced, put)
+	d.encoded = appendSection(e[:0], e[sectionHeaderSize:], 0) // In place.
+	if err := replaceFile(d.fs, d.join(checkpointName), d.encoded); err != nil {
 		d.changed.Store(true)
 		return fmt.Errorf("write the checkpoint: %w", err)
 	}

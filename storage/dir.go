@@ -80,6 +80,7 @@ type Dir struct {
 	naming   [64]sync.Mutex // Open and Remove of the names that hash to each.
 	nameSeed maphash.Seed
 	saving   sync.Mutex // The checkpoint and identity files.
+	encoded  encoder    // The last checkpoint, for its memory. Guarded by saving.
 	mu       sync.Mutex // Guards all below.
 
 	identity identityFile
@@ -229,7 +230,7 @@ func (d *Dir) ForgetVanished() {
 // List returns the logs that are on disk, open or not, by topic and partition.
 func (d *Dir) List() []LogID {
 	var ids []LogID
-	d.eachMark(func(k logKey, m mark) { ids = append(ids, LogID{k.topic, k.partition, m.localID}) })
+	d.eachMark(false, func(k logKey, m mark) { ids = append(ids, LogID{k.topic, k.partition, m.localID}) })
 	slices.SortFunc(ids, func(a, b LogID) int {
 		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Partition, b.Partition))
 	})
@@ -369,7 +370,7 @@ func (d *Dir) Close() error {
 	d.saving.Lock()
 	defer d.saving.Unlock()
 	d.changed.Store(true)
-	if err = errors.Join(err, d.checkpoint()); err == nil && clean {
+	if err = errors.Join(err, d.checkpoint(false)); err == nil && clean {
 		if err = vfs.WriteFile(d.fs, d.join(cleanName), nil); err == nil {
 			err = d.fs.SyncDir(d.path)
 		}

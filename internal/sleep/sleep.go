@@ -1,8 +1,9 @@
-// Package sleep waits no longer than a context lasts.
+// Package sleep pauses: for no longer than a context lasts, or between the steps of background work.
 package sleep
 
 import (
 	"context"
+	"iter"
 	"time"
 )
 
@@ -13,4 +14,19 @@ func For(ctx context.Context, d time.Duration) bool {
 	case <-time.After(d):
 	}
 	return ctx.Err() == nil
+}
+
+// Paced rests for a moment after every few hundred items, so that a pass over every partition never keeps a core
+// from requests for long. It adds about half a second for 100,000.
+func Paced[T any](items iter.Seq[T]) iter.Seq[T] {
+	return func(yield func(T) bool) {
+		n := 0
+		for item := range items {
+			if !yield(item) {
+				return
+			} else if n++; n%256 == 0 {
+				time.Sleep(time.Millisecond)
+			}
+		}
+	}
 }

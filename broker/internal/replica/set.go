@@ -16,7 +16,6 @@ import (
 	"maps"
 	"runtime"
 	"slices"
-
 	"sync/atomic"
 	"time"
 

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/kmirror/kmirror/internal/sleep"
 )
 
 // Each upkeepInterval, up to upkeepLogs logs have their turn, which sets the precision of segment.ms and flush.ms:
@@ -34,8 +36,15 @@ func (s *Set) Run(ctx context.Context) {
 	}
 	settings := s.opts.Settings
 	every(s.maxLag/4, s.reviewISRs)
-	var waiting []*Partition
-	every(upkeepInterval, func() { waiting = s.upkeep(waiting) })
+	var all, waiting []*Partition
+	every(upkeepInterval, func() {
+		if len(waiting) == 0 {
+			clear(all)
+			all = slices.AppendSeq(all[:0], s.All)
+			waiting = all
+		}
+		waiting = s.upkeep(waiting)
+	})
 	every(settings.Millis("replica.high.watermark.checkpoint.interval.ms"), s.checkpoint)
 	every(settings.Millis("log.retention.check.interval.ms"), s.retain)
 	if settings.Bool("log.cleaner.enable") {
@@ -46,11 +55,10 @@ func (s *Set) Run(ctx context.Context) {
 }
 
 func (s *Set) reviewISRs() {
-	now := time.Now()
-	for p := range s.All {
+	for p := range sleep.Paced(s.All) {
 		p.mu.Lock()
 		if p.lead != nil && len(p.meta.Replicas) > 1 {
-			p.lead.review(now)
+			p.lead.review(time.Now())
 		}
 		p.mu.Unlock()
 	}
@@ -60,7 +68,7 @@ func (s *Set) reviewISRs() {
 func (p *Partition) healthy() bool { return p.log != nil && p.checked(p.log.Err()) == nil }
 
 func (s *Set) healthy(yield func(*Partition) bool) {
-	for p := range s.All {
+	for p := range sleep.Paced(s.All) {
 		if p.healthy() && !yield(p) {
 			return
 		}
@@ -79,11 +87,8 @@ func (s *Set) report(p *Partition, job string, err error) {
 
 // upkeep gives the next logs their turn, and returns those that still wait for theirs.
 func (s *Set) upkeep(waiting []*Partition) []*Partition {
-	if len(waiting) == 0 {
-		waiting = slices.Collect(s.All)
-	}
 	now, n := time.Now(), min(len(waiting), upkeepLogs)
-	for _, p := range waiting[:n] {
+	for p := range sleep.Paced(slices.Values(waiting[:n])) {
 		if p.healthy() {
 			s.report(p, "log upkeep", p.log.Upkeep(now))
 		}

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/internal/sleep"
@@ -71,11 +72,29 @@ func (t Topic) Partition(index int32) (Partition, error) {
 func (c *Client) List(ctx context.Context, names []string) (Listing, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
 	defer cancel()
-	l, err := list(ctx, c.kafka, names)
+	var from kmsg.Requestor = c.kafka
+	if names == nil || len(names) > fewTopics {
+		from = uncached{c.kafka}
+	}
+	l, err := list(ctx, from, names)
 	if err != nil {
 		return Listing{}, fmt.Errorf("the source at %s does not answer: %w", c.cfg.Bootstrap, c.explainHangUp(ctx, err))
 	}
 	return l, c.pinned(l)
+}
+
+// fewTopics is the most that a listing may have and still be kept by kgo, at 700 bytes a partition.
+const fewTopics = 100
+
+// uncached sends Metadata in a type that kgo does not know, and so keeps no copy of. kgo learns where the brokers
+// are from a second request, for no topics.
+type uncached struct{ *kgo.Client }
+
+func (u uncached) Request(ctx context.Context, req kmsg.Request) (kmsg.Response, error) {
+	if _, err := u.Client.Request(ctx, &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{}}); err != nil {
+		return nil, err
+	}
+	return u.Client.Request(ctx, struct{ kmsg.Request }{req})
 }
 
 // explainHangUp tells a source that closes the connection on a wrong password from one that is going down.
