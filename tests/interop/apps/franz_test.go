@@ -19,15 +19,18 @@ import (
 // franzSuite names franz-go's tests that need a broker but no security.
 const franzSuite = `
 	TestUnknownGroupOffsetFetchPinned TestPing TestIssue1034 TestShareGroup TestIssue325 TestConsumeTopicRetrieval
-	TestConsumeTopicRetrieval_Many TestConsumeRegex TestConsumeRegexShareSkipsInternal Test848RegexBrokerResolves TestIssue337
+	TestConsumeTopicRetrieval_Many TestConsumeRegex TestConsumeRegexShareSkipsInternal TestIssue337
 	TestDirectPartitionPurge TestIssue434 TestAddRemovePartitions TestPauseIssue489 TestPauseIssueOct2023 TestIssue523 TestIssue648
 	TestIssue810 TestIssue865 TestIssueFetchLargerThanBrokerMaxReadBytes TestPooling TestGroupSimple TestHookPollStart
 	TestConsumeMaxDecompressBatchBytes TestGroupETL TestClient_Produce TestIssue769
 	TestIssueProduceSyncManualPartitionNegativeDoesNotPanic TestIssue831 TestClient_ProduceLargeMessages TestShareGroupETL
 	TestShareGroupAckOnClose TestShareGroupOffsetsAdmin TestTxnEtl`
 
+// oneBrokerSuite needs its two topics to arrive in one fetch: it stops at any two, and __consumer_offsets can be one.
+const oneBrokerSuite = "Test848RegexBrokerResolves"
+
 func TestFranzGoSuite(t *testing.T) {
-	program, names := filepath.Join(t.TempDir(), "kgo.test"), strings.Fields(franzSuite)
+	program := filepath.Join(t.TempDir(), "kgo.test")
 	if out, err := exec.CommandContext(t.Context(), "go", "test", "-c", "-o", program, "github.com/twmb/franz-go/pkg/kgo").CombinedOutput(); err != nil {
 		t.Fatalf("build franz-go's tests: %v\n%s", err, out)
 	}
@@ -37,7 +40,10 @@ func TestFranzGoSuite(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel() // Much of the suite is waiting.
-			cluster := startCluster(t, opts)
+			cluster, names := startCluster(t, opts), strings.Fields(franzSuite)
+			if opts.Brokers == 1 {
+				names = append(names, oneBrokerSuite)
+			}
 			cmd := exec.CommandContext(t.Context(), program, "-test.v", "-test.timeout=15m", "-test.parallel=8", "-test.run=^("+strings.Join(names, "|")+")$")
 			cmd.Env = []string{
 				"PATH=" + os.Getenv("PATH"), "KGO_SEEDS=" + strings.Join(cluster.Addrs(), ","),
@@ -50,7 +56,7 @@ func TestFranzGoSuite(t *testing.T) {
 				}
 			}
 			if err != nil || t.Failed() || strings.Contains(string(out), "--- SKIP") {
-				out = regexp.MustCompile(`(?m)^.*\]\[INFO\].*\n`).ReplaceAll(out, nil) // The clients' logs would bury the failure.
+				out = regexp.MustCompile(`(?m)^.*\[INFO\].*\n`).ReplaceAll(out, nil) // The clients' logs would bury the failure.
 				t.Errorf("the suite failed or skipped a test: %v\n%s", err, out[max(0, len(out)-256<<10):])
 			}
 		})
