@@ -51,6 +51,7 @@ type span struct {
 type stitch struct {
 	spans  []*span
 	queued bool
+	live   bool      // It has reached its tail once, so what it brings is traffic and not a backlog.
 	busyAt time.Time // When it last brought batches.
 	// The newest answer's account of the partition.
 	logStart int64
@@ -209,7 +210,11 @@ func (p *plan) fill(c claim, rp *kmsg.FetchResponseTopicPartition, asOf time.Tim
 	if r.Err != nil || r.Diverging != nil || len(r.Batches) == 0 && (owed && due || !owed && !c.tail) {
 		p.handBack(c.entry)
 		return false
-	} else if p.tails.observe(len(r.Batches), asOf); len(r.Batches) == 0 && !owed && !p.keepsTail(c, asOf) {
+	}
+	if c.of.live {
+		p.tails.observe(len(r.Batches), asOf)
+	}
+	if len(r.Batches) == 0 && !owed && !p.keepsTail(c, asOf) {
 		p.handBack(c.entry)
 		return true
 	}

@@ -12,7 +12,7 @@ const (
 	tailWait = 10 * time.Millisecond
 )
 
-// A tailGauge tells whether spare connections bring enough to keep tails from the session.
+// A tailGauge tells whether live partitions bring enough to be worth keeping from the session.
 type tailGauge struct {
 	wanted      bool
 	sessionRate float64 // Bytes a second.
@@ -25,7 +25,7 @@ func (g *tailGauge) begin(sessionRate float64) {
 	*g = tailGauge{wanted: true, sessionRate: sessionRate}
 }
 
-// observe takes in what a spare connection has brought. The time until the first has connected does not count.
+// observe takes in what a live partition has brought. The time until the first has connected does not count.
 func (g *tailGauge) observe(bytes int, now time.Time) {
 	if g.bytes += bytes; g.since.IsZero() {
 		g.since = now
@@ -41,7 +41,7 @@ func (e *entry) atTail() bool { return e.pos.Offset >= e.sourceEnd && len(e.stit
 // claimTail needs no memory from the budget, because a tail is its partition's only span.
 func (e *entry) claimTail() claim {
 	sp := &span{from: e.pos.Offset, to: e.pos.Offset + 1}
-	e.stitch.spans = append(e.stitch.spans, sp)
+	e.stitch.spans, e.stitch.live = append(e.stitch.spans, sp), true
 	return claim{entry: e, of: e.stitch, span: sp, tail: true}
 }
 

@@ -57,6 +57,24 @@ func TestTailsAreFollowedOnlyWhileTheSessionCouldNotCarryThem(t *testing.T) {
 	}
 }
 
+func TestABacklogKeepsNoTrickleFromTheSession(t *testing.T) {
+	m := live(t, 2)
+	for range 1500 {
+		m.logs[0].write(10_000)
+	}
+	m.find(Partition{Topic: "t"}).sourceEnd = m.logs[0].end
+	for m.find(Partition{Topic: "t", Index: 1}).stitch != nil {
+		m.logs[1].write(10)
+		m.launch(100_000)
+		for m.launch(100_000); len(m.flights) > 0; {
+			m.land(0)
+		}
+	}
+	if backlog := m.logs[0]; backlog.next == backlog.end {
+		t.Error("the trickle went back to the session only once the backlog was copied")
+	}
+}
+
 func TestConnectionsShareTheTailsEvenly(t *testing.T) {
 	m := live(t, 12)
 	for connection := range 4 {

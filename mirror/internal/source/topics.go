@@ -86,15 +86,16 @@ func (c *Client) List(ctx context.Context, names []string) (Listing, error) {
 // fewTopics is the most that a listing may have and still be kept by kgo, at 700 bytes a partition.
 const fewTopics = 100
 
-// uncached sends Metadata in a type that kgo does not know, and so keeps no copy of. kgo learns where the brokers
-// are from a second request, for no topics.
+// uncached sends Metadata in a type that kgo does not know, and so keeps no copy of. kgo then learns where the
+// brokers are by itself, in the background.
 type uncached struct{ *kgo.Client }
 
 func (u uncached) Request(ctx context.Context, req kmsg.Request) (kmsg.Response, error) {
-	if _, err := u.Client.Request(ctx, &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{}}); err != nil {
-		return nil, err
+	resp, err := u.Client.Request(ctx, struct{ kmsg.Request }{req})
+	if err == nil {
+		u.ForceMetadataRefresh()
 	}
-	return u.Client.Request(ctx, struct{ kmsg.Request }{req})
+	return resp, err
 }
 
 // explainHangUp tells a source that closes the connection on a wrong password from one that is going down.
