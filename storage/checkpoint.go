@@ -75,7 +75,7 @@ func (d *Dir) checkpoint(paced bool) error {
 	if !d.changed.Swap(false) {
 		return nil
 	}
-	e := append(d.encoded[:0], make([]byte, sectionHeaderSize)...)
+	e := slices.Grow(d.encoded[:0], sectionHeaderSize)[:sectionHeaderSize]
 	put := func(k logKey, m mark) {
 		e.bytes([]byte(k.topic))
 		e.ints(int64(k.partition), int64(m.localID), m.incarnation, m.generation, m.highWatermark, m.synced)
