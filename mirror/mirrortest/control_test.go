@@ -183,6 +183,8 @@ func TestControlBehavesAsKfakesDoes(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())
 			go func() { got <- ask(ctx, address) }()
 			<-asleep
+			// kfake deadlocks if it is closed before it has noted the sleep, which an answer to another client proves.
+			ok(t, must(protocol.Dial(t.Context(), address, protocol.ConnOptions{}))(t).Close())
 			c.Close()
 			<-awake
 			cancel()
