@@ -56,7 +56,8 @@ type writer struct {
 
 func startWriter(t testing.TB, addrs []string, topic string) *writer {
 	w := &writer{client: newClient(t, addrs, kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.UnknownTopicRetries(-1),
-		kgo.ProduceRequestTimeout(3*time.Second), kgo.RequestTimeoutOverhead(2*time.Second))}
+		kgo.ProduceRequestTimeout(3*time.Second), kgo.RequestTimeoutOverhead(2*time.Second),
+		kgo.AlwaysRetryEOF())} // Or kgo takes a kill during a connection's first request for missing SASL, and gives up.
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan struct{})
 	w.stop = func() { cancel(); <-done }
