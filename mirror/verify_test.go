@@ -3,6 +3,7 @@ package mirror_test
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"testing"
 
@@ -28,7 +29,7 @@ func TestVerifyGoesThroughEveryPartitionInSlicesAndLagIsNoAlarm(t *testing.T) {
 	t.Parallel()
 	source, n := startFake(t, kfake.NumBrokers(2), kfake.SeedTopics(3, "t", "u")), startNode(t, 3)
 	for range 5 {
-		source.fill("t", 0, "a", 10)
+		ok(t, source.send(batchOf(batch.NoProducer(), slices.Repeat([]string{"a"}, 10)...))) // One batch, and so one slice.
 		source.fill("t", 2, "b", 1)
 		source.fill("u", 1, "c", 4)
 	}
