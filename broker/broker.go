@@ -210,10 +210,10 @@ func (b *Broker) stop(clean bool) error {
 			}
 		}
 		// Handlers and the node's goroutines may wait for each other, so both are told before either is waited for.
-		var wg sync.WaitGroup
-		wg.Go(b.server.Close)
+		// The server is first: a closed connection sends a client to another broker, as an error would not.
+		b.server.Close()
 		err := b.node.Halt()
-		wg.Wait()
+		b.server.Wait()
 		b.listeners.close()
 		b.monitor.Close()
 		b.stopErr = errors.Join(err, b.node.Close(clean))

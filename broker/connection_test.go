@@ -8,6 +8,8 @@ import (
 	"log/slog"
 	"net"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -101,5 +103,36 @@ func TestStartNamesWhatIsWrong(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)
 		}
+	}
+}
+
+// An error would be final for many callers, whereas a closed connection sends them to another broker.
+func TestStoppingHangsUpOnWaitingRequests(t *testing.T) {
+	const waiting = 200
+	var arrived, returned sync.WaitGroup
+	arrived.Add(waiting)
+	f := start(t, brokertest.Options{Brokers: 3, Configure: func(_ int32, cfg *broker.Config) {
+		cfg.Intercept = func(_ context.Context, req kmsg.Request, serve func() kmsg.Response) (kmsg.Response, error) {
+			if req.Key() == kmsg.CreateTopics.Int16() {
+				arrived.Done()
+			}
+			return serve(), nil
+		}
+	}})
+	f.must(errors.Join(f.Kill(2), f.Kill(3))) // With no quorum, every change waits.
+	var answered atomic.Int32
+	for range waiting {
+		returned.Go(func() {
+			if _, err := f.Request(f.ctx, 1, &kmsg.CreateTopicsRequest{
+				TimeoutMillis: 120_000, Topics: []kmsg.CreateTopicsRequestTopic{{Topic: "t", NumPartitions: 1, ReplicationFactor: 1}},
+			}); err == nil {
+				answered.Add(1)
+			}
+		})
+	}
+	arrived.Wait()
+	f.must(f.Kill(1))
+	if returned.Wait(); answered.Load() > 0 {
+		t.Errorf("%d requests were answered", answered.Load())
 	}
 }

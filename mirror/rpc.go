@@ -33,9 +33,7 @@ func serve[T any, Req interface {
 		if err == nil {
 			err = handler(ctx, req, resp)
 		}
-		if resp.Fail(err); ctx.Err() != nil && !who.Self {
-			return nil // The broker is stopping. A closed connection sends the client to another, as an error would not.
-		}
+		resp.Fail(err)
 		return resp
 	})
 	api.Name = strings.TrimSuffix(reflect.TypeFor[T]().Name(), "Request")

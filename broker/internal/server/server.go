@@ -163,16 +163,19 @@ func (s *Server) Drain() {
 	time.Sleep(drainFor)
 }
 
-// Close closes the listeners and connections, ends the handlers' context, and waits for them.
+// Close closes the connections and listeners, and only then ends the handlers' context, so that no client
+// is answered with an error that stopping caused. It does not wait.
 func (s *Server) Close() {
 	s.mu.Lock()
-	s.cancel()
+	defer s.mu.Unlock()
 	for conn := range s.conns {
 		_ = conn.Close()
 	}
-	s.mu.Unlock()
-	s.wg.Wait()
+	s.cancel()
 }
+
+// Wait returns once the handlers have, after Close.
+func (s *Server) Wait() { s.wg.Wait() }
 
 // Served is one request, and when each part of serving it ended.
 type Served struct {
