@@ -163,8 +163,8 @@ func (s *Server) Drain() {
 	time.Sleep(drainFor)
 }
 
-// Close closes the connections and listeners, and only then ends the handlers' context, so that no client
-// is answered with an error that stopping caused. It does not wait.
+// Close closes the connections, and only then ends the handlers' context, so that no client is answered
+// with an error that stopping caused. The listeners close with that context. It does not wait.
 func (s *Server) Close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
