@@ -7,19 +7,10 @@ import (
 	"os"
 	"slices"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/kmirror/kmirror/internal/sleep"
 )
 
-const (
-	checkpointName = "checkpoint"
-
-	// With more dirty logs than this, one syncfs beats an fsync of each, even
-	// though it also waits for other people's files.
-	manyDirtyLogs = 128
-	parallelSyncs = 16
-)
+const checkpointName = "checkpoint"
 
 // A mark is one log's line in the checkpoint. It counts only while the
 // incarnation and the generation are still the log's.
@@ -108,48 +99,4 @@ func (d *Dir) loadCheckpoint() (map[logKey]mark, error) {
 		return nil, fmt.Errorf("read %s (deleting it loses no record, and is treated like a crash): %w", checkpointName, err)
 	}
 	return marks, nil
-}
-
-// Sync makes every healthy log durable. A log that it fails for goes offline.
-func (d *Dir) Sync() error {
-	type dirtyLog struct {
-		*Log
-		generation, end int64
-	}
-	var dirty []dirtyLog
-	for _, l := range d.openLogs() {
-		l.mu.Lock()
-		if l.synced < l.end && l.err == nil {
-			dirty = append(dirty, dirtyLog{l, l.generation, l.end})
-		}
-		l.mu.Unlock()
-	}
-	if len(dirty) > manyDirtyLogs {
-		if err := d.fs.SyncAll(d.path); !errors.Is(err, errors.ErrUnsupported) {
-			var failure error
-			for _, l := range dirty {
-				if err == nil {
-					l.markSynced(l.generation, l.end)
-				} else {
-					failure = l.failUnlessBusy(err) // It does not say whose bytes were lost.
-				}
-			}
-			return failure
-		}
-	}
-	var g errgroup.Group
-	g.SetLimit(parallelSyncs)
-	for _, l := range dirty {
-		g.Go(func() error {
-			l.maintaining.Lock()
-			defer l.maintaining.Unlock()
-			if l.removed {
-				return nil
-			} else if err := l.Err(); err != nil {
-				return err
-			}
-			return l.syncTo(l.end)
-		})
-	}
-	return g.Wait()
 }

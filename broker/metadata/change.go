@@ -45,6 +45,8 @@ type Change struct {
 	ClaimProducerIDs *ClaimProducerIDs `json:",omitempty"`
 	SetISR           *SetISR           `json:",omitempty"`
 	LeaveISR         *LeaveISR         `json:",omitempty"`
+	RestoreReplica   *RestoreReplica   `json:",omitempty"`
+	ElectByLogs      *ElectByLogs      `json:",omitempty"`
 	RaiseEpoch       *RaiseEpoch       `json:",omitempty"`
 	ReleaseFence     *Leadership       `json:",omitempty"`
 }
@@ -110,19 +112,6 @@ type SetConfigs struct {
 	Edit
 }
 
-// Elect moves leadership to the preferred replica or, if Unclean, gives a leaderless partition any live replica.
-type Elect struct {
-	PartitionID
-	Unclean bool
-}
-
-// Reassign starts moving a partition, or with no Replicas cancels the move.
-type Reassign struct {
-	PartitionID
-	Replicas  []int32
-	KeepCount bool // Refuse a change of replication factor.
-}
-
 // Register announces a new start of a broker.
 type Register struct {
 	Broker
@@ -141,36 +130,3 @@ type SetBrokerState struct {
 
 // ClaimProducerIDs takes Count ids, if First is still the next one.
 type ClaimProducerIDs struct{ First, Count int64 }
-
-// Leadership is one leader epoch of a partition. A change that carries one fails once that epoch has ended.
-type Leadership struct {
-	PartitionID
-	LeaderEpoch int32
-}
-
-// SetISR is a leader's proposal. Whether it is accepted or not, the partition's Epoch moves on, so that no
-// delayed copy of it can be accepted later.
-type SetISR struct {
-	Leadership
-	Epoch int32
-	ISR   []int32
-	// Joining gives, for a replica that is added, the broker epoch with which it fetched.
-	Joining map[int32]int64
-}
-
-// LeaveISR takes a replica out of the ISR, unless it is the last member.
-type LeaveISR struct {
-	PartitionID
-	Broker      int32
-	BrokerEpoch int64
-	Failed      bool // Its log has failed, and stays offline until the broker registers again.
-}
-
-// MaxRaisedEpoch caps RaiseEpoch.AtLeast, to leave room for a billion elections.
-const MaxRaisedEpoch = 1 << 30
-
-// RaiseEpoch begins a new leader epoch of at least AtLeast, under the same leader.
-type RaiseEpoch struct {
-	Leadership
-	AtLeast int32
-}

@@ -46,6 +46,8 @@ type Cluster struct {
 	ClusterID      string `json:"id"`
 	Controller     int32  `json:"controller"`
 	NextProducerID int64  `json:"nextProducerId"`
+	// Format is the format version that every node can read. It never falls. Zero stands for 1.
+	Format int `json:"format,omitempty"`
 }
 
 // BrokerState says whether a broker may lead partitions.

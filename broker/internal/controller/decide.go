@@ -110,6 +110,10 @@ func (d *decision) operate(c metadata.Change) error {
 		return d.setISR(c.SetISR)
 	case c.LeaveISR != nil:
 		return d.leaveISR(c.LeaveISR)
+	case c.RestoreReplica != nil:
+		return d.restoreReplica(c.RestoreReplica)
+	case c.ElectByLogs != nil:
+		return d.electByLogs(c.ElectByLogs)
 	case c.RaiseEpoch != nil:
 		return d.raiseEpoch(c.RaiseEpoch)
 	case c.ReleaseFence != nil:

@@ -234,3 +234,21 @@ func (p Policy) Tidy(image *metadata.Image, rebalance bool) Decision {
 	}
 	return d.done()
 }
+
+func (d *decision) restoreReplica(c *metadata.RestoreReplica) error {
+	if _, err := d.broker(c.Broker, c.BrokerEpoch); err != nil {
+		return err
+	}
+	t, p, err := d.partition(c.PartitionID)
+	if err != nil {
+		return err
+	}
+	p.Offline = metadata.Without(p.Offline, c.Broker)
+	d.settle(t, c.Index, p)
+	return nil
+}
+
+func (d *decision) electByLogs(c *metadata.ElectByLogs) error {
+	_, _, err := d.led(c.Leadership)
+	return err
+}
