@@ -91,9 +91,12 @@ func (c *Controller) takeOffice(term quorum.Term) error {
 	c.mu.Unlock()
 
 	cluster := image.Cluster
-	if cluster.Controller = c.opts.NodeID; cluster.ClusterID == "" {
+	cluster.Controller = c.opts.NodeID
+	if cluster.ClusterID == "" {
+		cluster.ClusterID = protocol.NewUUID().String()
+		cluster.Format = metadata.NewestFormat
 		// Ids far from those of any other cluster, so that no local producer is taken for a mirrored one.
-		cluster.ClusterID, cluster.NextProducerID = protocol.NewUUID().String(), 1<<40+rand.Int64N(1<<61)
+		cluster.NextProducerID = 1<<40 + rand.Int64N(1<<61)
 	}
 	if cluster != image.Cluster {
 		if _, err := c.quorum.Commit(image, []metadata.Record{{Cluster: &cluster}}); err != nil {
