@@ -41,7 +41,7 @@ func (l *Log) Append(b batch.Batch, epoch int32, now time.Time) (Appended, error
 		b.SetBaseOffset(l.end)
 		b.SetLeaderEpoch(epoch)
 		done = Appended{BaseOffset: b.BaseOffset(), EndOffset: b.EndOffset()}
-		return l.write(b, now.UnixMilli())
+		return l.write(b, now.UnixMilli(), b.Control())
 	})
 	if err != nil {
 		return Appended{}, err
@@ -56,6 +56,7 @@ func (l *Log) Append(b batch.Batch, epoch int32, now time.Time) (Appended, error
 // batch.ErrCorrupt. After either error the log is unchanged and healthy.
 func (l *Log) AppendAt(batches []byte, epoch int32, now time.Time) error {
 	if len(batches) == 0 {
+		l.tidyIfNeeded()
 		return l.writable()
 	}
 	var end int64
@@ -84,13 +85,14 @@ func (l *Log) AppendAt(batches []byte, epoch int32, now time.Time) error {
 		if err := checkOffsets(batches, l.end, l.end == l.start); err != nil {
 			return fmt.Errorf("append to %s: %w", l.id, err)
 		}
-		return l.write(batches, now.UnixMilli())
+		return l.write(batches, now.UnixMilli(), false)
 	})
 }
 
 // appendAndFlush runs do as the only writer, and then obeys FlushMessages
 // without holding up the next writer.
 func (l *Log) appendAndFlush(do func() error) error {
+	l.tidyIfNeeded()
 	l.appending.Lock()
 	err := l.writable()
 	if err == nil {
@@ -109,40 +111,72 @@ func (l *Log) appendAndFlush(do func() error) error {
 	return nil
 }
 
-// write puts checked batches at the end of the log. The caller holds appending.
-func (l *Log) write(batches []byte, nowMs int64) error {
+// write puts checked batches at the end of the log, or leaves no trace of them. The caller holds appending.
+func (l *Log) write(batches []byte, nowMs int64, essential bool) error {
+	size := int64(len(batches))
 	l.mu.Lock()
+	essential = essential || l.cfg.Essential
 	s := l.active()
-	if s != nil && (s.tip.pos+int64(len(batches)) > l.cfg.segmentBytes() || l.aged(s, nowMs)) {
+	if s != nil && (s.tip.pos+size > l.cfg.segmentBytes() || l.aged(s, nowMs)) {
 		l.seal(s)
 		s = nil
 	}
 	l.mu.Unlock()
+	if s == nil {
+		size += newFileBytes
+	}
+	if !essential {
+		if err := l.dir.admit(size); err != nil {
+			return l.storageError(err)
+		}
+		return l.writeTo(s, batches, nowMs)
+	}
+	l.dir.reserve.allowance.Add(-size)
+	return l.dir.essentially(func() error {
+		if err := l.writable(); err != nil {
+			return err // The first attempt could not be undone.
+		}
+		return l.writeTo(s, batches, nowMs)
+	})
+}
 
+// writeTo appends to s, or to a new segment if that is nil.
+func (l *Log) writeTo(s *segment, batches []byte, nowMs int64) error {
 	flag := readWrite
 	if s == nil {
 		if err := l.createDir(); err != nil {
-			return l.failUnlessBusy(err)
+			return l.refuse(err)
 		}
-		s, flag = l.newSegment(l.end), createNew
+		s = l.newSegment(l.end)
 		s.createdMs = nowMs
+		flag = createNew
 	}
 	f, err := s.file.acquire(flag)
 	if err != nil {
-		return l.failUnlessBusy(err)
+		return l.refuse(err)
 	}
 	_, err = f.WriteAt(batches, s.tip.pos)
 	s.file.release()
-
+	if err != nil {
+		if flag == createNew {
+			s.file.retire(false)
+		}
+		err = l.refuse(err)
+		_ = l.owe(func() error { return l.undoWrite(s) }) // The log remembers this error, and err is the cause.
+		return err
+	}
 	l.mu.Lock()
-	if err == nil {
-		l.publish(s, batches, nowMs)
+	defer l.mu.Unlock()
+	l.publish(s, batches, nowMs)
+	return nil
+}
+
+// refuse is for the error of a write that left the files as they were. Unless it is a shortage, the disk is failing.
+func (l *Log) refuse(err error) error {
+	if isBusy(err) || isFull(err) {
+		return l.storageError(l.dir.noteFull(err))
 	}
-	l.mu.Unlock()
-	if err != nil && flag == createNew {
-		s.file.retire(false)
-	}
-	return l.fail(err)
+	return l.goOffline(err)
 }
 
 // publish shows readers the batches just written to s. The caller holds mu.

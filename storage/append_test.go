@@ -165,7 +165,7 @@ func TestEpochsStartAtTheEndBeforeTheirFirstBatch(t *testing.T) {
 	equal(t, "last epoch", l.LastEpoch(), 4)
 }
 
-func TestAFailedWriteOrSyncIsSticky(t *testing.T) {
+func TestAFailedWriteOrSyncLastsUntilRevived(t *testing.T) {
 	for name, do := range map[string]func(*Log) error{
 		"write": func(l *Log) error { return l.AppendAt(at(1, plain("b=1")), 0, t0) },
 		"sync":  (*Log).Sync,

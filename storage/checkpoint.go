@@ -26,6 +26,15 @@ func (d *Dir) openLogs() []*Log {
 	return slices.AppendSeq(make([]*Log, 0, len(d.logs)), maps.Values(d.logs))
 }
 
+func (l *Log) mark() mark {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.markBeforeRecovery != nil {
+		return *l.markBeforeRecovery
+	}
+	return mark{l.id.LocalID, l.incarnation, l.generation, l.highWatermark, l.synced}
+}
+
 // eachMark visits every log that is on disk. If paced, it takes its time.
 func (d *Dir) eachMark(paced bool, visit func(logKey, mark)) {
 	d.mu.Lock()
@@ -38,10 +47,7 @@ func (d *Dir) eachMark(paced bool, visit func(logKey, mark)) {
 		logs = sleep.Paced(logs)
 	}
 	for l := range logs {
-		l.mu.Lock()
-		m := mark{l.id.LocalID, l.incarnation, l.generation, l.highWatermark, l.synced}
-		l.mu.Unlock()
-		if m.incarnation != 0 {
+		if m := l.mark(); m.incarnation != 0 {
 			visit(l.id.key(), m)
 		}
 	}
@@ -58,7 +64,7 @@ func (d *Dir) Checkpoint() error {
 	if closed {
 		return nil // Close has the last word.
 	}
-	return d.checkpoint(true)
+	return errors.Join(d.emptyTrash(), d.checkpoint(true))
 }
 
 // checkpoint needs saving.
@@ -78,7 +84,7 @@ func (d *Dir) checkpoint(paced bool) error {
 	d.mu.Unlock()
 	d.eachMark(paced, put)
 	d.encoded = appendSection(e[:0], e[sectionHeaderSize:], 0) // In place.
-	if err := replaceFile(d.fs, d.join(checkpointName), d.encoded); err != nil {
+	if err := d.replaceFile(d.join(checkpointName), d.encoded); err != nil {
 		d.changed.Store(true)
 		return fmt.Errorf("write the checkpoint: %w", err)
 	}

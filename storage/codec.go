@@ -3,8 +3,11 @@ package storage
 import (
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"hash/crc32"
 	"io"
+	"os"
+	"path/filepath"
 
 	"github.com/kmirror/kmirror/storage/vfs"
 )
@@ -65,11 +68,51 @@ func loadSection(fs vfs.FS, path string, n int, salt uint32) (_ []byte, err erro
 	return readSection(f, n, salt)
 }
 
-func replaceFile(fs vfs.FS, path string, data []byte) error {
-	return vfs.Replace(fs, path, func(w io.Writer) error {
-		_, err := w.Write(data)
-		return err
+// errInDoubt marks the error of a rename that may have happened, or may not survive a crash.
+var errInDoubt = errors.New("the change may not be on disk")
+
+// replaceFile durably gives path new contents, with the reserve if need be. After an error the file is as it was,
+// unless the error wraps errInDoubt.
+func (d *Dir) replaceFile(path string, data []byte) error {
+	tmp := path + tmpSuffix
+	err := d.essentially(func() error {
+		return d.writeSynced(tmp, func(w io.Writer) error {
+			_, err := w.Write(data)
+			return err
+		})
 	})
+	if err != nil {
+		return err
+	}
+	err = d.essentially(func() error { return d.fs.Rename(tmp, path) })
+	if err == nil {
+		err = d.fs.SyncDir(filepath.Dir(path))
+	}
+	if err != nil {
+		return fmt.Errorf("%w: %w", errInDoubt, err)
+	}
+	return nil
+}
+
+// writeSynced creates a file with what fill writes, and syncs it but not its name. It removes the file after an error.
+func (d *Dir) writeSynced(path string, fill func(io.Writer) error) error {
+	f, err := d.fs.OpenFile(path, overwrite)
+	if err != nil {
+		return err
+	}
+	if err = fill(io.NewOffsetWriter(f, 0)); err == nil {
+		err = f.Sync()
+	}
+	if err = errors.Join(err, f.Close()); err != nil {
+		_ = d.fs.RemoveAll(path) // Gives the space back if it can; err is what matters.
+	}
+	return err
+}
+
+// isUnsound reports whether the error of reading a cache says that it is missing or wrong. Any other error says
+// nothing about the file.
+func isUnsound(err error) bool {
+	return errors.Is(err, errBadSection) || errors.Is(err, os.ErrNotExist)
 }
 
 type encoder []byte

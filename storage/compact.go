@@ -71,6 +71,7 @@ type compaction struct {
 func (l *Log) Compact(ctx context.Context, now time.Time, maxMapBytes int) error {
 	l.cleaning.Lock()
 	defer l.cleaning.Unlock()
+	l.tidyIfNeeded()
 	if err := l.writable(); err != nil {
 		return err
 	}
@@ -199,8 +200,8 @@ func (c *compaction) save(change func(*state)) error {
 	l := c.log
 	next := l.currentState()
 	change(&next.state)
-	if err := l.saveState(next); err != nil {
-		return l.failUnlessBusy(err)
+	if err := l.changeState(next); err != nil {
+		return err
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -243,18 +244,23 @@ func (c *compaction) rewrite(ctx context.Context, group []view) (err error) {
 	}
 	defer func() {
 		// Under the lock, as the name is someone else's once the log is removed.
-		err = errors.Join(err, f.Close(), l.maintain(func() error { return l.dir.fs.RemoveAll(tmp) }))
+		err = errors.Join(err, f.Close())
+		l.maintaining.Lock()
+		defer l.maintaining.Unlock()
+		if !l.closed {
+			err = errors.Join(err, l.dir.fs.RemoveAll(tmp))
+		}
 	}()
 	out := l.newSegment(group[0].base)
 	out.sealed, out.createdMs, out.writtenMs = true, group[0].createdMs, group[len(group)-1].writtenMs
-	changed, err := c.copyKept(ctx, group, out, io.NewOffsetWriter(f, 0))
+	changed, err := c.copyKept(ctx, group, out, sparingWriter{l.dir, io.NewOffsetWriter(f, 0)})
 	if err != nil || !changed {
 		return err
 	}
 	if err := f.Sync(); err != nil {
 		return err
 	}
-	return c.step(group, func(at int) error { return c.swap(at, len(group), out) })
+	return c.step(group, func(at int) error { return c.swap(at, len(group), &group[0], out) })
 }
 
 func (c *compaction) copyKept(ctx context.Context, group []view, out *segment, to io.Writer) (changed bool, err error) {
@@ -284,7 +290,7 @@ func (c *compaction) copyKept(ctx context.Context, group []view, out *segment, t
 
 // swap puts out in the place of count segments. The rename decides it: recovery
 // takes the segments that the new one covers for leftovers.
-func (c *compaction) swap(at, count int, out *segment) error {
+func (c *compaction) swap(at, count int, first *view, out *segment) error {
 	l, fs := c.log, c.log.dir.fs
 	l.mu.Lock()
 	old := l.segments[at : at+count]
@@ -294,6 +300,13 @@ func (c *compaction) swap(at, count int, out *segment) error {
 		return err
 	}
 	defer old[0].file.release()
+	if err := l.withIndex(first); err != nil { // Its summary goes, and it may stay.
+		return err
+	}
+	l.mu.Lock()
+	old[0].summarized = 0
+	l.unsummarized = true
+	l.mu.Unlock()
 	err := fs.RemoveAll(out.summaryPath())
 	if err == nil {
 		err = fs.SyncDir(l.path(""))
@@ -316,11 +329,14 @@ func (c *compaction) swap(at, count int, out *segment) error {
 	old[0].file.retire(true)
 	if err = fs.SyncDir(l.path("")); err != nil {
 		retire(old[1:], true)
-	} else if err = l.removeSegments(old[1:]); err == nil {
-		err = sum.write(fs)
+	} else {
+		err = l.removeSegments(old[1:])
 	}
 	if err != nil {
 		return l.fail(err)
+	}
+	if err := sum.write(fs); err != nil {
+		return l.dir.noteFull(err) // Upkeep tries again.
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()

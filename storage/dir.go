@@ -64,6 +64,9 @@ func (id LogID) key() logKey { return logKey{id.Topic, id.Partition} }
 type DirOptions struct {
 	MaxOpenFiles int // How many segment files stay open; 1024 if zero.
 	Logger       *slog.Logger
+	// ReserveBytes is the part of the volume that ordinary appends leave free. If zero it is 2% of the volume,
+	// within 64 MiB and 1 GiB, and at most a fifth of it.
+	ReserveBytes int64
 }
 
 // A Dir is a locked data directory. Every method is safe for concurrent use.
@@ -74,6 +77,7 @@ type Dir struct {
 	lock     io.Closer
 	wasClean bool
 	files    fileCache
+	reserve  reserve
 	changed  atomic.Bool // Since the last checkpoint.
 
 	// Locks, in the order in which they are taken. A Log's mu comes after them all.
@@ -83,27 +87,33 @@ type Dir struct {
 	encoded  encoder    // The last checkpoint, for its memory. Guarded by saving.
 	mu       sync.Mutex // Guards all below.
 
-	identity identityFile
-	logs     map[logKey]*Log
-	unopened map[logKey]mark // The other logs on disk.
-	vanished map[logKey]mark // Logs that had synced records, and whose directories are gone.
-	closed   bool
+	identity    identityFile
+	logs        map[logKey]*Log
+	unopened    map[logKey]mark // The other logs on disk.
+	vanished    map[logKey]mark // Logs that had synced records, and whose directories are gone.
+	trash       []string        // The directories of removed logs, until they are deleted.
+	unrecovered bool            // A log in unopened was closed without a sync.
+	closed      bool
 }
 
 // OpenDir locks a data directory, creating it if need be. It refuses one in a
 // newer format, and one of Apache Kafka's.
 func OpenDir(fs vfs.FS, path string, o DirOptions) (*Dir, error) {
 	d := &Dir{
-		fs: fs, path: filepath.Clean(path), logger: cmp.Or(o.Logger, slog.New(slog.DiscardHandler)),
-		files:    fileCache{fs: fs, limit: cmp.Or(o.MaxOpenFiles, defaultMaxOpenFiles), pinned: map[*handle]bool{}},
+		path: filepath.Clean(path), logger: cmp.Or(o.Logger, slog.New(slog.DiscardHandler)),
+		files:    fileCache{limit: cmp.Or(o.MaxOpenFiles, defaultMaxOpenFiles), pinned: map[*handle]bool{}},
 		nameSeed: maphash.MakeSeed(), logs: map[logKey]*Log{}, unopened: map[logKey]mark{},
 	}
+	d.fs = yieldingFS{fs, &d.files}
+	d.files.fs = d.fs
+	d.reserve.configured = max(0, o.ReserveBytes)
 	if err := d.open(); err != nil {
 		if d.lock != nil {
 			err = errors.Join(err, d.lock.Close())
 		}
 		return nil, fmt.Errorf("data directory %s: %w", path, err)
 	}
+	_ = d.Room() // Makes the reserve file if it fits. A full directory still serves reads.
 	return d, nil
 }
 
@@ -121,6 +131,9 @@ func (d *Dir) open() (err error) {
 	entries, err := d.fs.ReadDir(d.path)
 	if err != nil {
 		return err
+	}
+	if slices.Contains(entries, vfs.Entry{Name: reserveName}) {
+		d.findReserve()
 	}
 	if err := d.loadIdentity(entries); err != nil {
 		return err
@@ -164,7 +177,10 @@ func (d *Dir) discover(id LogID, m mark) error {
 			return err
 		}
 		if ls.incarnation == 0 {
-			return d.setAside(id.String())
+			if err := d.setAside(id.String()); !isFull(err) {
+				return err
+			}
+			return nil // It is tried again if a log of that name is written to.
 		} else if ls.incarnation != m.incarnation {
 			m = mark{localID: ls.localID}
 		}
@@ -187,7 +203,11 @@ func (d *Dir) setAside(name string) error {
 
 // moveAside durably moves a partition's directory under truncated/, and logs why.
 func (d *Dir) moveAside(name, cause string) error {
-	to, err := d.newTruncatedDir(name, time.Now())
+	var to string
+	err := d.essentially(func() (err error) {
+		to, err = d.newTruncatedDir(name, time.Now())
+		return err
+	})
 	if err != nil {
 		return err
 	}
@@ -195,7 +215,10 @@ func (d *Dir) moveAside(name, cause string) error {
 	if err := d.fs.Rename(d.join(name), filepath.Join(to, name)); err != nil {
 		return err
 	}
-	return errors.Join(d.fs.SyncDir(to), d.fs.SyncDir(d.path))
+	if err := errors.Join(d.fs.SyncDir(to), d.fs.SyncDir(d.path)); err != nil {
+		return fmt.Errorf("%w: %w", errInDoubt, err)
+	}
+	return nil
 }
 
 // Path is where the directory is.
@@ -302,7 +325,8 @@ func (d *Dir) Remove(id LogID) error {
 	}
 	trash := d.join(fmt.Sprintf("%016x%s", rand.Uint64(), removedSuffix))
 	if onDisk {
-		if err := d.fs.Rename(d.join(id.String()), trash); err != nil {
+		if err := d.essentially(func() error { return d.fs.Rename(d.join(id.String()), trash) }); err != nil {
+			d.forgetClosed(l)
 			return err
 		}
 	}
@@ -314,10 +338,44 @@ func (d *Dir) Remove(id LogID) error {
 		return nil
 	}
 	d.changed.Store(true)
-	if err := d.fs.SyncDir(d.path); err != nil {
-		return err
+	d.mu.Lock()
+	d.trash = append(d.trash, trash)
+	d.mu.Unlock()
+	return d.emptyTrash()
+}
+
+// forgetClosed turns a log that was closed for a removal that failed into one that can be opened, or removed, again.
+func (d *Dir) forgetClosed(l *Log) {
+	if l == nil {
+		return
 	}
-	return d.fs.RemoveAll(trash)
+	m := l.mark()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.logs, l.id.key())
+	d.unopened[l.id.key()] = m
+	d.unrecovered = true
+}
+
+// emptyTrash deletes the directories of removed logs. Those that it fails for wait for the next checkpoint.
+func (d *Dir) emptyTrash() error {
+	d.mu.Lock()
+	trash := d.trash
+	d.trash = nil
+	d.mu.Unlock()
+	if len(trash) == 0 {
+		return nil
+	}
+	err := d.fs.SyncDir(d.path)
+	for err == nil && len(trash) > 0 {
+		if err = d.fs.RemoveAll(trash[0]); err == nil {
+			trash = trash[1:]
+		}
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.trash = append(d.trash, trash...)
+	return err
 }
 
 // Disown moves a log that has not been opened under truncated/, and logs the cause.
@@ -327,14 +385,15 @@ func (d *Dir) Disown(id LogID, cause string) error {
 	if err != nil || !unopened || m.localID != id.LocalID {
 		return err
 	}
-	if err := d.moveAside(id.String(), cause); err != nil {
+	err = d.moveAside(id.String(), cause)
+	if err != nil && !errors.Is(err, errInDoubt) {
 		return err
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	delete(d.unopened, id.key())
 	d.changed.Store(true)
-	return nil
+	return err
 }
 
 // Close closes every log, syncs it, and unlocks the directory. It marks the
@@ -347,23 +406,26 @@ func (d *Dir) Close() error {
 	d.mu.Lock()
 	again := d.closed
 	d.closed = true
-	clean := d.wasClean || len(d.unopened) == 0
+	clean := d.wasClean && !d.unrecovered || len(d.unopened) == 0
 	d.mu.Unlock()
 	if again {
 		return nil
 	}
 	logs := d.openLogs()
 	for _, l := range logs {
+		l.tidyIfNeeded()
 		l.close(false)
 	}
 	err := d.Sync()
 	for _, l := range logs {
 		l.maintaining.Lock()
-		if l.Err() == nil {
-			err = cmp.Or(err, l.summarize(minSummaryBytes))
+		if l.Err() == nil && l.untidy == nil {
+			if failure := l.summarize(minSummaryBytes); !isFull(failure) { // The next start can do without summaries.
+				err = cmp.Or(err, failure)
+			}
 		}
 		l.maintaining.Unlock()
-		clean = clean && l.Err() == nil
+		clean = clean && l.Err() == nil && l.untidy == nil
 		retire(l.segments, false)
 	}
 	d.files.unpinAll()

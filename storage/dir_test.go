@@ -36,7 +36,7 @@ func TestADirectoryKeepsItsIdentityAndHasOneUser(t *testing.T) {
 func TestForeignDirectoriesAreRefused(t *testing.T) {
 	for want, file := range map[string][2]string{
 		"Apache Kafka":         {"meta.properties", "node.id=1"},
-		"format version 2":     {identityName, `{"formatVersion": 2, "directoryId": {}}`},
+		"format version 3":     {identityName, `{"formatVersion": 3, "directoryId": {}}`},
 		"read " + identityName: {identityName, "{"},
 		"holds orders-0":       {"orders-0/x", ""},
 		"read checkpoint":      {checkpointName, "not a checkpoint"},
@@ -108,7 +108,7 @@ func TestManyLogsCostOneSync(t *testing.T) {
 		}
 	}))
 	syncs = 0
-	for i := range int32(manyDirtyLogs + 1) {
+	for i := range int32(parallelSyncs + 1) {
 		l, err := d.Open(LogID{Topic: "t", Partition: i}, Config{})
 		must(t, err)
 		put(t, l, plain("a"))

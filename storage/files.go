@@ -45,6 +45,7 @@ type handle struct {
 	file    vfs.File
 	users   int32
 	retired bool
+	stale   bool // The name is now another file's, with the same bytes. This one is closed when it is next idle.
 	idle    *list.Element
 }
 
@@ -138,6 +139,20 @@ func (c *fileCache) unpinAll() {
 	}
 }
 
+func (c *fileCache) closeIdle() {
+	c.mu.Lock()
+	c.unlockAndTrimTo(0, nil)
+}
+
+// reopen makes later users open the file by its name again.
+func (h *handle) reopen() {
+	h.opening.Lock()
+	defer h.opening.Unlock()
+	h.cache.mu.Lock()
+	h.stale = h.file != nil
+	h.cache.unlockAndTrim(h)
+}
+
 func (c *fileCache) unlist(h *handle) {
 	if h.idle != nil {
 		c.idle.Remove(h.idle)
@@ -147,25 +162,37 @@ func (c *fileCache) unlist(h *handle) {
 
 // unlockAndTrim puts changed, if any, where it now belongs, and closes what is
 // surplus after letting go of the lock.
-func (c *fileCache) unlockAndTrim(changed *handle) {
+func (c *fileCache) unlockAndTrim(changed *handle) { c.unlockAndTrimTo(c.limit, changed) }
+
+func (c *fileCache) unlockAndTrimTo(limit int, changed *handle) {
 	surplus := make([]vfs.File, 0, 2)
 	evict := func(h *handle) {
 		c.unlist(h)
 		surplus, h.file = append(surplus, h.file), nil
+		h.stale = false
 		c.open--
 	}
 	if h := changed; h != nil && h.file != nil && h.users == 0 && !c.pinned[h] {
-		if h.retired {
+		if h.retired || h.stale {
 			evict(h)
 		} else if h.idle == nil {
 			h.idle = c.idle.PushBack(h)
 		}
 	}
-	for c.open > c.limit && c.idle.Len() > 0 {
+	for c.open > limit && c.idle.Len() > 0 {
 		evict(c.idle.Front().Value.(*handle))
 	}
 	c.mu.Unlock()
 	for _, f := range surplus {
 		_ = f.Close() // A failed write-back is reported by the next fsync, on any descriptor.
 	}
+}
+
+func fileSize(fs vfs.FS, path string) (int64, error) {
+	f, err := fs.OpenFile(path, readOnly)
+	if err != nil {
+		return 0, err
+	}
+	size, err := f.Size()
+	return size, errors.Join(err, f.Close())
 }

@@ -172,3 +172,14 @@ func concat(batches ...batch.Batch) []byte {
 	}
 	return buf.Bytes()
 }
+
+func memOf(l *Log) *vfs.Mem {
+	fs := l.dir.fs
+	for {
+		wrapper, ok := fs.(interface{ Unwrap() vfs.FS })
+		if !ok {
+			return fs.(*vfs.Mem)
+		}
+		fs = wrapper.Unwrap()
+	}
+}

@@ -125,7 +125,11 @@ func (l *Log) producersAt(segments []*segment) (producers, error) {
 		if from == 0 {
 			break
 		} else if boundary >= l.cleanedTo {
-			if saved, ok := segments[from-1].savedProducers(l.dir.fs); ok {
+			saved, kept, err := segments[from-1].savedProducers(l.dir.fs)
+			if err != nil {
+				return producers{}, err
+			}
+			if kept {
 				h.producers = saved
 				break
 			}

@@ -1,10 +1,10 @@
 package storage
 
 import (
+	"cmp"
 	"errors"
 	"path/filepath"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -15,6 +15,8 @@ import (
 var (
 	// ErrOverlap is AppendAt's error for offsets that the log already has.
 	ErrOverlap = errors.New("batch overlaps the log")
+	// ErrDamaged is the error of stored bytes that are wrong, missing or unreadable. It comes with the code KAFKA_STORAGE_ERROR.
+	ErrDamaged = errors.New("stored data is damaged")
 	// ErrClosed is the error of a Log that was removed, or whose Dir was closed.
 	// It comes with the code NOT_LEADER_OR_FOLLOWER, which sends a client elsewhere.
 	ErrClosed = errors.New("the log is closed")
@@ -39,6 +41,9 @@ type Config struct {
 	MinDirtyRatio                                       float64
 
 	ProducerExpiry time.Duration
+
+	// Essential lets appends use the disk's reserve. It is for internal topics, which a failover writes to.
+	Essential bool
 }
 
 func (c *Config) segmentBytes() int64 {
@@ -77,8 +82,15 @@ type Log struct {
 	rooted        bool   // The directory's own name is durable.
 	unsummarized  bool   // A sealed segment may lack its summary.
 	closed        bool
-	removed       bool // Set under maintaining.
-	err           error
+	removed       bool  // Set under maintaining.
+	err           error // Why the log is offline, until Revive.
+	untidy        error // The shortage that left the files different from memory, until tidy.
+
+	// markBeforeRecovery is the log's line in the checkpoint until the state that recovery decided on is saved.
+	markBeforeRecovery *mark
+
+	owed         func() error // The rest of a change that failed halfway. Guarded by appending, not mu.
+	stateInDoubt bool         // The state file may not be the one that memory implies. Guarded by maintaining, not mu.
 
 	flushedMs, sweptMs int64 // When Upkeep last did each.
 }
@@ -97,7 +109,7 @@ func (l *Log) SetConfig(cfg Config) {
 }
 
 // Err returns the failed write or fsync that took the log offline, if any. It
-// lasts until a restart; what the log holds can still be read.
+// lasts until Revive succeeds; what the log holds can still be read.
 func (l *Log) Err() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -166,7 +178,7 @@ func (l *Log) writable() error {
 	if l.closed {
 		return l.closedError()
 	}
-	return l.err
+	return cmp.Or(l.err, l.untidy)
 }
 
 func (l *Log) closedError() error {
@@ -178,28 +190,6 @@ func (l *Log) storageError(err error) error {
 		return nil
 	}
 	return protocol.Errorf(kerr.KafkaStorageError, "%s: %w", l.id, err)
-}
-
-// fail takes the log offline if err is not nil: the files may no longer match
-// what is in memory, and a second fsync could succeed without the data.
-func (l *Log) fail(err error) error {
-	if err == nil {
-		return nil
-	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.err == nil {
-		l.err = protocol.Errorf(kerr.KafkaStorageError, "%s is offline: %w", l.id, err)
-	}
-	return l.err
-}
-
-// failUnlessBusy is fail for a step that can be repeated if it got no descriptor.
-func (l *Log) failUnlessBusy(err error) error {
-	if errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) {
-		return l.storageError(err)
-	}
-	return l.fail(err)
 }
 
 // exclusively runs do while nothing else changes the log's files.
@@ -216,6 +206,7 @@ func (l *Log) exclusively(do func() error) error {
 
 // maintain runs do while nothing but appends changes the log's files.
 func (l *Log) maintain(do func() error) error {
+	l.tidyIfNeeded()
 	l.maintaining.Lock()
 	defer l.maintaining.Unlock()
 	if err := l.writable(); err != nil {

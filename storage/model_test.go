@@ -72,6 +72,8 @@ type driver struct {
 	model model
 	now   time.Time
 	epoch int32
+
+	generation int64 // The log's, before the last step.
 }
 
 func modelConfig(segmentBytes int64) Config {
@@ -104,6 +106,7 @@ func (d *driver) newBatch() batch.Batch {
 // step does one operation. The model is as it should be after it, even if it failed.
 func (d *driver) step() error {
 	l, m := d.log, d.model
+	d.generation = l.generation
 	d.now = d.now.Add(time.Duration(d.pick(40)) * time.Second)
 	switch op := d.pick(32); {
 	case op < 16:
@@ -135,6 +138,10 @@ func (d *driver) step() error {
 			return nil // The cut, rounded down to a batch, could not undo the cleaner's work.
 		}
 		d.model = m.truncated(offset)
+		if offset >= m.start && offset%2 == 0 {
+			_, err := l.Cut(offset, d.now)
+			return err
+		}
 		return l.TruncateTo(offset)
 	case d.pick(4) == 0:
 		offset := d.between(0, m.end+5)

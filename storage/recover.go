@@ -95,10 +95,20 @@ func (l *Log) recover(m mark) error {
 	if err := r.catchUp(); err != nil {
 		return err
 	}
-	if err := r.removeLeftovers(); err != nil {
+	if err := r.removeLeftovers(r.listing); err != nil {
 		return err
 	}
-	return r.finish()
+	r.finish()
+	if !r.stateInDoubt {
+		return nil
+	}
+	err = r.tidy()
+	if isFull(err) {
+		r.markBeforeRecovery = &m
+		_ = r.fail(err) // The log can be read meanwhile, and writers get the error.
+		return nil
+	}
+	return err
 }
 
 func (r *recovery) loadState(m mark) (err error) {
@@ -120,7 +130,8 @@ func (r *recovery) loadState(m mark) (err error) {
 			err = fs.SyncDir(dir) // The last process may have died between the rename and this.
 		}
 		if err == nil && f.cut != nil {
-			if err = r.finishCut(f); err == nil {
+			r.stateInDoubt = true // It still holds the cut, until finish saves it.
+			if err = r.cutFiles(*f.cut); err == nil {
 				r.listing, err = listLog(fs, dir)
 			}
 		}
@@ -169,13 +180,15 @@ func (r *recovery) loadSegments() error {
 }
 
 // summary returns the summary of a blank segment, or nil if it has no sound one.
-func (r *recovery) summary(blank *segment) *summary {
-	if _, ok := slices.BinarySearch(r.listing.summaries, blank.base); ok {
-		if sum, err := readSummary(r.dir.fs, blank); err == nil {
-			return sum
-		}
+func (r *recovery) summary(blank *segment) (*summary, error) {
+	if _, ok := slices.BinarySearch(r.listing.summaries, blank.base); !ok {
+		return nil, nil
 	}
-	return nil
+	sum, err := readSummary(r.dir.fs, blank)
+	if isUnsound(err) {
+		return nil, nil
+	}
+	return sum, err
 }
 
 // loadSegment adds as much of a segment as is sound.
@@ -190,7 +203,10 @@ func (r *recovery) loadSegment(base int64, last bool) (err error) {
 	if err := s.file.use(func(f vfs.File) (err error) { size, err = f.Size(); return err }); err != nil {
 		return err
 	}
-	sum := r.summary(s)
+	sum, err := r.summary(s)
+	if err != nil {
+		return err
+	}
 	if sum != nil {
 		r.synced = max(r.synced, sum.tip.end)
 	}
@@ -243,9 +259,17 @@ func (r *recovery) catchUp() (err error) {
 }
 
 func (r *recovery) repair(damage *damageError) error {
-	synced := r.end < r.synced || slices.ContainsFunc(r.listing.summaries, func(base int64) bool {
-		return base >= r.end && r.summary(r.newSegment(base)) != nil
-	})
+	synced := r.end < r.synced
+	for _, base := range r.listing.summaries {
+		if base < r.end {
+			continue
+		}
+		sum, err := r.summary(r.newSegment(base))
+		if err != nil {
+			return err
+		}
+		synced = synced || sum != nil
+	}
 	if synced && r.listing.salvage {
 		return r.salvage(damage)
 	} else if synced {
@@ -276,35 +300,43 @@ func (r *recovery) cutTail() error {
 }
 
 // removeLeftovers deletes the files that belong to no segment of the log.
-func (r *recovery) removeLeftovers() error {
-	names := r.listing.temporary
-	for suffix, bases := range map[string][]int64{logSuffix: r.listing.bases, summarySuffix: r.listing.summaries} {
+func (l *Log) removeLeftovers(ls listing) error {
+	names := ls.temporary
+	for suffix, bases := range map[string][]int64{logSuffix: ls.bases, summarySuffix: ls.summaries} {
 		for _, base := range bases {
-			if i := holding(r.segments, base); i == len(r.segments) || r.segments[i].base != base {
+			if i := holding(l.segments, base); i == len(l.segments) || l.segments[i].base != base {
 				names = append(names, segmentName(base, suffix))
 			}
 		}
 	}
 	for _, name := range names {
-		if err := r.dir.fs.RemoveAll(r.path(name)); err != nil {
+		if err := l.dir.fs.RemoveAll(l.path(name)); err != nil {
 			return err
 		}
 	}
 	if len(names) == 0 {
 		return nil
 	}
-	return r.dir.fs.SyncDir(r.path(""))
+	return l.dir.fs.SyncDir(l.path(""))
 }
 
 // finish squares the state file, which may speak of lost batches, with the segments.
-func (r *recovery) finish() error {
+func (r *recovery) finish() {
 	r.setSegments(r.segments)
 	if s := r.active(); s != nil && s.tip.end <= r.snapshotAt {
 		r.seal(s)
 	}
 	r.rooted = r.rooted || r.synced > 0
 	if r.end < r.start || r.end == r.start && len(r.segments) > 0 {
-		return r.empty(r.start, r.epochs.before(r.start))
+		retire(r.segments, false)
+		plan := r.planEmpty(r.start, r.epochs.before(r.start))
+		plan.next.generation = r.generation + 1
+		r.state = plan.next.state
+		r.history = plan.history
+		r.end, r.synced, r.highWatermark = r.start, r.start, r.start
+		r.setSegments(nil)
+		r.stateInDoubt = true // Once it is saved, the files are leftovers.
+		return
 	}
 	r.aborted = r.abortedIn(r.start, r.end)
 	kept := r.epochs.before(r.end)
@@ -314,7 +346,6 @@ func (r *recovery) finish() error {
 	if lost {
 		// Or the next recovery would apply the old values to new batches.
 		r.generation++
-		return r.saveState(r.currentState())
+		r.stateInDoubt = true
 	}
-	return nil
 }

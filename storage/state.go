@@ -69,13 +69,26 @@ func (l *Log) saveState(f stateFile) error {
 	if f.cut != nil {
 		e.ints(f.cut.base, f.cut.size)
 	}
-	if err := l.createDir(); err != nil {
+	if err := l.dir.essentially(l.createDir); err != nil {
 		return err
 	}
 	if err := l.syncRoot(); err != nil {
 		return err
 	}
-	return replaceFile(l.dir.fs, l.path(stateName), appendSection(nil, e, 0))
+	err := l.dir.replaceFile(l.path(stateName), appendSection(nil, e, 0))
+	l.stateInDoubt = err != nil && (l.stateInDoubt || errors.Is(err, errInDoubt))
+	return err
+}
+
+// changeState is saveState for a state that memory does not have yet. After an error memory must stay as it is.
+func (l *Log) changeState(next stateFile) error {
+	err := l.saveState(next)
+	if l.stateInDoubt {
+		return l.fail(err)
+	} else if err != nil {
+		return l.refuse(err)
+	}
+	return nil
 }
 
 func loadState(fs vfs.FS, path string) (f stateFile, err error) {
@@ -101,7 +114,13 @@ func (l *Log) createDir() error {
 		return nil
 	}
 	fs, incarnation := l.dir.fs, 1+rand.Int64N(1<<62)
-	if err := fs.Mkdir(l.path("")); err != nil {
+	err := fs.Mkdir(l.path(""))
+	if errors.Is(err, os.ErrExist) { // An earlier attempt, or the start, failed to clear it away.
+		if err = l.dir.setAside(l.id.String()); err == nil {
+			err = fs.Mkdir(l.path(""))
+		}
+	}
+	if err != nil {
 		return err
 	}
 	f, err := fs.OpenFile(l.path(fmt.Sprintf(idFormat, l.id.LocalID, incarnation)), createNew)
@@ -109,7 +128,7 @@ func (l *Log) createDir() error {
 		err = f.Close()
 	}
 	if err != nil {
-		_ = fs.RemoveAll(l.path("")) // Lets a retry succeed. The next start clears it otherwise.
+		_ = fs.RemoveAll(l.path("")) // The next attempt, or the next start, clears it otherwise.
 		return err
 	}
 	l.mu.Lock()

@@ -70,6 +70,9 @@ func readSummary(fs vfs.FS, blank *segment) (*summary, error) {
 // loadIndex fills the index from the summary or, failing that, from the segment.
 func (s *segment) loadIndex(fs vfs.FS) error {
 	body, err := loadSection(fs, s.summaryPath(), indexSection, s.salt)
+	if err != nil && !isUnsound(err) {
+		return err
+	}
 	d := decoder{rest: body}
 	index := make([]point, d.count())
 	var prev point
@@ -89,11 +92,14 @@ func (s *segment) loadIndex(fs vfs.FS) error {
 }
 
 // savedProducers returns the producers as of the segment's tip, if they were kept.
-func (s *segment) savedProducers(fs vfs.FS) (producers, bool) {
+func (s *segment) savedProducers(fs vfs.FS) (_ producers, kept bool, err error) {
 	body := s.producers
 	if body == nil && s.summarized == s.tip.pos {
-		body, _ = loadSection(fs, s.summaryPath(), producersSection, s.salt) // Nil on failure.
+		body, err = loadSection(fs, s.summaryPath(), producersSection, s.salt)
+		if err != nil && !isUnsound(err) {
+			return producers{}, false, err
+		}
 	}
 	p, err := decodeProducers(body)
-	return p, len(body) > 0 && err == nil
+	return p, len(body) > 0 && err == nil, nil
 }

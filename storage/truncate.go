@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 	"slices"
 	"time"
@@ -30,8 +29,8 @@ func (l *Log) AdvanceStart(offset int64) error {
 		if err != nil {
 			return l.storageError(err)
 		}
-		if err := l.saveState(next); err != nil {
-			return l.fail(err)
+		if err := l.changeState(next); err != nil {
+			return err
 		}
 		l.mu.Lock()
 		if offset > l.end {
@@ -90,17 +89,34 @@ func (l *Log) TruncateTo(offset int64) error {
 	return l.exclusively(func() error {
 		if offset >= l.end {
 			return nil
-		} else if offset <= l.start {
-			return l.empty(offset, l.epochs.before(offset))
 		}
-		i, at, err := l.locate(offset)
+		plan, err := l.planTruncation(offset)
 		if err != nil {
-			return l.storageError(err)
-		} else if at.end <= l.start {
-			return l.empty(l.start, l.epochs.before(l.start))
+			return err
 		}
-		return l.cutAt(i, at)
+		return l.applyCut(plan)
 	})
+}
+
+// A cutPlan is a log as it will be after a cut. It ends at next.synced.
+type cutPlan struct {
+	next    stateFile
+	kept    []*segment
+	history history
+}
+
+// planTruncation changes nothing but the recovery point. The offset is below End.
+func (l *Log) planTruncation(offset int64) (cutPlan, error) {
+	if offset <= l.start {
+		return l.planEmpty(offset, l.epochs.before(offset)), nil
+	}
+	i, at, err := l.locate(offset)
+	if err != nil {
+		return cutPlan{}, l.storageError(err)
+	} else if at.end <= l.start {
+		return l.planEmpty(l.start, l.epochs.before(l.start)), nil
+	}
+	return l.planCutAt(i, at)
 }
 
 // Reset durably leaves an empty log at offset, with no history.
@@ -112,7 +128,7 @@ func (l *Log) Reset(offset int64) error {
 		if l.incarnation == 0 && offset == 0 {
 			return nil
 		}
-		return l.empty(offset, nil)
+		return l.applyCut(l.planEmpty(offset, nil))
 	})
 }
 
@@ -130,17 +146,17 @@ func (l *Log) locate(offset int64) (i int, at point, err error) {
 	return i, at, err
 }
 
-func (l *Log) empty(offset int64, es epochs) error {
+func (l *Log) planEmpty(offset int64, es epochs) cutPlan {
 	next := stateFile{highWatermark: offset, synced: offset, epochs: es, cut: &cut{}}
 	next.state = state{start: offset, firstBase: offset, snapshotAt: offset}
-	return l.applyCut(next, nil, history{epochs: es})
+	return cutPlan{next: next, history: history{epochs: es}}
 }
 
-// cutAt ends the log at a point in its ith segment.
-func (l *Log) cutAt(i int, at point) error {
+// planCutAt ends the log at a point in its ith segment.
+func (l *Log) planCutAt(i int, at point) (cutPlan, error) {
 	// The new state vouches for all that is kept.
 	if err := l.syncTo(at.end); err != nil {
-		return err
+		return cutPlan{}, err
 	}
 	old, kept := l.segments[i], slices.Clone(l.segments[:i])
 	ps, err := l.producersAt(kept)
@@ -152,7 +168,7 @@ func (l *Log) cutAt(i int, at point) error {
 		kept = append(kept, s)
 	}
 	if err != nil {
-		return l.storageError(err)
+		return cutPlan{}, l.storageError(err)
 	}
 	h.epochs, h.aborted = l.epochs.before(at.end), l.abortedIn(0, at.end)
 
@@ -162,26 +178,28 @@ func (l *Log) cutAt(i int, at point) error {
 	next.snapshotAt, next.snapshot = at.end, h.producers.encode()
 	next.highWatermark, next.synced = min(next.highWatermark, at.end), at.end
 	next.epochs, next.cut = h.epochs, &cut{old.base, at.pos}
-	return l.applyCut(next, kept, h)
+	return cutPlan{next, kept, h}, nil
 }
 
-// applyCut records a cut, which decides it, and then carries it out. The log
-// ends at next.synced.
-func (l *Log) applyCut(next stateFile, kept []*segment, h history) error {
+// applyCut records a cut, which decides it, and then carries it out.
+func (l *Log) applyCut(plan cutPlan) error {
+	next := plan.next
 	next.generation = l.generation + 1
-	if err := l.saveState(next); err != nil {
-		return l.fail(err)
+	if err := l.changeState(next); err != nil {
+		return err
 	}
 	l.mu.Lock()
-	gone := l.segments[len(kept):]
-	l.state, l.history, l.unsummarized = next.state, h, true
+	gone := l.segments[len(plan.kept):]
+	l.state = next.state
+	l.history = plan.history
+	l.unsummarized = true
 	l.end, l.synced = next.synced, next.synced
 	l.highWatermark = max(l.start, min(l.highWatermark, l.end))
 	l.settle(l.highWatermark)
-	l.setSegments(kept)
+	l.setSegments(plan.kept)
 	l.mu.Unlock()
 	retire(gone, false)
-	return l.fail(l.finishCut(next))
+	return l.owe(func() error { return l.finishCut(next) })
 }
 
 // finishCut carries out the cut that the state file holds, and then clears it.
@@ -199,6 +217,14 @@ func (l *Log) cutFiles(c cut) error {
 	entries, err := fs.ReadDir(l.path(""))
 	if err != nil {
 		return err
+	}
+	if slices.Contains(entries, vfs.Entry{Name: c.headName()}) {
+		if err := fs.Rename(l.path(c.headName()), l.path(segmentName(c.base, logSuffix))); err != nil {
+			return err
+		}
+		if n := len(l.segments); n > 0 {
+			l.segments[n-1].file.reopen()
+		}
 	}
 	for _, e := range entries {
 		base, suffix, ok := parseSegmentName(e.Name)
@@ -257,22 +283,4 @@ func (l *Log) SaveTail(offset int64, now time.Time) (path string, err error) {
 		return "", err
 	}
 	return path, nil
-}
-
-// newTruncatedDir durably creates truncated/<name>/<time>, later than any that exists.
-func (d *Dir) newTruncatedDir(name string, now time.Time) (string, error) {
-	parent := filepath.Join(d.path, truncatedName, name)
-	if err := vfs.MkdirAll(d.fs, parent); err != nil {
-		return "", err
-	}
-	for ; ; now = now.Add(time.Millisecond) {
-		dir := filepath.Join(parent, now.UTC().Format("20060102T150405.000Z"))
-		if err := d.fs.Mkdir(dir); errors.Is(err, os.ErrExist) {
-			continue
-		} else if err != nil {
-			return "", err
-		}
-		// Another log may have created the upper levels, and not yet synced them.
-		return dir, errors.Join(d.fs.SyncDir(parent), d.fs.SyncDir(filepath.Dir(parent)), d.fs.SyncDir(d.path))
-	}
 }

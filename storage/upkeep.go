@@ -73,6 +73,7 @@ type chores struct{ roll, expire, flush, summarize bool }
 // forgets idle producers. It is nearly free when nothing is due, and does nothing
 // to a log that is closed or offline.
 func (l *Log) Upkeep(now time.Time) error {
+	l.tidyIfNeeded()
 	nowMs := now.UnixMilli()
 	due := l.chores(nowMs)
 	if due.roll || due.expire {
@@ -170,7 +171,7 @@ func (l *Log) summarize(minGrowth int64) error {
 	for i, sum := range due {
 		err := l.syncTo(sum.tip.end)
 		if err == nil {
-			err = l.failUnlessBusy(sum.write(l.dir.fs))
+			err = l.storageError(l.writeSummary(sum))
 		}
 		l.mu.Lock()
 		if s := originals[i]; err != nil {
@@ -184,6 +185,16 @@ func (l *Log) summarize(minGrowth int64) error {
 		}
 	}
 	return nil
+}
+
+// writeSummary loads the index first if need be. A summary is only a cache, so a failure leaves the log healthy.
+func (l *Log) writeSummary(sum *summary) error {
+	if sum.unloaded {
+		if err := sum.loadIndex(l.dir.fs); err != nil {
+			return err
+		}
+	}
+	return l.dir.noteFull(sum.write(l.dir.fs))
 }
 
 // summaryOf returns a snapshot of s and its share of the history. The caller holds mu.

@@ -115,6 +115,16 @@ func (f *Faulty) Rename(from, to string) error {
 	return f.do(OpRename, to, func(to string) error { return f.inner.Rename(from, to) })
 }
 
+// Link implements FS.
+func (f *Faulty) Link(from, to string) error {
+	return f.do(OpCreate, to, func(to string) error { return f.inner.Link(from, to) })
+}
+
+// Space implements FS, and never fails by injection.
+func (f *Faulty) Space(path string) (totalBytes, usableBytes int64, err error) {
+	return f.inner.Space(path)
+}
+
 // RemoveAll implements FS.
 func (f *Faulty) RemoveAll(path string) error { return f.do(OpRemove, path, f.inner.RemoveAll) }
 

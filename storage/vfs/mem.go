@@ -20,9 +20,10 @@ const sectorSize = 128
 // Mem is a filesystem in memory that knows what has been synced. Relative paths
 // start at its root.
 type Mem struct {
-	mu    sync.RWMutex
-	root  *node
-	locks map[string]bool
+	mu       sync.RWMutex
+	root     *node
+	locks    map[string]bool
+	capacity int64 // 0 for no limit.
 }
 
 // A node is a file or, if names is not nil, a directory.
@@ -44,7 +45,7 @@ func (m *Mem) CrashClone(seed uint64) *Mem {
 	defer m.mu.RUnlock()
 	rng := rand.New(rand.NewPCG(seed, 0))
 	share := []float64{0, 0.5, 0.9, 0.75}[seed%4]
-	return &Mem{root: m.root.crash(rng, share), locks: map[string]bool{}}
+	return &Mem{root: m.root.crash(rng, share), locks: map[string]bool{}, capacity: m.capacity}
 }
 
 // Clone returns what the death of the process would leave: everything, synced no
@@ -52,7 +53,7 @@ func (m *Mem) CrashClone(seed uint64) *Mem {
 func (m *Mem) Clone() *Mem {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
-	return &Mem{root: m.root.clone(map[*node]*node{}), locks: map[string]bool{}}
+	return &Mem{root: m.root.clone(map[*node]*node{}), locks: map[string]bool{}, capacity: m.capacity}
 }
 
 func (n *node) clone(seen map[*node]*node) *node {
@@ -225,6 +226,45 @@ func (m *Mem) Rename(from, to string) error {
 	return nil
 }
 
+// Link implements FS. After a power cut the two names are of separate files.
+func (m *Mem) Link(from, to string) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	src, err := m.find("link", from, true)
+	if err != nil {
+		return err
+	}
+	dst, err := m.find("link", to, false)
+	if err != nil {
+		return err
+	} else if dst.node != nil {
+		return &os.PathError{Op: "link", Path: to, Err: syscall.EEXIST}
+	}
+	dst.dir.names[dst.name] = src.node
+	return nil
+}
+
+// FlipBit inverts one bit of a file, counted from its start, as a failing disk would: for those who have it open,
+// and in what a power cut leaves.
+func (m *Mem) FlipBit(path string, bit int64) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	p, err := m.find("flip", path, true)
+	if err != nil {
+		return err
+	}
+	at, mask := bit/8, byte(1)<<(bit&7)
+	if bit < 0 || at >= int64(len(p.node.data)) {
+		return &os.PathError{Op: "flip", Path: path, Err: syscall.EINVAL}
+	}
+	p.node.willChange(at)
+	p.node.data[at] ^= mask
+	if at < int64(len(p.node.syncedData)) {
+		p.node.syncedData[at] ^= mask
+	}
+	return nil
+}
+
 // RemoveAll implements FS.
 func (m *Mem) RemoveAll(path string) error {
 	m.mu.Lock()
@@ -310,10 +350,20 @@ func (f *memFile) ReadAt(p []byte, at int64) (n int, err error) {
 
 func (f *memFile) WriteAt(p []byte, at int64) (n int, err error) {
 	err = f.with(&f.fs.mu, func(file *node) {
+		end := at + int64(len(p))
+		if f.fs.capacity > 0 {
+			end = min(end, int64(len(file.data))+f.fs.free())
+		}
+		if end < at {
+			return
+		}
 		file.willChange(at)
-		file.resize(max(int64(len(file.data)), at+int64(len(p))))
+		file.resize(max(int64(len(file.data)), end))
 		n = copy(file.data[at:], p)
 	})
+	if err == nil && n < len(p) {
+		err = os.NewSyscallError("write", syscall.ENOSPC)
+	}
 	return n, err
 }
 

@@ -24,6 +24,7 @@ func (osFS) OpenFile(path string, flag int) (File, error) {
 
 func (osFS) Mkdir(path string) error      { return os.Mkdir(path, 0o700) }
 func (osFS) Rename(from, to string) error { return os.Rename(from, to) }
+func (osFS) Link(from, to string) error   { return os.Link(from, to) }
 func (osFS) RemoveAll(path string) error  { return os.RemoveAll(path) }
 func (osFS) SyncDir(path string) error    { return withOpen(path, (*os.File).Sync) }
 func (osFS) SyncAll(path string) error    { return withOpen(path, syncfs) }

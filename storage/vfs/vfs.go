@@ -28,12 +28,17 @@ type FS interface {
 	ReadDir(path string) ([]Entry, error)
 	// Rename replaces the file at to, if there is one, atomically.
 	Rename(from, to string) error
+	// Link gives a file a second name, which must be free.
+	Link(from, to string) error
 	// RemoveAll removes a file or a tree, and succeeds if there is none.
 	RemoveAll(path string) error
 	SyncDir(path string) error
 	// SyncAll makes the whole filesystem that holds path durable, or returns
 	// errors.ErrUnsupported.
 	SyncAll(path string) error
+	// Space gives the size of the volume that holds path and how much of it is
+	// free to use, or returns errors.ErrUnsupported.
+	Space(path string) (totalBytes, usableBytes int64, err error)
 	// Lock takes an exclusive lock that lasts until Close or the process's end.
 	Lock(path string) (io.Closer, error)
 }

@@ -8,3 +8,5 @@ import (
 )
 
 func syncfs(*os.File) error { return errors.ErrUnsupported }
+
+func fallocate(*os.File, int64) error { return errors.ErrUnsupported }

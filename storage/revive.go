@@ -1,0 +1,190 @@
+package storage
+
+import (
+	"errors"
+	"math"
+	"slices"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/batch"
+	"github.com/kmirror/kmirror/storage/vfs"
+)
+
+// A change that fails halfway leaves a log's files different from its memory. Memory is then the truth, and nothing
+// more is written until the files have been made to match it:
+//
+//	no space or no descriptor         the log is untidy; the next write or Upkeep tidies it
+//	a failed fsync, any other error   the log is offline; Revive tidies it, and writes its unsynced bytes again
+
+// fail records that a change to the files stopped halfway, if err is not nil.
+func (l *Log) fail(err error) error {
+	if !isBusy(err) && !isFull(err) {
+		return l.goOffline(err)
+	}
+	err = l.storageError(l.dir.noteFull(err))
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.untidy = err
+	return err
+}
+
+// failUnlessBusy is for the error of an fsync, which is harmless only if it was never tried for want of a descriptor.
+// A second fsync could succeed without the data.
+func (l *Log) failUnlessBusy(err error) error {
+	if isBusy(err) {
+		return l.storageError(err)
+	}
+	return l.goOffline(err)
+}
+
+func (l *Log) goOffline(err error) error {
+	if err == nil {
+		return nil
+	}
+	err = l.dir.noteFull(err)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.err == nil {
+		l.err = protocol.Errorf(kerr.KafkaStorageError, "%s is offline: %w", l.id, err)
+	}
+	return l.err
+}
+
+// tidyIfNeeded finishes what a shortage interrupted. The caller holds no lock.
+func (l *Log) tidyIfNeeded() {
+	l.mu.Lock()
+	needed := l.untidy != nil && l.err == nil && !l.closed
+	l.mu.Unlock()
+	if !needed {
+		return
+	}
+	l.maintaining.Lock()
+	defer l.maintaining.Unlock()
+	l.appending.Lock()
+	defer l.appending.Unlock()
+	if !l.closed && l.Err() == nil {
+		_ = l.fail(l.tidy()) // The caller meets the error in writable.
+	}
+}
+
+// Revive brings an offline log back, with all that was appended to it, if the filesystem works again. It does nothing
+// to a healthy log. After an error the log is still offline, and Revive can be called again.
+func (l *Log) Revive() error {
+	if l.Err() == nil {
+		l.tidyIfNeeded()
+		return l.writable()
+	}
+	l.maintaining.Lock()
+	defer l.maintaining.Unlock()
+	l.appending.Lock()
+	defer l.appending.Unlock()
+	if l.closed {
+		return l.closedError()
+	}
+	if err := l.dir.essentially(l.rewriteUnsynced); err != nil {
+		return l.storageError(err)
+	}
+	if err := l.tidy(); err != nil {
+		return l.storageError(err)
+	}
+	l.mu.Lock()
+	l.err = nil
+	l.mu.Unlock()
+	return l.syncTo(math.MaxInt64)
+}
+
+// rewriteUnsynced checks the batches above the recovery point, and writes and syncs them again: after a failed fsync
+// the kernel may hold them as clean pages that never reached the disk. The caller holds maintaining and appending.
+func (l *Log) rewriteUnsynced() error {
+	for _, s := range l.segments[holding(l.segments, l.Synced()):] {
+		_, from, err := l.locate(max(s.base, l.Synced()))
+		if err != nil {
+			return err
+		}
+		err = s.file.scan(from.pos, s.tip.pos, bulkWindow, func(sc *scanner, b batch.Batch) (_ bool, err error) {
+			if b, err = sc.whole(b); err == nil {
+				_, err = sc.file.WriteAt(b, sc.pos)
+			}
+			return true, err
+		})
+		if err != nil {
+			return err
+		}
+		if err := s.file.use(vfs.File.Sync); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// tidy makes the files match what is in memory. It can be repeated. The caller holds maintaining and appending.
+func (l *Log) tidy() error {
+	if l.incarnation != 0 {
+		if err := l.tidyFiles(); err != nil {
+			return err
+		}
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.untidy = nil
+	l.markBeforeRecovery = nil
+	l.dir.changed.Store(true)
+	l.unsummarized = true
+	return nil
+}
+
+func (l *Log) tidyFiles() error {
+	// A rename must be durable before the files that it made leftovers are deleted.
+	if err := l.dir.fs.SyncDir(l.path("")); err != nil {
+		return err
+	}
+	if l.owed != nil {
+		if err := l.owed(); err != nil {
+			return err
+		}
+		l.owed = nil
+	}
+	if l.stateInDoubt {
+		if err := l.saveState(l.currentState()); err != nil {
+			return err
+		}
+	}
+	ls, err := listLog(l.dir.fs, l.path(""))
+	if err != nil {
+		return err
+	}
+	// A compaction may be under way, and an operator's file is for the next start.
+	ls.temporary = slices.DeleteFunc(ls.temporary, func(name string) bool { return name == cleanedName || name == salvageName })
+	return l.removeLeftovers(ls)
+}
+
+// owe runs the rest of a change that is already decided in memory, and leaves it to tidy if it fails. It must be
+// repeatable. The caller holds appending.
+func (l *Log) owe(rest func() error) error {
+	err := rest()
+	if err != nil {
+		l.owed = rest
+	}
+	return l.fail(err)
+}
+
+// undoWrite durably removes what a failed append may have left in s.
+func (l *Log) undoWrite(s *segment) error {
+	if s.tip.pos == 0 {
+		if err := l.dir.fs.RemoveAll(s.file.path); err != nil {
+			return err
+		}
+		return l.dir.fs.SyncDir(l.path(""))
+	}
+	return s.file.use(func(f vfs.File) error {
+		if err := f.Truncate(s.tip.pos); err != nil {
+			return err
+		}
+		if err := f.Sync(); err != nil {
+			return errors.Join(err, l.goOffline(err))
+		}
+		return nil
+	})
+}
