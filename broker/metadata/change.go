@@ -1,8 +1,12 @@
 package metadata
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
+	"fmt"
 	"maps"
+	"slices"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
@@ -16,9 +20,10 @@ var ErrConflict = kerr.InvalidUpdateVersion
 var ErrUndecided = errors.New("the controller gave no decision")
 
 // A Change is a request to the controller: at most one operation, and any number of entries. It happens
-// whole or not at all. If the controller dies while deciding, the change is sent again, so a change that
-// fails may have been refused because its first attempt succeeded.
+// whole or not at all. It is sent again until a controller answers, and still takes effect once and gets its true outcome.
 type Change struct {
+	// Serial numbers the changes of one run of a broker, in the order in which they are sent. The node sets it.
+	Serial uint64 `json:",omitempty"`
 	// Require lists entries that must have exactly these values, and Put those to store.
 	Require []Entry `json:",omitempty"`
 	Put     []Entry `json:",omitempty"`
@@ -33,6 +38,8 @@ type Change struct {
 	CreateACL *OwnedACL `json:",omitempty"`
 	// DeleteACL with an owner deletes the ACL only if that owner wrote it.
 	DeleteACL *OwnedACL `json:",omitempty"`
+	// MustExist makes a DeleteACL that finds nothing to delete fail with RESOURCE_NOT_FOUND.
+	MustExist bool `json:",omitempty"`
 
 	Elect    *Elect    `json:",omitempty"`
 	Reassign *Reassign `json:",omitempty"`
@@ -85,6 +92,25 @@ type Edit struct {
 	Replace bool              `json:",omitempty"` // Delete all that Set does not name.
 	Set     map[string]string `json:",omitempty"`
 	Delete  []string          `json:",omitempty"`
+	// Base, unless empty, is the Digest of the settings on which the edit was worked out and checked.
+	Base string `json:",omitempty"`
+}
+
+// Digest stands for a set of settings in an Edit's Base. It is never empty.
+func Digest(settings map[string]string) string {
+	hash := sha256.New()
+	for _, name := range slices.Sorted(maps.Keys(settings)) {
+		_, _ = fmt.Fprintf(hash, "%q=%q\n", name, settings[name]) // A hash takes every write.
+	}
+	return hex.EncodeToString(hash.Sum(nil)[:16])
+}
+
+// CheckBase fails with ErrConflict if the edit was worked out on other settings than these.
+func (e Edit) CheckBase(settings map[string]string) error {
+	if e.Base != "" && e.Base != Digest(settings) {
+		return protocol.Errorf(ErrConflict, "the settings were changed at the same time; try again")
+	}
+	return nil
 }
 
 // Applied returns the edited settings as a new map, which is never nil.
@@ -115,6 +141,8 @@ type SetConfigs struct {
 // Register announces a new start of a broker.
 type Register struct {
 	Broker
+	// NewestFormat is the highest format version that this start of the broker reads. Zero stands for 1.
+	NewestFormat int `json:",omitempty"`
 	// CleanEpoch is the broker's epoch when it last stopped with all its data on disk, or 0.
 	CleanEpoch int64
 	// Lost are the partitions whose logs have gone from directories that the broker still has.

@@ -7,3 +7,6 @@ const (
 	// NewestFormat is the highest version that this build reads and writes.
 	NewestFormat = 2
 )
+
+// FormatVersion is the format version in force, which is at least 1.
+func (c Cluster) FormatVersion() int { return max(c.Format, 1) }

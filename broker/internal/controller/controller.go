@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -33,13 +34,19 @@ type Controller struct {
 	active atomic.Bool
 
 	deciding sync.Mutex // Held from reading the image until the decision is in it.
+	// attempts holds each broker's latest attempt here, which may have left no receipt. It is guarded by deciding.
+	attempts map[int32]Attempt
 
 	mu    sync.Mutex
 	heard map[int32]time.Time // When each broker's session was last renewed.
+	// readers holds what each node has said of its format in this term.
+	readers map[int32]reader
 }
 
 // New returns a controller that does nothing until Run.
-func New(q *quorum.Quorum, opts Options) *Controller { return &Controller{opts: opts, quorum: q} }
+func New(q *quorum.Quorum, opts Options) *Controller {
+	return &Controller{opts: opts, quorum: q, attempts: map[int32]Attempt{}}
+}
 
 // Active reports whether this node is the controller.
 func (c *Controller) Active() bool { return c.active.Load() }
@@ -88,6 +95,7 @@ func (c *Controller) takeOffice(term quorum.Term) error {
 	}
 	c.mu.Lock()
 	c.heard = heard
+	c.readers = map[int32]reader{}
 	c.mu.Unlock()
 
 	cluster := image.Cluster
@@ -120,7 +128,9 @@ func (c *Controller) serve(ctx context.Context, term quorum.Term) {
 	ticker := time.NewTicker(min(100*time.Millisecond, c.opts.SessionTimeout/4))
 	defer ticker.Stop()
 	var tidied *metadata.Image
-	rebalanced := time.Now()
+	var heldBackBy []int32 // As last logged.
+	began := time.Now()
+	rebalanced := began
 	for {
 		select {
 		case <-ticker.C:
@@ -130,6 +140,15 @@ func (c *Controller) serve(ctx context.Context, term quorum.Term) {
 			return
 		}
 		err := c.expireSessions()
+		if err == nil {
+			var nodes []int32
+			nodes, err = c.raiseFormat()
+			// Until every running node has had time for a heartbeat, the list would name some for no reason.
+			if len(nodes) > 0 && !slices.Equal(nodes, heldBackBy) && time.Since(began) > c.opts.SessionTimeout/2 {
+				heldBackBy = nodes
+				c.logHeldBack(nodes)
+			}
+		}
 		rebalance := c.opts.RebalanceInterval > 0 && time.Since(rebalanced) >= c.opts.RebalanceInterval
 		if image := c.quorum.Image(); err == nil && (rebalance || image != tidied) {
 			if rebalance {
@@ -194,12 +213,13 @@ func (c *Controller) expireSessions() error {
 	if len(changes) == 0 {
 		return nil
 	}
-	_, _, err := c.Propose(changes)
+	_, _, err := c.Propose(Attempt{}, changes)
 	return err
 }
 
 // Heartbeat renews a broker's session. It reports whether the broker must ask to become active.
-func (c *Controller) Heartbeat(id int32, epoch int64) (fenced bool, err error) {
+// format is the newest format version that the broker reads, or 0 if it does not say.
+func (c *Controller) Heartbeat(id int32, epoch int64, format int) (fenced bool, err error) {
 	image := c.quorum.Image()
 	if !c.Active() || int64(image.Index) < epoch { // A later controller gave out that epoch.
 		return false, c.notController()
@@ -209,38 +229,89 @@ func (c *Controller) Heartbeat(id int32, epoch int64) (fenced bool, err error) {
 		return false, err
 	}
 	c.renew(id)
+	c.noteReader(b, format)
 	return !b.Serving(), nil
 }
 
 // Propose decides changes in order and commits them together. Each has its own outcome, which is in every
-// image from index on. If err is set the outcomes are unknown.
-func (c *Controller) Propose(changes []metadata.Change) (index uint64, outcomes []error, err error) {
+// image from index on. If err is set the outcomes are unknown, and a later attempt learns them.
+func (c *Controller) Propose(attempt Attempt, changes []metadata.Change) (index uint64, outcomes []error, err error) {
 	c.deciding.Lock()
 	defer c.deciding.Unlock()
 	if !c.Active() {
 		return 0, nil, c.notController()
 	}
 	base := c.quorum.Image()
-	draft, all := base.Draft(), Decision{}
-	outcomes = make([]error, len(changes))
-	for i, change := range changes {
-		if outcomes[i] = c.checkSession(&draft.Image, change); outcomes[i] != nil {
-			continue
-		}
-		var d Decision
-		d, outcomes[i] = c.opts.Decide(&draft.Image, change)
-		for _, r := range d.Records {
-			if r.Broker != nil && r.Broker.State != metadata.Fenced {
-				c.renew(r.Broker.ID)
-			}
-			if err := draft.Apply(r); err != nil {
-				return 0, nil, err
-			}
-		}
-		all.Records, all.Risks = append(all.Records, d.Records...), append(all.Risks, d.Risks...)
+	earlier, err := c.begin(base, attempt)
+	if err != nil {
+		return 0, nil, err
 	}
-	index, err = c.commit(base, all)
+	b := &batch{draft: base.Draft()}
+	next := receipt{Attempt: attempt}
+	for _, change := range changes {
+		recordsBefore := len(b.Records)
+		repeated, outcome := earlier.outcome(change.Serial)
+		if !repeated {
+			outcome = c.decide(b, change)
+		}
+		if b.err != nil {
+			return 0, nil, b.err
+		}
+		if repeated || outcome == nil || len(b.Records) > recordsBefore {
+			next.add(change.Serial, outcome)
+		}
+		outcomes = append(outcomes, outcome)
+	}
+	if attempt != (Attempt{}) && len(b.Records) > 0 {
+		record, err := next.record()
+		if err != nil {
+			return 0, nil, err
+		}
+		b.Records = append(b.Records, record)
+	}
+	index, err = c.commit(base, b.Decision)
 	return index, outcomes, err
+}
+
+// A batch is the decisions that go into one entry of the log.
+type batch struct {
+	Decision
+	draft *metadata.Draft // Holds every record so far.
+	err   error           // Set if a record did not follow from the draft. The batch is then void.
+}
+
+func (b *batch) add(d Decision) {
+	for _, r := range d.Records {
+		b.err = errors.Join(b.err, b.draft.Apply(r))
+	}
+	b.Records = append(b.Records, d.Records...)
+	b.Risks = append(b.Risks, d.Risks...)
+}
+
+// decide adds one change to a batch, and returns its outcome.
+func (c *Controller) decide(b *batch, change metadata.Change) error {
+	image := &b.draft.Image
+	if err := c.checkSession(image, change); err != nil {
+		return err
+	}
+	if change.Register != nil {
+		records, err := c.admit(image, change.Register)
+		if err != nil {
+			return err
+		}
+		b.add(Decision{Records: records})
+	}
+	d, outcome := c.opts.Decide(image, change)
+	for _, r := range d.Records {
+		if r.Broker != nil && r.Broker.State != metadata.Fenced {
+			c.renew(r.Broker.ID)
+		}
+		if r.RemoveBroker != nil {
+			d.Records = append(d.Records, metadata.Record{Entry: &metadata.Entry{Space: receiptSpace, Key: receiptKey(*r.RemoveBroker)}})
+		}
+	}
+	b.add(d)
+	return outcome
 }
 
 // checkSession refuses a second process under a live node's id. One with the same directories is no second

@@ -84,16 +84,13 @@ func (d *decision) operate(c metadata.Change) error {
 	case c.DeleteTopic != nil:
 		return d.deleteTopic(c.DeleteTopic)
 	case c.SetConfigs != nil:
-		values := c.SetConfigs.Applied(d.image.Configs[c.SetConfigs.Resource])
-		d.emit(metadata.Record{Configs: &metadata.ConfigsRecord{Resource: c.SetConfigs.Resource, Values: values}})
+		return d.setConfigs(c.SetConfigs)
 	case c.CreateACL != nil:
 		if owner, exists := d.image.ACLs[c.CreateACL.ACL]; !exists || owner != "" && c.CreateACL.Owner == "" {
 			d.emit(metadata.Record{ACL: c.CreateACL})
 		}
 	case c.DeleteACL != nil:
-		if owner, exists := d.image.ACLs[c.DeleteACL.ACL]; exists && (c.DeleteACL.Owner == "" || c.DeleteACL.Owner == owner) {
-			d.emit(metadata.Record{RemoveACL: c.DeleteACL})
-		}
+		return d.deleteACL(c.DeleteACL, c.MustExist)
 	case c.Elect != nil:
 		return d.elect(c.Elect)
 	case c.Reassign != nil:
@@ -120,6 +117,25 @@ func (d *decision) operate(c metadata.Change) error {
 		return d.releaseFence(*c.ReleaseFence)
 	case len(c.Put)+len(c.Require) == 0:
 		return protocol.Errorf(kerr.InvalidRequest, "the change is of no kind that this controller knows")
+	}
+	return nil
+}
+
+func (d *decision) setConfigs(c *metadata.SetConfigs) error {
+	current := d.image.Configs[c.Resource]
+	if err := c.CheckBase(current); err != nil {
+		return err
+	}
+	d.emit(metadata.Record{Configs: &metadata.ConfigsRecord{Resource: c.Resource, Values: c.Applied(current)}})
+	return nil
+}
+
+func (d *decision) deleteACL(c *metadata.OwnedACL, mustExist bool) error {
+	owner, exists := d.image.ACLs[c.ACL]
+	if exists && (c.Owner == "" || c.Owner == owner) {
+		d.emit(metadata.Record{RemoveACL: c})
+	} else if mustExist {
+		return protocol.Errorf(kerr.ResourceNotFound, "there is no ACL %s", c.ACL)
 	}
 	return nil
 }

@@ -152,6 +152,9 @@ func (d *decision) alterTopic(c *metadata.AlterTopic) error {
 	if err != nil {
 		return err
 	}
+	if err := c.CheckBase(t.Configs); err != nil {
+		return err
+	}
 	next := t.Header()
 	next.Configs = c.Applied(t.Configs)
 	if t.Fence != nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/broker/internal/controller"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
 )
@@ -24,6 +25,7 @@ var changeCall = Call[changeRequest, changeAnswer]{Key: 12789, Name: "ChangeMeta
 
 type changeRequest struct {
 	ClusterID string
+	Attempt   controller.Attempt `json:",omitzero"`
 	Changes   []metadata.Change
 }
 
@@ -90,11 +92,16 @@ func (n *Node) attempt(ctx context.Context, timeout time.Duration, target int32,
 	return try(ctx)
 }
 
-// propose sends changes to the controller until it has answered.
+// propose sends changes to the controller until it has answered. Only the proposer sends changes with serial
+// numbers; any other must be harmless to repeat.
 func (n *Node) propose(ctx context.Context, changes []metadata.Change) (index uint64, outcomes []error, err error) {
-	req := changeRequest{n.clusterID(), changes}
 	var answer changeAnswer
 	err = n.toController(ctx, n.static.Millis("request.timeout.ms"), func(ctx context.Context, address string) (err error) {
+		req := changeRequest{ClusterID: n.clusterID(), Changes: changes}
+		if changes[0].Serial != 0 {
+			n.proposer.attempts++
+			req.Attempt = controller.Attempt{Broker: n.ID(), Epoch: n.epoch, Number: n.proposer.attempts}
+		}
 		if address == "" {
 			answer, err = n.serveChange(ctx, req)
 		} else {
@@ -132,7 +139,7 @@ func (n *Node) serveChange(_ context.Context, req changeRequest) (answer changeA
 		return answer, err
 	}
 	var outcomes []error
-	answer.Index, outcomes, err = n.controller.Propose(req.Changes)
+	answer.Index, outcomes, err = n.controller.Propose(req.Attempt, req.Changes)
 	for _, outcome := range outcomes {
 		answer.Outcomes = append(answer.Outcomes, FailureOf(outcome))
 	}
@@ -143,7 +150,7 @@ func (n *Node) serveHeartbeat(_ context.Context, who *protocol.Caller, req *kmsg
 	resp := req.ResponseKind().(*kmsg.BrokerHeartbeatResponse)
 	err := n.AuthorizeCluster(who, kmsg.ACLOperationClusterAction)
 	if err == nil {
-		resp.IsFenced, err = n.controller.Heartbeat(req.BrokerID, req.BrokerEpoch)
+		resp.IsFenced, err = n.controller.Heartbeat(req.BrokerID, req.BrokerEpoch, formatOf(req))
 	}
 	resp.ErrorCode, resp.IsCaughtUp = protocol.Code(err), req.CurrentMetadataOffset >= req.BrokerEpoch
 	return resp

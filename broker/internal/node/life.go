@@ -32,6 +32,8 @@ type life struct {
 	stating  sync.Mutex
 	stopping atomic.Bool
 	renewed  atomic.Pointer[time.Time] // When we sent the last heartbeat that a controller took.
+	// format is the format version in force here. Only join, and after it followMetadata, use it.
+	format int
 }
 
 // ErrStopped is why a node that was told to stop is done.
@@ -87,6 +89,7 @@ func (n *Node) join() error {
 			}
 		}
 	}
+	n.adoptFormat(image)
 	n.replicas = replica.NewSet(replica.Options{
 		NodeID: n.ID(), BrokerEpoch: n.epoch, Dirs: n.dirs, Logger: n.opts.Logger, Settings: n.static,
 		TopicSettings: n.TopicSettings, Change: n.Change, Dial: n.dialLeader,
@@ -136,6 +139,7 @@ func (n *Node) register() (*metadata.Image, error) {
 	r := &metadata.Register{CleanEpoch: n.opts.Store.CleanEpoch(), Lost: n.lostLogs(), Broker: metadata.Broker{
 		ID: n.ID(), Incarnation: protocol.NewUUID(), Rack: n.opts.Rack, Endpoints: n.opts.Endpoints, PeerAddress: n.opts.Endpoints[n.opts.InterBroker],
 	}}
+	r.NewestFormat = metadata.NewestFormat
 	for _, dir := range n.dirs {
 		if r.Dirs = append(r.Dirs, dir.ID()); !dir.WasClean() {
 			r.CleanEpoch = 0
@@ -202,6 +206,7 @@ func (n *Node) followMetadata() {
 			n.cancel(fmt.Errorf("another process has registered as node %d, or it has been unregistered", n.ID()))
 			return
 		}
+		n.adoptFormat(image)
 		n.replicas.Apply(image)
 		n.publish(image)
 	}
@@ -248,10 +253,11 @@ func (n *Node) heartbeats() {
 func (n *Node) heartbeat(ctx context.Context, attempt time.Duration) (fenced bool, err error) {
 	err = n.toController(ctx, attempt, func(ctx context.Context, address string) (err error) {
 		if address == "" {
-			fenced, err = n.controller.Heartbeat(n.ID(), n.epoch)
+			fenced, err = n.controller.Heartbeat(n.ID(), n.epoch, metadata.NewestFormat)
 			return err
 		}
 		req := &kmsg.BrokerHeartbeatRequest{BrokerID: n.ID(), BrokerEpoch: n.epoch, CurrentMetadataOffset: int64(n.Image().Index)}
+		putFormat(req)
 		answer, err := n.exchange(ctx, address, req)
 		if err != nil {
 			return err

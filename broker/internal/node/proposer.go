@@ -18,9 +18,15 @@ const maxBatchChanges = 10_000
 
 // A proposer sends the changes of all the node's callers to the controller, as many at a time as are waiting.
 type proposer struct {
-	due   chan struct{}
-	mu    sync.Mutex
-	queue []*proposal
+	due chan struct{}
+	// attempts counts the sendings of batches. Only runProposer's goroutine uses it.
+	attempts uint64
+
+	mu sync.Mutex
+	// queue is in the order of serial numbers. A batch that was interrupted goes back to its front, so the next
+	// one holds every change of it that is still waited for, as the controller's receipts require.
+	queue  []*proposal
+	serial uint64 // The last one given out.
 }
 
 type proposal struct {
@@ -65,7 +71,7 @@ func (n *Node) Change(ctx context.Context, changes ...metadata.Change) []error {
 	return outcomes
 }
 
-// completed fills in what a CreateTopic leaves to the broker. With its ids chosen here, sending it twice is harmless.
+// completed returns a copy of changes that has what a CreateTopic leaves to the broker.
 func (n *Node) completed(changes []metadata.Change) []metadata.Change {
 	changes = slices.Clone(changes)
 	for i, change := range changes {
@@ -93,6 +99,12 @@ func (n *Node) completed(changes []metadata.Change) []metadata.Change {
 func (q *proposer) push(proposals []*proposal) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	for _, p := range proposals {
+		for i := range p.changes {
+			q.serial++
+			p.changes[i].Serial = q.serial
+		}
+	}
 	q.queue = append(q.queue, proposals...)
 	select {
 	case q.due <- struct{}{}:

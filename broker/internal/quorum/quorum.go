@@ -176,6 +176,9 @@ func (q *Quorum) Term() Term {
 	return q.term
 }
 
+// Voters lists the voters in order.
+func (q *Quorum) Voters() []int32 { return slices.Sorted(maps.Keys(q.opts.Voters)) }
+
 // Image is the newest image here. On any node but the controller it may be behind.
 func (q *Quorum) Image() *metadata.Image {
 	image, _ := q.Watch()
@@ -212,7 +215,7 @@ func (q *Quorum) Commit(base *metadata.Image, records []metadata.Record) (uint64
 	if len(records) == 0 {
 		return base.Index, q.call(q.raft.VerifyLeader)
 	}
-	data, err := encodeEntry(base.Index, records)
+	data, err := encodeEntry(base, records)
 	if err != nil {
 		return 0, err
 	}

@@ -129,7 +129,7 @@ func TestLateVoterCatchesUpFromASnapshot(t *testing.T) {
 func TestEntryDecidedOnAnotherImageIsVoid(t *testing.T) {
 	s := newState()
 	apply := func(index, base uint64, id string) error {
-		data, _ := encodeEntry(base, []metadata.Record{{Cluster: &metadata.Cluster{ClusterID: id}}})
+		data, _ := encodeEntry(&metadata.Image{Index: base}, []metadata.Record{{Cluster: &metadata.Cluster{ClusterID: id}}})
 		err, _ := s.Apply(&raft.Log{Index: index, Data: data}).(error)
 		return err
 	}
@@ -143,7 +143,7 @@ func TestEntryDecidedOnAnotherImageIsVoid(t *testing.T) {
 
 func TestWhatANewerVersionWroteIsRefused(t *testing.T) {
 	for data, want := range map[string]string{
-		`{"version":2,"base":0}`:                           "format version 2",
+		`{"version":3,"base":0}`:                           "format version 3",
 		`{"version":1,"base":0,"records":[{"future":{}}]}`: "no kind that this version knows",
 	} {
 		s := newState()
@@ -152,7 +152,7 @@ func TestWhatANewerVersionWroteIsRefused(t *testing.T) {
 			t.Errorf("%s: %v", data, err)
 		}
 	}
-	if err := newState().Restore(io.NopCloser(strings.NewReader(`{"version":2,"base":9}`))); err == nil {
+	if err := newState().Restore(io.NopCloser(strings.NewReader(`{"version":3,"base":9}`))); err == nil {
 		t.Error("a newer snapshot was restored")
 	}
 }

@@ -16,24 +16,29 @@ import (
 	"github.com/kmirror/kmirror/protocol"
 )
 
-// formatVersion is in every entry and snapshot. A node refuses a newer one rather than misread it.
-const formatVersion = 1
-
 // An entry is the JSON of one log entry. A snapshot is an entry with no records, whose Base is the
 // image's index, followed by one record a line.
 type entry struct {
+	// Version is the cluster's format version. A node refuses a newer one than it knows rather than misread it.
 	Version int               `json:"version"`
 	Base    uint64            `json:"base"`
 	Records []metadata.Record `json:"records,omitempty"`
 }
 
-func encodeEntry(base uint64, records []metadata.Record) ([]byte, error) {
-	return json.Marshal(entry{formatVersion, base, records})
+// encodeEntry gives the entry that raises the format the new version already, since an older node would drop that field.
+func encodeEntry(base *metadata.Image, records []metadata.Record) ([]byte, error) {
+	version := base.FormatVersion()
+	for _, r := range records {
+		if r.Cluster != nil {
+			version = max(version, r.Cluster.Format)
+		}
+	}
+	return json.Marshal(entry{version, base.Index, records})
 }
 
 func (e entry) checkVersion() error {
-	if e.Version > formatVersion {
-		return fmt.Errorf("it has format version %d, and this kmirror reads up to %d; upgrade it", e.Version, formatVersion)
+	if e.Version > metadata.NewestFormat {
+		return fmt.Errorf("it has format version %d, and this kmirror reads up to %d; upgrade it", e.Version, metadata.NewestFormat)
 	}
 	return nil
 }
@@ -143,7 +148,7 @@ type snapshot struct{ image *metadata.Image }
 func (s snapshot) Persist(sink raft.SnapshotSink) error {
 	w := bufio.NewWriter(sink)
 	encoder := json.NewEncoder(w)
-	err := encoder.Encode(entry{Version: formatVersion, Base: s.image.Index})
+	err := encoder.Encode(entry{Version: s.image.FormatVersion(), Base: s.image.Index})
 	for record := range s.image.Records() {
 		if err == nil {
 			err = encoder.Encode(record)
