@@ -2,10 +2,11 @@ package metadata
 
 // This file holds the changes to one partition's leader and replicas.
 
-// Elect moves leadership to the preferred replica or, if Unclean, gives a leaderless partition any live replica.
+// Elect moves leadership to the preferred replica or, if Unclean, gives a leaderless partition the best live replica.
 type Elect struct {
 	PartitionID
 	Unclean bool
+	Logs    []LogReport `json:",omitempty"` // Of the replicas that answered, for an unclean election.
 }
 
 // Reassign starts moving a partition, or with no Replicas cancels the move.
@@ -29,14 +30,19 @@ type SetISR struct {
 	ISR   []int32
 	// Joining gives, for a replica that is added, the broker epoch with which it fetched.
 	Joining map[int32]int64
+	Eligibility
 }
 
-// LeaveISR takes a replica out of the ISR, unless it is the last member.
+// LeaveISR takes a replica out of the ISR, unless it is the last member. Without Failed, the replica is about to
+// discard its log, and so stops being eligible too.
 type LeaveISR struct {
 	PartitionID
 	Broker      int32
 	BrokerEpoch int64
-	Failed      bool // Its log has failed, and stays offline until the broker registers again.
+	// Failed makes the replica offline until RestoreReplica, or until the broker registers again.
+	Failed bool
+	// Unreadable adds that its log does not open, so that it leaves even as the last member if there are other replicas.
+	Unreadable bool `json:",omitempty"`
 }
 
 // MaxRaisedEpoch caps RaiseEpoch.AtLeast, to leave room for a billion elections.
@@ -58,4 +64,7 @@ type RestoreReplica struct {
 // ElectByLogs gives a partition that has no replica known to be whole the leader with the best log.
 type ElectByLogs struct {
 	Leadership
+	Logs []LogReport
+	// Waited is set if the replicas that are down have had a session's time to come back with the others.
+	Waited bool
 }

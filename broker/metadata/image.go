@@ -6,6 +6,7 @@
 //   - Nothing reachable from it is ever modified. A topic that did not change keeps its pointer in the
 //     next image, so comparing pointers finds what changed.
 //   - A partition's leader is in its ISR, and its ISR is among its replicas.
+//   - A replica is in at most one of the ISR, the ELR and the last known ELR.
 //   - A partition is Fenced only if its topic has a Fence, and a topic has one only while a partition is.
 //
 // The package exists for kmirror's promised Go API (broker.Start and mirror.New) and may change.
@@ -71,6 +72,8 @@ type Broker struct {
 	Endpoints   map[string]string `json:"endpoints"`   // Listener name to advertised host:port.
 	PeerAddress string            `json:"peerAddress"` // Where other brokers reach it.
 	Dirs        []string          `json:"dirs"`        // The ids of its data directories.
+	// Stopped is set while the broker is Fenced after a controlled shutdown, and so has all its logs on disk.
+	Stopped bool `json:"stopped,omitempty"`
 }
 
 // Serving reports whether clients may be sent to b, which may be nil.
@@ -120,12 +123,17 @@ type Partition struct {
 	Replicas []int32 `json:"r"` // In order of preference for leadership.
 	ISR      []int32 `json:"i"`
 	Leader   int32   `json:"l"`
-	// LeaderEpoch grows whenever the leader changes or restarts, or a replica is removed; Epoch grows with every change to the partition.
+	// LeaderEpoch grows whenever the leader changes or restarts, or a replica is removed or discards its log.
+	// Epoch grows with every change to the partition.
 	LeaderEpoch int32   `json:"le,omitempty"`
 	Epoch       int32   `json:"e,omitempty"`
 	Offline     []int32 `json:"off,omitempty"` // Replicas whose log has failed since their broker registered.
 	Fenced      bool    `json:"f,omitempty"`
 	Move        *Move   `json:"move,omitempty"`
+	Eligibility
+	// RiskEpoch is the leader epoch that the last election from outside the ISR began. What a replica wrote before
+	// it, and the leader lacks, may exist nowhere else.
+	RiskEpoch int32 `json:"re,omitempty"`
 }
 
 // A Move is a reassignment under way. Meanwhile the partition's replicas are those of both lists.

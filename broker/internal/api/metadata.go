@@ -197,7 +197,9 @@ func (h *handlers) describeTopicPartitions(_ context.Context, who *protocol.Call
 		for _, p := range describePartitions(image, who, t, from, to) {
 			out.Partitions = append(out.Partitions, kmsg.DescribeTopicPartitionsResponseTopicPartition{
 				Partition: p.Partition, LeaderID: p.Leader, LeaderEpoch: p.LeaderEpoch, Replicas: p.Replicas, ISR: p.ISR,
-				OfflineReplicas: p.OfflineReplicas, EligibleLeaderReplicas: []int32{}, LastKnownELR: []int32{},
+				OfflineReplicas:        p.OfflineReplicas,
+				EligibleLeaderReplicas: append([]int32{}, t.Partitions[p.Partition].ELR...),
+				LastKnownELR:           append([]int32{}, t.Partitions[p.Partition].LastKnownELR...),
 			})
 		}
 		resp.Topics, room = append(resp.Topics, out), room-(to-from)

@@ -3,6 +3,7 @@ package api
 import (
 	"context"
 	"fmt"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -51,22 +52,42 @@ func (h *handlers) produce(ctx context.Context, who *protocol.Caller, req *kmsg.
 		}
 	}
 	h.txns.GuardProduce(ctx, who, req, inTxn)
-	ctx, cancel := context.WithTimeout(ctx, millis(req.TimeoutMillis))
-	defer cancel()
 	for _, w := range writes {
-		if w.err == nil && req.Acks == -1 {
-			w.err = w.lead.AwaitReplicated(ctx, w.end)
-		}
+		w.batch = nil // Its bytes are the connection's again when we return.
 		if w.err != nil && req.Acks == 0 {
 			return server.Hangup{Response: resp, Cause: fmt.Errorf("a write with acks=0 failed: %w", w.err)}
-		} else if w.err != nil {
-			w.out.BaseOffset, w.out.ErrorCode, w.out.ErrorMessage = -1, protocol.Code(w.err), protocol.Message(w.err)
 		}
+		w.report()
 	}
-	if req.Acks == 0 {
+	switch req.Acks {
+	case 0:
 		return nil
+	case -1:
+		deadline := time.Now().Add(millis(req.TimeoutMillis))
+		return server.Deferred{Response: resp, Await: func() { awaitWrites(ctx, deadline, writes) }}
 	}
 	return resp
+}
+
+// awaitWrites waits until each write that was appended may be acknowledged, and reports those that may not.
+func awaitWrites(ctx context.Context, deadline time.Time, writes []*write) {
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	for _, w := range writes {
+		if w.err == nil {
+			w.err = w.lead.AwaitReplicated(ctx, w.end)
+			w.report()
+		}
+	}
+}
+
+// report puts the write's error, if any, in the response.
+func (w *write) report() {
+	if w.err != nil {
+		w.out.BaseOffset = -1
+		w.out.ErrorCode = protocol.Code(w.err)
+		w.out.ErrorMessage = protocol.Message(w.err)
+	}
 }
 
 func (h *handlers) producedTopic(who *protocol.Caller, req *kmsg.ProduceRequest, topic kmsg.ProduceRequestTopic) (t *metadata.Topic, err error) {

@@ -60,19 +60,33 @@ func (d *decision) register(r *metadata.Register) {
 	}
 	d.eachReplica(b.ID, func(t *metadata.Topic, index int32, p *metadata.Partition) {
 		p.Offline = metadata.Without(p.Offline, b.ID)
-		switch {
-		case clean || !slices.Contains(p.ISR, b.ID):
-		case len(p.ISR) > 1:
-			p.ISR = metadata.Without(p.ISR, b.ID)
-		case kept && !lost[metadata.PartitionID{Topic: t.Name, LocalID: t.LocalID, Index: index}]:
-			d.risk(t, index, "broker %d, its only in-sync replica, did not stop cleanly; if the machine lost power, so did the unsynced end of the log", b.ID)
-		case len(p.Replicas) > 1:
-			p.ISR = []int32{} // Leading from an empty disk would make the other replicas erase their copies.
-			d.risk(t, index, "broker %d, its only in-sync replica, has lost its data; it stays offline until an unclean election", b.ID)
-		default:
-			d.risk(t, index, "broker %d, its only replica, has lost its data; it starts again empty", b.ID)
+		if !kept || lost[metadata.PartitionID{Topic: t.Name, LocalID: t.LocalID, Index: index}] {
+			d.loseReplica(t, index, p, b.ID)
+		} else if !clean {
+			d.leave(p, b.ID)
+			d.distrust(p, b.ID)
+			if slices.Contains(p.ISR, b.ID) {
+				d.risk(t, index, "broker %d, its only in-sync replica, did not stop cleanly; a power cut takes what was not synced", b.ID)
+			}
 		}
 	})
+}
+
+// loseReplica acts on a replica whose log is gone.
+func (d *decision) loseReplica(t *metadata.Topic, index int32, p *metadata.Partition, id int32) {
+	if !slices.Contains(p.Candidates(), id) {
+		return
+	}
+	if len(p.Replicas) == 1 {
+		d.risk(t, index, "broker %d, its only replica, has lost its data; it starts again empty", id)
+		return
+	}
+	// Even as the last member: leading from an empty disk would make the other replicas cut their copies.
+	p.ISR = metadata.Without(p.ISR, id)
+	disqualify(p, id)
+	if len(p.Candidates()) == 0 {
+		d.risk(t, index, "broker %d, its only in-sync replica, has lost its data; it stays offline until an unclean election", id)
+	}
 }
 
 func (d *decision) risk(t *metadata.Topic, index int32, format string, args ...any) {
@@ -96,11 +110,12 @@ func (d *decision) setBrokerState(c *metadata.SetBrokerState) error {
 	}
 	b := *old
 	b.State = c.State
+	b.Stopped = old.State == metadata.Stopping && c.State == metadata.Fenced
 	d.putBroker(b)
 	d.eachReplica(b.ID, func(_ *metadata.Topic, _ int32, p *metadata.Partition) {
 		// A stopping broker leaves only if another member can lead; otherwise it serves to the last.
 		if c.State == metadata.Fenced || c.State == metadata.Stopping && d.successor(*p) != metadata.NoLeader {
-			leave(p, b.ID)
+			d.leave(p, b.ID)
 		}
 	})
 	return nil

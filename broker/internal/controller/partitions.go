@@ -13,27 +13,29 @@ import (
 // leader's knowledge of a log that is being deleted.
 func (d *decision) put(t *metadata.Topic, index int32, p metadata.Partition) {
 	old := t.Partitions[index]
-	if p.Epoch = old.Epoch + 1; p.Leader != old.Leader || len(metadata.Without(old.Replicas, p.Replicas...)) > 0 {
+	p.Epoch = old.Epoch + 1
+	if p.Leader != old.Leader || len(metadata.Without(old.Replicas, p.Replicas...)) > 0 {
 		p.LeaderEpoch = max(p.LeaderEpoch, old.LeaderEpoch+1)
 	}
+	if p.Leader != metadata.NoLeader && !slices.Contains(old.ISR, p.Leader) {
+		p.RiskEpoch = p.LeaderEpoch
+	}
+	p.ELR = outsideISR(p, p.ELR)
+	p.LastKnownELR = outsideISR(p, p.LastKnownELR)
 	d.emit(metadata.Record{Partition: &metadata.PartitionRecord{Topic: t.Name, Index: index, Partition: p}})
 }
 
 // settle completes p's move if it can, gives it the leader that it should have, and records it if it has changed.
 func (d *decision) settle(t *metadata.Topic, index int32, p metadata.Partition) {
 	d.completeMove(&p)
-	if !d.fit(p, p.Leader) || !slices.Contains(p.ISR, p.Leader) {
-		// With no successor, a leader that is stopping or whose log has failed stays: it can still explain itself.
-		stays := d.image.Brokers[p.Leader].Serving() && slices.Contains(p.ISR, p.Leader)
-		if next := d.successor(p); next != metadata.NoLeader || !stays {
-			p.Leader = next
-		}
-	}
-	if (p.Leader == metadata.NoLeader || slices.Contains(p.Offline, p.Leader)) && d.allowsUnclean(t) {
-		d.electUncleanly(t, index, &p)
+	d.chooseLeader(&p)
+	// Once logs can be compared, an unclean election waits for that.
+	if !d.keepsEligible() && needsLeader(p) && d.allowsUnclean(t) {
+		d.electUncleanly(t, index, &p, nil)
 	}
 	old := t.Partitions[index]
-	if p.Leader != old.Leader || p.Epoch != old.Epoch || p.Move != old.Move || !slices.Equal(p.ISR, old.ISR) || !slices.Equal(p.Offline, old.Offline) {
+	sameReplicas := slices.Equal(p.ISR, old.ISR) && slices.Equal(p.Offline, old.Offline) && p.SameEligibility(old.Eligibility)
+	if p.Leader != old.Leader || p.Epoch != old.Epoch || p.Move != old.Move || !sameReplicas {
 		d.put(t, index, p)
 	}
 }
@@ -59,22 +61,6 @@ func (d *decision) successor(p metadata.Partition) int32 {
 		}
 	}
 	return metadata.NoLeader
-}
-
-func (d *decision) electUncleanly(t *metadata.Topic, index int32, p *metadata.Partition) bool {
-	i := slices.IndexFunc(p.Replicas, func(id int32) bool { return d.fit(*p, id) })
-	if i >= 0 {
-		d.risk(t, index, "broker %d was elected from outside the ISR %v; records that it lacks are lost", p.Replicas[i], p.ISR)
-		p.Leader, p.ISR = p.Replicas[i], []int32{p.Replicas[i]}
-	}
-	return i >= 0
-}
-
-// leave takes a broker out of the ISR unless it is the last member.
-func leave(p *metadata.Partition, id int32) {
-	if len(p.ISR) > 1 {
-		p.ISR = metadata.Without(p.ISR, id)
-	}
 }
 
 // completeMove drops the old replicas once the new ones are in sync, and one of those that stay can lead.
@@ -123,8 +109,10 @@ func (d *decision) setISR(c *metadata.SetISR) error {
 	if !slices.Contains(c.ISR, p.Leader) {
 		err = protocol.Errorf(kerr.InvalidRequest, "the ISR of %s must hold its leader", c.PartitionID)
 	}
-	if p.Epoch++; err == nil {
+	p.Epoch++
+	if err == nil {
 		p.ISR = c.ISR
+		p.Eligibility = c.Eligibility
 	}
 	d.settle(t, c.Index, p)
 	return err
@@ -141,7 +129,14 @@ func (d *decision) leaveISR(c *metadata.LeaveISR) error {
 	if c.Failed && !slices.Contains(p.Offline, c.Broker) {
 		p.Offline = append(slices.Clone(p.Offline), c.Broker)
 	}
-	leave(&p, c.Broker)
+	d.leave(&p, c.Broker)
+	switch {
+	case !c.Failed && !slices.Contains(p.ISR, c.Broker):
+		disqualify(&p, c.Broker)
+		p.LeaderEpoch++ // The leader must forget how far the replica had got.
+	case c.Unreadable || !slices.Contains(p.ISR, c.Broker):
+		d.distrust(&p, c.Broker)
+	}
 	p.Epoch++ // Voids a proposal, still on its way, that would add the replica.
 	d.settle(t, c.Index, p)
 	if !c.Failed && slices.Contains(p.ISR, c.Broker) {
@@ -166,10 +161,10 @@ func (d *decision) elect(c *metadata.Elect) error {
 	}
 	preferred := p.Replicas[0]
 	switch {
-	case c.Unclean && p.Leader != metadata.NoLeader && !slices.Contains(p.Offline, p.Leader), !c.Unclean && p.Leader == preferred:
+	case c.Unclean && !needsLeader(p), !c.Unclean && p.Leader == preferred:
 		return protocol.Errorf(kerr.ElectionNotNeeded, "%s is led by broker %d already", c.PartitionID, p.Leader)
 	case c.Unclean:
-		if !d.electUncleanly(t, c.Index, &p) {
+		if !d.electUncleanly(t, c.Index, &p, d.current(p, c.Logs)) {
 			return protocol.Errorf(kerr.EligibleLeadersNotAvailable, "no replica of %s is running", c.PartitionID)
 		}
 	case d.successor(p) != preferred:
@@ -246,9 +241,4 @@ func (d *decision) restoreReplica(c *metadata.RestoreReplica) error {
 	p.Offline = metadata.Without(p.Offline, c.Broker)
 	d.settle(t, c.Index, p)
 	return nil
-}
-
-func (d *decision) electByLogs(c *metadata.ElectByLogs) error {
-	_, _, err := d.led(c.Leadership)
-	return err
 }

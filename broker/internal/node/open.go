@@ -32,9 +32,9 @@ func Open(opts Options) (*Node, error) {
 	if err := n.open(); err != nil {
 		return nil, errors.Join(err, n.closeFiles())
 	}
-	policy := controller.Policy{Unclean: func(image *metadata.Image, t *metadata.Topic) bool {
-		return n.TopicSettings(image, t).Bool("unclean.leader.election.enable")
-	}}
+	n.Handle(reportLogsCall.API(n, n.serveReportLogs))
+	n.Go(n.runElections)
+	policy := controller.Policy{Unclean: n.allowsUnclean}
 	options := controller.Options{Policy: policy, NodeID: n.ID(), SessionTimeout: n.static.Millis("broker.session.timeout.ms"), Logger: opts.Logger}
 	if n.static.Bool("auto.leader.rebalance.enable") {
 		options.RebalanceInterval = min(n.static.Millis("leader.imbalance.check.interval.seconds"), 1<<50) * 1000

@@ -8,6 +8,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/broker/internal/server"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/security"
 )
@@ -178,6 +179,9 @@ func (n *Node) serveSelf(ctx context.Context, req kmsg.Request) (kmsg.Response, 
 	answer := api.Serve(ctx, &protocol.Caller{Self: true, Listener: n.opts.InterBroker}, copied)
 	if answer == nil {
 		return nil, protocol.Errorf(kerr.BrokerNotAvailable, "broker %d gave no answer to %s", n.ID(), api.Name)
+	}
+	if deferred, ok := answer.(server.Deferred); ok {
+		deferred.Await()
 	}
 	if held, ok := answer.(interface{ Release() }); ok {
 		defer held.Release()

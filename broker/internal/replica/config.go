@@ -5,8 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol/batch"
-	"github.com/kmirror/kmirror/protocol/props"
 	"github.com/kmirror/kmirror/storage"
 )
 
@@ -15,9 +15,20 @@ type config struct {
 	log    storage.Config
 	rules  batch.Rules
 	minISR int
+	// holdsHighWatermark is set once the cluster's format has eligible replicas: the high watermark then waits below minISR.
+	holdsHighWatermark bool
 }
 
-func newConfig(topic, broker props.Values) *config {
+// commitISR is the smallest ISR that moves the high watermark.
+func (c *config) commitISR() int {
+	if c.holdsHighWatermark {
+		return c.minISR
+	}
+	return 1
+}
+
+func (s *Set) newConfig(image *metadata.Image, t *metadata.Topic) *config {
+	topic, broker := s.opts.TopicSettings(image, t), s.opts.Settings
 	// never turns Kafka's "never", the largest number, into storage's.
 	never := func(name string) time.Duration {
 		if topic.Long(name) == math.MaxInt64 {
@@ -26,7 +37,7 @@ func newConfig(topic, broker props.Values) *config {
 		return max(topic.Millis(name), time.Nanosecond)
 	}
 	policy := topic.List("cleanup.policy")
-	c := &config{minISR: topic.Int("min.insync.replicas")}
+	c := &config{minISR: topic.Int("min.insync.replicas"), holdsHighWatermark: image.Format >= metadata.FormatEligibleReplicas}
 	c.log = storage.Config{
 		SegmentBytes: topic.Long("segment.bytes"), SegmentAge: never("segment.ms"),
 		FlushMessages: topic.Long("flush.messages"), FlushInterval: never("flush.ms"),

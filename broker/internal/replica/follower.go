@@ -71,8 +71,6 @@ type follower struct {
 	fetcher   *fetch.Fetcher
 	partition fetch.Partition
 
-	leaving   bool        // We have asked to leave the ISR.
-	left      atomic.Bool // The controller has confirmed it, and we have not fetched in agreement since.
 	lastError string
 }
 
@@ -123,8 +121,7 @@ func (f *follower) take(r fetch.Result) error {
 	case r.Diverging != nil:
 		return f.truncate(replication.Divergence{Epoch: r.Diverging.Epoch, End: r.Diverging.EndOffset}, r.LogStartOffset)
 	}
-	f.leaving = false
-	f.left.Store(false)
+	f.p.departure.Store(nil)
 	// A leader that was cut to its start, and then moved up to our end, does not diverge from us. It will never
 	// end our open transactions, whose records are all below its start.
 	if r.LogStartOffset == log.Offsets().End && log.HasOpenTxns() {
@@ -155,13 +152,30 @@ func (f *follower) truncate(d replication.Divergence, leaderStart int64) error {
 	case !afresh:
 		logger.Info("truncating to the leader's log", "offset", offset, "end", o.End, "highWatermark", o.HighWatermark)
 		return log.TruncateTo(offset)
-	case f.left.Swap(false):
-		f.leaving = false
-		logger.Info("fetching the log afresh, since truncating cannot make it match the leader's", "offset", offset)
-		return log.Reset(leaderStart)
-	case !f.leaving:
-		f.leaving = true
-		f.p.set.outbox.send(f.p.leaveISR(false), func(err error) { f.left.Store(err == nil) })
+	case !f.p.mayDiscard():
+		return errLeaving
 	}
-	return errLeaving
+	logger.Info("fetching the log afresh, since truncating cannot make it match the leader's", "offset", offset)
+	defer f.p.departure.Store(nil)
+	return log.Reset(leaderStart)
+}
+
+// A departure is a replica's request to leave the ISR, so that it can discard its log.
+type departure struct{ confirmed atomic.Bool }
+
+// mayDiscard reports whether the controller and the leader have stopped counting on our log. If not, it asks them to.
+// Once it has returned true, the caller must not fetch in agreement with the leader before it has discarded the log.
+func (p *Partition) mayDiscard() bool {
+	if d := p.departure.Load(); d != nil {
+		return d.confirmed.Load()
+	}
+	d := new(departure)
+	p.departure.Store(d)
+	p.set.outbox.send(p.leaveISR(false), func(err error) {
+		if err != nil {
+			p.departure.CompareAndSwap(d, nil)
+		}
+		d.confirmed.Store(err == nil)
+	})
+	return false
 }

@@ -143,6 +143,9 @@ func (l *Lead) Produce(b batch.Batch, all bool) (done storage.Appended, err erro
 			return err
 		}
 		done, err = p.log.Append(b, l.epoch, now)
+		if err == nil && all && p.set.durable && len(p.meta.ISR) == 1 {
+			p.set.ackSyncs.add(p) // So that it shares the sync for whichever write is waited for first.
+		}
 		return err
 	})
 	return done, err
@@ -179,18 +182,22 @@ func (l *Lead) await(ctx context.Context, done func(p *Partition) (bool, error))
 	}
 }
 
-// AwaitReplicated returns once the high watermark has reached end, and fails if too few replicas are then in sync.
+// AwaitReplicated returns once the log up to end may be acknowledged: the high watermark has reached end, and the
+// records are on a second replica or on disk. It fails if too few replicas are in sync for that.
 func (l *Lead) AwaitReplicated(ctx context.Context, end int64) error {
 	return l.await(ctx, func(p *Partition) (bool, error) {
-		if l.Offsets().HighWatermark < end {
+		committed := l.Offsets().HighWatermark >= end
+		if !committed || !p.config.holdsHighWatermark {
+			if err := p.shortOfReplicas(kerr.NotEnoughReplicasAfterAppend); err != nil {
+				return false, err
+			}
+		}
+		if !committed {
 			return false, nil
 		}
-		return true, p.shortOfReplicas(kerr.NotEnoughReplicasAfterAppend)
+		return l.durable(end)
 	})
 }
-
-// Sync makes the log durable on this broker's disk.
-func (l *Lead) Sync() error { return l.p.checked(l.p.log.Sync()) }
 
 // DeleteRecords moves the log's start up to offset for a client, where -1 stands for the high watermark.
 // It returns the new start.
@@ -232,17 +239,17 @@ func (l *Lead) Fetched(req replication.Fetch) (replication.Divergence, bool) {
 			p.advance()
 		}
 		if len(p.meta.ISR) < len(p.meta.Replicas) {
-			l.review(now)
+			l.review(p.set.state.Load().image, now)
 		}
 	}
 	return d, diverges
 }
 
 // review asks the controller for the change of ISR that is due, if any. It needs mu.
-func (l *Lead) review(now time.Time) {
+func (l *Lead) review(image *metadata.Image, now time.Time) {
 	s, o := l.p.set, l.Offsets()
 	proposal, due := l.core.Propose(replication.View{
-		End: o.End, HighWatermark: o.HighWatermark, Brokers: s.state.Load().image.Brokers, MaxLag: s.maxLag, Now: now,
+		Log: l.p.log, End: o.End, HighWatermark: o.HighWatermark, Brokers: image.Brokers, MaxLag: s.maxLag, Now: now,
 	})
 	if !due {
 		return
@@ -251,7 +258,7 @@ func (l *Lead) review(now time.Time) {
 		s.opts.Logger.Warn("replicas have fallen out of sync", "topic", l.p.id.Topic, "partition", l.p.id.Index, "brokers", dropped)
 	}
 	s.outbox.send(metadata.Change{SetISR: &metadata.SetISR{
-		Leadership: l.leadership(), Epoch: proposal.Epoch, ISR: proposal.ISR, Joining: proposal.Joining,
+		Leadership: l.leadership(), Epoch: proposal.Epoch, ISR: proposal.ISR, Joining: proposal.Joining, Eligibility: proposal.Eligibility,
 	}}, nil)
 }
 

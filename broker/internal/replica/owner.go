@@ -53,12 +53,15 @@ func (l *Lead) AbortOpenTxns() (aborted []int64, err error) {
 	return aborted, err
 }
 
-// AwaitISR returns once every member of the ISR, whatever its size, has confirmed in this epoch that it
-// holds the whole log and nothing else.
+// AwaitISR returns once every member of the ISR, whatever its size, has confirmed in this epoch that it holds the
+// whole log and nothing else, and the high watermark has reached the log's end. Below min.insync.replicas, replicas
+// that lack some of the log stop being eligible first.
 func (l *Lead) AwaitISR(ctx context.Context) error {
-	return l.await(ctx, func(*Partition) (bool, error) {
-		end := l.Offsets().End
-		return l.core.Replicated(end) >= end, nil
+	return l.await(ctx, func(p *Partition) (bool, error) {
+		o := l.Offsets()
+		l.core.Commit(o.End)
+		l.review(p.set.state.Load().image, time.Now())
+		return l.core.Replicated(o.End) >= o.End && o.HighWatermark >= o.End, nil
 	})
 }
 

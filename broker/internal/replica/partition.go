@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -25,6 +26,8 @@ type Partition struct {
 	log *storage.Log // Nil if it could not be opened.
 
 	following *follower // Only the set's Apply and Close use it.
+	// departure is set from when the replica asks to discard its log until it has, or has fetched in agreement with its leader.
+	departure atomic.Pointer[departure]
 
 	// writing is held across a leader's check and its write, and across a change of role or fence.
 	writing sync.Mutex
@@ -64,19 +67,29 @@ func (p *Partition) update(image *metadata.Image, t *metadata.Topic, c *config) 
 	if c != p.config && p.log != nil {
 		p.log.SetConfig(c.log)
 	}
-	if p.meta, p.config, p.fence = meta, c, nil; meta.Fenced {
+	lostCopy := len(meta.ISR) == 1 && len(p.meta.ISR) > 1
+	p.meta = meta
+	p.config = c
+	p.fence = nil
+	if meta.Fenced {
 		p.fence = t.Fence
 	}
 	if p.lead != nil && p.lead.epoch != meta.LeaderEpoch {
 		p.endLead()
 	}
 	if p.lead != nil {
-		p.lead.core.Observe(meta, time.Now())
+		p.lead.core.Observe(meta, c.commitISR(), time.Now())
 	} else if meta.Leader == self && p.log != nil {
-		p.lead = &Lead{p: p, epoch: meta.LeaderEpoch, core: replication.Lead(meta, p.log.Offsets().End, time.Now())}
+		p.lead = &Lead{p: p, epoch: meta.LeaderEpoch, core: replication.Lead(meta, c.commitISR(), p.log.Offsets().End, time.Now())}
 		p.lead.ctx, p.lead.cancel = context.WithCancelCause(context.Background())
 	}
 	p.advance()
+	if p.lead != nil {
+		p.lead.review(image, time.Now())
+	}
+	if p.lead != nil && lostCopy && p.set.durable {
+		p.lead.SyncSoon() // What was acknowledged from two page caches may now be in this one alone.
+	}
 	healthy := p.failure == nil
 	p.mu.Unlock()
 	p.writing.Unlock()
@@ -106,7 +119,7 @@ func (p *Partition) endLead() {
 // advance moves the high watermark as far as it may go, and tells everyone who waits. It needs mu.
 func (p *Partition) advance() {
 	if p.lead != nil {
-		p.log.SetHighWatermark(p.lead.core.Replicated(p.log.Offsets().End))
+		p.log.SetHighWatermark(p.lead.core.HighWatermark(p.log, p.log.Offsets().End))
 	}
 	p.notify()
 }
@@ -115,6 +128,11 @@ func (p *Partition) notify() {
 	for _, w := range p.watchers {
 		w.Changed()
 	}
+	p.wakeWaiters()
+}
+
+// wakeWaiters makes each call of Lead.await look again. It needs mu.
+func (p *Partition) wakeWaiters() {
 	if p.changed != nil {
 		close(p.changed)
 		p.changed = nil
@@ -178,6 +196,7 @@ func (p *Partition) fail(cause error) {
 
 func (p *Partition) leaveISR(failed bool) metadata.Change {
 	return metadata.Change{LeaveISR: &metadata.LeaveISR{
-		PartitionID: p.id, Broker: p.set.opts.NodeID, BrokerEpoch: p.set.opts.BrokerEpoch, Failed: failed,
+		PartitionID: p.id, Broker: p.set.opts.NodeID, BrokerEpoch: p.set.opts.BrokerEpoch,
+		Failed: failed, Unreadable: failed && p.log == nil,
 	}}
 }

@@ -48,6 +48,10 @@ type Set struct {
 	outbox  outbox
 	leaders fetchers
 	maxLag  time.Duration
+	// durable is set unless acknowledgements may rest on one page cache.
+	durable bool
+	// Writes wait for ackSyncs. Syncs that nobody waits for, and that may be large, go to idleSyncs.
+	ackSyncs, idleSyncs syncQueue
 
 	// Only Apply uses these.
 	unclaimed map[storage.LogID]*storage.Dir // Logs on disk that the first image has not yet accounted for.
@@ -72,6 +76,9 @@ func NewSet(opts Options) *Set {
 	s.state.Store(&state{image: &metadata.Image{}})
 	s.outbox.due = make(chan struct{}, 1)
 	s.leaders, s.maxLag = fetchers{set: s}, opts.Settings.Millis("replica.lag.time.max.ms")
+	s.durable = opts.Settings.Bool("durable.acks.enable")
+	s.ackSyncs.due = make(chan struct{}, 1)
+	s.idleSyncs.due = make(chan struct{}, 1)
 	for _, dir := range opts.Dirs {
 		for _, id := range dir.List() {
 			s.unclaimed[id] = dir
@@ -95,7 +102,7 @@ func (s *Set) Apply(image *metadata.Image) {
 			}
 		}
 	}
-	defaultsChanged := !maps.EqualFunc(old.image.Configs, image.Configs, maps.Equal)
+	defaultsChanged := old.image.Format != image.Format || !maps.EqualFunc(old.image.Configs, image.Configs, maps.Equal)
 	for name, meta := range image.Topics {
 		t := old.topics[name]
 		if t == nil || t.meta.LocalID != meta.LocalID {
@@ -117,7 +124,7 @@ func (s *Set) applyTopic(image *metadata.Image, old *topic, meta *metadata.Topic
 	t := &topic{meta: meta, config: old.config, partitions: make([]*Partition, len(meta.Partitions))}
 	copy(t.partitions, old.partitions)
 	if old.meta == nil || defaultsChanged || !maps.Equal(old.meta.Configs, meta.Configs) {
-		t.config = newConfig(s.opts.TopicSettings(image, meta), s.opts.Settings)
+		t.config = s.newConfig(image, meta)
 	}
 	topicChanged := t.config != old.config || meta.Fence != old.meta.Fence || meta.ID != old.meta.ID
 	for i, part := range meta.Partitions {
@@ -182,7 +189,7 @@ func (s *Set) recoverLogs(image *metadata.Image) {
 	group.SetLimit(max(32, 2*runtime.GOMAXPROCS(0))) // With a cold cache, each mostly waits for the disk.
 	for id, dir := range s.unclaimed {
 		if configs[id.Topic] == nil {
-			configs[id.Topic] = newConfig(s.opts.TopicSettings(image, image.Topics[id.Topic]), s.opts.Settings)
+			configs[id.Topic] = s.newConfig(image, image.Topics[id.Topic])
 		}
 		c := configs[id.Topic]
 		group.Go(func() error {

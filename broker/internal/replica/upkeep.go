@@ -50,15 +50,18 @@ func (s *Set) Run(ctx context.Context) {
 	if settings.Bool("log.cleaner.enable") {
 		every(settings.Millis("log.cleaner.backoff.ms"), func() { s.compact(ctx) })
 	}
+	wg.Go(func() { s.ackSyncs.run(ctx) })
+	wg.Go(func() { s.idleSyncs.run(ctx) })
 	s.outbox.run(ctx, s.opts.Change)
 	wg.Wait()
 }
 
 func (s *Set) reviewISRs() {
+	image := s.state.Load().image
 	for p := range sleep.Paced(s.All) {
 		p.mu.Lock()
 		if p.lead != nil && len(p.meta.Replicas) > 1 {
-			p.lead.review(time.Now())
+			p.lead.review(image, time.Now())
 		}
 		p.mu.Unlock()
 	}

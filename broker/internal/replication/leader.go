@@ -2,14 +2,16 @@
 // watermark may go, and where a follower must truncate. It does no I/O, reads no clock and knows nothing of
 // mirrors, so that a seeded simulation can drive it.
 //
-// Safety rests on five rules:
+// Safety rests on six rules:
 //
-//  1. The high watermark waits for every replica that the controller may count as in sync: the ISR, and any
-//     replica that has been proposed for it.
+//  1. The high watermark waits for every replica that the controller may elect: the ISR, any replica that has
+//     been proposed for it, and those that are still eligible.
 //  2. A replica joins only once it has reached both the high watermark and the start of the leader's epoch.
 //  3. A fetch counts as progress only if the follower's last epoch ends no earlier on the leader.
 //  4. Progress belongs to one leader epoch and one start of the follower's broker.
 //  5. A follower leaves the ISR before it discards records that it cannot fetch back by truncating.
+//  6. Below min.insync.replicas the high watermark stays at an offset that the controller knows, and a replica
+//     stays in the ELR only if it holds all below that offset.
 package replication
 
 import (
@@ -36,28 +38,32 @@ type follower struct {
 // A Leader is a partition's leader for one epoch. It is not safe for concurrent use.
 type Leader struct {
 	partition  metadata.Partition
+	minISR     int // At most the number of replicas.
 	epochStart int64
+	mustCommit int64 // See Commit.
 	followers  []follower
 	// proposal is with the controller. It stays until the partition's Epoch moves, whatever answer comes.
 	proposal *Proposal
 }
 
-// A Proposal asks for a new ISR.
+// A Proposal asks for a new ISR, and says which other replicas stay eligible.
 type Proposal struct {
 	Epoch   int32 // Of the partition.
 	ISR     []int32
 	Joining map[int32]int64 // To the broker epoch with which each new member fetched.
+	metadata.Eligibility
 }
 
 // Lead starts an epoch on a log that ends at end.
-func Lead(p metadata.Partition, end int64, now time.Time) *Leader {
+func Lead(p metadata.Partition, minISR int, end int64, now time.Time) *Leader {
 	l := &Leader{epochStart: end}
-	l.Observe(p, now)
+	l.Observe(p, minISR, now)
 	return l
 }
 
-// Observe takes in a newer version of the partition, in the same leader epoch.
-func (l *Leader) Observe(p metadata.Partition, now time.Time) {
+// Observe takes in a newer version of the partition or of its min.insync.replicas, in the same leader epoch.
+func (l *Leader) Observe(p metadata.Partition, minISR int, now time.Time) {
+	l.minISR = min(minISR, len(p.Replicas))
 	if l.proposal != nil && p.Epoch != l.proposal.Epoch {
 		l.proposal = nil
 	}
@@ -108,6 +114,12 @@ func Diverges(ours Epochs, end int64, lastEpoch int32) (Divergence, bool) {
 	return Divergence{epoch, epochEnd}, epoch < lastEpoch || epochEnd < end
 }
 
+// Holds reports whether a log has all the records of one that ends at other.
+func Holds(log Epochs, other metadata.EpochEnd) bool {
+	_, diverges := Diverges(log, other.End, other.Epoch)
+	return !diverges
+}
+
 // Fetched takes in a follower's fetch while our log ends at end. It reports whether the follower diverges.
 func (l *Leader) Fetched(req Fetch, log Epochs, end int64, now time.Time) (Divergence, bool) {
 	d, diverges := Diverges(log, req.End, req.LastEpoch)
@@ -143,7 +155,7 @@ func (l *Leader) counts(id int32) bool {
 }
 
 // Replicated is the offset up to which every replica that counts holds our log, which ends at end.
-// It is -1 until each has fetched in this epoch. The high watermark is the highest value it has had.
+// It is -1 until each has fetched in this epoch.
 func (l *Leader) Replicated(end int64) int64 {
 	for _, f := range l.followers {
 		if l.counts(f.id) {
@@ -152,6 +164,33 @@ func (l *Leader) Replicated(end int64) int64 {
 	}
 	return end
 }
+
+// Copied reports whether a replica that counts holds our log up to end.
+func (l *Leader) Copied(end int64) bool {
+	return slices.ContainsFunc(l.followers, func(f follower) bool { return f.end >= end && l.counts(f.id) })
+}
+
+// HighWatermark is how far the high watermark may go now, on a log that ends at end, or -1 if it must wait.
+// The high watermark is the highest value that this has had.
+func (l *Leader) HighWatermark(log Epochs, end int64) int64 {
+	p := &l.partition
+	switch {
+	case p.Committed != nil && Holds(log, *p.Committed):
+		return p.Committed.End
+	case p.Committed != nil, len(p.ISR) < l.minISR, l.proposal != nil && l.proposal.Committed != nil:
+		return unknown
+	}
+	end = l.Replicated(end)
+	for _, f := range l.followers {
+		if slices.Contains(p.ELR, f.id) || slices.Contains(p.LastKnownELR, f.id) {
+			end = min(end, f.end)
+		}
+	}
+	return end
+}
+
+// Commit lets the high watermark reach end as soon as the ISR holds that much, however small the ISR is.
+func (l *Leader) Commit(end int64) { l.mustCommit = end }
 
 // LowWatermark is the lowest log start among the replicas that count.
 func (l *Leader) LowWatermark(start int64) int64 {
@@ -164,42 +203,7 @@ func (l *Leader) LowWatermark(start int64) int64 {
 }
 
 // Settled reports whether the high watermark is at least what any earlier leader gave out.
-func (l *Leader) Settled(highWatermark int64) bool { return highWatermark >= l.epochStart }
-
-// View is what a proposal depends on besides the followers' fetches.
-type View struct {
-	End, HighWatermark int64
-	Brokers            map[int32]*metadata.Broker
-	MaxLag             time.Duration
-	Now                time.Time
-}
-
-// Propose returns a change of the ISR if one is due and none is pending. The caller sends it until the
-// controller has answered.
-func (l *Leader) Propose(v View) (Proposal, bool) {
-	if l.proposal != nil {
-		return Proposal{}, false
-	}
-	var lagging, joining []int32
-	for _, f := range l.followers {
-		inTime := f.end >= v.End || v.Now.Sub(f.caughtUp) <= v.MaxLag
-		if slices.Contains(l.partition.ISR, f.id) {
-			if !inTime {
-				lagging = append(lagging, f.id)
-			}
-		} else if b := v.Brokers[f.id]; inTime && f.end >= max(v.HighWatermark, l.epochStart) &&
-			b != nil && b.State == metadata.Active && b.Epoch == f.brokerEpoch && !slices.Contains(l.partition.Offline, f.id) {
-			joining = append(joining, f.id)
-		}
-	}
-	if len(lagging)+len(joining) == 0 {
-		return Proposal{}, false
-	}
-	l.proposal = &Proposal{
-		Epoch: l.partition.Epoch, ISR: append(metadata.Without(l.partition.ISR, lagging...), joining...), Joining: map[int32]int64{},
-	}
-	for _, id := range joining {
-		l.proposal.Joining[id] = l.follower(id).brokerEpoch
-	}
-	return *l.proposal, true
+func (l *Leader) Settled(highWatermark int64) bool {
+	committed := l.partition.Committed
+	return highWatermark >= l.epochStart || committed != nil && highWatermark >= committed.End
 }

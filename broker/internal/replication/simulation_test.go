@@ -1,6 +1,7 @@
 package replication_test
 
 import (
+	"encoding/json"
 	"flag"
 	"fmt"
 	"math/rand/v2"
@@ -19,20 +20,23 @@ import (
 var (
 	schedules = flag.Int("schedules", 10000, "how many seeds the simulation runs")
 	firstSeed = flag.Uint64("seed", 0, "the first of them")
+	trace     = flag.Bool("trace", false, "print each decision of the controller")
 )
 
 // TestSimulation runs one partition on three brokers, with the real controller and replication decisions, under
-// random schedules. Messages are delayed, reordered, duplicated and lost; brokers learn metadata late, are cut off,
-// are fenced while alive, and crash with or without their unsynced tail or their disk.
+// random schedules and each min.insync.replicas. Messages are delayed, reordered, duplicated and lost. Brokers learn
+// metadata late, are cut off, and are fenced while alive. They crash, alone or all at once, with or without their
+// unsynced tail or their disk, and come back in any order. Logs are damaged, and then mended or discarded.
 //
-// After every step, while one in-sync replica has kept its data:
+// After every step:
 //   - no leader, however stale, has acknowledged a record that contradicts another acknowledgement;
-//   - every in-sync replica that has kept its data holds every acknowledged record;
+//   - every member of the ISR or the ELR that has kept its data holds every acknowledged record;
 //   - below its own high watermark, every replica holds the acknowledged records and no others.
 //
-// Once the faults end, all three must become equal and in sync.
+// A schedule ends early only at an election that no rule could get right: every candidate that is running lacks
+// acknowledged records. Once the faults end, all three must become equal and in sync.
 func TestSimulation(t *testing.T) {
-	var acknowledged, elections, truncations, waived atomic.Int64
+	var acknowledged, elections, truncations, comparisons, waived atomic.Int64
 	var wg sync.WaitGroup
 	const workers = 2
 	for worker := range workers {
@@ -46,6 +50,7 @@ func TestSimulation(t *testing.T) {
 				acknowledged.Add(int64(len(s.acknowledged)))
 				elections.Add(int64(s.partition().LeaderEpoch))
 				truncations.Add(int64(s.truncations))
+				comparisons.Add(int64(s.comparisons))
 				if s.waived {
 					waived.Add(1)
 				}
@@ -53,9 +58,10 @@ func TestSimulation(t *testing.T) {
 		})
 	}
 	wg.Wait()
-	t.Logf("%d schedules: %d records acknowledged, %d leader epochs, %d truncations; %d ended early, having lost every in-sync copy",
-		*schedules, acknowledged.Load(), elections.Load(), truncations.Load(), waived.Load())
-	if n := int64(*schedules); n >= 100 && !t.Failed() && (waived.Load() > n/2 || truncations.Load() < n/4 || acknowledged.Load() < 5*n) {
+	t.Logf("%d schedules: %d records acknowledged, %d leader epochs, %d by comparing logs, %d truncations; %d ended early",
+		*schedules, acknowledged.Load(), elections.Load(), comparisons.Load(), truncations.Load(), waived.Load())
+	n := int64(*schedules)
+	if n >= 100 && !t.Failed() && (waived.Load() > n/2 || truncations.Load() < n/4 || comparisons.Load() < n/4 || acknowledged.Load() < 5*n) {
 		t.Error("the schedules exercise too little")
 	}
 }
@@ -101,6 +107,17 @@ func (l modelLog) EpochEnd(epoch int32) (int32, int64) {
 	return l[n-1].epoch, l[:n].end()
 }
 
+func (l modelLog) EpochAt(offset int64) int32 {
+	if offset < 0 {
+		return -1
+	}
+	return l[:min(len(l), len(l.below(offset))+1)].lastEpoch()
+}
+
+func (l modelLog) holds(prefix modelLog) bool {
+	return len(l) >= len(prefix) && slices.Equal(l[:len(prefix)], prefix)
+}
+
 func (l modelLog) below(offset int64) modelLog {
 	n := len(l)
 	for n > 0 && l[n-1].offset >= offset {
@@ -117,7 +134,8 @@ type simBroker struct {
 	highWatermark int64
 
 	up, cutOff bool
-	damaged    bool // It has lost data, and the controller does not know yet.
+	lostData   bool // And the controller does not know yet.
+	damaged    bool // Some of its log cannot be read, so it neither follows nor serves a follower.
 	epoch      int64
 	seen       int // How many images it has applied.
 	partition  metadata.Partition
@@ -138,15 +156,18 @@ type simulation struct {
 	brokers []*simBroker
 	network []message
 	counter int
+	minISR  int
 
 	acknowledged modelLog
 	truncations  int
+	comparisons  int
 	waived       bool
 	err          error
 }
 
 func newSimulation(seed uint64) *simulation {
-	s := &simulation{rand: rand.New(rand.NewPCG(seed, 0)), now: time.Unix(0, 0), images: []*metadata.Image{{}}}
+	s := &simulation{rand: rand.New(rand.NewPCG(seed, 0)), now: time.Unix(0, 0), minISR: 1 + int(seed%3)}
+	s.images = []*metadata.Image{{Cluster: metadata.Cluster{Format: metadata.NewestFormat}}}
 	for id := range int32(3) {
 		s.brokers = append(s.brokers, &simBroker{id: id + 1})
 		s.restart(s.brokers[id])
@@ -183,6 +204,11 @@ func (s *simulation) decide(c metadata.Change) {
 	}
 	draft.Index++
 	s.images = append(s.images, &draft.Image)
+	if *trace && draft.Topics[id.Topic] != nil {
+		change, _ := json.Marshal(c)
+		partition, _ := json.Marshal(s.partition())
+		fmt.Printf("%s\n\t%s\n\tacknowledged %v\n", change, partition, s.acknowledged)
+	}
 }
 
 func (s *simulation) setState(b *simBroker, state metadata.BrokerState) {
@@ -216,19 +242,23 @@ func (s *simulation) learn(b *simBroker, n int) {
 		b.proposal = nil
 	}
 	if b.partition = p; b.leader != nil {
-		b.leader.Observe(p, s.now)
+		b.leader.Observe(p, s.minISR, s.now)
 	} else if p.Leader == b.id {
-		b.leader = replication.Lead(p, b.log.end(), s.now)
+		b.leader = replication.Lead(p, s.minISR, b.log.end(), s.now)
 	}
 	s.advance(b)
+	s.review(b)
 }
 
 func (s *simulation) advance(b *simBroker) {
 	if b.leader == nil {
 		return
 	}
-	b.highWatermark = max(b.highWatermark, b.leader.Replicated(b.log.end()))
+	b.highWatermark = max(b.highWatermark, b.leader.HighWatermark(b.log, b.log.end()))
 	if committed := b.log.below(b.highWatermark); len(committed) > len(s.acknowledged) {
+		if !b.leader.Copied(b.highWatermark) {
+			b.synced = len(b.log)
+		}
 		if !slices.Equal(committed[:len(s.acknowledged)], s.acknowledged) {
 			s.failf("broker %d acknowledges %v after %v", b.id, committed, s.acknowledged)
 		}
@@ -251,10 +281,13 @@ func (s *simulation) review(b *simBroker) {
 	if b.leader == nil {
 		return
 	}
-	view := replication.View{End: b.log.end(), HighWatermark: b.highWatermark, Brokers: s.images[b.seen-1].Brokers, MaxLag: maxLag, Now: s.now}
+	view := replication.View{
+		Log: b.log, End: b.log.end(), HighWatermark: b.highWatermark, Brokers: s.images[b.seen-1].Brokers, MaxLag: maxLag, Now: s.now,
+	}
 	if p, due := b.leader.Propose(view); due {
 		b.proposal = &metadata.Change{SetISR: &metadata.SetISR{
-			Leadership: metadata.Leadership{PartitionID: id, LeaderEpoch: b.partition.LeaderEpoch}, Epoch: p.Epoch, ISR: p.ISR, Joining: p.Joining,
+			Leadership: metadata.Leadership{PartitionID: id, LeaderEpoch: b.partition.LeaderEpoch},
+			Epoch:      p.Epoch, ISR: p.ISR, Joining: p.Joining, Eligibility: p.Eligibility,
 		}}
 	}
 	if change := b.proposal; change != nil {
@@ -264,7 +297,7 @@ func (s *simulation) review(b *simBroker) {
 
 // fetch abandons any fetch in flight, as a timeout does, and sends another.
 func (s *simulation) fetch(f *simBroker) {
-	if f.partition.Leader == f.id || f.partition.Leader == metadata.NoLeader {
+	if f.damaged || f.partition.Leader == f.id || f.partition.Leader == metadata.NoLeader {
 		return
 	}
 	s.counter++
@@ -272,7 +305,7 @@ func (s *simulation) fetch(f *simBroker) {
 	fetchID, epoch, l := f.fetchID, f.partition.LeaderEpoch, s.brokers[f.partition.Leader-1]
 	req := replication.Fetch{Replica: f.id, BrokerEpoch: f.epoch, End: f.log.end(), LastEpoch: f.log.lastEpoch()}
 	s.send(f.id, l.id, func() {
-		if l.leader == nil || l.partition.LeaderEpoch != epoch {
+		if l.leader == nil || l.damaged || l.partition.LeaderEpoch != epoch {
 			return
 		}
 		d, diverges := l.leader.Fetched(req, l.log, l.log.end(), s.now)
@@ -302,7 +335,7 @@ func (s *simulation) truncate(f *simBroker, d replication.Divergence) {
 	}
 	s.truncations++
 	f.log = f.log.below(offset)
-	f.synced, f.highWatermark = min(f.synced, len(f.log)), min(f.highWatermark, f.log.end())
+	f.synced, f.highWatermark = len(f.log), min(f.highWatermark, f.log.end())
 }
 
 func (s *simulation) crash(b *simBroker) {
@@ -310,10 +343,10 @@ func (s *simulation) crash(b *simBroker) {
 	had := len(b.log)
 	switch s.rand.IntN(8) {
 	case 0:
-		b.disk, b.log, b.damaged = b.disk+1, nil, true
+		b.disk, b.log, b.lostData, b.damaged = b.disk+1, nil, true, false
 	case 1, 2, 3:
 		keep := b.synced + s.rand.IntN(had-b.synced+1)
-		b.log, b.damaged = b.log[:keep:keep], b.damaged || keep < had
+		b.log, b.lostData = b.log[:keep:keep], b.lostData || keep < had
 	}
 	b.synced, b.highWatermark = len(b.log), b.log.below(s.rand.Int64N(b.highWatermark+1)).end()
 }
@@ -321,9 +354,72 @@ func (s *simulation) crash(b *simBroker) {
 func (s *simulation) restart(b *simBroker) {
 	s.counter++
 	incarnation := protocol.UUID{byte(s.counter), byte(s.counter >> 8), 1}
-	s.decide(metadata.Change{Register: &metadata.Register{Broker: metadata.Broker{ID: b.id, Incarnation: incarnation, Dirs: []string{fmt.Sprint(b.disk)}}}})
-	b.up, b.damaged, b.epoch = true, false, s.image().Brokers[b.id].Epoch
+	broker := metadata.Broker{ID: b.id, Incarnation: incarnation, Dirs: []string{fmt.Sprint(b.disk)}}
+	s.decide(metadata.Change{Register: &metadata.Register{Broker: broker}})
+	b.up, b.lostData, b.epoch = true, false, s.image().Brokers[b.id].Epoch
 	s.learn(b, len(s.images))
+	if b.damaged {
+		s.leaveISR(b, true)
+	}
+}
+
+func (s *simulation) leaveISR(b *simBroker, failed bool) {
+	s.decide(metadata.Change{LeaveISR: &metadata.LeaveISR{PartitionID: id, Broker: b.id, BrokerEpoch: b.epoch, Failed: failed}})
+}
+
+func (s *simulation) damage(b *simBroker) {
+	b.damaged, b.fetchID = true, 0
+	s.leaveISR(b, true)
+}
+
+// mend makes a damaged log sound: in place or, where another replica leads, perhaps by starting afresh.
+func (s *simulation) mend(b *simBroker) {
+	if leader := s.partition().Leader; leader != b.id && leader != metadata.NoLeader && s.rand.IntN(2) == 0 {
+		s.leaveISR(b, false)
+		if slices.Contains(s.partition().ISR, b.id) {
+			return
+		}
+		s.learn(b, len(s.images))
+		b.log, b.synced, b.highWatermark = nil, 0, 0
+	}
+	b.damaged = false
+	s.decide(metadata.Change{RestoreReplica: &metadata.RestoreReplica{PartitionID: id, Broker: b.id, BrokerEpoch: b.epoch}})
+}
+
+// compareLogs gathers the reports of the brokers that can answer now, for an election that may come much later.
+func (s *simulation) compareLogs() {
+	p := s.partition()
+	if p.Leader != metadata.NoLeader {
+		return
+	}
+	elect := &metadata.ElectByLogs{Leadership: metadata.Leadership{PartitionID: id, LeaderEpoch: p.LeaderEpoch}, Waited: s.rand.IntN(2) == 0}
+	for _, b := range s.brokers {
+		if b.up && !b.cutOff && b.partition.LeaderEpoch == p.LeaderEpoch {
+			report := replication.Report(b.log, 0, metadata.EpochEnd{Epoch: b.log.lastEpoch(), End: b.log.end()})
+			report.Broker, report.BrokerEpoch, report.Damaged = b.id, b.epoch, b.damaged
+			elect.Logs = append(elect.Logs, report)
+		}
+	}
+	s.send(0, 0, func() {
+		before := s.partition()
+		s.decide(metadata.Change{ElectByLogs: elect})
+		if s.partition().Leader == before.Leader {
+			return
+		}
+		s.comparisons++
+		if winner := s.brokers[s.partition().Leader-1]; !winner.lostData && !winner.log.holds(s.acknowledged) {
+			s.waived = s.noneWasWhole(before)
+		} else if winner.lostData {
+			s.waived = true // It has crashed since it answered, and so has never been seen whole.
+		}
+	})
+}
+
+// noneWasWhole reports whether no candidate that the controller could have asked holds all that is acknowledged.
+func (s *simulation) noneWasWhole(p metadata.Partition) bool {
+	return !slices.ContainsFunc(p.Candidates(), func(id int32) bool {
+		return s.image().Brokers[id].State != metadata.Fenced && s.brokers[id-1].log.holds(s.acknowledged)
+	})
 }
 
 func (s *simulation) step() {
@@ -339,8 +435,14 @@ func (s *simulation) step() {
 		s.setState(b, metadata.Fenced)
 	case n < 522:
 		s.decide(metadata.Change{Elect: &metadata.Elect{PartitionID: id}})
+	case n < 525:
+		for _, b := range s.brokers {
+			if b.up {
+				s.crash(b)
+			}
+		}
 	case n < 550:
-		b.cutOff = !b.cutOff && n < 530
+		b.cutOff = !b.cutOff && n < 532
 	case !b.up:
 		if n < 700 {
 			s.restart(b)
@@ -349,12 +451,19 @@ func (s *simulation) step() {
 		s.crash(b)
 	case n < 575:
 		b.synced = len(b.log)
+	case n < 578 && !b.cutOff:
+		s.damage(b)
+	case n < 600 && b.damaged && !b.cutOff:
+		s.mend(b)
 	case n < 640 && !b.cutOff:
 		s.setState(b, metadata.Active)
 	case n < 740 && !b.cutOff:
 		s.learn(b, b.seen+s.rand.IntN(len(s.images)-b.seen+1))
 	case n < 780:
 		s.review(b)
+		s.compareLogs()
+	case n < 783 && b.leader != nil:
+		b.leader.Commit(b.log.end()) // As a failover does.
 	case n < 860:
 		s.fetch(b)
 	default:
@@ -363,12 +472,14 @@ func (s *simulation) step() {
 }
 
 func (s *simulation) check() {
-	s.waived = true
-	for _, id := range s.partition().ISR {
-		if b := s.brokers[id-1]; !b.damaged {
-			if s.waived = false; len(b.log) < len(s.acknowledged) || !slices.Equal(b.log[:len(s.acknowledged)], s.acknowledged) {
-				s.failf("in-sync broker %d holds %v, but %v is acknowledged", id, b.log, s.acknowledged)
-			}
+	p := s.partition()
+	s.waived = s.waived || len(p.Candidates()) == 0
+	if s.waived {
+		return
+	}
+	for _, id := range slices.Concat(p.ISR, p.ELR) {
+		if b := s.brokers[id-1]; !b.lostData && !b.log.holds(s.acknowledged) {
+			s.failf("broker %d is taken for whole and holds %v, but %v is acknowledged", id, b.log, s.acknowledged)
 		}
 	}
 	for _, b := range s.brokers {
@@ -397,11 +508,14 @@ func (s *simulation) run() error {
 			}
 			s.setState(b, metadata.Active)
 			s.learn(b, len(s.images))
-			s.review(b)
+			if b.damaged {
+				s.mend(b)
+			}
 			s.fetch(b)
 		}
+		s.compareLogs()
 		for range 2 * len(s.network) {
-			if len(s.network) > 0 {
+			if len(s.network) > 0 && !s.waived {
 				s.deliver(0)
 			}
 		}

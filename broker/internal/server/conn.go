@@ -37,6 +37,8 @@ type connection struct {
 	out    []byte
 	guard  *security.Listener
 	sasl   sasl
+	// While the pipeline has responses pending, only it writes to conn and out, and sasl does not change.
+	pipeline pipeline
 }
 
 // errDone ends a connection that has nothing to complain of.
@@ -48,6 +50,7 @@ func (s *Server) serveConn(listener string, guard *security.Listener, conn net.C
 	for err == nil {
 		err = c.serveRequest()
 	}
+	err = cmp.Or(c.pipeline.close(), err)
 	for _, routine := range []error{errDone, io.EOF, io.ErrClosedPipe, net.ErrClosed, syscall.ECONNRESET, syscall.EPIPE} {
 		if errors.Is(err, routine) || s.ctx.Err() != nil {
 			return
@@ -82,14 +85,16 @@ func (c *connection) serveRequest() error {
 	if key, _ := c.reader.Peek(min(size, 2)); len(key) == 2 && binary.BigEndian.Uint16(key) == uint16(kmsg.Produce) {
 		buf = s.buffers.Get().(*[]byte)
 		defer s.buffers.Put(buf)
+	} else if err := c.pipeline.drain(); err != nil {
+		return err
 	}
 	release := func() {}
+	defer func() { release() }()
 	if s.memory != nil && size > smallBytes && c.sasl.due.IsZero() {
 		if err := s.memory.Acquire(s.ctx, int64(size)); err != nil {
 			return err
 		}
 		release = func() { s.memory.Release(int64(size)); size = 0 }
-		defer release()
 	}
 	if *buf, err = protocol.ReadFrameBody(c.reader, size, *buf); err != nil {
 		return err
@@ -120,9 +125,31 @@ func (c *connection) serveRequest() error {
 	}
 	served.Received = s.now()
 	resp, err := c.call(req)
-	if s.opts.Observe != nil {
-		served.API, served.Version, served.Response, served.Handled = c.table[header.Key].Name, header.Version, resp, time.Now()
-		defer func() { served.Sent = time.Now(); s.opts.Observe(served) }()
+	deferred, waits := resp.(Deferred)
+	if !waits {
+		return c.finish(header, served, resp, cmp.Or(c.pipeline.drain(), err))
+	}
+	releaseLater := release
+	release = func() {}
+	c.pipeline.push(&s.wg, c.conn, func() error {
+		defer releaseLater()
+		deferred.Await()
+		return c.finish(header, served, deferred.Response, nil)
+	})
+	return nil
+}
+
+// finish sends a handler's response, unless it has none or has failed, and reports the request to the observer.
+func (c *connection) finish(header protocol.Header, served Served, resp kmsg.Response, err error) error {
+	if observe := c.server.opts.Observe; observe != nil {
+		served.API = c.table[header.Key].Name
+		served.Version = header.Version
+		served.Response = resp
+		served.Handled = time.Now()
+		defer func() {
+			served.Sent = time.Now()
+			observe(served)
+		}()
 	}
 	if err != nil || resp == nil {
 		return err
@@ -179,8 +206,12 @@ func (c *connection) call(req kmsg.Request) (resp kmsg.Response, err error) {
 	return s.opts.Intercept(protocol.WithCaller(s.ctx, caller), req, func() kmsg.Response { return plain(req, api.Serve(s.ctx, &caller, req)) })
 }
 
-// plain turns a streamed response into kmsg's own type, which an interceptor can read and change.
+// plain turns a streamed or deferred response into kmsg's own type, which an interceptor can read and change.
 func plain(req kmsg.Request, resp kmsg.Response) kmsg.Response {
+	if deferred, ok := resp.(Deferred); ok {
+		deferred.Await()
+		return deferred.Response
+	}
 	streamed, ok := resp.(Streamed)
 	if !ok {
 		return resp

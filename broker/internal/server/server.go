@@ -1,8 +1,9 @@
 // Package server takes connections and turns their frames into calls of a table's handlers.
 //
-// As in Kafka, a connection's requests are served one at a time and in order. Bytes that are no request, or a
-// request that is not served, close that connection with a logged cause and harm no other. On a SASL listener
-// nothing but ApiVersions and SASL itself is decoded until the client has authenticated.
+// A connection's requests take effect one at a time, and are answered in order. Only the wait of a [Deferred] response
+// overlaps later requests. Bytes that are no request, or a request that is not served, close that connection with a
+// logged cause and harm no other. On a SASL listener nothing but ApiVersions and SASL itself is decoded until the
+// client has authenticated.
 package server
 
 import (

@@ -103,6 +103,8 @@ func controllerDefs() []props.Def {
 func replicaDefs() []props.Def {
 	return []props.Def{
 		long("replica.lag.time.max.ms", "30000", 1, "A follower that has not caught up for this long leaves the in-sync replicas."),
+		boolean("durable.acks.enable", "true", "Whether a write with acks=all, or a coordinator's, that only one replica holds is synced "+
+			"to disk before it is answered. Apache Kafka does not do so."),
 		integer("num.replica.fetchers", "1", 1, "The connections that fetch from each leader."),
 		integer("replica.fetch.max.bytes", "1048576", 0, "The bytes that a follower asks for per partition."),
 		integer("replica.fetch.min.bytes", "1", 0, "The bytes that a follower's fetch waits for."),
