@@ -170,7 +170,7 @@ func TestNewBrokerJoinsAndTakesOverAPartition(t *testing.T) {
 	wantCode(t, "unregister an empty, stopped broker", unregister(), nil)
 }
 
-func TestFullDiskMovesLeadership(t *testing.T) {
+func TestFullDiskMovesLeadershipUntilThereIsRoom(t *testing.T) {
 	f := start(t, brokertest.Options{Brokers: 3})
 	f.create("t", [][]int32{{1, 2, 3}})
 	f.create("alone", [][]int32{{1}})
@@ -187,8 +187,6 @@ func TestFullDiskMovesLeadership(t *testing.T) {
 	}
 
 	f.Disk(1).Fail(nil)
-	_ = f.Stop(1) // It reports the logs that failed.
-	f.must(f.Restart(1))
 	f.awaitPartition(2, "t", 2, 1, 2, 3)
 	f.wantValues("t", numbers(0, 20))
 	f.produce("alone", "after")

@@ -15,15 +15,11 @@ func (h *Host) AddPage(pattern string, page http.Handler) { h.monitor.Handle(pat
 // MetricsAddr is the host:port that metrics.listener is bound to, or "" if that is not set.
 func (b *Broker) MetricsAddr() string { return b.monitor.Addr() }
 
-// LogFailure returns the disk error that has taken this broker's replica of a partition offline, if any.
+// LogFailure returns the disk error, lack of room or damage that has taken this broker's replica of a partition offline, if any.
 func (h *Host) LogFailure(topic string, partition int32) error {
 	p, err := h.node.Replicas().Partition(topic, partition)
 	if err != nil {
 		return nil
 	}
-	log, err := p.Log()
-	if err != nil {
-		return err
-	}
-	return log.Err()
+	return p.Failure()
 }

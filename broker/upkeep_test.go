@@ -153,13 +153,13 @@ func TestFlushSettingsDecideWhatAPowerCutLeaves(t *testing.T) {
 	f.create("each", [][]int32{{1}}, "flush.messages=1")
 	f.create("timed", [][]int32{{1}}, "flush.ms=10")
 	f.create("never", [][]int32{{1}})
-	f.produce("never", "v")
-	f.produce("timed", "v")
+	wantCode(t, "acks=1", f.rawProduce(1, "never", 1, plainBatch("v")).ErrorCode, nil)
+	wantCode(t, "acks=1", f.rawProduce(1, "timed", 1, plainBatch("v")).ErrorCode, nil)
 	brokertest.Eventually(t, func() error {
 		_, err := vfs.ReadFile(f.Disk(1).Unwrap().(*vfs.Mem).CrashClone(0), filepath.Join(f.DataDir(1), "timed-0", fmt.Sprintf("%020d.log", 0)))
 		return err
 	})
-	f.produce("each", "v")
+	wantCode(t, "acks=1", f.rawProduce(1, "each", 1, plainBatch("v")).ErrorCode, nil)
 	f.must(errors.Join(f.CutPower(1, 0), f.Restart(1)))
 	for topic, want := range map[string]int64{"each": 1, "timed": 1, "never": 0} {
 		lead, err := host.Lead(topic, 0)

@@ -93,7 +93,7 @@ func TestFailbackAfterAnUncleanElectionEndsWithABDAndCSaved(t *testing.T) {
 	dr.FailOver(t, "dr", "t")
 	dr.write("D")
 	equal(t, "cut", home.failBack(dr.endpoint), [2]int64{0, 1})
-	equal(t, "saved", home.saved(), []string{"C"})
+	equal(t, "saved", home.saved(), []string{"A", "B", "C", "C"}) // Broker 3 saved what the election cost it, and each replica its C.
 	for _, id := range []int32{home.leaderOf("t"), 0} { // Each replica in turn.
 		home.holds("A", "B", "D")
 		if id != 0 {

@@ -8,6 +8,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/internal/controller"
+	"github.com/kmirror/kmirror/broker/internal/descriptors"
 	"github.com/kmirror/kmirror/broker/internal/quorum"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
@@ -44,9 +45,12 @@ func Open(opts Options) (*Node, error) {
 }
 
 func (n *Node) open() (err error) {
+	segmentFiles := min(n.static.Int("log.max.open.files"), descriptors.ForSegments())
+	options := storage.DirOptions{
+		MaxOpenFiles: max(1, segmentFiles/len(n.opts.Dirs)), ReserveBytes: n.static.Long("log.disk.reserve.bytes"), Logger: n.opts.Logger,
+	}
 	for _, path := range n.opts.Dirs {
-		maxOpen := max(1, n.static.Int("log.max.open.files")/len(n.opts.Dirs))
-		dir, err := storage.OpenDir(n.opts.FS, path, storage.DirOptions{MaxOpenFiles: maxOpen, Logger: n.opts.Logger})
+		dir, err := storage.OpenDir(n.opts.FS, path, options)
 		if err != nil {
 			return err
 		}

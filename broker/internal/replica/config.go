@@ -46,6 +46,7 @@ func (s *Set) newConfig(image *metadata.Image, t *metadata.Topic) *config {
 		DeleteRetention: topic.Millis("delete.retention.ms"), MinDirtyRatio: topic.Float("min.cleanable.dirty.ratio"),
 		MinCompactionLag: topic.Millis("min.compaction.lag.ms"), MaxCompactionLag: never("max.compaction.lag.ms"),
 		ProducerExpiry: broker.Millis("producer.id.expiration.ms"),
+		Essential:      t.Internal,
 	}
 	if c.log.FlushMessages == math.MaxInt64 {
 		c.log.FlushMessages = 0

@@ -1,6 +1,7 @@
 package replica
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"hash/crc32"
@@ -16,7 +17,7 @@ import (
 	"github.com/kmirror/kmirror/storage"
 )
 
-// fetchers holds the connections to other leaders. Only the set's Apply and Close use it.
+// fetchers holds the connections to other leaders. It is guarded by the set's applying.
 type fetchers struct {
 	set *Set
 	all map[fetcherID]*fetch.Fetcher
@@ -71,13 +72,16 @@ type follower struct {
 	fetcher   *fetch.Fetcher
 	partition fetch.Partition
 
+	began     time.Time
+	riskEpoch int32       // The partition's, which changes only with the leader epoch.
+	dropped   atomic.Bool // It has stopped fetching, because its log takes no appends.
 	lastError string
 }
 
 func (p *Partition) follow(image *metadata.Image, t *metadata.Topic, meta metadata.Partition) {
 	f := &follower{
 		p: p, epoch: meta.LeaderEpoch, fetcher: p.set.leaders.get(image.ClusterID, meta.Leader, p.id),
-		partition: fetch.Partition{Topic: t.Name, TopicID: t.ID, Index: p.id.Index},
+		partition: fetch.Partition{Topic: t.Name, TopicID: t.ID, Index: p.id.Index}, began: time.Now(), riskEpoch: meta.RiskEpoch,
 	}
 	p.following = f
 	f.fetcher.Add(f.partition, f.position(), f.handle)
@@ -99,7 +103,9 @@ var errLeaving = errors.New("waiting to leave the ISR")
 
 func (f *follower) handle(r fetch.Result) fetch.Next {
 	err := f.p.checked(f.take(r))
-	if f.p.log.Err() != nil {
+	if failure := f.p.log.Err(); failure != nil || errors.Is(err, storage.ErrNoRoom) {
+		f.dropped.Store(true)
+		f.p.fail(cmp.Or(failure, err))
 		return fetch.Next{Drop: true}
 	}
 	// Retriable errors say that one side's metadata is behind, which mends itself.
@@ -125,7 +131,7 @@ func (f *follower) take(r fetch.Result) error {
 	// A leader that was cut to its start, and then moved up to our end, does not diverge from us. It will never
 	// end our open transactions, whose records are all below its start.
 	if r.LogStartOffset == log.Offsets().End && log.HasOpenTxns() {
-		if err := log.Reset(r.LogStartOffset); err != nil {
+		if _, err := log.ResetSaving(r.LogStartOffset, time.Now()); err != nil {
 			return err
 		}
 	}
@@ -144,20 +150,31 @@ func (f *follower) take(r fetch.Result) error {
 	return nil
 }
 
-func (f *follower) truncate(d replication.Divergence, leaderStart int64) error {
-	log, logger := f.p.log, f.p.set.opts.Logger.With("topic", f.p.id.Topic, "partition", f.p.id.Index)
+func (f *follower) truncate(d replication.Divergence, leaderStart int64) (err error) {
+	log, logger := f.p.log, f.p.logger()
 	o := log.Offsets()
-	offset, afresh := replication.Truncation(replication.FollowerLog{Epochs: log, Start: o.Start, End: o.End, CleanedTo: log.FinalBelow()}, d)
+	ours := replication.FollowerLog{Epochs: log, Start: o.Start, End: o.End, CleanedTo: log.FinalBelow()}
+	offset, afresh := replication.Truncation(ours, d)
+	var saved string
 	switch {
-	case !afresh:
-		logger.Info("truncating to the leader's log", "offset", offset, "end", o.End, "highWatermark", o.HighWatermark)
-		return log.TruncateTo(offset)
-	case !f.p.mayDiscard():
+	case afresh && !f.p.mayDiscard():
 		return errLeaving
+	case afresh:
+		logger.Info("fetching the log afresh, since truncating cannot make it match the leader's", "offset", offset)
+		saved, err = log.ResetSaving(leaderStart, time.Now())
+		if err == nil {
+			f.p.departure.Store(nil)
+		}
+	case replication.MustSave(offset, o.HighWatermark, log.EpochAt(offset), f.riskEpoch):
+		saved, err = log.Cut(offset, time.Now())
+	default:
+		logger.Info("truncating records that were never committed", "offset", offset, "end", o.End)
+		err = log.TruncateTo(offset)
 	}
-	logger.Info("fetching the log afresh, since truncating cannot make it match the leader's", "offset", offset)
-	defer f.p.departure.Store(nil)
-	return log.Reset(leaderStart)
+	if saved != "" {
+		logger.Warn("cut records that the leader does not have", "offset", offset, "end", o.End, "highWatermark", o.HighWatermark, "saved", saved)
+	}
+	return err
 }
 
 // A departure is a replica's request to leave the ISR, so that it can discard its log.

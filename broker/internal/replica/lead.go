@@ -146,7 +146,7 @@ func (l *Lead) Produce(b batch.Batch, all bool) (done storage.Appended, err erro
 		if err == nil && all && p.set.durable && len(p.meta.ISR) == 1 {
 			p.set.ackSyncs.add(p) // So that it shares the sync for whichever write is waited for first.
 		}
-		return err
+		return p.checkedAppend(err)
 	})
 	return done, err
 }

@@ -4,6 +4,7 @@ package replica
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -11,6 +12,7 @@ import (
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/batch"
+	"github.com/kmirror/kmirror/storage"
 )
 
 // writeFenced is write for a partition that must be fenced.
@@ -26,7 +28,9 @@ func (l *Lead) writeFenced(f func(p *Partition, now time.Time) error) error {
 // AppendAt appends whole batches to a fenced partition at their own offsets, which may leave gaps.
 // It checks their CRCs, and stamps them in place with the leader epoch.
 func (l *Lead) AppendAt(batches []byte) error {
-	return l.writeFenced(func(p *Partition, now time.Time) error { return p.log.AppendAt(batches, l.epoch, now) })
+	return l.writeFenced(func(p *Partition, now time.Time) error {
+		return p.checkedAppend(p.log.AppendAt(batches, l.epoch, now))
+	})
 }
 
 // AdvanceStart durably moves a fenced partition's start up. Beyond the end, it leaves an empty log there.
@@ -66,20 +70,21 @@ func (l *Lead) AwaitISR(ctx context.Context) error {
 }
 
 // Cut saves a fenced partition's batches that do not end at or below offset under truncated/, and removes
-// them. Below the start, it leaves an empty log at offset. It returns the saved file, or "" if there were no
-// such batches. Followers find the cut by epoch, so Cut begins a new one, which ends this Lead.
+// them. Below the start, it leaves an empty log at offset. It returns the directory of the saved files, or "" if
+// there were no such batches. Followers find the cut by epoch, so Cut begins a new one, which ends this Lead.
+//
+// If there is no room to save the batches, nothing has changed and the Lead goes on. After any other error the cut
+// may have happened. Either way nothing is lost, and the caller may look at the log and try again.
 func (l *Lead) Cut(ctx context.Context, offset int64) (saved string, err error) {
 	err = l.writeFenced(func(p *Partition, now time.Time) error {
-		if saved, err = p.log.SaveTail(offset, now); err != nil {
+		saved, err = p.log.Cut(offset, now)
+		if saved == "" && errors.Is(err, storage.ErrNoRoom) {
 			return err
 		}
 		l.cut = true
 		// Through the outbox, so that the partition does not stay stuck if the caller gives up.
-		defer p.set.outbox.send(metadata.Change{RaiseEpoch: &metadata.RaiseEpoch{Leadership: l.leadership()}}, nil)
-		if offset < l.Offsets().Start {
-			return p.log.Reset(offset)
-		}
-		return p.log.TruncateTo(offset)
+		p.set.outbox.send(metadata.Change{RaiseEpoch: &metadata.RaiseEpoch{Leadership: l.leadership()}}, nil)
+		return err
 	})
 	if err != nil {
 		return saved, err

@@ -2,6 +2,7 @@ package replica
 
 import (
 	"context"
+	"log/slog"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -23,9 +24,9 @@ type Partition struct {
 	set *Set
 	id  metadata.PartitionID
 	dir *storage.Dir
-	log *storage.Log // Nil if it could not be opened.
+	log *storage.Log // Nil if it could not be opened. Then a new Partition takes this one's place once it can.
 
-	following *follower // Only the set's Apply and Close use it.
+	following *follower // Guarded by the set's applying.
 	// departure is set from when the replica asks to discard its log until it has, or has fetched in agreement with its leader.
 	departure atomic.Pointer[departure]
 
@@ -37,7 +38,7 @@ type Partition struct {
 	fence    *metadata.Fence // Nil unless this partition is fenced.
 	config   *config
 	lead     *Lead
-	failure  error
+	failure  error // Why the replica is offline. Always set if log is nil.
 	watchers []Watcher
 	changed  chan struct{} // Made by the first waiter, and closed at the next change.
 }
@@ -90,10 +91,13 @@ func (p *Partition) update(image *metadata.Image, t *metadata.Topic, c *config) 
 	if p.lead != nil && lostCopy && p.set.durable {
 		p.lead.SyncSoon() // What was acknowledged from two page caches may now be in this one alone.
 	}
-	healthy := p.failure == nil
+	failed := p.failure != nil
+	if failed != slices.Contains(meta.Offline, self) {
+		p.reportHealth()
+	}
 	p.mu.Unlock()
 	p.writing.Unlock()
-	if p.following == nil && healthy && meta.Leader != self && meta.Leader != metadata.NoLeader {
+	if p.following == nil && p.log != nil && meta.Leader != self && meta.Leader != metadata.NoLeader {
 		p.follow(image, t, meta)
 	}
 }
@@ -105,7 +109,8 @@ func (p *Partition) stop() {
 	defer p.writing.Unlock()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.meta.Leader = metadata.NoLeader; p.lead != nil {
+	p.meta.Leader = metadata.NoLeader
+	if p.lead != nil {
 		p.endLead()
 	}
 	p.notify()
@@ -176,27 +181,6 @@ func (p *Partition) notLeader() error {
 	return protocol.Errorf(kerr.NotLeaderForPartition, "broker %d does not lead %s", p.set.opts.NodeID, p.id)
 }
 
-// checked passes on the outcome of a write, and takes the replica offline if the log has failed.
-func (p *Partition) checked(err error) error {
-	if err != nil && p.log.Err() != nil {
-		p.fail(p.log.Err())
-	}
-	return err
-}
-
-func (p *Partition) fail(cause error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.failure == nil {
-		p.failure = cause
-		p.set.opts.Logger.Error("log is offline until the broker restarts", "topic", p.id.Topic, "partition", p.id.Index, "error", cause)
-		p.set.outbox.send(p.leaveISR(true), nil)
-	}
-}
-
-func (p *Partition) leaveISR(failed bool) metadata.Change {
-	return metadata.Change{LeaveISR: &metadata.LeaveISR{
-		PartitionID: p.id, Broker: p.set.opts.NodeID, BrokerEpoch: p.set.opts.BrokerEpoch,
-		Failed: failed, Unreadable: failed && p.log == nil,
-	}}
+func (p *Partition) logger() *slog.Logger {
+	return p.set.opts.Logger.With("topic", p.id.Topic, "partition", p.id.Index)
 }

@@ -5,9 +5,11 @@
 //
 //   - A log is written only through the Lead of the current leader epoch, or by the follower of that epoch.
 //   - No write that starts after a fence has been applied here passes it, other than the owner's.
-//   - A log that fails is reported to the controller once, and takes no more writes until the broker restarts.
+//   - A replica whose log cannot be written, or is damaged, is offline: it leaves the ISR unless it is the last member,
+//     and comes back by itself when its log works again.
+//   - A follower saves under truncated/ whatever it cuts that may have been committed.
 //
-// Locks are taken in the order Partition.writing, Partition.mu. A partition at rest has no goroutine or timer.
+// Locks are taken in the order Set.applying, Partition.writing, Partition.mu. A partition at rest has no goroutine or timer.
 package replica
 
 import (
@@ -16,6 +18,7 @@ import (
 	"maps"
 	"runtime"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -53,8 +56,12 @@ type Set struct {
 	// Writes wait for ackSyncs. Syncs that nobody waits for, and that may be large, go to idleSyncs.
 	ackSyncs, idleSyncs syncQueue
 
-	// Only Apply uses these.
+	offline offlineReplicas
+
+	// applying is held while the replicas or their roles change. It guards leaders and what follows.
+	applying  sync.Mutex
 	unclaimed map[storage.LogID]*storage.Dir // Logs on disk that the first image has not yet accounted for.
+	undeleted map[storage.LogID]*storage.Dir // Logs of replicas that have gone, whose deletion failed.
 	logsIn    map[*storage.Dir]int
 }
 
@@ -73,6 +80,7 @@ type topic struct {
 // NewSet returns a set that has no replicas until Apply.
 func NewSet(opts Options) *Set {
 	s := &Set{opts: opts, unclaimed: map[storage.LogID]*storage.Dir{}, logsIn: map[*storage.Dir]int{}}
+	s.undeleted = map[storage.LogID]*storage.Dir{}
 	s.state.Store(&state{image: &metadata.Image{}})
 	s.outbox.due = make(chan struct{}, 1)
 	s.leaders, s.maxLag = fetchers{set: s}, opts.Settings.Millis("replica.lag.time.max.ms")
@@ -89,8 +97,10 @@ func NewSet(opts Options) *Set {
 }
 
 // Apply makes the replicas match an image, which must be one that the broker has caught up to: logs that it
-// does not assign here are deleted or, by the first call, moved aside. Calls must not overlap.
+// does not assign here are deleted or, by the first call, moved aside.
 func (s *Set) Apply(image *metadata.Image) {
+	s.applying.Lock()
+	defer s.applying.Unlock()
 	old := s.state.Load()
 	next := &state{image: image, topics: make(map[string]*topic, len(image.Topics))}
 	s.disownStrays(image)
@@ -151,7 +161,13 @@ func logID(id metadata.PartitionID) storage.LogID {
 
 func (s *Set) open(id metadata.PartitionID, c *config) *Partition {
 	dir := s.unclaimed[logID(id)]
-	if delete(s.unclaimed, logID(id)); dir == nil {
+	delete(s.unclaimed, logID(id))
+	if left := s.undeleted[logID(id)]; left != nil { // The replica has come back, and can use what it had.
+		delete(s.undeleted, logID(id))
+		dir = left
+		s.logsIn[dir]++
+	}
+	if dir == nil {
 		dir = slices.MinFunc(s.opts.Dirs, func(a, b *storage.Dir) int { return s.logsIn[a] - s.logsIn[b] })
 		s.logsIn[dir]++
 	}
@@ -162,6 +178,7 @@ func (s *Set) open(id metadata.PartitionID, c *config) *Partition {
 		return p
 	}
 	p.log = log
+	p.checkLog()
 	return p
 }
 
@@ -203,6 +220,7 @@ func (s *Set) recoverLogs(image *metadata.Image) {
 func (s *Set) remove(p *Partition) {
 	if p != nil {
 		p.stop()
+		s.offline.remove(p, nil)
 		s.deleteLog(p.dir, logID(p.id))
 	}
 }
@@ -210,8 +228,16 @@ func (s *Set) remove(p *Partition) {
 func (s *Set) deleteLog(dir *storage.Dir, id storage.LogID) {
 	s.logsIn[dir]--
 	if err := dir.Remove(id); err != nil {
-		s.opts.Logger.Error("cannot delete a log", "topic", id.Topic, "partition", id.Partition, "error", err)
+		s.opts.Logger.Error("cannot delete a log yet", "topic", id.Topic, "partition", id.Partition, "error", err)
+		s.undeleted[id] = dir
 	}
+}
+
+// deleteLeftovers tries again to delete the logs that could not be. They keep any new log of their name from opening.
+func (s *Set) deleteLeftovers() {
+	s.applying.Lock()
+	defer s.applying.Unlock()
+	maps.DeleteFunc(s.undeleted, func(id storage.LogID, dir *storage.Dir) bool { return dir.Remove(id) == nil })
 }
 
 // All yields every replica.
@@ -251,6 +277,8 @@ func (s *Set) Lead(topic string, index, epoch int32) (*Lead, error) {
 
 // Close ends every leadership and stops following. The logs stay open, for their directories to close.
 func (s *Set) Close() {
+	s.applying.Lock()
+	defer s.applying.Unlock()
 	for p := range s.All {
 		p.stop()
 	}

@@ -36,6 +36,10 @@ func (s *Set) Run(ctx context.Context) {
 	}
 	settings := s.opts.Settings
 	every(s.maxLag/4, s.reviewISRs)
+	every(restoreInterval, func() {
+		s.deleteLeftovers()
+		s.restore()
+	})
 	var all, waiting []*Partition
 	every(upkeepInterval, func() {
 		if len(waiting) == 0 {
@@ -67,8 +71,14 @@ func (s *Set) reviewISRs() {
 	}
 }
 
-// healthy reports whether the log works, and takes it offline if it has failed on its own.
-func (p *Partition) healthy() bool { return p.log != nil && p.checked(p.log.Err()) == nil }
+// healthy reports whether the log can be written, and takes the replica offline if the log has failed on its own.
+func (p *Partition) healthy() bool {
+	if p.log == nil {
+		return false
+	}
+	p.checkLog()
+	return p.log.Err() == nil
+}
 
 func (s *Set) healthy(yield func(*Partition) bool) {
 	for p := range sleep.Paced(s.All) {
@@ -83,7 +93,7 @@ func (s *Set) report(p *Partition, job string, err error) {
 	if p.checked(err) == nil || p.log.Err() != nil {
 		return
 	}
-	if current, _ := s.Partition(p.id.Topic, p.id.Index); current == p {
+	if s.holds(p) {
 		s.opts.Logger.Error(job+" failed", "topic", p.id.Topic, "partition", p.id.Index, "error", err)
 	}
 }

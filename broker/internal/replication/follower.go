@@ -21,3 +21,10 @@ func Truncation(log FollowerLog, d Divergence) (offset int64, afresh bool) {
 	// A cut that removes nothing would be asked for again and again: only the epoch of an empty log differs.
 	return offset, offset < log.CleanedTo || offset < log.Start || offset == log.End
 }
+
+// MustSave reports whether the records that a follower cuts from offset on, the first of which has firstEpoch, may
+// have been committed or be a mirror's only copy. A follower's high watermark lags its leader's, and a crash sets it
+// back, so it proves nothing about records from before an election from outside the ISR.
+func MustSave(offset, highWatermark int64, firstEpoch, riskEpoch int32) bool {
+	return offset < highWatermark || firstEpoch < riskEpoch
+}

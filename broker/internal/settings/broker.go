@@ -123,7 +123,10 @@ func logDefs() []props.Def {
 		boolean("log.cleaner.enable", "true", "Whether compacted topics are compacted."),
 		long("log.cleaner.backoff.ms", "15000", 0, "The cleaner's pause when there is nothing to compact."),
 		long("log.cleaner.dedupe.buffer.size", "134217728", 1, "The memory for the cleaner's map of keys."),
-		integer("log.max.open.files", "1024", 1, "The most segment files kept open while idle."),
+		integer("log.max.open.files", "1024", 1, "The most segment files kept open while idle. "+
+			"At most a quarter of the process's limit on open files is used."),
+		long("log.disk.reserve.bytes", "0", 0, "The space on each data directory's disk that is kept for metadata, internal topics and "+
+			"a failover. 0 stands for 2% of the disk, within 64 MiB and 1 GiB, and at most a fifth of it."),
 		integer("producer.id.expiration.ms", "86400000", 1, "A partition forgets a producer that has been idle this long."),
 	}
 }
