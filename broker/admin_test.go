@@ -115,7 +115,7 @@ func TestReplicasSpreadOverRacksAndLeadersOverBrokers(t *testing.T) {
 }
 
 func TestACLsAreStoredAndFiltered(t *testing.T) {
-	f := start(t, brokertest.Options{})
+	f := start(t, brokertest.Options{Settings: withAuthorizer()})
 	for _, b := range []*kadm.ACLBuilder{
 		kadm.NewACLs().Allow("User:a").Topics("orders").ResourcePatternType(kadm.ACLPatternLiteral).Operations(kadm.OpRead),
 		kadm.NewACLs().Deny("User:b").Topics("ord").ResourcePatternType(kadm.ACLPatternPrefixed).Operations(kadm.OpWrite),
@@ -137,7 +137,7 @@ func TestACLsAreStoredAndFiltered(t *testing.T) {
 }
 
 func TestACLWithAnOperationThatHasNoNameHereLeavesTheMetadataLogReadable(t *testing.T) {
-	f := start(t, brokertest.Options{})
+	f := start(t, brokertest.Options{Settings: withAuthorizer()})
 	const twoPhaseCommit = 15
 	creation := kmsg.CreateACLsRequestCreation{
 		ResourceType: kmsg.ACLResourceTypeTransactionalId, ResourceName: "id", ResourcePatternType: kmsg.ACLResourcePatternTypeLiteral,

@@ -128,7 +128,13 @@ func kafka21() kfake.Opt { return kfake.MaxVersions(kversion.V2_1_0()) }
 // startPair starts a source with one partition of "t", and a destination that is yet to mirror it.
 func startPair(t *testing.T, opts ...kfake.Opt) (*fake, *node) {
 	t.Parallel()
-	return startFake(t, append(opts, kfake.SeedTopics(1, "t"))...), startNode(t, 1)
+	return startFake(t, append(opts, kfake.SeedTopics(1, "t"))...), startAuthorizingNode(t, 1)
+}
+
+// startAuthorizingNode starts a node that serves ACL requests, and lets the test's clients do anything.
+func startAuthorizingNode(t *testing.T, brokers int, pairs ...string) *node {
+	pairs = append(pairs, "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer", "super.users=User:ANONYMOUS")
+	return startNode(t, brokers, pairs...)
 }
 
 // follow mirrors "t" from a source, and waits until it has caught up.

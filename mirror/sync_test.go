@@ -162,7 +162,7 @@ func TestGroupOfRecordsThatExpiredBeforeMirroringIsAtTheirEnd(t *testing.T) {
 
 func TestCommitJustBeforePromoteArrives(t *testing.T) {
 	t.Parallel()
-	source, n := startFake(t, kfake.SeedTopics(1, "t")), startNode(t, 3, "mirror.metadata.refresh.interval.ms=3600000")
+	source, n := startFake(t, kfake.SeedTopics(1, "t")), startAuthorizingNode(t, 3, "mirror.metadata.refresh.interval.ms=3600000")
 	source.fill("t", 0, "v", 10)
 	n.follow(source.endpoint)
 	source.commitAt("g", "t", 10, -1)
@@ -174,7 +174,8 @@ func TestCommitJustBeforePromoteArrives(t *testing.T) {
 
 func TestShareGroupsStartAndConsumerGroupsPassDownAChain(t *testing.T) {
 	t.Parallel()
-	a, b, c := startNode(t, 1), startNode(t, 1, "mirror.metadata.refresh.interval.ms=20"), startNode(t, 1, "mirror.metadata.refresh.interval.ms=20")
+	const often = "mirror.metadata.refresh.interval.ms=20"
+	a, b, c := startAuthorizingNode(t, 1), startAuthorizingNode(t, 1, often), startAuthorizingNode(t, 1, often)
 	a.create("t", 1)
 	a.fill("t", 0, "v", 10)
 	a.commitAt("g", "t", 4, -1)

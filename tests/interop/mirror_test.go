@@ -35,6 +35,7 @@ func startMirrorPair(t *testing.T, o apache.Options) *mirrorPair {
 	p := &mirrorPair{kafka: apache.StartT(t, o)}
 	p.ours = process.StartT(t, process.Options{Settings: map[string]string{
 		"mirror.metadata.refresh.interval.ms": "1000", "group.initial.rebalance.delay.ms": "0",
+		"authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer", "super.users": "User:ANONYMOUS",
 	}})
 	p.source, p.copied = newClient(t, p.kafka.Addr), newClient(t, p.ours.Bootstrap())
 	_, err := p.ours.CreateMirror(t.Context(), "dr", map[string]string{"bootstrap.servers": p.kafka.Addr})

@@ -1,11 +1,12 @@
 package api
 
-// ACLs are stored and served whether or not an authorizer enforces them, so that a mirror's copy of them is
-// ready for the day that one does.
+// Without an authorizer these requests are refused, as in Kafka. A mirror still stores its copy of a source's ACLs,
+// ready for the day that one enforces them.
 
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"strings"
 
@@ -20,11 +21,19 @@ import (
 // maxACLs bounds what one request creates or deletes, as in Kafka.
 const maxACLs = 10_000
 
+// authorizeACLs decides whether who may describe or alter ACLs.
+func (h *handlers) authorizeACLs(who *protocol.Caller, op kmsg.ACLOperation) error {
+	if h.Settings().String("authorizer.class.name") == "" {
+		return protocol.Errorf(kerr.SecurityDisabled, "the broker has no authorizer, so no ACL is enforced; set authorizer.class.name")
+	}
+	return h.AuthorizeCluster(who, op)
+}
+
 // createACLs serves CreateAcls v1-3.
 func (h *handlers) createACLs(ctx context.Context, who *protocol.Caller, req *kmsg.CreateACLsRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.CreateACLsResponse)
 	resp.Results = make([]kmsg.CreateACLsResponseResult, len(req.Creations))
-	refusal := cmp.Or(h.AuthorizeCluster(who, kmsg.ACLOperationAlter), tooManyACLs(len(req.Creations)))
+	refusal := cmp.Or(h.authorizeACLs(who, kmsg.ACLOperationAlter), tooManyACLs(len(req.Creations)))
 	var list changeList
 	for i, c := range req.Creations {
 		created := metadata.ACL{
@@ -103,7 +112,7 @@ func compareResources(a, b metadata.ACL) int {
 func (h *handlers) describeACLs(_ context.Context, who *protocol.Caller, req *kmsg.DescribeACLsRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.DescribeACLsResponse)
 	var found []metadata.ACL
-	err := h.AuthorizeCluster(who, kmsg.ACLOperationDescribe)
+	err := h.authorizeACLs(who, kmsg.ACLOperationDescribe)
 	if err == nil {
 		found, err = matchingACLs(h.Image(), kmsg.DeleteACLsRequestFilter{
 			ResourceType: req.ResourceType, ResourceName: req.ResourceName, ResourcePatternType: req.ResourcePatternType,
@@ -122,38 +131,56 @@ func (h *handlers) describeACLs(_ context.Context, who *protocol.Caller, req *km
 	return resp
 }
 
-// deleteACLs serves DeleteAcls v1-3. It deletes what matched when the request arrived.
+// deleteACLs serves DeleteAcls v1-3. It deletes what matched when the request arrived, and leaves out of its
+// answer what another request deleted first.
 func (h *handlers) deleteACLs(ctx context.Context, who *protocol.Caller, req *kmsg.DeleteACLsRequest) kmsg.Response {
+	ctx, cancel := h.RequestContext(ctx)
+	defer cancel()
 	resp := req.ResponseKind().(*kmsg.DeleteACLsResponse)
 	resp.Results = make([]kmsg.DeleteACLsResponseResult, len(req.Filters))
-	refusal := h.AuthorizeCluster(who, kmsg.ACLOperationAlter)
+	refusal := h.authorizeACLs(who, kmsg.ACLOperationAlter)
 	if refusal == nil {
-		// A grant that was just made through another broker must not escape its revocation.
-		ctx, cancel := h.RequestContext(ctx)
-		defer cancel()
-		refusal = h.CatchUp(ctx)
+		refusal = h.CatchUp(ctx) // A grant that was just made through another broker must not escape its revocation.
 	}
+	image := h.Image()
+	matches := make([][]metadata.ACL, len(req.Filters))
+	matchCount := 0
+	outcomes := map[metadata.ACL]error{}
 	var list changeList
 	for i, filter := range req.Filters {
-		out := &resp.Results[i]
 		var found []metadata.ACL
 		err := refusal
 		if err == nil { // Each filter costs a pass over all ACLs.
-			found, err = matchingACLs(h.Image(), filter)
+			found, err = matchingACLs(image, filter)
 		}
-		if err = cmp.Or(err, tooManyACLs(len(list.changes)+len(found))); err != nil {
-			out.ErrorCode, out.ErrorMessage = protocol.Code(err), protocol.Message(err)
+		if err = cmp.Or(err, tooManyACLs(matchCount+len(found))); err != nil {
+			resp.Results[i].ErrorCode, resp.Results[i].ErrorMessage = protocol.Code(err), protocol.Message(err)
 			continue
 		}
+		matches[i] = found
+		matchCount += len(found)
 		for _, a := range found {
-			list.add(metadata.Change{DeleteACL: &metadata.OwnedACL{ACL: a}}, nil, func(err error) {
-				out.MatchingACLs = append(out.MatchingACLs, kmsg.DeleteACLsResponseResultMatchingACL{
-					ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err), ResourceType: a.ResourceType, ResourceName: a.ResourceName,
-					ResourcePatternType: a.PatternType, Principal: a.Principal, Host: a.Host, Operation: a.Operation, PermissionType: a.Permission,
-				})
-			})
+			if _, listed := outcomes[a]; !listed {
+				outcomes[a] = nil
+				list.add(metadata.Change{DeleteACL: &metadata.OwnedACL{ACL: a}, MustExist: true}, nil, func(err error) { outcomes[a] = err })
+			}
 		}
 	}
 	h.send(ctx, 0, list)
+	for i, found := range matches {
+		for _, a := range found {
+			if err := outcomes[a]; !errors.Is(err, kerr.ResourceNotFound) {
+				resp.Results[i].MatchingACLs = append(resp.Results[i].MatchingACLs, deletedACL(a, err))
+			}
+		}
+	}
 	return resp
+}
+
+func deletedACL(a metadata.ACL, err error) kmsg.DeleteACLsResponseResultMatchingACL {
+	return kmsg.DeleteACLsResponseResultMatchingACL{
+		ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err),
+		ResourceType: a.ResourceType, ResourceName: a.ResourceName, ResourcePatternType: a.PatternType,
+		Principal: a.Principal, Host: a.Host, Operation: a.Operation, PermissionType: a.Permission,
+	}
 }

@@ -2,6 +2,7 @@ package api
 
 import (
 	"context"
+	"sync"
 
 	"github.com/kmirror/kmirror/broker/metadata"
 )
@@ -27,4 +28,10 @@ func (h *handlers) send(ctx context.Context, timeoutMillis int32, l changeList) 
 	for i, err := range h.Change(ctx, l.changes...) {
 		l.reports[i](err)
 	}
+}
+
+// catchUpOnce returns a function whose first call waits until the image holds what was changed through other brokers.
+// A handler calls it after authorizing, and before it reads the image to work out a change.
+func (h *handlers) catchUpOnce(ctx context.Context) func() error {
+	return sync.OnceValue(func() error { return h.CatchUp(ctx) })
 }

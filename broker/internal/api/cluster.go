@@ -30,7 +30,13 @@ func (h *handlers) electLeaders(ctx context.Context, who *protocol.Caller, req *
 	if req.ElectionType != 0 && req.ElectionType != 1 {
 		refusal = cmp.Or(refusal, protocol.Errorf(kerr.InvalidRequest, "there is no election type %d", req.ElectionType))
 	}
-	if image := h.Image(); topics == nil && refusal == nil {
+	ctx, cancel := h.adminContext(ctx, req.TimeoutMillis)
+	defer cancel()
+	if topics == nil && refusal == nil {
+		refusal = h.CatchUp(ctx)
+	}
+	if topics == nil && refusal == nil {
+		image := h.Image()
 		for _, name := range image.TopicNames() {
 			topics = append(topics, kmsg.ElectLeadersRequestTopic{Topic: name, Partitions: everyPartition(image.Topics[name])})
 		}

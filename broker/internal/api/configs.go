@@ -3,6 +3,7 @@ package api
 import (
 	"cmp"
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"strconv"
@@ -27,12 +28,19 @@ type (
 	synonym = kmsg.DescribeConfigsResponseResourceConfigConfigSynonym
 )
 
-// resource authorizes op on a config resource, and returns its kind and its own settings.
-func (h *handlers) resource(who *protocol.Caller, op kmsg.ACLOperation, id metadata.Resource) (node.ConfigResource, map[string]string, error) {
+// resourceKind authorizes op on a config resource, and returns its kind.
+func (h *handlers) resourceKind(who *protocol.Caller, op kmsg.ACLOperation, id metadata.Resource) (node.ConfigResource, error) {
 	kind, ok := h.ConfigResources[id.Type]
 	if !ok {
-		return kind, nil, protocol.Errorf(kerr.InvalidRequest, "this broker has no settings of resource type %d", id.Type)
-	} else if err := kind.Authorize(who, op, id.Name); err != nil {
+		return kind, protocol.Errorf(kerr.InvalidRequest, "this broker has no settings of resource type %d", id.Type)
+	}
+	return kind, kind.Authorize(who, op, id.Name)
+}
+
+// resource is resourceKind that also returns the resource's own settings.
+func (h *handlers) resource(who *protocol.Caller, op kmsg.ACLOperation, id metadata.Resource) (node.ConfigResource, map[string]string, error) {
+	kind, err := h.resourceKind(who, op, id)
+	if err != nil {
 		return kind, nil, err
 	}
 	own, err := kind.Own(id.Name)
@@ -183,24 +191,46 @@ func (h *handlers) incrementalAlterConfigs(ctx context.Context, who *protocol.Ca
 func (h *handlers) alterAll(ctx context.Context, who *protocol.Caller, all []alteration, validateOnly bool) []error {
 	ctx, cancel := h.RequestContext(ctx)
 	defer cancel()
-	times, outcomes := counts(all, func(a alteration) metadata.Resource { return a.id }), make([]error, len(all))
+	times := counts(all, func(a alteration) metadata.Resource { return a.id })
+	outcomes := make([]error, len(all))
+	catchUp := h.catchUpOnce(ctx)
 	var group errgroup.Group
 	group.SetLimit(maxParallelAlters)
 	for i, a := range all {
+		kind, err := h.resourceKind(who, kmsg.ACLOperationAlterConfigs, a.id)
+		outcomes[i] = cmp.Or(namedTwice(times[a.id], a.id.Name), err)
+		if outcomes[i] == nil {
+			outcomes[i] = catchUp()
+		}
+		if outcomes[i] != nil {
+			continue
+		}
 		group.Go(func() error {
-			kind, own, err := h.resource(who, kmsg.ACLOperationAlterConfigs, a.id)
-			var edit metadata.Edit
-			if err = cmp.Or(namedTwice(times[a.id], a.id.Name), err); err == nil {
-				edit, err = a.edit(kind.Schema, settings.TopicValues(kind.Schema, own, h.Settings()))
-			}
-			if outcomes[i] = err; err == nil {
-				outcomes[i] = kind.Alter(ctx, a.id.Name, edit, validateOnly)
-			}
+			outcomes[i] = h.EditInTurn(ctx, a.id, func() error { return h.alter(ctx, kind, a, validateOnly) })
 			return nil
 		})
 	}
 	_ = group.Wait() // The errors are in outcomes.
 	return outcomes
+}
+
+// alter works out and checks an edit on the settings as they are, and does so again if they change before it is decided.
+func (h *handlers) alter(ctx context.Context, kind node.ConfigResource, a alteration, validateOnly bool) error {
+	for {
+		own, err := kind.Own(a.id.Name)
+		if err != nil {
+			return err
+		}
+		edit, err := a.edit(kind.Schema, settings.TopicValues(kind.Schema, own, h.Settings()))
+		if err != nil {
+			return err
+		}
+		edit.Base = metadata.Digest(own)
+		err = kind.Alter(ctx, a.id.Name, edit, validateOnly)
+		if !errors.Is(err, metadata.ErrConflict) || ctx.Err() != nil {
+			return err
+		}
+	}
 }
 
 // edit turns appending to a list, and subtracting from one, into setting it.

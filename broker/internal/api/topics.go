@@ -3,6 +3,7 @@ package api
 import (
 	"cmp"
 	"context"
+	"errors"
 	"maps"
 	"slices"
 
@@ -121,6 +122,9 @@ func (h *handlers) describeCreated(who *protocol.Caller, c *metadata.CreateTopic
 
 // deleteTopics serves DeleteTopics v1-6. Version 6 names a topic by name or by id.
 func (h *handlers) deleteTopics(ctx context.Context, who *protocol.Caller, req *kmsg.DeleteTopicsRequest) kmsg.Response {
+	ctx, cancel := h.adminContext(ctx, req.TimeoutMillis)
+	defer cancel()
+	catchUp := h.catchUpOnce(ctx)
 	resp, topics := req.ResponseKind().(*kmsg.DeleteTopicsResponse), req.Topics
 	for _, name := range req.TopicNames {
 		topics = append(topics, kmsg.DeleteTopicsRequestTopic{Topic: &name})
@@ -141,6 +145,12 @@ func (h *handlers) deleteTopics(ctx context.Context, who *protocol.Caller, req *
 		resp.Topics = append(resp.Topics, kmsg.DeleteTopicsResponseTopic{Topic: topic.Topic, TopicID: topic.TopicID})
 		out := &resp.Topics[len(resp.Topics)-1]
 		t, err := h.doomedTopic(who, req.Version, topic)
+		if err == nil || errors.Is(err, kerr.UnknownTopicOrPartition) || errors.Is(err, kerr.UnknownTopicID) {
+			// The topic may just have been created, or created anew, through another broker.
+			if err = catchUp(); err == nil {
+				t, err = h.doomedTopic(who, req.Version, topic)
+			}
+		}
 		var change metadata.Change
 		if err = cmp.Or(namedTwice(times[label(topic)], label(topic)), err); err == nil {
 			out.Topic, out.TopicID, change.DeleteTopic = new(t.Name), t.ID, &metadata.DeleteTopic{Name: t.Name, LocalID: t.LocalID}

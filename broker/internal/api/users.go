@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"maps"
 	"slices"
 	"strings"
@@ -73,10 +74,10 @@ func (h *handlers) describeUsers(_ context.Context, who *protocol.Caller, req *k
 
 // alterUsers serves AlterUserScramCredentials v0. Each user's changes succeed or fail together.
 func (h *handlers) alterUsers(ctx context.Context, who *protocol.Caller, req *kmsg.AlterUserSCRAMCredentialsRequest) kmsg.Response {
+	ctx, cancel := h.RequestContext(ctx)
+	defer cancel()
 	refusal := h.AuthorizeCluster(who, kmsg.ACLOperationAlter)
 	if refusal == nil && len(req.Deletions) > 0 {
-		ctx, cancel := h.RequestContext(ctx)
-		defer cancel()
 		refusal = h.CatchUp(ctx) // A user that was just made through another broker must not escape.
 	}
 	puts, problems := map[string][]metadata.Entry{}, map[string]error{}
@@ -93,11 +94,7 @@ func (h *handlers) alterUsers(ctx context.Context, who *protocol.Caller, req *km
 		puts[user], problems[user] = append(puts[user], entry), cmp.Or(refusal, problems[user], err)
 	}
 	for _, d := range req.Deletions {
-		var err error
-		if _, ok := credentialIn(h.Image(), scramMechanisms()[d.Mechanism], d.Name); !ok {
-			err = protocol.Errorf(kerr.ResourceNotFound, "the user has no such credential")
-		}
-		put(d.Name, d.Mechanism, nil, err)
+		put(d.Name, d.Mechanism, nil, nil)
 	}
 	for _, u := range req.Upsertions {
 		value, err := json.Marshal(security.NewCredential(scramMechanisms()[u.Mechanism], u.Salt, u.SaltedPassword, int(u.Iterations)))
@@ -107,13 +104,44 @@ func (h *handlers) alterUsers(ctx context.Context, who *protocol.Caller, req *km
 		}
 		put(u.Name, u.Mechanism, value, err)
 	}
-	resp := &kmsg.AlterUserSCRAMCredentialsResponse{}
-	var list changeList
-	for _, user := range slices.Sorted(maps.Keys(puts)) {
-		list.add(metadata.Change{Put: puts[user]}, problems[user], func(err error) {
-			resp.Results = append(resp.Results, kmsg.AlterUserSCRAMCredentialsResponseResult{User: user, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)})
-		})
+	users := slices.Sorted(maps.Keys(puts))
+	for pending := users; len(pending) > 0; {
+		var list changeList
+		var conflicts []string
+		for _, user := range pending {
+			change, err := credentialChange(h.Image(), puts[user])
+			list.add(change, cmp.Or(problems[user], err), func(err error) {
+				if errors.Is(err, metadata.ErrConflict) {
+					conflicts = append(conflicts, user)
+				} else {
+					problems[user] = err
+				}
+			})
+		}
+		h.send(ctx, 0, list)
+		pending = conflicts
 	}
-	h.send(ctx, 0, list)
+	resp := &kmsg.AlterUserSCRAMCredentialsResponse{}
+	for _, user := range users {
+		err := problems[user]
+		resp.Results = append(resp.Results,
+			kmsg.AlterUserSCRAMCredentialsResponseResult{User: user, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)})
+	}
 	return resp
+}
+
+// credentialChange stores and deletes one user's credentials, provided that those to delete are still as in image.
+func credentialChange(image *metadata.Image, puts []metadata.Entry) (metadata.Change, error) {
+	change := metadata.Change{Put: puts}
+	for _, entry := range puts {
+		if entry.Value != nil {
+			continue
+		}
+		entry.Value = image.Entries(userSpace)[entry.Key]
+		if entry.Value == nil {
+			return change, protocol.Errorf(kerr.ResourceNotFound, "the user has no such credential")
+		}
+		change.Require = append(change.Require, entry)
+	}
+	return change, nil
 }

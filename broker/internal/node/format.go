@@ -26,11 +26,19 @@ func formatOf(req *kmsg.BrokerHeartbeatRequest) (format int) {
 	return format
 }
 
-// adoptFormat puts an image's format version in force, before the replicas see that image.
+// adoptFormat puts an image's format version in force, before the replicas see that image. After a failure the
+// next image tries again.
 func (n *Node) adoptFormat(image *metadata.Image) {
 	version := image.FormatVersion()
 	if version == n.format {
 		return
+	}
+	for _, dir := range n.dirs {
+		if err := dir.RaiseFormat(version); err != nil {
+			// Meanwhile the metadata log, whose entries have that version, keeps an older kmirror out.
+			n.opts.Logger.Warn("cannot record the format version yet", "version", version, "error", err)
+			return
+		}
 	}
 	n.format = version
 	n.opts.Logger.Info("the cluster's format version is in force", "version", version, "newest", metadata.NewestFormat)

@@ -21,6 +21,7 @@ type proposer struct {
 	due chan struct{}
 	// attempts counts the sendings of batches. Only runProposer's goroutine uses it.
 	attempts uint64
+	editing  editing
 
 	mu sync.Mutex
 	// queue is in the order of serial numbers. A batch that was interrupted goes back to its front, so the next
