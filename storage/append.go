@@ -6,6 +6,8 @@ import (
 	"math"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
+
 	"github.com/kmirror/kmirror/protocol/batch"
 )
 
@@ -29,7 +31,10 @@ func (l *Log) Append(b batch.Batch, epoch int32, now time.Time) (Appended, error
 	}
 	var done Appended
 	err := l.appendAndFlush(func() error {
-		if original, err := l.producers.admit(b); err != nil {
+		if original, err := l.producers.admit(b); l.blind != nil && errors.Is(err, kerr.OutOfOrderSequenceNumber) {
+			// That refusal is final, and the batches that seem to be missing may be in the hole.
+			return l.storageError(fmt.Errorf("%w: the sequence numbers of producer %d are unknown", ErrDamaged, b.ProducerID()))
+		} else if err != nil {
 			return err
 		} else if original != nil {
 			done = Appended{original.baseOffset, original.endOffset, true}
@@ -204,5 +209,9 @@ func (l *Log) aged(s *segment, nowMs int64) bool {
 // seal rolls the log. The next append creates a file, and Upkeep syncs this one.
 // The caller holds appending and mu.
 func (l *Log) seal(s *segment) {
-	s.sealed, s.producers, l.unsummarized = true, l.producers.encode(), true
+	s.sealed = true
+	l.unsummarized = true
+	if l.blind == nil {
+		s.producers = l.producers.encode()
+	}
 }

@@ -18,6 +18,28 @@ type mark struct {
 	localID                 uint64
 	incarnation, generation int64
 	highWatermark, synced   int64
+	anchors                 []anchor // Kept in a second section, which format 1 lacks.
+}
+
+// An anchor is the tip of a segment, for one that has bytes which no summary describes. It gives recovery a sum to
+// check their headers by, as long as the cleaner has stayed below the segment. A segment that is being replaced has
+// a second one, for the new file.
+type anchor struct {
+	base int64
+	tip  point
+}
+
+// anchors needs mu.
+func (l *Log) anchors() (all []anchor) {
+	for _, s := range l.segments {
+		if (s.summarized < s.tip.pos || s.replacement != nil) && !s.unsummed && !s.hasGuess() {
+			all = append(all, anchor{s.base, s.tip})
+		}
+		if s.replacement != nil {
+			all = append(all, anchor{s.base, *s.replacement})
+		}
+	}
+	return all
 }
 
 func (d *Dir) openLogs() []*Log {
@@ -29,10 +51,10 @@ func (d *Dir) openLogs() []*Log {
 func (l *Log) mark() mark {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.markBeforeRecovery != nil {
-		return *l.markBeforeRecovery
+	if l.generationUnsaved {
+		return mark{l.id.LocalID, l.incarnation, l.generation - 1, l.highWatermark, l.synced, nil}
 	}
-	return mark{l.id.LocalID, l.incarnation, l.generation, l.highWatermark, l.synced}
+	return mark{l.id.LocalID, l.incarnation, l.generation, l.highWatermark, l.synced, l.anchors()}
 }
 
 // eachMark visits every log that is on disk. If paced, it takes its time.
@@ -73,9 +95,15 @@ func (d *Dir) checkpoint(paced bool) error {
 		return nil
 	}
 	e := slices.Grow(d.encoded[:0], sectionHeaderSize)[:sectionHeaderSize]
+	var anchors encoder
 	put := func(k logKey, m mark) {
 		e.bytes([]byte(k.topic))
 		e.ints(int64(k.partition), int64(m.localID), m.incarnation, m.generation, m.highWatermark, m.synced)
+		anchors.ints(int64(len(m.anchors)))
+		for _, a := range m.anchors {
+			anchors.ints(a.base, int64(a.tip.sum))
+			anchors.point(a.tip)
+		}
 	}
 	d.mu.Lock()
 	for k, m := range d.vanished { // First, so that a new log of the same name replaces the line.
@@ -84,6 +112,7 @@ func (d *Dir) checkpoint(paced bool) error {
 	d.mu.Unlock()
 	d.eachMark(paced, put)
 	d.encoded = appendSection(e[:0], e[sectionHeaderSize:], 0) // In place.
+	d.encoded = appendSection(d.encoded, anchors, 0)
 	if err := d.replaceFile(d.join(checkpointName), d.encoded); err != nil {
 		d.changed.Store(true)
 		return fmt.Errorf("write the checkpoint: %w", err)
@@ -91,18 +120,67 @@ func (d *Dir) checkpoint(paced bool) error {
 	return nil
 }
 
+// loadCheckpoint returns nil if there is none. One that is damaged is set aside, which is then like a crash before
+// the first checkpoint.
 func (d *Dir) loadCheckpoint() (map[logKey]mark, error) {
-	body, err := loadSection(d.fs, d.join(checkpointName), 0, 0)
-	if errors.Is(err, os.ErrNotExist) {
+	marks, _, err := d.readCheckpoint()
+	switch {
+	case errors.Is(err, os.ErrNotExist):
 		return nil, nil
-	}
-	marks, dec := map[logKey]mark{}, decoder{rest: body}
-	for len(dec.rest) > 0 {
-		k := logKey{string(dec.bytes()), int32(dec.int())}
-		marks[k] = mark{uint64(dec.int()), dec.int(), dec.int(), dec.int(), dec.int()}
-	}
-	if err = errors.Join(err, dec.finish()); err != nil {
-		return nil, fmt.Errorf("read %s (deleting it loses no record, and is treated like a crash): %w", checkpointName, err)
+	case errors.Is(err, errBadSection):
+		kept := d.join(checkpointName + damagedSuffix)
+		d.logger.Warn("the checkpoint is damaged; recovering as after a crash", "copy", kept)
+		d.changed.Store(true)
+		if err := d.fs.Rename(d.join(checkpointName), kept); !isFull(err) {
+			return nil, err
+		}
+		return nil, nil
+	case err != nil:
+		return nil, fmt.Errorf("read %s: %w", checkpointName, err)
 	}
 	return marks, nil
+}
+
+func (d *Dir) readCheckpoint() (marks map[logKey]mark, hasAnchors bool, err error) {
+	f, err := d.fs.OpenFile(d.join(checkpointName), readOnly)
+	if err != nil {
+		return nil, false, err
+	}
+	defer func() { err = errors.Join(err, f.Close()) }()
+	body, err := readSection(f, 0, 0)
+	if err != nil {
+		return nil, false, err
+	}
+	size, err := f.Size()
+	if err != nil {
+		return nil, false, err
+	}
+	lines, anchors := decoder{rest: body}, decoder{}
+	hasAnchors = size > int64(sectionHeaderSize+len(body))
+	if hasAnchors {
+		if anchors.rest, err = readSection(f, 1, 0); err != nil {
+			return nil, false, err
+		}
+	}
+	marks = map[logKey]mark{}
+	for len(lines.rest) > 0 {
+		k := logKey{string(lines.bytes()), int32(lines.int())}
+		m := mark{localID: uint64(lines.int())}
+		lines.ints(&m.incarnation, &m.generation, &m.highWatermark, &m.synced)
+		if hasAnchors {
+			m.anchors = decodeAnchors(&anchors)
+		}
+		marks[k] = m
+	}
+	return marks, hasAnchors, errors.Join(lines.finish(), anchors.finish())
+}
+
+func decodeAnchors(d *decoder) (all []anchor) {
+	for range d.count() {
+		base, sum := d.int(), d.int()
+		a := anchor{base, d.point()}
+		a.tip.sum = uint64(sum)
+		all = append(all, a)
+	}
+	return all
 }

@@ -14,15 +14,16 @@ import (
 
 const cleanedName = "cleaned" + tmpSuffix
 
-// errOvertaken ends a compaction whose segments were truncated or deleted.
+// errOvertaken ends a compaction whose segments were truncated, deleted or found damaged.
 var errOvertaken = errors.New("the log changed during compaction")
 
-// cleanable returns the segments that compaction may touch: sealed, stable and,
+// cleanable returns the segments that compaction may touch: sound, sealed, stable and,
 // where still dirty, older than MinCompactionLag. The caller holds mu.
 func (l *Log) cleanable(nowMs int64) []*segment {
 	stable, lagMs := l.lastStable(), l.cfg.MinCompactionLag.Milliseconds()
 	for i, s := range l.segments {
-		if !s.sealed || s.tip.end > stable || s.tip.end > l.dirtyFrom && lagMs > 0 && s.newestMs() > nowMs-lagMs {
+		damaged := len(s.holes) > 0 && s.holes[len(s.holes)-1].to.end > l.start
+		if damaged || !s.sealed || s.tip.end > stable || s.tip.end > l.dirtyFrom && lagMs > 0 && s.newestMs() > nowMs-lagMs {
 			return l.segments[:i]
 		}
 	}
@@ -69,6 +70,7 @@ type compaction struct {
 // takes at most maxMapBytes; what does not fit is left for the next pass. It gives
 // way, without an error, to a truncation.
 func (l *Log) Compact(ctx context.Context, now time.Time, maxMapBytes int) error {
+	defer l.reportDamage()
 	l.cleaning.Lock()
 	defer l.cleaning.Unlock()
 	l.tidyIfNeeded()
@@ -80,6 +82,10 @@ func (l *Log) Compact(ctx context.Context, now time.Time, maxMapBytes int) error
 		return nil
 	}
 	err := c.run(ctx)
+	if s, ok := errors.AsType[*suspicion](err); ok {
+		_, err = l.examine(s) // The next pass stops before the damage.
+		err = errors.Join(s.cause, err)
+	}
 	for _, v := range c.views {
 		v.file.unhold()
 	}
@@ -107,7 +113,7 @@ func (l *Log) planCompaction(nowMs int64, maxMapBytes int) *compaction {
 	c := &compaction{log: l, generation: l.generation, dirtyFrom: l.dirtyFrom, maxBytes: l.cfg.segmentBytes(), undecided: map[int64]bool{}}
 	c.cleaner = newCleaner(&l.history, nowMs, l.cfg.DeleteRetention, maxMapBytes)
 	for _, s := range segments {
-		c.views = append(c.views, s.view())
+		c.views = append(c.views, l.viewOf(s))
 	}
 	return c
 }
@@ -156,8 +162,9 @@ func (c *compaction) mapKeys(ctx context.Context) error {
 		if v.tip.end <= c.dirtyFrom || v.base >= c.mappedTo {
 			continue
 		}
-		err := v.file.scan(0, v.tip.pos, bulkWindow, func(sc *scanner, b batch.Batch) (more bool, err error) {
-			if c.track(b); b.EndOffset() <= c.dirtyFrom || b.Control() || c.isAborted(b) {
+		err := c.walk(&v, func(sc *scanner, b batch.Batch, _ point) (more bool, err error) {
+			c.track(b)
+			if b.EndOffset() <= c.dirtyFrom || b.Control() || c.isAborted(b) {
 				return true, ctx.Err()
 			}
 			if b, err = sc.whole(b); err != nil {
@@ -175,6 +182,14 @@ func (c *compaction) mapKeys(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// walk visits every batch of a segment. It leaves out only holes below the log's start.
+func (c *compaction) walk(v *view, visit func(*scanner, batch.Batch, point) (bool, error)) error {
+	if err := c.log.withIndex(v); err != nil {
+		return err
+	}
+	return v.walk(v.origin(), v.tip, bulkWindow, visitor{batch: visit})
 }
 
 // step runs do under maintaining, with the index of group in the log, provided
@@ -222,11 +237,13 @@ func (c *compaction) announce(views []view, decidedTo int64) error {
 			l.mu.Lock()
 			segments := l.segments[:len(views)]
 			l.mu.Unlock()
-			ps, err := l.producersAt(segments)
+			h, err := l.producersAt(segments, l.start)
 			if err != nil {
 				return err
+			} else if h.blind != nil {
+				return errOvertaken
 			}
-			at, snapshot = end, ps.encode()
+			at, snapshot = end, h.producers.encode()
 		}
 		return c.save(func(s *state) {
 			s.cleanedTo, s.snapshotAt, s.snapshot = max(s.cleanedTo, c.mappedTo), at, snapshot
@@ -260,20 +277,20 @@ func (c *compaction) rewrite(ctx context.Context, group []view) (err error) {
 	if err := f.Sync(); err != nil {
 		return err
 	}
-	return c.step(group, func(at int) error { return c.swap(at, len(group), &group[0], out) })
+	return c.step(group, func(at int) error { return l.swap(at, len(group), cleanedName, out, c.droppedMarkers) })
 }
 
 func (c *compaction) copyKept(ctx context.Context, group []view, out *segment, to io.Writer) (changed bool, err error) {
 	w, end := bufio.NewWriterSize(to, bulkWindow), group[len(group)-1].tip.end
 	for _, v := range group {
-		err := v.file.scan(0, v.tip.pos, bulkWindow, func(sc *scanner, b batch.Batch) (_ bool, err error) {
+		err := c.walk(&v, func(sc *scanner, b batch.Batch, _ point) (_ bool, err error) {
 			if b, err = sc.whole(b); err != nil {
 				return false, err
 			}
 			// The last batch stays, if only as a header, so that segments still tile.
 			kept, same, err := c.clean(b, b.EndOffset() == end)
 			if err != nil {
-				return false, sc.damaged(err)
+				return false, sc.badRecords(err)
 			}
 			if changed = changed || !same; kept != nil {
 				out.extend(kept)
@@ -288,10 +305,11 @@ func (c *compaction) copyKept(ctx context.Context, group []view, out *segment, t
 	return changed || len(group) > 1, w.Flush()
 }
 
-// swap puts out in the place of count segments. The rename decides it: recovery
-// takes the segments that the new one covers for leftovers.
-func (c *compaction) swap(at, count int, first *view, out *segment) error {
-	l, fs := c.log, c.log.dir.fs
+// swap puts out, whose synced bytes are in the file named tmp, in the place of count segments. The rename decides
+// it: recovery takes the segments that the new one covers for leftovers. It forgets the aborted transactions whose
+// markers are at the dropped offsets, and empties that set. The caller holds maintaining.
+func (l *Log) swap(at, count int, tmp string, out *segment, droppedMarkers map[int64]bool) error {
+	fs := l.dir.fs
 	l.mu.Lock()
 	old := l.segments[at : at+count]
 	l.mu.Unlock()
@@ -300,31 +318,24 @@ func (c *compaction) swap(at, count int, first *view, out *segment) error {
 		return err
 	}
 	defer old[0].file.release()
-	if err := l.withIndex(first); err != nil { // Its summary goes, and it may stay.
+	if err := l.dropSummary(old[0]); err != nil {
 		return err
 	}
-	l.mu.Lock()
-	old[0].summarized = 0
-	l.unsummarized = true
-	l.mu.Unlock()
-	err := fs.RemoveAll(out.summaryPath())
+	err := fs.SyncDir(l.path(""))
 	if err == nil {
-		err = fs.SyncDir(l.path(""))
-	}
-	if err == nil {
-		err = fs.Rename(l.path(cleanedName), out.file.path)
+		err = fs.Rename(l.path(tmp), out.file.path)
 	}
 	if err != nil {
 		return l.fail(err)
 	}
 	l.mu.Lock()
 	l.setSegments(slices.Concat(l.segments[:at], []*segment{out}, l.segments[at+count:]))
-	if len(c.droppedMarkers) > 0 {
+	if len(droppedMarkers) > 0 {
 		// A consumer that is told of an abort, but never meets its marker, skips the producer's later records too.
-		l.aborted = slices.DeleteFunc(slices.Clone(l.aborted), func(a abortedTxn) bool { return c.droppedMarkers[a.LastOffset] })
-		clear(c.droppedMarkers)
+		l.aborted = slices.DeleteFunc(slices.Clone(l.aborted), func(a abortedTxn) bool { return droppedMarkers[a.LastOffset] })
+		clear(droppedMarkers)
 	}
-	sum := l.summaryOf(out)
+	sum, summable := l.summaryOf(out), l.maySummarize(out) && out.sealed
 	l.mu.Unlock()
 	old[0].file.retire(true)
 	if err = fs.SyncDir(l.path("")); err != nil {
@@ -332,7 +343,7 @@ func (c *compaction) swap(at, count int, first *view, out *segment) error {
 	} else {
 		err = l.removeSegments(old[1:])
 	}
-	if err != nil {
+	if err != nil || !summable {
 		return l.fail(err)
 	}
 	if err := sum.write(fs); err != nil {

@@ -6,9 +6,8 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"syscall"
 	"time"
-
-	"github.com/kmirror/kmirror/storage/vfs"
 )
 
 // smallTailBytes is the size up to which the tail of a split segment is copied even though its head is smaller,
@@ -25,6 +24,7 @@ func (l *Log) Cut(offset int64, now time.Time) (saved string, err error) {
 	if offset < 0 {
 		return "", fmt.Errorf("cut %s: negative offset %d", l.id, offset)
 	}
+	defer l.reportDamage()
 	err = l.exclusively(func() error {
 		if offset >= l.end {
 			return nil
@@ -46,6 +46,7 @@ func (l *Log) ResetSaving(offset int64, now time.Time) (saved string, err error)
 	if offset < 0 {
 		return "", fmt.Errorf("reset %s: negative offset %d", l.id, offset)
 	}
+	defer l.reportDamage()
 	err = l.exclusively(func() error {
 		if l.incarnation == 0 && offset == 0 {
 			return nil
@@ -105,7 +106,13 @@ func (l *Log) saveSplit(s *segment, at point, c cut, to string) error {
 	}
 	tail := s.tip.pos - at.pos
 	if tail <= c.size || tail <= smallTailBytes && l.dir.fits(tail) == nil {
-		return l.dir.copyRange(s.file.path, at.pos, tail, to)
+		err := l.dir.copyRange(s.file.path, at.pos, tail, to)
+		if errors.Is(err, os.ErrNotExist) {
+			return nil // A file that is missing has nothing to save.
+		} else if !errors.Is(err, syscall.EIO) {
+			return err
+		}
+		// A link needs no reading.
 	}
 	if l.dir.fs.Link(s.file.path, to) != nil {
 		return l.dir.copyRange(s.file.path, at.pos, tail, to)
@@ -154,22 +161,4 @@ func (d *Dir) copyRange(from string, pos, size int64, to string) (err error) {
 		_, err := io.CopyBuffer(sparingWriter{d, w}, io.NewSectionReader(f, pos, size), buf[:])
 		return err
 	})
-}
-
-// newTruncatedDir durably creates truncated/<name>/<time>, later than any that exists.
-func (d *Dir) newTruncatedDir(name string, now time.Time) (string, error) {
-	parent := filepath.Join(d.path, truncatedName, name)
-	if err := vfs.MkdirAll(d.fs, parent); err != nil {
-		return "", err
-	}
-	for ; ; now = now.Add(time.Millisecond) {
-		dir := filepath.Join(parent, now.UTC().Format("20060102T150405.000Z"))
-		if err := d.fs.Mkdir(dir); errors.Is(err, os.ErrExist) {
-			continue
-		} else if err != nil {
-			return "", err
-		}
-		// Another log may have created the upper levels, and not yet synced them.
-		return dir, errors.Join(d.fs.SyncDir(parent), d.fs.SyncDir(filepath.Dir(parent)), d.fs.SyncDir(d.path))
-	}
 }

@@ -32,7 +32,7 @@ func (c *compaction) track(b batch.Batch) {
 func (c *compaction) findMarkers(ctx context.Context) (end int64, err error) {
 	var buf []byte
 	for end = c.mappedTo; len(c.undecided) > 0 && ctx.Err() == nil; {
-		slice, err := c.log.Read(end, math.MaxInt64, bulkWindow, true)
+		slice, err := c.log.read(end, math.MaxInt64, bulkWindow, true)
 		if err == nil {
 			buf, err = slice.AppendTo(buf[:0])
 			slice.Release()

@@ -67,6 +67,9 @@ type DirOptions struct {
 	// ReserveBytes is the part of the volume that ordinary appends leave free. If zero it is 2% of the volume,
 	// within 64 MiB and 1 GiB, and at most a fifth of it.
 	ReserveBytes int64
+	// OnDamage is called when new damage is found in a log, also by Open. It runs on the goroutine that found it, with
+	// no lock of this package held. That may be a caller's who holds locks of their own.
+	OnDamage func(LogID)
 }
 
 // A Dir is a locked data directory. Every method is safe for concurrent use.
@@ -74,6 +77,7 @@ type Dir struct {
 	fs       vfs.FS
 	path     string
 	logger   *slog.Logger
+	onDamage func(LogID)
 	lock     io.Closer
 	wasClean bool
 	files    fileCache
@@ -106,6 +110,7 @@ func OpenDir(fs vfs.FS, path string, o DirOptions) (*Dir, error) {
 	}
 	d.fs = yieldingFS{fs, &d.files}
 	d.files.fs = d.fs
+	d.onDamage = o.OnDamage
 	d.reserve.configured = max(0, o.ReserveBytes)
 	if err := d.open(); err != nil {
 		if d.lock != nil {
@@ -172,7 +177,7 @@ func (d *Dir) open() (err error) {
 // discover learns which log a partition's directory holds.
 func (d *Dir) discover(id LogID, m mark) error {
 	if !d.wasClean || m.incarnation == 0 {
-		ls, err := listLog(d.fs, d.join(id.String()))
+		ls, err := d.listMarked(id.String(), m)
 		if err != nil {
 			return err
 		}
@@ -279,7 +284,18 @@ func (d *Dir) claim(id LogID) (l *Log, m mark, unopened bool, unlock func(), err
 // Open returns a log, recovering it if it is on disk and doing no I/O if not.
 // Opening an open log again sets its Config. A log of the same name with another
 // LocalID must be removed first.
+//
+// A log opens with damage in it where it can. Where it cannot, the error wraps ErrDamaged. After any error Open can
+// be called again.
 func (d *Dir) Open(id LogID, cfg Config) (*Log, error) {
+	l, err := d.openLog(id, cfg)
+	if err == nil {
+		l.reportDamage()
+	}
+	return l, err
+}
+
+func (d *Dir) openLog(id LogID, cfg Config) (*Log, error) {
 	if id.Topic == "" || id.Partition < 0 || strings.ContainsAny(id.Topic, "/\\\x00") {
 		return nil, fmt.Errorf("topic %q, partition %d cannot name a directory", id.Topic, id.Partition)
 	}
@@ -420,6 +436,7 @@ func (d *Dir) Close() error {
 	for _, l := range logs {
 		l.maintaining.Lock()
 		if l.Err() == nil && l.untidy == nil {
+			l.saveDamage()
 			if failure := l.summarize(minSummaryBytes); !isFull(failure) { // The next start can do without summaries.
 				err = cmp.Or(err, failure)
 			}

@@ -2,6 +2,7 @@ package storage
 
 import (
 	"errors"
+	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -11,7 +12,6 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
-	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/storage/vfs"
 )
 
@@ -39,7 +39,6 @@ func TestForeignDirectoriesAreRefused(t *testing.T) {
 		"format version 3":     {identityName, `{"formatVersion": 3, "directoryId": {}}`},
 		"read " + identityName: {identityName, "{"},
 		"holds orders-0":       {"orders-0/x", ""},
-		"read checkpoint":      {checkpointName, "not a checkpoint"},
 	} {
 		fs, path := vfs.NewMem(), filepath.Join(dataDir, file[0])
 		must(t, vfs.MkdirAll(fs, filepath.Dir(path)))
@@ -168,48 +167,59 @@ func edit(t tb, fs vfs.FS, path string, change func([]byte) []byte) {
 	must(t, vfs.WriteFile(fs, path, change(data)))
 }
 
-func TestDamageToSyncedDataIsAnErrorUntilSalvaged(t *testing.T) {
+func TestDamageToSyncedDataIsNamedAndStaysUntilMendedOrSalvaged(t *testing.T) {
 	size := len(plain("a=1"))
+	const five = "0:a=1 1:b=1 2:c=1 3:d=1 4:e=1"
 	for name, tc := range map[string]struct {
 		base           int64
 		change         func([]byte) []byte // Nil deletes the file.
 		where, salvage string
 	}{
-		"a flipped bit":        {4, func(b []byte) []byte { b[size+65]++; return b }, "4.log is damaged at byte 70", "0:a=1 1:b=1 2:c=1 3:d=1 4:e=1"},
-		"a short last file":    {4, func(b []byte) []byte { return b[:size] }, "4.log is damaged at byte 70", "0:a=1 1:b=1 2:c=1 3:d=1 4:e=1"},
+		"a flipped bit":        {4, func(b []byte) []byte { b[size+65]++; return b }, "4.log is damaged at byte 70, offsets 5 to 5", five},
+		"a short last file":    {4, func(b []byte) []byte { return b[:size] }, "4.log is damaged at byte 70, offsets 5 to 5", five},
 		"a short earlier file": {2, func(b []byte) []byte { return b[:size+9] }, "2.log is damaged at byte 70", "0:a=1 1:b=1 2:c=1"},
+		"zeroes":               {4, func(b []byte) []byte { clear(b[:size]); return b }, "offsets 4 to 4", "0:a=1 1:b=1 2:c=1 3:d=1"},
+		"a lost last file":     {4, nil, "offsets 4 to 5", "0:a=1 1:b=1 2:c=1 3:d=1"},
 		"a lost middle file":   {2, nil, "offsets 2 to 3", "0:a=1 1:b=1"},
 		"a lost first file":    {0, nil, "offsets 0 to 1", ""},
 	} {
-		t.Run(name, func(t *testing.T) {
-			fs, segment := threeSegments(t)
-			if tc.change == nil {
-				must(t, fs.RemoveAll(segment(tc.base)))
-			} else {
-				edit(t, fs, segment(tc.base), tc.change)
-			}
-			last, err := vfs.ReadFile(fs, segment(4))
-			must(t, err)
-			d, permission := openDir(t, fs), filepath.Join(filepath.Dir(segment(0)), salvageName)
-			for range 2 {
-				_, err = d.Open(testID, Config{})
-				errorIs(t, err, batch.ErrCorrupt, kerr.KafkaStorageError)
-				errorHolds(t, err, tc.where, permission)
-			}
+		for _, summaries := range []bool{true, false} {
+			t.Run(fmt.Sprint(name, ", summaries ", summaries), func(t *testing.T) {
+				fs, segment := threeSegments(t)
+				twin, dir := openLog(t, fs.Clone(), Config{}), filepath.Dir(segment(0))
+				if tc.change == nil {
+					must(t, fs.RemoveAll(segment(tc.base)))
+				} else {
+					edit(t, fs, segment(tc.base), tc.change)
+				}
+				if !summaries {
+					must(t, fs.RemoveAll(filepath.Join(dir, segmentName(tc.base, summarySuffix))))
+				}
+				l := openLog(t, fs, Config{})
+				for range 2 {
+					equal(t, "end", l.Offsets().End, 6)
+					equal(t, "damaged ranges", len(l.Damage()), 1)
+					errorIs(t, l.Damage()[0].Cause, ErrDamaged, kerr.KafkaStorageError)
+					errorHolds(t, l.Damage()[0].Cause, tc.where)
+					l = restart(t, l)
+				}
 
-			must(t, vfs.WriteFile(fs, permission, nil))
-			l, err := d.Open(testID, Config{})
-			must(t, err)
-			equal(t, "salvaged", contents(t, openLog(t, fs.CrashClone(0), Config{})), tc.salvage)
-			_, err = vfs.ReadFile(fs, permission)
-			errorIs(t, err, os.ErrNotExist)
-			parent := filepath.Join(dataDir, truncatedName, l.id.String())
-			times, err := fs.ReadDir(parent)
-			must(t, err)
-			saved, err := vfs.ReadFile(fs, filepath.Join(parent, times[0].Name, filepath.Base(segment(4))))
-			must(t, err)
-			equal(t, "saved", saved, last)
-		})
+				mended := openLog(t, fs.Clone(), Config{})
+				put(t, mended, plain("g=1"))
+				mendAll(t, mended, twin)
+				equal(t, "mended", contents(t, restart(t, mended)), five+" 5:f=1 6:g=1")
+
+				must(t, l.dir.Close())
+				must(t, vfs.WriteFile(fs, filepath.Join(dir, salvageName), nil))
+				equal(t, "damage once salvaged", openLog(t, fs, Config{}).Damage(), nil)
+				equal(t, "salvaged", contents(t, openLog(t, fs.CrashClone(0), Config{})), tc.salvage)
+				_, err := vfs.ReadFile(fs, filepath.Join(dir, salvageName))
+				errorIs(t, err, os.ErrNotExist)
+				if saved := filesUnder(t, fs, filepath.Join(dataDir, truncatedName)); tc.base < 4 && len(saved) == 0 {
+					t.Fatal("the later segments were not saved")
+				}
+			})
+		}
 	}
 }
 
@@ -231,32 +241,25 @@ func TestWhatRecoveryDiscardsIsLogged(t *testing.T) {
 	l, err := d.Open(testID, Config{})
 	must(t, err)
 	equal(t, "end", l.Offsets().End, 6)
-	errorHolds(t, errors.New(logged.String()), "cutting a tail", "file="+segment(4), "to=/data/truncated/stray-1/")
+	errorHolds(t, errors.New(logged.String()), "cutting a tail", segment(4), "saved=/data/truncated/orders-3/", "to=/data/truncated/stray-1/")
 	_, err = fs.ReadDir(dataDir + "/metadata")
 	must(t, err)
 }
 
-func TestSaveTailKeepsWhatTruncationDrops(t *testing.T) {
+func TestCutSavesWhatItDrops(t *testing.T) {
 	fs := vfs.NewMem()
 	l := openLog(t, fs, Config{SegmentBytes: 160})
-	put(t, l, plain("a=1"), plain("b=1", "c=1"), plain("d=1"), plain("e=1"))
-	want := concat(readAll(t, l)[1:]...)
-	paths := map[string]bool{}
-	for range 2 {
-		path, err := l.SaveTail(2, t0)
+	for _, want := range []string{"/data/truncated/orders-3/20231114T221320.000Z", "/data/truncated/orders-3/20231114T221320.001Z"} {
+		must(t, l.Reset(0))
+		put(t, l, plain("a=1"), plain("b=1", "c=1"), plain("d=1"), plain("e=1"))
+		tail := readAll(t, l)[1:]
+		saved, err := l.Cut(2, t0)
 		must(t, err)
-		saved, err := vfs.ReadFile(fs.CrashClone(0), path)
-		must(t, err)
-		equal(t, "saved", saved, want)
-		paths[path] = true
+		equal(t, "path", saved, want)
+		equal(t, "saved", savedBatches(t, fs.CrashClone(0), saved), tail)
+		equal(t, "log", contents(t, l), "0:a=1")
 	}
-	equal(t, "paths", paths, map[string]bool{
-		"/data/truncated/orders-3/20231114T221320.000Z/00000000000000000001.log": true,
-		"/data/truncated/orders-3/20231114T221320.001Z/00000000000000000001.log": true,
-	})
-	must(t, l.TruncateTo(2))
-	equal(t, "log", contents(t, l), "0:a=1")
-	path, err := l.SaveTail(1, t0)
+	saved, err := l.Cut(1, t0)
 	must(t, err)
-	equal(t, "path of no tail", path, "")
+	equal(t, "path of no tail", saved, "")
 }

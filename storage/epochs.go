@@ -3,6 +3,8 @@ package storage
 import (
 	"slices"
 	"sort"
+
+	"github.com/kmirror/kmirror/protocol/batch"
 )
 
 // An epochStart is the log's end before the first batch of a leader epoch.
@@ -38,6 +40,9 @@ func (es epochs) before(offset int64) epochs {
 func (es epochs) from(offset int64) epochs {
 	return es[max(0, len(es.before(offset+1))-1):]
 }
+
+// of returns the epoch that a batch of this log should have.
+func (es epochs) of(b batch.Batch) int32 { return es.before(b.EndOffset()).last() }
 
 func (es epochs) encode(e *encoder) {
 	e.ints(int64(len(es)))

@@ -53,14 +53,17 @@ func FuzzSectionDecoders(f *testing.F) {
 		l := openLog(t, vfs.NewMem(), Config{})
 		put(t, l, plain("a"))
 		fs, s := l.dir.fs, *l.segments[0]
-		for _, data := range [][]byte{body, bytes.Repeat(appendSection(nil, body, 0), 3)} {
-			for _, path := range []string{s.summaryPath(), l.path(stateName), l.dir.join(checkpointName)} {
+		for _, data := range [][]byte{body, bytes.Repeat(appendSection(nil, body, 0), 5)} {
+			for _, path := range []string{s.summaryPath(), l.path(stateName), l.path(damageName), l.dir.join(checkpointName)} {
 				must(t, vfs.WriteFile(fs, path, data))
 			}
 			_, _ = readSummary(fs, &s)
 			_, _ = loadState(fs, l.path(stateName))
 			_, _ = l.dir.loadCheckpoint()
-			must(t, s.loadIndex(fs))
+			_, _ = s.readIndex(fs)
+			_, _ = s.checkSummary(fs)
+			_, _ = l.loadDamage()
+			_, _ = parseIdentity(data)
 		}
 		if ps, err := decodeProducers(body); err == nil {
 			again, err := decodeProducers(ps.encode())

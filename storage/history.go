@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"fmt"
 	"slices"
 	"sort"
 
@@ -26,6 +27,7 @@ type history struct {
 	producers producers
 	aborted   []abortedTxn // By LastOffset. Never changed in place.
 	ended     []endedTxn   // Rising in both fields: one that another encloses is left out.
+	blind     *blindSpot   // Nil unless some of the batches were unknown.
 }
 
 // apply takes the batch that follows offset end. It needs only the header,
@@ -69,6 +71,9 @@ func (h *history) settle(highWatermark int64) {
 
 // firstUnstable is where the oldest unsettled transaction begins, if that is below limit.
 func (h *history) firstUnstable(limit int64) int64 {
+	if h.blind != nil {
+		limit = min(limit, h.blind.stable)
+	}
 	if len(h.ended) > 0 {
 		limit = min(limit, h.ended[0].firstOffset)
 	}
@@ -88,9 +93,12 @@ func (h *history) abortedIn(from, to int64) []abortedTxn {
 func (l *Log) Aborted(from, to int64) ([]AbortedTxn, error) {
 	l.mu.Lock()
 	later, closed := l.abortedIn(from, l.end), l.closed
+	unknown := l.blind != nil && to > max(from, l.blind.stable, l.start)
 	l.mu.Unlock()
 	if closed {
 		return nil, l.closedError()
+	} else if unknown {
+		return nil, l.storageError(fmt.Errorf("%w: the fate of transactions below offset %d is unknown", ErrDamaged, to))
 	}
 	var found []AbortedTxn
 	for _, a := range later {
@@ -102,43 +110,4 @@ func (l *Log) Aborted(from, to int64) ([]AbortedTxn, error) {
 		}
 	}
 	return found, nil
-}
-
-// producersAt returns the producers as of the end of segments, which are sealed
-// and begin the log. It replays from the latest snapshot that can be trusted: one
-// from below cleanedTo may hold a transaction whose marker has since been removed.
-func (l *Log) producersAt(segments []*segment) (producers, error) {
-	var h history
-	from := len(segments)
-	for ; ; from-- {
-		boundary := l.firstBase
-		if from > 0 {
-			boundary = segments[from-1].tip.end
-		}
-		if boundary == l.snapshotAt {
-			var err error
-			if h.producers, err = decodeProducers(l.snapshot); err != nil {
-				return producers{}, err
-			}
-			break
-		}
-		if from == 0 {
-			break
-		} else if boundary >= l.cleanedTo {
-			saved, kept, err := segments[from-1].savedProducers(l.dir.fs)
-			if err != nil {
-				return producers{}, err
-			}
-			if kept {
-				h.producers = saved
-				break
-			}
-		}
-	}
-	for _, s := range segments[from:] {
-		if err := newSegment(s.file, s.base).replay(s.tip.pos, &h, false); err != nil {
-			return producers{}, err
-		}
-	}
-	return h.producers, nil
 }

@@ -76,21 +76,22 @@ type Log struct {
 	size          int64
 	end           int64
 	highWatermark int64
-	synced        int64  // The recovery point: every batch that ends at or below it is durable.
-	incarnation   int64  // Tells this directory from earlier ones of the name; 0 until it exists.
-	reshapes      uint32 // Counts the times that segments were removed, cut or replaced.
-	rooted        bool   // The directory's own name is durable.
-	unsummarized  bool   // A sealed segment may lack its summary.
-	closed        bool
-	removed       bool  // Set under maintaining.
-	err           error // Why the log is offline, until Revive.
-	untidy        error // The shortage that left the files different from memory, until tidy.
+	synced        int64        // The recovery point: every batch that ends at or below it is durable.
+	incarnation   int64        // Tells this directory from earlier ones of the name; 0 until it exists.
+	err           error        // Why the log is offline, until Revive.
+	untidy        error        // The shortage that left the files different from memory, until tidy.
+	owed          func() error // The rest of a change that failed halfway. Guarded by appending, not mu.
 
-	// markBeforeRecovery is the log's line in the checkpoint until the state that recovery decided on is saved.
-	markBeforeRecovery *mark
-
-	owed         func() error // The rest of a change that failed halfway. Guarded by appending, not mu.
-	stateInDoubt bool         // The state file may not be the one that memory implies. Guarded by maintaining, not mu.
+	reshapes          uint32 // Counts the times that segments were removed, cut or replaced.
+	rooted            bool   // The directory's own name is durable.
+	unsummarized      bool   // A sealed segment may lack its summary.
+	closed            bool
+	removed           bool // Set under maintaining.
+	stateInDoubt      bool // The state file may not be the one that memory implies. Guarded by maintaining, not mu.
+	generationUnsaved bool // Recovery has raised the generation, and the state file does not say so yet.
+	everDamaged       bool // A segment has, or has had, a hole.
+	damageUnsaved     bool // The damage file may not list the holes.
+	damageUnreported  bool // There are holes that OnDamage has not been called for.
 
 	flushedMs, sweptMs int64 // When Upkeep last did each.
 }
@@ -160,6 +161,7 @@ func (l *Log) setSegments(segments []*segment) {
 		l.size += s.tip.pos
 	}
 	l.reshapes++
+	l.damageUnsaved = l.everDamaged
 	l.dir.changed.Store(true)
 }
 

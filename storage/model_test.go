@@ -3,6 +3,7 @@ package storage
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"testing"
@@ -63,6 +64,11 @@ func (m model) advanced(offset int64) model {
 		m.epochs = m.epochs[1:]
 	}
 	return m
+}
+
+// read is a copy for Mend.
+func (m model) read(offset int64) ([]byte, error) {
+	return concat(slices.DeleteFunc(slices.Clone(m.batches), func(b batch.Batch) bool { return b.EndOffset() <= offset })...), nil
 }
 
 // A driver applies random operations to a log and its model.
@@ -331,6 +337,20 @@ func afterCrash(l *Log, candidates ...model) (model, error) {
 	o := l.Offsets()
 	for _, m := range candidates {
 		if o.Start == m.start && o.End >= m.synced && o.End <= m.end {
+			// Pages lost in the middle of what was committed, but not synced, are damage.
+			for _, d := range l.Damage() {
+				if d.StartOffset < m.synced {
+					return model{}, fmt.Errorf("synced to %d, and yet: %w", m.synced, d.Cause)
+				}
+				err := l.Mend(d, m.read)
+				if errors.Is(err, ErrMismatch) && l.holesIn(d.StartOffset, d.EndOffset)[0].guessed {
+					err = l.TruncateTo(d.StartOffset) // Too little is known of it to take a copy with gaps.
+				}
+				if err != nil {
+					return model{}, err
+				}
+			}
+			o = l.Offsets()
 			if m = m.truncated(o.End); m.end == o.End && epochs(m.epochs).last() == l.LastEpoch() {
 				return m, nil
 			}

@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"errors"
 	"math"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -19,7 +20,10 @@ func (l *Log) retrying(read func() error) error {
 		l.mu.Lock()
 		before := l.reshapes
 		l.mu.Unlock()
-		err := read()
+		err := l.checked(read)
+		if l.isReadableAgain(err) {
+			err = l.checked(read)
+		}
 		if err == nil {
 			return nil
 		}
@@ -34,38 +38,34 @@ func (l *Log) retrying(read func() error) error {
 	}
 }
 
-// A view is a copy of a segment whose file is held.
-type view struct {
-	segment
-	original *segment
-}
-
-// view holds s. The caller holds mu, and must unhold the file.
-func (s *segment) view() view {
-	s.file.hold()
-	s.used = true
-	return view{*s, s}
-}
-
-// withIndex makes sure that the view has its index.
-func (l *Log) withIndex(v *view) error {
-	if !v.unloaded {
-		return nil
-	}
-	if err := v.loadIndex(l.dir.fs); err != nil {
-		return err
+// isReadableAgain reports whether err is that of a hole that the disk could not read, and now can.
+func (l *Log) isReadableAgain(err error) bool {
+	met, ok := errors.AsType[holeError](err)
+	if !ok || !met.unreadable() {
+		return false
 	}
 	l.mu.Lock()
-	defer l.mu.Unlock()
-	v.original.index, v.original.unloaded = v.index, false
-	return nil
+	holes := l.holesIn(met.from.end, met.to.end)
+	l.mu.Unlock()
+	if len(holes) == 0 {
+		return true
+	}
+	sound, _ := l.recheck(holes[0]) // The caller has an error already.
+	return sound
 }
 
 // Read returns whole batches of one segment, from the one that holds offset or,
 // after a gap, the next. It takes only batches that end at or below limit, and at
 // most maxBytes of them, or with atLeastOne the first whatever its size. The
 // caller must release the Slice.
+//
+// It checks every byte of them, and stops before damage. At damage the error wraps ErrDamaged.
 func (l *Log) Read(offset, limit int64, maxBytes int, atLeastOne bool) (Slice, error) {
+	defer l.reportDamage()
+	return l.read(offset, limit, maxBytes, atLeastOne)
+}
+
+func (l *Log) read(offset, limit int64, maxBytes int, atLeastOne bool) (Slice, error) {
 	out := Slice{end: offset}
 	var refusal error
 	err := l.retrying(func() (err error) {
@@ -77,7 +77,7 @@ func (l *Log) Read(offset, limit int64, maxBytes int, atLeastOne bool) (Slice, e
 		case offset < l.start || offset > l.end:
 			refusal = protocol.Errorf(kerr.OffsetOutOfRange, "offset %d is outside %s, which runs from %d to %d", offset, l.id, l.start, l.end)
 		case offset < min(limit, l.end) && (maxBytes > 0 || atLeastOne):
-			v = l.segments[holding(l.segments, offset)].view()
+			v = l.viewOf(l.segments[holding(l.segments, offset)])
 		}
 		l.mu.Unlock()
 		if v.file == nil {
@@ -95,18 +95,41 @@ func (l *Log) Read(offset, limit int64, maxBytes int, atLeastOne bool) (Slice, e
 	return out, err
 }
 
-func (s *segment) slice(offset, limit, maxBytes int64, atLeastOne bool) (Slice, error) {
-	from, to, err := s.seekOffset(offset)
-	if err != nil || to.end > limit || to.pos-from.pos > maxBytes && !atLeastOne {
+func (v *view) slice(offset, limit, maxBytes int64, atLeastOne bool) (Slice, error) {
+	first := v.floor(func(p point) bool { return p.end > offset })
+	latestPos := v.knownAfter(first.pos).pos // Of the first batch.
+	last := v.ceil(func(p point) bool { return p.pos >= latestPos && (p.end >= limit || p.pos-latestPos >= maxBytes) })
+	out := Slice{end: offset}
+	err := v.walk(first, last, bulkWindow, visitor{
+		batch: func(sc *scanner, b batch.Batch, at point) (bool, error) {
+			switch {
+			case b.EndOffset() <= offset:
+				return true, nil
+			case b.EndOffset() > limit || int64(out.size+b.Size()) > maxBytes && (out.size > 0 || !atLeastOne):
+				return false, nil
+			case out.size == 0:
+				out.pos = at.pos
+			}
+			out.size += b.Size()
+			out.end = b.EndOffset()
+			out.sum += headerSum(b)
+			return true, sc.check(b)
+		},
+		hole: func(h hole) (bool, error) {
+			if out.size > 0 {
+				return false, nil
+			} else if h.to.end <= offset {
+				return true, nil
+			}
+			return false, h.err()
+		},
+	})
+	if err != nil || out.size == 0 {
 		return Slice{end: offset}, err
 	}
-	if to.pos-from.pos < maxBytes {
-		if to, _, err = s.seek(func(p point) bool { return p.end > limit || p.pos-from.pos > maxBytes }); err != nil {
-			return Slice{end: offset}, err
-		}
-	}
-	s.file.hold()
-	return Slice{file: s.file, pos: from.pos, size: int(to.pos - from.pos), end: to.end}, nil
+	v.file.hold()
+	out.file = v.file
+	return out, nil
 }
 
 // Found is a record that was looked up by time, and its batch's leader epoch.
@@ -118,13 +141,14 @@ type Found struct {
 // search calls look with the log's start and views of the segments below limit
 // that hold a timestamp of at least ms.
 func (l *Log) search(ms, limit int64, look func(start int64, views []view) error) error {
+	defer l.reportDamage()
 	return l.retrying(func() error {
 		l.mu.Lock()
 		var views []view
 		start, closed := l.start, l.closed
 		for _, s := range l.segments {
 			if !closed && s.base < limit && s.tip.maxTimestamp >= ms {
-				views = append(views, s.view())
+				views = append(views, l.viewOf(s))
 			}
 		}
 		l.mu.Unlock()
@@ -143,10 +167,39 @@ func (l *Log) search(ms, limit int64, look func(start int64, views []view) error
 // OffsetForTime returns the first record in [Start, limit) whose timestamp is at least ms.
 func (l *Log) OffsetForTime(ms, limit int64) (found Found, ok bool, err error) {
 	err = l.search(ms, limit, func(start int64, views []view) (err error) {
-		found, ok, err = l.firstSince(views, ms, start, limit)
-		return err
+		if found, ok, err = l.firstSince(views, ms, start, limit); err != nil {
+			return err
+		} else if ok {
+			return l.timesKnown(found.Offset)
+		}
+		return l.timesKnown(limit)
 	})
-	return found, ok, err
+	if err != nil {
+		return Found{}, false, err
+	}
+	return found, ok, nil
+}
+
+// timesKnown returns the error of a hole below limit whose timestamps the index does not account for.
+func (l *Log) timesKnown(limit int64) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, h := range l.holesIn(0, limit) {
+		if h.guessed {
+			return h.err()
+		}
+	}
+	return nil
+}
+
+// unlessOlder returns a visitor of holes that fails at one which may have a timestamp of at least ms in [start, limit).
+func unlessOlder(ms, start, limit int64) func(hole) (bool, error) {
+	return func(h hole) (bool, error) {
+		if h.to.end <= start || h.from.end >= limit || h.header != nil && h.header.MaxTimestamp() < ms {
+			return h.from.end < limit, nil
+		}
+		return false, h.err()
+	}
 }
 
 func (l *Log) firstSince(views []view, ms, start, limit int64) (found Found, ok bool, err error) {
@@ -159,7 +212,7 @@ func (l *Log) firstSince(views []view, ms, start, limit int64) (found Found, ok 
 			return Found{}, false, err
 		}
 		from := v.floor(func(p point) bool { return p.end > start && p.maxTimestamp >= ms })
-		err = v.file.scan(from.pos, v.tip.pos, lookupWindow, func(sc *scanner, b batch.Batch) (_ bool, err error) {
+		look := func(sc *scanner, b batch.Batch, _ point) (_ bool, err error) {
 			if b.BaseOffset() >= limit || b.EndOffset() <= start || b.MaxTimestamp() < ms {
 				return b.BaseOffset() < limit, nil
 			}
@@ -173,7 +226,8 @@ func (l *Log) firstSince(views []view, ms, start, limit int64) (found Found, ok 
 				return !ok
 			})
 			return !ok, err
-		})
+		}
+		err = v.walk(from, v.tip, lookupWindow, visitor{look, unlessOlder(ms, start, limit)})
 	}
 	return found, ok, err
 }
@@ -182,6 +236,7 @@ func (l *Log) firstSince(views []view, ms, start, limit int64) (found Found, ok 
 func (l *Log) MaxTimestamp(limit int64) (found Found, ok bool, err error) {
 	err = l.search(0, limit, func(start int64, views []view) (err error) {
 		best := int64(-1)
+		err = l.timesKnown(limit)
 		// Newest first, because that usually makes the others pointless.
 		for i := len(views) - 1; i >= 0 && err == nil; i-- {
 			if v := &views[i]; v.tip.maxTimestamp > best {
@@ -195,7 +250,10 @@ func (l *Log) MaxTimestamp(limit int64) (found Found, ok bool, err error) {
 		}
 		return err
 	})
-	return found, ok, err
+	if err != nil {
+		return Found{}, false, err
+	}
+	return found, ok, nil
 }
 
 func (l *Log) maxTimestampIn(v *view, start, limit int64) (int64, error) {
@@ -208,7 +266,7 @@ func (l *Log) maxTimestampIn(v *view, start, limit int64) (int64, error) {
 		// The index's running maximum may be that of a deleted record.
 		from, best = v.floor(func(p point) bool { return p.end > start }), math.MinInt64
 	}
-	err := v.file.scan(from.pos, v.tip.pos, lookupWindow, func(sc *scanner, b batch.Batch) (_ bool, err error) {
+	look := func(sc *scanner, b batch.Batch, _ point) (_ bool, err error) {
 		switch {
 		case b.BaseOffset() >= limit:
 			return false, nil
@@ -227,6 +285,7 @@ func (l *Log) maxTimestampIn(v *view, start, limit int64) (int64, error) {
 			}
 			return true
 		})
-	})
+	}
+	err := v.walk(from, v.tip, lookupWindow, visitor{look, unlessOlder(0, start, limit)})
 	return best, err
 }

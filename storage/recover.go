@@ -3,180 +3,167 @@ package storage
 import (
 	"errors"
 	"fmt"
-	"io"
+	"math"
+	"os"
 	"slices"
-	"strconv"
-	"strings"
 
 	"github.com/kmirror/kmirror/storage/vfs"
 )
-
-const (
-	baseDigits = 20
-	tmpSuffix  = ".tmp"
-)
-
-// parseSegmentName recognizes the names of segments and their summaries.
-func parseSegmentName(name string) (base int64, suffix string, ok bool) {
-	if len(name) <= baseDigits {
-		return 0, "", false
-	}
-	n, err := strconv.ParseUint(name[:baseDigits], 10, 63)
-	suffix = name[baseDigits:]
-	return int64(n), suffix, err == nil && (suffix == logSuffix || suffix == summarySuffix)
-}
-
-// A listing is the files in a log's directory.
-type listing struct {
-	localID     uint64
-	incarnation int64 // 0 if the id file is missing.
-	hasState    bool
-	salvage     bool
-	bases       []int64 // Of the segments, rising.
-	summaries   []int64
-	temporary   []string
-}
-
-func listLog(fs vfs.FS, path string) (ls listing, err error) {
-	entries, err := fs.ReadDir(path)
-	for _, e := range entries {
-		base, suffix, ok := parseSegmentName(e.Name)
-		switch {
-		case ok && suffix == logSuffix:
-			ls.bases = append(ls.bases, base)
-		case ok:
-			ls.summaries = append(ls.summaries, base)
-		case e.Name == stateName:
-			ls.hasState = true
-		case e.Name == salvageName:
-			ls.salvage, ls.temporary = true, append(ls.temporary, e.Name)
-		case strings.HasSuffix(e.Name, tmpSuffix):
-			ls.temporary = append(ls.temporary, e.Name)
-		case strings.HasSuffix(e.Name, ".id"):
-			id, incarnation, _ := strings.Cut(strings.TrimSuffix(e.Name, ".id"), "-")
-			a, errA := strconv.ParseUint(id, 16, 64)
-			b, errB := strconv.ParseUint(incarnation, 16, 63)
-			if errA == nil && errB == nil {
-				ls.localID, ls.incarnation = a, int64(b)
-			}
-		}
-	}
-	return ls, err
-}
 
 // A recovery builds a Log, which nobody else can see yet, from its files.
 type recovery struct {
 	*Log
 	listing listing
+	anchors []anchor
 	// current says that the history's producers are those as of End. Taking a
 	// segment from its summary leaves them behind.
 	current bool
+
+	summariesRead bool     // The recovery point has been raised by every summary.
+	torn          error    // Why the log ends before its files do, if it does.
+	surplus       []cut    // Sealed files that have bytes after their last batch.
+	suspects      []Damage // Offsets to check although a summary covers them.
 }
 
-// recover reads the log's directory. It trusts summaries, and checks the CRC of
-// every batch that none covers. Where the batches stop making sense:
+// recover reads the log's directory. It trusts summaries, and checks every batch that none covers. Where the batches
+// stop making sense:
 //
-//	above all that is known to be synced   a torn tail, which is cut
-//	below it, with a salvage file          the rest is saved and cut
-//	below it otherwise                     an error, and no segment changes
+//	below the recovery point                 a hole; nothing is cut
+//	from there to the high watermark         a hole, unless the files just end there, which is a lost tail
+//	from the high watermark on               a torn tail
+//
+// A lost or torn tail is saved under truncated/, and cut.
 func (l *Log) recover(m mark) error {
 	r := recovery{Log: l}
 	if err := r.loadState(m); err != nil {
 		return err
 	}
-	var damage *damageError
-	err := r.loadSegments()
-	if errors.As(err, &damage) {
-		err = r.repair(damage)
-	}
-	if err != nil {
+	if err := r.loadSegments(); err != nil {
 		return err
 	}
 	if err := r.catchUp(); err != nil {
 		return err
 	}
-	if err := r.removeLeftovers(r.listing); err != nil {
+	if err := r.planRepairs(); err != nil {
 		return err
 	}
 	r.finish()
-	if !r.stateInDoubt {
-		return nil
+	if err := r.checkSuspects(); err != nil {
+		return err
 	}
-	err = r.tidy()
+	err := r.repairFiles()
 	if isFull(err) {
-		r.markBeforeRecovery = &m
 		_ = r.fail(err) // The log can be read meanwhile, and writers get the error.
 		return nil
+	} else if err != nil || !r.listing.salvage {
+		return err
 	}
-	return err
+	return r.salvage()
+}
+
+func (r *recovery) repairFiles() error {
+	if r.stateInDoubt || r.owed != nil {
+		return r.tidy()
+	}
+	return r.removeLeftovers(r.listing)
 }
 
 func (r *recovery) loadState(m mark) (err error) {
-	fs, dir := r.dir.fs, r.path("")
-	if r.listing, err = listLog(fs, dir); err != nil {
+	if r.listing, err = r.dir.listMarked(r.id.String(), m); err != nil {
 		return err
 	}
 	if r.listing.incarnation == 0 || r.listing.localID != r.id.LocalID {
-		return fmt.Errorf("%s lacks the .id file for local id %016x", dir, r.id.LocalID)
+		return fmt.Errorf("%w: %s lacks the .id file for local id %016x", ErrDamaged, r.path(""), r.id.LocalID)
 	}
 	r.incarnation = r.listing.incarnation
-	var f stateFile
+	if m.incarnation != r.incarnation {
+		m = mark{}
+	}
+	f, err := r.readState(m)
+	if errors.Is(err, ErrDamaged) {
+		f, err = r.salvageState(m, err)
+	}
+	if err != nil {
+		return err
+	}
+	if m.generation == f.generation {
+		f.highWatermark, f.synced = max(f.highWatermark, m.highWatermark), max(f.synced, m.synced)
+		r.anchors = m.anchors
+	}
+	r.state = f.state
+	r.epochs = f.epochs
+	r.highWatermark, r.synced, r.end = f.highWatermark, f.synced, f.firstBase
+	return nil
+}
+
+// readState reads the state file, and carries out the cut that it may hold.
+func (r *recovery) readState(m mark) (f stateFile, err error) {
 	if r.listing.hasState {
-		if f, err = loadState(fs, r.path(stateName)); err != nil {
-			return err
+		if f, err = loadState(r.dir.fs, r.path(stateName)); err != nil {
+			return f, err
 		}
 		r.rooted = true
 		if !r.dir.wasClean {
-			err = fs.SyncDir(dir) // The last process may have died between the rename and this.
-		}
-		if err == nil && f.cut != nil {
-			r.stateInDoubt = true // It still holds the cut, until finish saves it.
-			if err = r.cutFiles(*f.cut); err == nil {
-				r.listing, err = listLog(fs, dir)
+			// The last process may have died between the rename and this.
+			if err := r.dir.fs.SyncDir(r.path("")); err != nil {
+				return f, err
 			}
 		}
 	}
-	if m.incarnation == r.incarnation && m.generation > f.generation {
-		return fmt.Errorf("%s is missing or out of date", r.path(stateName))
-	} else if m.incarnation == r.incarnation && m.generation == f.generation {
-		f.highWatermark, f.synced = max(f.highWatermark, m.highWatermark), max(f.synced, m.synced)
+	if m.generation > f.generation {
+		return f, fmt.Errorf("%w: %s is missing or out of date", ErrDamaged, r.path(stateName))
 	}
-	r.state, r.epochs, r.highWatermark, r.synced, r.end = f.state, f.epochs, f.highWatermark, f.synced, f.firstBase
-	return err
-}
-
-func (r *recovery) missing(upTo int64) error {
-	path, pos := r.path(segmentName(r.end, logSuffix)), int64(0)
-	if n := len(r.segments); n > 0 {
-		path, pos = r.segments[n-1].file.path, r.segments[n-1].tip.pos
+	if f.cut == nil {
+		return f, nil
 	}
-	return &damageError{path, pos, fmt.Errorf("offsets %d to %d should follow, in this file or the next, but are missing", r.end, upTo-1)}
+	r.stateInDoubt = true // It holds the cut until it is saved again.
+	if err := r.cutFiles(*f.cut); err != nil {
+		return f, err
+	}
+	r.listing, err = r.dir.listMarked(r.id.String(), m)
+	return f, err
 }
 
 func (r *recovery) loadSegments() error {
-	for i, base := range r.listing.bases {
-		switch {
-		case base < r.end && r.end <= r.snapshotAt:
-			continue // It was deleted, or merged into the segment before it.
-		case base < r.end:
-			return fmt.Errorf("%s overlaps the segment before it, which ends at %d", r.path(segmentName(base, logSuffix)), r.end)
-		case base > r.end:
-			return r.missing(base)
-		}
-		if s := r.active(); s != nil {
-			s.sealed = true
-			if s.summarized < s.tip.pos {
-				r.seal(s)
+	bases, err := r.segmentBases()
+	if err != nil {
+		return err
+	}
+	for r.torn == nil {
+		for ; len(bases) > 0 && bases[0] < r.end; bases = bases[1:] {
+			// At or below snapshotAt it was deleted, or merged into the segment before it.
+			if _, isFile := slices.BinarySearch(r.listing.bases, bases[0]); isFile && r.end > r.snapshotAt {
+				return r.overlap(bases[0])
 			}
 		}
-		if err := r.loadSegment(base, i == len(r.listing.bases)-1); err != nil {
+		if len(bases) == 0 && r.end >= r.synced {
+			return nil
+		}
+		if len(bases) > 0 && bases[0] == r.end {
+			bases = bases[1:]
+		}
+		if err := r.loadSegment(bases); err != nil {
 			return err
 		}
 	}
-	if r.end < r.synced {
-		return r.missing(r.synced)
-	}
 	return nil
+}
+
+// segmentBases returns the names of the segments, with those of which only a sound summary is left.
+func (r *recovery) segmentBases() ([]int64, error) {
+	bases := slices.Clone(r.listing.bases)
+	for _, base := range r.listing.summaries {
+		if _, isFile := slices.BinarySearch(r.listing.bases, base); isFile || base < r.firstBase {
+			continue
+		}
+		if sum, err := r.summary(r.newSegment(base)); err != nil {
+			return nil, err
+		} else if sum != nil {
+			bases = append(bases, base)
+		}
+	}
+	slices.Sort(bases)
+	return bases, nil
 }
 
 // summary returns the summary of a blank segment, or nil if it has no sound one.
@@ -191,16 +178,20 @@ func (r *recovery) summary(blank *segment) (*summary, error) {
 	return sum, err
 }
 
-// loadSegment adds as much of a segment as is sound.
-func (r *recovery) loadSegment(base int64, last bool) (err error) {
-	s := r.newSegment(base)
+// loadSegment adds the segment that is named for End, whether its file exists or not. Later ones have the given names.
+func (r *recovery) loadSegment(later []int64) error {
+	s := r.newSegment(r.end)
 	defer func() {
-		if len(r.segments) == 0 || r.segments[len(r.segments)-1] != s {
+		if !r.has(s) {
 			s.file.retire(false)
 		}
 	}()
 	var size int64
-	if err := s.file.use(func(f vfs.File) (err error) { size, err = f.Size(); return err }); err != nil {
+	err := s.file.use(func(f vfs.File) (err error) { size, err = f.Size(); return err })
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	if err := r.chooseAnchor(s, size); err != nil {
 		return err
 	}
 	sum, err := r.summary(s)
@@ -210,114 +201,133 @@ func (r *recovery) loadSegment(base int64, last bool) (err error) {
 	if sum != nil {
 		r.synced = max(r.synced, sum.tip.end)
 	}
-	if sum != nil && size >= sum.tip.pos {
-		if err := r.adopt(s, sum, last || size > sum.tip.pos); err != nil {
+	if sum != nil && (size <= sum.tip.pos || !sum.unsummed) {
+		if err := r.adopt(s, sum, size, len(later) == 0); err != nil || size <= s.tip.pos && r.anchorOf(s) == nil {
 			return err
 		}
-		if size == s.tip.pos {
-			return nil
-		}
 	}
-	if err := r.catchUp(); err != nil {
-		return err
-	}
-	adopted := s.tip.pos > 0
-	err = s.replay(size, &r.history, true)
-	if s.tip.pos > 0 && !adopted {
-		r.segments = append(r.segments, s)
-	}
-	r.end = s.tip.end
-	r.settle(r.highWatermark)
-	r.current = r.end != r.snapshotAt // The state file knows better than a compacted segment.
-	if size == 0 {
-		return &damageError{s.file.path, 0, io.ErrUnexpectedEOF}
-	}
-	return err
+	return r.loadUnsummarized(s, size, later)
 }
 
-func (r *recovery) adopt(s *segment, sum *summary, mayGrow bool) error {
-	*s = sum.segment
-	if mayGrow && s.unloaded {
-		if err := s.loadIndex(r.dir.fs); err != nil {
-			return err
+// add puts a segment at the end of the log, and seals the one before.
+func (r *recovery) add(s *segment) {
+	if before := r.active(); before != nil {
+		before.sealed = true
+		if before.summarized < before.tip.pos {
+			r.seal(before)
 		}
 	}
+	r.segments = append(r.segments, s)
+}
+
+func (r *recovery) adopt(s *segment, sum *summary, size int64, last bool) error {
+	*s = sum.segment
+	s.sealed = s.unsummed || size < s.tip.pos
+	r.add(s)
 	for _, e := range sum.epochs {
 		r.epochs.observe(e.epoch, e.start)
 	}
 	r.aborted = append(r.aborted, sum.aborted...)
-	r.segments, r.end, r.current = append(r.segments, s), s.tip.end, false
+	r.end = s.tip.end
+	r.current = false
+	if size < s.tip.pos {
+		r.suspects = append(r.suspects, Damage{StartOffset: s.base, EndOffset: s.tip.end})
+	}
+	if s.sealed || !last && size == s.tip.pos && r.anchorOf(s) == nil {
+		return nil
+	}
+	return r.loadIndex(s) // It may grow.
+}
+
+func (r *recovery) loadIndex(s *segment) error {
+	return r.checked(func() error { return r.viewing(s, func(*view) error { return nil }) })
+}
+
+// loadUnsummarized extends s over the rest of its file, and applies that to the history.
+func (r *recovery) loadUnsummarized(s *segment, size int64, later []int64) error {
+	if err := r.catchUp(); err != nil {
+		return err
+	}
+	from := s.tip
+	t := tailReader{recovery: r, segment: s, size: size, later: later, anchor: r.anchorOf(s)}
+	if err := t.read(); err != nil || s.tip.pos == from.pos {
+		return err
+	}
+	if from.pos == 0 {
+		r.add(s)
+	}
+	err := r.viewing(s, func(v *view) error { return v.replay(from, v.tip, &r.history, nil) })
+	if changed, ok := errors.AsType[*suspicion](err); ok {
+		return changed.cause // It was sound a moment ago.
+	} else if err != nil {
+		return err
+	}
+	if len(s.holes) > 0 {
+		r.noteDamage()
+		r.seal(s) // Its file may be shorter than it should be.
+	}
+	r.end = s.tip.end
+	r.settle(r.highWatermark)
+	r.current = r.end != r.snapshotAt // The state file knows better than a compacted segment.
 	return nil
 }
 
-func (r *recovery) catchUp() (err error) {
-	if !r.current {
-		r.producers, err = r.producersAt(r.segments)
-		r.current = true
+// anchorOf returns the tip that the checkpoint has for s, if that is further than s has got.
+func (r *recovery) anchorOf(s *segment) *point {
+	i := slices.IndexFunc(r.anchors, func(a anchor) bool { return a.base == s.base })
+	if i < 0 || s.base < r.cleanedTo || r.anchors[i].tip.pos <= s.tip.pos || s.unsummed {
+		return nil
 	}
-	return err
+	return &r.anchors[i].tip
 }
 
-func (r *recovery) repair(damage *damageError) error {
-	synced := r.end < r.synced
+// chooseAnchor settles whether Mend replaced the file of a blank segment, if the checkpoint allows for both.
+func (r *recovery) chooseAnchor(s *segment, size int64) error {
+	i := slices.IndexFunc(r.anchors, func(a anchor) bool { return a.base == s.base })
+	if i < 0 || i+1 == len(r.anchors) || r.anchors[i+1].base != s.base {
+		return nil
+	}
+	before, after := r.anchors[i].tip, r.anchors[i+1].tip
+	replaced := size == after.pos
+	if replaced && size == before.pos {
+		found, err := s.file.survey(s.origin(), after, patch{})
+		if err != nil {
+			return err
+		}
+		replaced = found.proves(after)
+	}
+	if replaced {
+		r.anchors = slices.Delete(slices.Clone(r.anchors), i, i+1)
+	}
+	return nil
+}
+
+// readLaterSummaries raises the recovery point by the summaries of segments that are not loaded yet.
+func (r *recovery) readLaterSummaries() error {
 	for _, base := range r.listing.summaries {
-		if base < r.end {
+		if base < r.end || r.summariesRead {
 			continue
 		}
 		sum, err := r.summary(r.newSegment(base))
 		if err != nil {
 			return err
+		} else if sum != nil {
+			r.synced = max(r.synced, sum.tip.end)
 		}
-		synced = synced || sum != nil
 	}
-	if synced && r.listing.salvage {
-		return r.salvage(damage)
-	} else if synced {
-		return fmt.Errorf("%w; to copy the partition from another replica that is in sync, delete its directory; "+
-			"to keep what precedes the damage, create the file %s; then restart", damage, r.path(salvageName))
-	}
-	r.dir.logger.Warn("cutting a tail that was being written when the broker stopped",
-		"partition", r.id.String(), "end", r.end, "file", damage.path, "byte", damage.pos, "cause", damage.cause.Error())
-	return r.cutTail()
+	r.summariesRead = true
+	return nil
 }
 
-// cutTail drops everything after the last sound batch.
-func (r *recovery) cutTail() error {
-	c := cut{base: r.firstBase}
-	if n := len(r.segments); n > 0 {
-		if err := r.catchUp(); err != nil {
-			return err
-		}
-		s := r.segments[n-1]
-		if s.unloaded {
-			if err := s.loadIndex(r.dir.fs); err != nil {
-				return err
-			}
-		}
-		c, s.summarized, s.sealed, s.producers = cut{s.base, s.tip.pos}, 0, false, nil
-	}
-	return r.cutFiles(c)
-}
-
-// removeLeftovers deletes the files that belong to no segment of the log.
-func (l *Log) removeLeftovers(ls listing) error {
-	names := ls.temporary
-	for suffix, bases := range map[string][]int64{logSuffix: ls.bases, summarySuffix: ls.summaries} {
-		for _, base := range bases {
-			if i := holding(l.segments, base); i == len(l.segments) || l.segments[i].base != base {
-				names = append(names, segmentName(base, suffix))
-			}
-		}
-	}
-	for _, name := range names {
-		if err := l.dir.fs.RemoveAll(l.path(name)); err != nil {
-			return err
-		}
-	}
-	if len(names) == 0 {
+func (r *recovery) catchUp() error {
+	if r.current {
 		return nil
 	}
-	return l.dir.fs.SyncDir(l.path(""))
+	h, err := r.producersAt(r.segments, r.start)
+	r.producers = h.producers
+	r.blind = earlier(r.blind, h.blind)
+	r.current = true
+	return err
 }
 
 // finish squares the state file, which may speak of lost batches, with the segments.
@@ -335,17 +345,43 @@ func (r *recovery) finish() {
 		r.history = plan.history
 		r.end, r.synced, r.highWatermark = r.start, r.start, r.start
 		r.setSegments(nil)
+		r.generationUnsaved = true
 		r.stateInDoubt = true // Once it is saved, the files are leftovers.
 		return
 	}
 	r.aborted = r.abortedIn(r.start, r.end)
 	kept := r.epochs.before(r.end)
 	lost := r.highWatermark > r.end || len(kept) < len(r.epochs)
-	r.highWatermark, r.epochs = max(r.start, min(r.highWatermark, r.end)), kept
+	lost = lost || slices.ContainsFunc(r.anchors, func(a anchor) bool { return a.tip.end > r.end })
+	r.highWatermark = max(r.start, min(r.highWatermark, r.end))
+	r.epochs = kept
 	r.settle(r.highWatermark)
 	if lost {
 		// Or the next recovery would apply the old values to new batches.
 		r.generation++
+		r.generationUnsaved = true
 		r.stateInDoubt = true
 	}
+}
+
+// checkSuspects reads the offsets that were damaged before the restart, and those that a short file should hold.
+func (r *recovery) checkSuspects() error {
+	if r.listing.hasDamage {
+		listed, err := r.loadDamage()
+		if errors.Is(err, errBadSection) {
+			listed = []Damage{{EndOffset: math.MaxInt64}}
+		} else if err != nil {
+			return err
+		}
+		r.suspects = append(r.suspects, listed...)
+		r.damageUnsaved = true
+	}
+	for _, d := range r.suspects {
+		for _, s := range r.segments {
+			if err := r.checkSegment(s, max(d.StartOffset, s.base), min(d.EndOffset, s.tip.end), nil); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }

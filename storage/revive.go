@@ -69,13 +69,27 @@ func (l *Log) tidyIfNeeded() {
 	}
 }
 
-// Revive brings an offline log back, with all that was appended to it, if the filesystem works again. It does nothing
-// to a healthy log. After an error the log is still offline, and Revive can be called again.
+// Revive brings an offline log back, with all that was appended to it, if the filesystem works again. Unsynced bytes
+// that turn out to be gone become damage, and damage that turns out to be sound is forgotten. It does nothing to a
+// healthy log. After an error the log is still offline, and Revive can be called again.
 func (l *Log) Revive() error {
-	if l.Err() == nil {
-		l.tidyIfNeeded()
-		return l.writable()
+	defer l.reportDamage()
+	if err := l.recheckAll(); err != nil {
+		return err
 	}
+	if l.Err() != nil {
+		if err := l.bringOnline(); err != nil {
+			return err
+		}
+	}
+	l.tidyIfNeeded()
+	if err := l.writable(); err != nil {
+		return err
+	}
+	return l.restoreHistory()
+}
+
+func (l *Log) bringOnline() error {
 	l.maintaining.Lock()
 	defer l.maintaining.Unlock()
 	l.appending.Lock()
@@ -98,25 +112,47 @@ func (l *Log) Revive() error {
 // rewriteUnsynced checks the batches above the recovery point, and writes and syncs them again: after a failed fsync
 // the kernel may hold them as clean pages that never reached the disk. The caller holds maintaining and appending.
 func (l *Log) rewriteUnsynced() error {
-	for _, s := range l.segments[holding(l.segments, l.Synced()):] {
-		_, from, err := l.locate(max(s.base, l.Synced()))
-		if err != nil {
-			return err
-		}
-		err = s.file.scan(from.pos, s.tip.pos, bulkWindow, func(sc *scanner, b batch.Batch) (_ bool, err error) {
-			if b, err = sc.whole(b); err == nil {
-				_, err = sc.file.WriteAt(b, sc.pos)
-			}
-			return true, err
+	synced := l.Synced()
+	// The last segment is looked at in any case: its file may be what is missing.
+	first := max(0, min(holding(l.segments, synced), len(l.segments)-1))
+	for _, s := range l.segments[first:] {
+		err := l.checked(func() error {
+			return l.viewing(s, func(v *view) error { return v.rewriteFrom(min(synced, v.tip.end-1), synced) })
 		})
 		if err != nil {
 			return err
 		}
-		if err := s.file.use(vfs.File.Sync); err != nil {
-			return err
-		}
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if s := l.active(); s != nil && len(s.holes) > 0 {
+		l.seal(s)
 	}
 	return nil
+}
+
+func (v *view) rewriteFrom(offset, synced int64) error {
+	err := v.walk(v.floor(func(p point) bool { return p.end > offset }), v.tip, bulkWindow, visitor{
+		batch: func(sc *scanner, b batch.Batch, _ point) (_ bool, err error) {
+			if b.EndOffset() <= synced {
+				return true, nil
+			}
+			if b, err = sc.whole(b); err == nil {
+				_, err = sc.file.WriteAt(b, sc.pos)
+			}
+			return true, err
+		},
+		hole: func(h hole) (bool, error) {
+			if h.unreadable() && h.to.end > synced {
+				return false, h.err() // If it came back, it would count as synced.
+			}
+			return true, nil
+		},
+	})
+	if err != nil {
+		return err
+	}
+	return v.sync()
 }
 
 // tidy makes the files match what is in memory. It can be repeated. The caller holds maintaining and appending.
@@ -129,7 +165,7 @@ func (l *Log) tidy() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.untidy = nil
-	l.markBeforeRecovery = nil
+	l.generationUnsaved = false
 	l.dir.changed.Store(true)
 	l.unsummarized = true
 	return nil
@@ -155,8 +191,10 @@ func (l *Log) tidyFiles() error {
 	if err != nil {
 		return err
 	}
-	// A compaction may be under way, and an operator's file is for the next start.
-	ls.temporary = slices.DeleteFunc(ls.temporary, func(name string) bool { return name == cleanedName || name == salvageName })
+	// A compaction or a Mend may be under way.
+	ls.temporary = slices.DeleteFunc(ls.temporary, func(name string) bool {
+		return name == cleanedName || name == fetchedName
+	})
 	return l.removeLeftovers(ls)
 }
 

@@ -22,8 +22,9 @@ func segmentName(base int64, suffix string) string { return fmt.Sprintf("%020d%s
 // in its segment.
 type point struct {
 	pos          int64
-	end          int64 // The end offset of the batch before, or the segment's base.
-	maxTimestamp int64 // -1 if no record has one.
+	end          int64  // The end offset of the batch before, or the segment's base.
+	maxTimestamp int64  // -1 if no record has one.
+	sum          uint64 // Of headerSum over the batches. It means nothing in a segment that is unsummed.
 }
 
 // A segment is one file of batches. The Log's mu guards its fields; readers work
@@ -42,15 +43,25 @@ type segment struct {
 	unloaded bool    // The index is in the summary only.
 	used     bool    // The index was used since the last sweep.
 
+	holes []hole // By position, and never changed in place. The index, if loaded, has both ends of each.
+	// unsummed is set if the points come from a summary that has no sums, such as one of format 1. Such a segment is sealed.
+	unsummed bool
+	// replacement is the tip of the file that Mend is about to put in this one's place.
+	replacement *point
+
 	summarized int64  // How many bytes the summary file describes.
 	salt       uint32 // Of the summary's later sections.
 	producers  []byte // Their state at tip, from sealing until it is in the summary.
 }
 
 func newSegment(file *handle, base int64) *segment {
-	origin := point{end: base, maxTimestamp: -1}
-	return &segment{file: file, base: base, tip: origin, last: origin}
+	s := &segment{file: file, base: base}
+	s.tip, s.last = s.origin(), s.origin()
+	return s
 }
+
+// origin is the point at byte 0.
+func (s *segment) origin() point { return point{end: s.base, maxTimestamp: -1} }
 
 func (s *segment) summaryPath() string {
 	return s.file.path[:len(s.file.path)-len(logSuffix)] + summarySuffix
@@ -74,6 +85,7 @@ func (s *segment) extend(b batch.Batch) {
 func (p point) after(b batch.Batch) point {
 	p.pos += int64(b.Size())
 	p.end = b.EndOffset()
+	p.sum += headerSum(b)
 	if b.Count() > 0 {
 		p.maxTimestamp = max(p.maxTimestamp, b.MaxTimestamp())
 	}
@@ -85,34 +97,16 @@ func (p point) after(b batch.Batch) point {
 func (s *segment) floor(beyond func(point) bool) point {
 	if !beyond(s.tip) {
 		return s.tip
-	} else if !beyond(s.last) {
-		return s.last
 	}
-	if i := sort.Search(len(s.index), func(i int) bool { return beyond(s.index[i]) }); i > 0 {
-		return s.index[i-1]
+	found := s.origin()
+	if !beyond(s.last) {
+		found = s.last
 	}
-	return point{end: s.base, maxTimestamp: -1}
-}
-
-// seek returns the last point that is not beyond, and the one after it.
-func (s *segment) seek(beyond func(point) bool) (at, next point, err error) {
-	at, next = s.floor(beyond), s.tip
-	if at == s.last {
-		return at, next, nil
+	i := sort.Search(len(s.index), func(i int) bool { return beyond(s.index[i]) })
+	if i > 0 && s.index[i-1].pos > found.pos {
+		found = s.index[i-1]
 	}
-	err = s.file.scan(at.pos, s.tip.pos, lookupWindow, func(_ *scanner, b batch.Batch) (bool, error) {
-		if next = at.after(b); beyond(next) {
-			return false, nil
-		}
-		at = next
-		return true, nil
-	})
-	return at, next, err
-}
-
-// seekOffset returns the points around the first batch that ends above offset.
-func (s *segment) seekOffset(offset int64) (at, next point, err error) {
-	return s.seek(func(p point) bool { return p.end > offset })
+	return found
 }
 
 // maxBaseOffset leaves room for any batch's records.
@@ -129,29 +123,6 @@ func checkOffsets(b batch.Batch, end int64, first bool) error {
 		return fmt.Errorf("%w: offsets %d to %d, where the log ends at %d", ErrOverlap, base, b.LastOffset(), end)
 	}
 	return nil
-}
-
-// replay extends s over its file's batches up to size, and applies them to h.
-// Unless verify is set it reads little more than their headers. After an error,
-// s and h cover the batches before it.
-func (s *segment) replay(size int64, h *history, verify bool) error {
-	window := lookupWindow
-	if verify {
-		window = bulkWindow
-	}
-	return s.file.scan(s.tip.pos, size, window, func(sc *scanner, b batch.Batch) (_ bool, err error) {
-		if verify || b.Control() {
-			if b, err = sc.whole(b); err != nil {
-				return false, err
-			}
-		}
-		if err := checkOffsets(b, s.tip.end, s.tip.pos == 0); err != nil {
-			return false, sc.damaged(err)
-		}
-		h.apply(b, s.tip.end, b.MaxTimestamp())
-		s.extend(b)
-		return true, nil
-	})
 }
 
 // holding returns the index of the first segment that ends above offset.

@@ -340,6 +340,7 @@ func openDespite(t tb, mem *vfs.Mem, m model, cfg Config, failing vfs.Op, cause 
 	fs.Inject(nil)
 	l, err := dir.Open(testID, cfg)
 	must(t, err)
+	must(t, l.Revive())
 	m.check(t, l, luck)
 	return failures
 }

@@ -10,10 +10,14 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/storage/vfs"
 )
 
-var errTruncated = errors.New("the log was truncated during the read")
+var (
+	errTruncated        = errors.New("the log was truncated during the read")
+	errChangedSinceRead = errors.New("the batches from there on have changed since they were checked")
+)
 
 // A Slice is a run of whole batches in a segment file. It pins no descriptor.
 // It stays readable if its segment is deleted or compacted, and fails if its
@@ -23,6 +27,7 @@ type Slice struct {
 	pos  int64
 	size int
 	end  int64
+	sum  uint64 // Of headerSum over the batches.
 }
 
 // Len is the number of bytes.
@@ -38,7 +43,7 @@ func (s Slice) Release() {
 	}
 }
 
-// AppendTo appends the batches to dst. On an error it returns dst as it was.
+// AppendTo appends the batches to dst, and checks them once more. On an error it returns dst as it was.
 func (s Slice) AppendTo(dst []byte) ([]byte, error) {
 	if s.size == 0 {
 		return dst, nil
@@ -47,7 +52,21 @@ func (s Slice) AppendTo(dst []byte) ([]byte, error) {
 	if err := s.file.use(func(f vfs.File) error { return s.readAt(f, grown[len(dst):], s.pos) }); err != nil {
 		return dst, protocol.Errorf(kerr.KafkaStorageError, "%w", err)
 	}
+	if !s.matches(grown[len(dst):]) {
+		return dst, protocol.Errorf(kerr.KafkaStorageError, "%w", &damageError{s.file.path, s.pos, errChangedSinceRead})
+	}
 	return grown, nil
+}
+
+func (s Slice) matches(data []byte) bool {
+	var sum uint64
+	for b := range batch.All(data) {
+		if b.Check() != nil {
+			return false
+		}
+		sum += headerSum(b)
+	}
+	return sum == s.sum
 }
 
 func (s Slice) readAt(f vfs.File, p []byte, pos int64) error {

@@ -228,3 +228,19 @@ func (w sparingWriter) Write(p []byte) (int, error) {
 	n, err := w.to.Write(p)
 	return n, w.dir.noteFull(err)
 }
+
+// An essentialWriter writes with the reserve if need be.
+type essentialWriter struct {
+	dir *Dir
+	to  io.Writer
+}
+
+func (w essentialWriter) Write(p []byte) (written int, err error) {
+	w.dir.reserve.allowance.Add(-int64(len(p)))
+	err = w.dir.essentially(func() error {
+		n, err := w.to.Write(p[written:])
+		written += n
+		return err
+	})
+	return written, err
+}

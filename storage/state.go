@@ -102,7 +102,9 @@ func loadState(fs vfs.FS, path string) (f stateFile, err error) {
 		}
 		err = d.finish()
 	}
-	if err != nil {
+	if errors.Is(err, errBadSection) {
+		return f, fmt.Errorf("read %s: %w: %w", path, ErrDamaged, err)
+	} else if err != nil {
 		return f, fmt.Errorf("read %s: %w", path, err)
 	}
 	return f, nil

@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"encoding/binary"
 	"errors"
 	"math/rand/v2"
 
@@ -13,6 +14,8 @@ const (
 	outlineSection   = iota // Read by Open.
 	producersSection        // Read for the last segment and by truncation. Empty after compaction.
 	indexSection            // Read when someone looks into the segment.
+	sumsSection             // The sums of the outline's points. Format 1 ends before it.
+	indexSumsSection        // The sums of the index's points.
 )
 
 // A summary is a copy of a segment, and the history that its batches made.
@@ -24,7 +27,7 @@ type summary struct {
 
 func (e *encoder) point(p point) { e.ints(p.pos, p.end, p.maxTimestamp) }
 
-func (d *decoder) point() point { return point{d.int(), d.int(), d.int()} }
+func (d *decoder) point() point { return point{pos: d.int(), end: d.int(), maxTimestamp: d.int()} }
 
 // write saves the summary under a new salt. The bytes it describes must be synced.
 func (s *summary) write(fs vfs.FS) error {
@@ -46,12 +49,22 @@ func (s *summary) write(fs vfs.FS) error {
 	}
 	data := appendSection(nil, outline, uint32(s.base))
 	data = appendSection(data, s.producers, s.salt)
-	return vfs.WriteFile(fs, s.summaryPath(), appendSection(data, index, s.salt))
+	data = appendSection(data, index, s.salt)
+	if !s.unsummed {
+		data = appendSection(data, encodeSums(s.tip, s.last), s.salt)
+		data = appendSection(data, encodeSums(s.index...), s.salt)
+	}
+	return vfs.WriteFile(fs, s.summaryPath(), data)
 }
 
 // readSummary returns the outline of the segment that blank stands for.
-func readSummary(fs vfs.FS, blank *segment) (*summary, error) {
-	body, err := loadSection(fs, blank.summaryPath(), outlineSection, uint32(blank.base))
+func readSummary(fs vfs.FS, blank *segment) (_ *summary, err error) {
+	f, err := fs.OpenFile(blank.summaryPath(), readOnly)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, f.Close()) }()
+	body, err := readSection(f, outlineSection, uint32(blank.base))
 	if err != nil {
 		return nil, err
 	}
@@ -64,31 +77,64 @@ func readSummary(fs vfs.FS, blank *segment) (*summary, error) {
 		s.aborted = append(s.aborted, abortedTxn{AbortedTxn{d.int(), d.int(), d.int()}, d.int()})
 	}
 	s.summarized, s.unloaded = s.tip.pos, s.tip.pos > indexInterval
-	return s, d.finish()
+	if err := d.finish(); err != nil {
+		return nil, err
+	}
+	points := []point{s.tip, s.last}
+	err = readSums(f, sumsSection, s.salt, points)
+	s.tip, s.last = points[0], points[1]
+	s.unsummed = isUnsound(err)
+	if err != nil && !s.unsummed {
+		return nil, err
+	}
+	return s, nil
 }
 
-// loadIndex fills the index from the summary or, failing that, from the segment.
-func (s *segment) loadIndex(fs vfs.FS) error {
-	body, err := loadSection(fs, s.summaryPath(), indexSection, s.salt)
-	if err != nil && !isUnsound(err) {
+const sumSize = 8
+
+func encodeSums(points ...point) []byte {
+	body := make([]byte, 0, sumSize*len(points))
+	for _, p := range points {
+		body = binary.BigEndian.AppendUint64(body, p.sum)
+	}
+	return body
+}
+
+func readSums(f vfs.File, section int, salt uint32, into []point) error {
+	body, err := readSection(f, section, salt)
+	if err != nil {
 		return err
+	} else if len(body) != sumSize*len(into) {
+		return errBadSection
+	}
+	for i := range into {
+		into[i].sum = binary.BigEndian.Uint64(body[sumSize*i:])
+	}
+	return nil
+}
+
+// readIndex returns the index that the summary holds.
+func (s *segment) readIndex(fs vfs.FS) (_ []point, err error) {
+	f, err := fs.OpenFile(s.summaryPath(), readOnly)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, f.Close()) }()
+	body, err := readSection(f, indexSection, s.salt)
+	if err != nil {
+		return nil, err
 	}
 	d := decoder{rest: body}
 	index := make([]point, d.count())
 	var prev point
 	for i := range index {
-		prev = point{prev.pos + d.int(), prev.end + d.int(), prev.maxTimestamp + d.int()}
+		prev = point{pos: prev.pos + d.int(), end: prev.end + d.int(), maxTimestamp: prev.maxTimestamp + d.int()}
 		index[i] = prev
 	}
-	if errors.Join(err, d.finish()) != nil {
-		fresh := newSegment(s.file, s.base)
-		if err := fresh.replay(s.tip.pos, new(history), false); err != nil {
-			return err
-		}
-		index = fresh.index
+	if err := d.finish(); err != nil || s.unsummed {
+		return index, err
 	}
-	s.index, s.unloaded = index, false
-	return nil
+	return index, readSums(f, indexSumsSection, s.salt, index)
 }
 
 // savedProducers returns the producers as of the segment's tip, if they were kept.

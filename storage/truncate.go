@@ -3,11 +3,9 @@ package storage
 import (
 	"errors"
 	"fmt"
-	"io"
-	"path/filepath"
 	"slices"
-	"time"
 
+	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/storage/vfs"
 )
 
@@ -19,6 +17,7 @@ func (l *Log) AdvanceStart(offset int64) error {
 	if offset <= l.Offsets().Start {
 		return l.writable()
 	}
+	defer l.reportDamage()
 	return l.exclusively(func() error {
 		if offset <= l.start {
 			return nil
@@ -42,7 +41,10 @@ func (l *Log) AdvanceStart(offset int64) error {
 		l.settle(l.highWatermark)
 		l.setSegments(kept)
 		l.mu.Unlock()
-		return l.fail(l.removeSegments(gone))
+		if err := l.removeSegments(gone); err != nil {
+			return l.fail(err)
+		}
+		return l.replayFromBlindSpot()
 	})
 }
 
@@ -52,18 +54,18 @@ func (l *Log) stateFrom(offset int64, gone, kept []*segment) (stateFile, error) 
 	next.start, next.epochs = offset, next.epochs.from(offset)
 	if len(kept) == 0 {
 		next.firstBase, next.synced, next.snapshotAt, next.snapshot = offset, offset, offset, nil
-		if offset == l.end {
+		if offset == l.end && l.blind == nil {
 			next.snapshot = l.producers.encode()
 		}
 		return next, nil
 	}
 	next.firstBase = kept[0].base
 	if next.snapshotAt < next.firstBase {
-		ps, err := l.producersAt(gone)
+		h, err := l.producersAt(gone, offset)
 		if err != nil {
 			return next, err
 		}
-		next.snapshotAt, next.snapshot = next.firstBase, ps.encode()
+		next.snapshotAt, next.snapshot = next.firstBase, h.producers.encode()
 	}
 	return next, nil
 }
@@ -81,8 +83,10 @@ func (l *Log) removeSegments(segments []*segment) error {
 
 // TruncateTo durably drops every batch that does not end at or below offset. End
 // becomes the end of the last batch kept, or Start if there is none. Below Start
-// it leaves an empty log at offset.
+// it leaves an empty log at offset. A damaged range that holds offset goes whole,
+// unless the disk refuses to read it: that is an error.
 func (l *Log) TruncateTo(offset int64) error {
+	defer l.reportDamage()
 	if offset < 0 {
 		return fmt.Errorf("truncate %s: negative offset %d", l.id, offset)
 	}
@@ -110,13 +114,30 @@ func (l *Log) planTruncation(offset int64) (cutPlan, error) {
 	if offset <= l.start {
 		return l.planEmpty(offset, l.epochs.before(offset)), nil
 	}
-	i, at, err := l.locate(offset)
+	i, at, err := l.locateCut(offset)
 	if err != nil {
 		return cutPlan{}, l.storageError(err)
 	} else if at.end <= l.start {
 		return l.planEmpty(l.start, l.epochs.before(l.start)), nil
 	}
 	return l.planCutAt(i, at)
+}
+
+// locateCut is locate, but refuses an offset inside a range that the disk cannot read. That may pass, and meanwhile
+// the batches before the offset would have to go too.
+func (l *Log) locateCut(offset int64) (i int, at point, err error) {
+	if err := l.recheckAll(); err != nil {
+		return 0, point{}, err
+	}
+	if i, at, err = l.locate(offset); err != nil {
+		return 0, point{}, err
+	}
+	for _, h := range l.allHoles() {
+		if h.unreadable() && h.from.end < offset && offset < h.to.end {
+			return 0, point{}, h.err()
+		}
+	}
+	return i, at, nil
 }
 
 // Reset durably leaves an empty log at offset, with no history.
@@ -132,17 +153,27 @@ func (l *Log) Reset(offset int64) error {
 	})
 }
 
-// locate returns the point before the first batch that ends above offset, which
+// locate returns the point before the first batch or hole that ends above offset, which
 // is below End, and its segment's index. The caller holds maintaining.
 func (l *Log) locate(offset int64) (i int, at point, err error) {
 	l.mu.Lock()
 	i = holding(l.segments, offset)
-	v := l.segments[i].view()
+	s := l.segments[i]
 	l.mu.Unlock()
-	defer v.file.unhold()
-	if err = l.withIndex(&v); err == nil {
-		at, _, err = v.seekOffset(offset)
-	}
+	err = l.checked(func() error {
+		return l.viewing(s, func(v *view) error {
+			return v.walk(v.floor(func(p point) bool { return p.end > offset }), v.tip, lookupWindow, visitor{
+				batch: func(_ *scanner, b batch.Batch, before point) (bool, error) {
+					at = before
+					return b.EndOffset() <= offset, nil
+				},
+				hole: func(h hole) (bool, error) {
+					at = h.from
+					return h.to.end <= offset, nil
+				},
+			})
+		})
+	})
 	return i, at, err
 }
 
@@ -158,27 +189,59 @@ func (l *Log) planCutAt(i int, at point) (cutPlan, error) {
 	if err := l.syncTo(at.end); err != nil {
 		return cutPlan{}, err
 	}
-	old, kept := l.segments[i], slices.Clone(l.segments[:i])
-	ps, err := l.producersAt(kept)
-	h := history{producers: ps}
-	if err == nil && at.pos > 0 {
-		s := newSegment(old.file, old.base)
-		err = s.replay(at.pos, &h, false)
-		s.createdMs, s.writtenMs, s.sealed, s.producers = old.createdMs, old.writtenMs, true, h.producers.encode()
-		kept = append(kept, s)
-	}
-	if err != nil {
+	var plan cutPlan
+	if err := l.checked(func() (err error) { plan, err = l.replayTo(i, at); return err }); err != nil {
 		return cutPlan{}, l.storageError(err)
 	}
+	h := &plan.history
 	h.epochs, h.aborted = l.epochs.before(at.end), l.abortedIn(0, at.end)
+	if l.blind != nil && l.blind.offset < at.end {
+		h.blind = earlier(h.blind, l.blind)
+	}
 
 	next := l.currentState()
 	next.cleanedTo, next.dirtyFrom = min(next.cleanedTo, at.end), min(next.dirtyFrom, at.end)
 	next.decidedTo = min(next.decidedTo, at.end)
-	next.snapshotAt, next.snapshot = at.end, h.producers.encode()
+	if h.blind == nil {
+		next.snapshotAt, next.snapshot = at.end, h.producers.encode()
+		if at.pos > 0 {
+			plan.kept[i].producers = next.snapshot
+		}
+	} else if next.snapshotAt > at.end {
+		next.snapshotAt, next.snapshot = next.firstBase, nil
+	}
 	next.highWatermark, next.synced = min(next.highWatermark, at.end), at.end
-	next.epochs, next.cut = h.epochs, &cut{old.base, at.pos}
-	return cutPlan{next, kept, h}, nil
+	next.epochs, next.cut = h.epochs, &cut{l.segments[i].base, at.pos}
+	plan.next = next
+	return plan, nil
+}
+
+// replayTo returns the segments and the producers up to a point in the ith segment.
+func (l *Log) replayTo(i int, at point) (plan cutPlan, err error) {
+	plan.kept = slices.Clone(l.segments[:i])
+	plan.history, err = l.producersAt(plan.kept, l.start)
+	if err != nil || at.pos == 0 {
+		return plan, err
+	}
+	err = l.viewing(l.segments[i], func(v *view) error {
+		out := v.blankCopy(v.file)
+		plan.kept = append(plan.kept, out)
+		err := v.replay(v.origin(), at, &plan.history, out)
+		out.unsummed = v.unsummed && len(out.holes) > 0
+		if err == nil && out.tip.pos != at.pos {
+			return fmt.Errorf("damage was found at byte %d of %s during the cut; try again", at.pos, v.file.path)
+		}
+		return err
+	})
+	return plan, err
+}
+
+// blankCopy returns a sealed segment with the name and dates of s, and nothing in it.
+func (s *segment) blankCopy(file *handle) *segment {
+	out := newSegment(file, s.base)
+	out.createdMs, out.writtenMs = s.createdMs, s.writtenMs
+	out.sealed = true
+	return out
 }
 
 // applyCut records a cut, which decides it, and then carries it out.
@@ -251,36 +314,4 @@ func shorten(fs vfs.FS, path string, size int64) error {
 		err = f.Sync()
 	}
 	return errors.Join(err, f.Close())
-}
-
-// SaveTail durably copies the batches that TruncateTo(offset) would drop to one
-// new file under truncated/, and returns its path, or "" if there are none.
-func (l *Log) SaveTail(offset int64, now time.Time) (path string, err error) {
-	err = l.exclusively(func() error {
-		if offset = max(offset, l.start); offset >= l.end {
-			return nil
-		}
-		i, at, err := l.locate(offset)
-		if err != nil {
-			return l.storageError(err)
-		}
-		dir, err := l.dir.newTruncatedDir(l.id.String(), now)
-		if err != nil {
-			return l.storageError(err)
-		}
-		path = filepath.Join(dir, segmentName(at.end, logSuffix))
-		return l.storageError(vfs.Replace(l.dir.fs, path, func(w io.Writer) error {
-			for _, s := range l.segments[i:] {
-				if _, err := (Slice{file: s.file, pos: at.pos, size: int(s.tip.pos - at.pos)}).WriteTo(w); err != nil {
-					return err
-				}
-				at.pos = 0
-			}
-			return nil
-		}))
-	})
-	if err != nil {
-		return "", err
-	}
-	return path, nil
 }

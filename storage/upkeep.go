@@ -1,7 +1,9 @@
 package storage
 
 import (
+	"errors"
 	"math"
+	"os"
 	"time"
 
 	"github.com/kmirror/kmirror/storage/vfs"
@@ -27,21 +29,21 @@ func (l *Log) Sync() error {
 // holds maintaining.
 func (l *Log) syncTo(offset int64) error {
 	l.mu.Lock()
-	var files []*handle
+	var files []segment
 	reached, newNames := l.synced, false
 	for _, s := range l.segments[holding(l.segments, l.synced):] {
 		if reached >= offset {
 			break
 		}
-		files, reached, newNames = append(files, s.file), s.tip.end, newNames || s.base >= l.synced
+		files, reached, newNames = append(files, *s), s.tip.end, newNames || s.base >= l.synced
 	}
 	generation := l.generation
 	l.mu.Unlock()
 	if len(files) == 0 {
 		return nil
 	}
-	for _, f := range files {
-		if err := f.use(vfs.File.Sync); err != nil {
+	for _, s := range files {
+		if err := s.sync(); err != nil {
 			return l.failUnlessBusy(err)
 		}
 	}
@@ -57,6 +59,15 @@ func (l *Log) syncTo(offset int64) error {
 	return nil
 }
 
+// sync passes over a file that is known to be missing.
+func (s *segment) sync() error {
+	err := s.file.use(vfs.File.Sync)
+	if len(s.holes) > 0 && errors.Is(err, os.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
 func (l *Log) markSynced(generation, offset int64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -67,15 +78,23 @@ func (l *Log) markSynced(generation, offset int64) {
 }
 
 // chores are what Upkeep has to do.
-type chores struct{ roll, expire, flush, summarize bool }
+type chores struct{ roll, expire, flush, summarize, tidy, damage bool }
 
 // Upkeep rolls by age, flushes by time, syncs and summarizes rolled segments, and
 // forgets idle producers. It is nearly free when nothing is due, and does nothing
 // to a log that is closed or offline.
 func (l *Log) Upkeep(now time.Time) error {
-	l.tidyIfNeeded()
 	nowMs := now.UnixMilli()
 	due := l.chores(nowMs)
+	if due.tidy {
+		l.tidyIfNeeded()
+	}
+	if due.damage {
+		defer l.reportDamage()
+		if err := l.restoreHistory(); err != nil {
+			return err
+		}
+	}
 	if due.roll || due.expire {
 		l.appending.Lock()
 		l.mu.Lock()
@@ -107,6 +126,8 @@ func (l *Log) chores(nowMs int64) (due chores) {
 	if l.closed || l.err != nil {
 		return due
 	}
+	due.tidy = l.untidy != nil
+	due.damage = l.damageUnsaved || l.damageUnreported || l.canSeeAgain()
 	interval := sweepInterval
 	if l.cfg.ProducerExpiry > 0 {
 		interval = min(interval, l.cfg.ProducerExpiry)
@@ -156,7 +177,9 @@ func (l *Log) summarize(minGrowth int64) error {
 	var originals []*segment
 	for i, s := range l.segments {
 		growth := s.tip.pos - s.summarized
-		if growth == 0 || i == len(l.segments)-1 && s.tip.pos < minSummaryBytes ||
+		// The checkpoint has the sum of a small last segment, unless the cleaner may have changed it.
+		small := i == len(l.segments)-1 && s.tip.pos < minSummaryBytes && s.base >= l.cleanedTo && !s.unsummed
+		if growth == 0 || small || !l.maySummarize(s) ||
 			!s.sealed && (growth < minGrowth || l.synced < s.tip.end) {
 			continue
 		}
@@ -171,7 +194,7 @@ func (l *Log) summarize(minGrowth int64) error {
 	for i, sum := range due {
 		err := l.syncTo(sum.tip.end)
 		if err == nil {
-			err = l.storageError(l.writeSummary(sum))
+			err = l.storageError(l.dir.noteFull(sum.write(l.dir.fs))) // It is only a cache, so the log stays healthy.
 		}
 		l.mu.Lock()
 		if s := originals[i]; err != nil {
@@ -187,14 +210,31 @@ func (l *Log) summarize(minGrowth int64) error {
 	return nil
 }
 
-// writeSummary loads the index first if need be. A summary is only a cache, so a failure leaves the log healthy.
-func (l *Log) writeSummary(sum *summary) error {
-	if sum.unloaded {
-		if err := sum.loadIndex(l.dir.fs); err != nil {
-			return err
-		}
+// maySummarize reports whether all that a summary of s would say is certain. The caller holds mu.
+func (l *Log) maySummarize(s *segment) bool {
+	return !s.hasGuess() && (l.blind == nil || s.tip.end <= l.blind.offset)
+}
+
+// dropSummary deletes the summary of s, after loading the index, and leaves it to Upkeep to write another.
+// The caller holds maintaining.
+func (l *Log) dropSummary(s *segment) error {
+	err := l.checked(func() error {
+		return l.viewing(s, func(v *view) error {
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			if s.unloaded { // A sweep has come between.
+				s.index = withHoles(v.index, s.holes)
+				s.unloaded = false
+			}
+			s.summarized = 0
+			l.unsummarized = true
+			return nil
+		})
+	})
+	if err != nil {
+		return err
 	}
-	return l.dir.noteFull(sum.write(l.dir.fs))
+	return l.dir.fs.RemoveAll(s.summaryPath())
 }
 
 // summaryOf returns a snapshot of s and its share of the history. The caller holds mu.

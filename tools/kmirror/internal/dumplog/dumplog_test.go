@@ -95,7 +95,7 @@ func TestJSONKeepsEveryByte(t *testing.T) {
 
 func TestDecodesAnInternalTopicInASavedTail(t *testing.T) {
 	l, dir := liveLog(t, "__mirror_state")
-	_, err := l.SaveTail(0, time.Now())
+	_, err := l.Cut(0, time.Now())
 	must(t, err)
 	out, _ := run(t, 0, "--records", filepath.Join(dir, "truncated"))
 	holds(t, out, "Z state of k\n", `Z "state of \xff\x1b"`)
