@@ -19,6 +19,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/internal/api"
+	"github.com/kmirror/kmirror/broker/internal/descriptors"
 	"github.com/kmirror/kmirror/broker/internal/group"
 	"github.com/kmirror/kmirror/broker/internal/monitor"
 	"github.com/kmirror/kmirror/broker/internal/node"
@@ -158,7 +159,7 @@ func (b *Broker) attach(extensions []Extension) error {
 func newServer(n *node.Node, m *monitor.Monitor, cfg Config) *server.Server {
 	v := n.Settings()
 	return server.New(server.Options{
-		MaxRequestBytes: v.Int("socket.request.max.bytes"), MaxQueuedBytes: v.Long("queued.max.request.bytes"),
+		MaxRequestBytes: v.Int("socket.request.max.bytes"), Memory: n.Memory(), MaxDescriptors: descriptors.ForClients(),
 		MaxConnections: v.Int("max.connections"), IdleTimeout: v.Millis("connections.max.idle.ms"),
 		SendBufferBytes: v.Int("socket.send.buffer.bytes"), ReceiveBufferBytes: v.Int("socket.receive.buffer.bytes"),
 		MaxPerHost: settings.MaxPerHost(v), HandshakeTimeout: v.Millis("connections.max.handshake.ms"),

@@ -214,9 +214,10 @@ func (im *Image) Partition(topic string, index int32) (*Topic, Partition, error)
 	return t, t.Partitions[index], nil
 }
 
-// UnknownTopic is the error for a topic that does not exist.
+// UnknownTopic is the error for a topic that does not exist. It quotes no more than a legal name, since a request
+// can get it for each of many partitions.
 func UnknownTopic(name string) error {
-	return protocol.Errorf(kerr.UnknownTopicOrPartition, "topic %q does not exist", name)
+	return protocol.Errorf(kerr.UnknownTopicOrPartition, "topic %.300q does not exist", name)
 }
 
 var legalName = regexp.MustCompile(`^[a-zA-Z0-9._-]{1,249}$`)

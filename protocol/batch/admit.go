@@ -1,15 +1,14 @@
 package batch
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
-	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/budget"
 )
 
 // Rules are the topic settings that a produced batch must obey. Zero means
@@ -21,12 +20,9 @@ type Rules struct {
 	LogAppendTime       bool   // message.timestamp.type
 	MaxBefore, MaxAfter int64  // message.timestamp.{before,after}.max.ms
 	Codec               string // compression.type; "producer" keeps the batch's own
+	// Memory is what decompression draws on, or nil for no limit.
+	Memory *budget.Budget
 }
-
-// maxPooledBytes keeps one huge batch from pinning its buffer.
-const maxPooledBytes = 4 << 20
-
-var plainBuffers = sync.Pool{New: func() any { return new(bytes.Buffer) }}
 
 // Admit checks the records of one partition in a produce request as Kafka does,
 // and returns the batch to append: produced itself, perhaps changed in place,
@@ -39,28 +35,12 @@ func Admit(produced []byte, r Rules, now time.Time) (Batch, error) {
 	if err := r.checkHeader(b); err != nil {
 		return nil, err
 	}
-	buf := plainBuffers.Get().(*bytes.Buffer)
-	defer func() {
-		if buf.Reset(); buf.Cap() <= maxPooledBytes {
-			plainBuffers.Put(buf)
-		}
-	}()
-	plain, err := b.plain(buf, min(cmp.Or(r.MaxDecompressed, MaxDecompressed), MaxDecompressed))
-	if errors.Is(err, errTooLarge) {
-		return nil, protocol.Errorf(kerr.MessageTooLarge, "%w", err)
-	} else if err != nil {
-		return nil, protocol.Errorf(kerr.InvalidRecord, "%w", err)
-	}
-	maxTimestamp, err := r.checkRecords(b, plain, now.UnixMilli())
+	maxTimestamp, err := r.checkRecords(b, now.UnixMilli())
 	if err != nil {
 		return nil, err
 	}
-	for c := Uncompressed; c <= Zstd; c++ {
-		if c != b.Codec() && c.String() == r.Codec {
-			if b, err = b.withRecords(plain, c); err != nil {
-				return nil, err
-			}
-		}
+	if b, err = r.recompress(b); err != nil {
+		return nil, err
 	}
 	if err := r.checkSize(b); err != nil {
 		return nil, err
@@ -72,6 +52,28 @@ func Admit(produced []byte, r Rules, now time.Time) (Batch, error) {
 		b[atAttributes+1] &^= logAppendTimeBit
 		b.put64(atMaxTime, maxTimestamp)
 		b.seal()
+	}
+	return b, nil
+}
+
+func (r Rules) maxDecompressed() int {
+	return min(cmp.Or(r.MaxDecompressed, MaxDecompressed), MaxDecompressed)
+}
+
+// recompress returns b in the topic's codec.
+func (r Rules) recompress(b Batch) (out Batch, err error) {
+	for c := Uncompressed; c <= Zstd; c++ {
+		if c == b.Codec() || c.String() != r.Codec {
+			continue
+		}
+		err = b.withPlain(r.Memory, r.maxDecompressed(), func(plain []byte) (err error) {
+			if c == Uncompressed && len(plain) > r.MaxBytes {
+				return protocol.Errorf(kerr.MessageTooLarge, "the records have %d bytes, but max.message.bytes is %d", len(plain), r.MaxBytes)
+			}
+			out, err = b.withRecords(plain, c)
+			return err
+		})
+		return out, err
 	}
 	return b, nil
 }
@@ -124,10 +126,10 @@ func (r Rules) checkHeader(b Batch) error {
 	return nil
 }
 
-func (r Rules) checkRecords(b Batch, plain []byte, nowMs int64) (maxTimestamp int64, refusal error) {
+func (r Rules) checkRecords(b Batch, nowMs int64) (maxTimestamp int64, refusal error) {
 	var i int64
 	maxTimestamp = -1
-	err := b.walk(plain, false, func(rec Record) bool {
+	err := b.Skim(r.Memory, r.maxDecompressed(), func(rec Record) bool {
 		switch {
 		case rec.Offset != i:
 			refusal = protocol.Errorf(kerr.InvalidRecord, "record %d has offset delta %d", i, rec.Offset)
@@ -145,6 +147,9 @@ func (r Rules) checkRecords(b Batch, plain []byte, nowMs int64) (maxTimestamp in
 		i++
 		return refusal == nil
 	})
+	if errors.Is(err, errTooLarge) {
+		return 0, protocol.Errorf(kerr.MessageTooLarge, "%w", err)
+	}
 	if err != nil {
 		return 0, protocol.Errorf(kerr.InvalidRecord, "%w", err)
 	}

@@ -223,7 +223,9 @@ func FuzzBatch(f *testing.F) {
 		records, err := collect(b, 1<<20)
 		if errors.Is(err, errTooLarge) {
 			return
-		} else if err == nil {
+		}
+		wantSkimmed(t, b, records, err)
+		if err == nil {
 			same, err := b.Filter(func(Record) bool { return true }, 1)
 			if err != nil {
 				t.Fatal(err)

@@ -40,12 +40,17 @@ func (c Codec) String() string {
 	return [...]string{"uncompressed", "gzip", "snappy", "lz4", "zstd"}[c]
 }
 
+// maxStreamWindow is the widest window that a pooled zstd decoder keeps. Compression levels up to 19 need no more.
+const maxStreamWindow = 8 << 20
+
 // An inflater holds the decoders, whose windows are costly to allocate.
 type inflater struct {
 	src  bytes.Reader
 	gzip gzip.Reader
 	lz4  *lz4.Reader
 	zstd *zstd.Decoder
+	// wholeZstd decodes into a buffer that holds all its output, and so needs no window of its own.
+	wholeZstd *zstd.Decoder
 }
 
 var inflaters = sync.Pool{New: func() any { return new(inflater) }}
@@ -64,7 +69,7 @@ func (f *inflater) open(c Codec, src []byte) (r io.Reader, err error) {
 	case Zstd:
 		if f.zstd == nil {
 			// With a concurrency of one, the decoder starts no goroutine and needs no Close.
-			f.zstd, err = zstd.NewReader(nil, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(MaxDecompressed))
+			f.zstd, err = zstd.NewReader(nil, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxStreamWindow))
 			if err != nil {
 				return nil, err
 			}
@@ -74,46 +79,87 @@ func (f *inflater) open(c Codec, src []byte) (r io.Reader, err error) {
 	return nil, errors.New("no such compression")
 }
 
-// plain returns the records, uncompressed. They lie in b or else in buf.
-func (b Batch) plain(buf *bytes.Buffer, maxBytes int) (out []byte, err error) {
-	src := []byte(b[HeaderSize:])
-	switch {
-	case b.Codec() == Uncompressed || len(src) == 0:
-		return src, nil
-	case b.Codec() == Snappy:
-		out, err = unsnappy(buf, src, maxBytes)
-	default:
-		out, err = inflate(buf, b.Codec(), src, maxBytes)
-	}
-	if len(out) > maxBytes || errors.Is(err, xerial.ErrDstTooSmall) {
-		return nil, fmt.Errorf("%w: the limit is %d bytes", errTooLarge, maxBytes)
-	} else if err != nil {
-		return nil, fmt.Errorf("%w: %s: %w", ErrCorrupt, b.Codec(), err)
-	}
-	return out, nil
+// close returns f to its pool.
+func (f *inflater) close() {
+	f.src.Reset(nil)
+	inflaters.Put(f)
 }
 
-func inflate(buf *bytes.Buffer, c Codec, src []byte, maxBytes int) ([]byte, error) {
+func tooLarge(maxBytes int) error {
+	return fmt.Errorf("%w: the limit is %d bytes", errTooLarge, maxBytes)
+}
+
+func (b Batch) undecodable(cause error) error {
+	return fmt.Errorf("%w: %s: %w", ErrCorrupt, b.Codec(), cause)
+}
+
+// plain returns the records, uncompressed. They lie in b or else in new memory.
+func (b Batch) plain(maxBytes int) ([]byte, error) {
+	if b.Codec() == Uncompressed || len(b) == HeaderSize {
+		return b[HeaderSize:], nil
+	}
+	var own []byte
+	err := b.withPlain(nil, maxBytes, func(plain []byte) error {
+		own = plain
+		if cap(plain) <= smallBytes { // It is the pool's.
+			own = bytes.Clone(plain)
+		}
+		return nil
+	})
+	return own, err
+}
+
+// decompress puts the records in buf, which is empty. If they exceed its capacity, the error is errTooLarge.
+func (b Batch) decompress(buf []byte) (plain []byte, err error) {
 	f := inflaters.Get().(*inflater)
-	defer inflaters.Put(f)
-	defer f.src.Reset(nil)
+	defer f.close()
+	switch src := []byte(b[HeaderSize:]); b.Codec() {
+	case Snappy:
+		plain, err = xerial.DecodeCapped(buf, src) // It reads both Java's framing and bare snappy.
+	case Zstd:
+		plain, err = f.unzstd(buf, src)
+	default:
+		plain, err = f.readAll(buf, b.Codec(), src)
+	}
+	if errors.Is(err, xerial.ErrDstTooSmall) || errors.Is(err, zstd.ErrDecoderSizeExceeded) || errors.Is(err, errTooLarge) {
+		return nil, errTooLarge
+	}
+	if err != nil {
+		return nil, b.undecodable(err)
+	}
+	return plain, nil
+}
+
+func (f *inflater) unzstd(buf, src []byte) (_ []byte, err error) {
+	if f.wholeZstd == nil {
+		f.wholeZstd, err = zstd.NewReader(nil,
+			zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(MaxDecompressed), zstd.WithDecodeAllCapLimit(true))
+		if err != nil {
+			return nil, err
+		}
+	}
+	return f.wholeZstd.DecodeAll(src, buf)
+}
+
+func (f *inflater) readAll(buf []byte, c Codec, src []byte) ([]byte, error) {
 	r, err := f.open(c, src)
 	if err != nil {
 		return nil, err
 	}
-	_, err = buf.ReadFrom(io.LimitReader(r, int64(min(maxBytes, 1<<31-2))+1))
-	return buf.Bytes(), err
-}
-
-// unsnappy reads both Java's framing and bare snappy, growing buf until they fit.
-func unsnappy(buf *bytes.Buffer, src []byte, maxBytes int) ([]byte, error) {
-	for size := 4 * len(src); ; size *= 4 {
-		buf.Grow(max(1, min(size, maxBytes)))
-		out, err := xerial.DecodeCapped(buf.AvailableBuffer(), src)
-		if !errors.Is(err, xerial.ErrDstTooSmall) || size >= maxBytes {
-			return out, err
+	for err == nil && len(buf) < cap(buf) {
+		var n int
+		n, err = r.Read(buf[len(buf):cap(buf)])
+		buf = buf[:len(buf)+n]
+	}
+	if err == nil {
+		if _, err = io.ReadFull(r, make([]byte, 1)); err == nil {
+			return nil, errTooLarge
 		}
 	}
+	if errors.Is(err, io.EOF) {
+		return buf, nil
+	}
+	return nil, err
 }
 
 var compressors = sync.OnceValues(func() (all [Zstd + 1]kgo.Compressor, err error) {

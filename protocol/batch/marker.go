@@ -1,7 +1,6 @@
 package batch
 
 import (
-	"bytes"
 	"encoding/binary"
 )
 
@@ -44,7 +43,7 @@ func (b Batch) Marker() (m Marker, ok bool) {
 	plain := []byte(b[HeaderSize:])
 	if b.Codec() != Uncompressed {
 		var err error
-		if plain, err = b.plain(new(bytes.Buffer), maxMarkerBytes); err != nil {
+		if plain, err = b.plain(maxMarkerBytes); err != nil {
 			return Marker{}, false
 		}
 	}

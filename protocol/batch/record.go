@@ -24,7 +24,7 @@ type Header struct {
 // maxBytes, a final error. Keys and values may point into b, and are never reused.
 func (b Batch) Records(maxBytes int) iter.Seq2[Record, error] {
 	return func(yield func(Record, error) bool) {
-		plain, err := b.plain(new(bytes.Buffer), maxBytes)
+		plain, err := b.plain(maxBytes)
 		if err == nil {
 			err = b.walk(plain, true, func(r Record) bool { return yield(r, nil) })
 		}
@@ -39,32 +39,52 @@ func (b Batch) Records(maxBytes int) iter.Seq2[Record, error] {
 func (b Batch) walk(plain []byte, withHeaders bool, visit func(Record) bool) error {
 	all := cursor{rest: plain}
 	for i := range b.Count() {
-		c := cursor{rest: all.bytes()}
-		c.take(1) // Attributes, unused.
-		r := Record{Timestamp: b.firstTimestamp() + c.varint()}
-		r.Offset = b.BaseOffset() + c.varint()
-		r.Key = c.bytes()
-		r.Value = c.bytes()
-		headers := c.varint()
-		for ; headers > 0 && !c.bad; headers-- {
-			key, value := c.bytes(), c.bytes()
-			c.bad = c.bad || key == nil
-			if withHeaders {
-				r.Headers = append(r.Headers, Header{string(key), value})
-			}
-		}
-		if c.bad || headers < 0 || len(c.rest) > 0 {
-			return fmt.Errorf("%w: record %d of %d is malformed", ErrCorrupt, i, b.Count())
-		}
-		if b.LogAppendTime() {
-			r.Timestamp = b.MaxTimestamp()
+		r, ok := b.parseRecord(all.bytes(), withHeaders)
+		if !ok {
+			return b.malformed(i)
 		}
 		if !visit(r) {
 			return nil
 		}
 	}
-	if len(all.rest) > 0 || b.Count() < 0 {
-		return fmt.Errorf("%w: %d bytes follow the %d records that the header counts", ErrCorrupt, len(all.rest), b.Count())
+	return b.checkEnd(len(all.rest))
+}
+
+// parseRecord reads what follows a record's length, and reports whether that is well formed.
+func (b Batch) parseRecord(body []byte, withHeaders bool) (r Record, ok bool) {
+	c := cursor{rest: body}
+	c.take(1) // Attributes, unused.
+	r.Timestamp = b.timestampAt(c.varint())
+	r.Offset = b.BaseOffset() + c.varint()
+	r.Key = c.bytes()
+	r.Value = c.bytes()
+	headers := c.varint()
+	for ; headers > 0 && !c.bad; headers-- {
+		key, value := c.bytes(), c.bytes()
+		c.bad = c.bad || key == nil
+		if withHeaders {
+			r.Headers = append(r.Headers, Header{string(key), value})
+		}
+	}
+	return r, !c.bad && headers >= 0 && len(c.rest) == 0
+}
+
+// timestampAt is the timestamp of a record that has the given delta.
+func (b Batch) timestampAt(delta int64) int64 {
+	if b.LogAppendTime() {
+		return b.MaxTimestamp()
+	}
+	return b.firstTimestamp() + delta
+}
+
+func (b Batch) malformed(record int32) error {
+	return fmt.Errorf("%w: record %d of %d is malformed", ErrCorrupt, record, b.Count())
+}
+
+// checkEnd judges the bytes that are left after the last record.
+func (b Batch) checkEnd(extraBytes int) error {
+	if extraBytes > 0 || b.Count() < 0 {
+		return fmt.Errorf("%w: %d bytes follow the %d records that the header counts", ErrCorrupt, extraBytes, b.Count())
 	}
 	return nil
 }

@@ -53,7 +53,7 @@ func (a *Authorizer) Check(image *metadata.Image, who *protocol.Caller, op kmsg.
 	case kmsg.ACLResourceTypeTransactionalId:
 		code = kerr.TransactionalIDAuthorizationFailed
 	}
-	return protocol.Errorf(code, "%s lacks %s on %s %q", who.Principal, op, kind, name)
+	return protocol.Errorf(code, "%s lacks %s on %s %.300q", who.Principal, op, kind, name)
 }
 
 func (a *Authorizer) allows(x *index, who *protocol.Caller, op kmsg.ACLOperation, kind kmsg.ACLResourceType, name string) bool {

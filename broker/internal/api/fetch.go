@@ -53,6 +53,9 @@ func (h *handlers) fetch(ctx context.Context, who *protocol.Caller, req *kmsg.Fe
 		resp.ErrorCode = kerr.InconsistentClusterID.Code
 		return resp
 	}
+	if p.replica >= 0 && h.AuthorizeCluster(who, kmsg.ACLOperationClusterAction) != nil {
+		return refuseFollower(req)
+	}
 	s, err := h.sessions.acquire(who, req, p.replica >= 0)
 	if resp.ErrorCode = protocol.Code(err); err != nil {
 		return resp
@@ -76,6 +79,28 @@ func (h *handlers) fetch(ctx context.Context, who *protocol.Caller, req *kmsg.Fe
 			a.highWatermark, a.lastStable, a.start = a.out.HighWatermark, a.out.LastStableOffset, a.out.LogStartOffset
 			resp.add(a)
 		}
+	}
+	return resp
+}
+
+// refuseFollower answers, as Kafka does, a client that may not fetch as a replica. It gets no session.
+func refuseFollower(req *kmsg.FetchRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.FetchResponse)
+	if req.SessionEpoch > 0 {
+		resp.ErrorCode = kerr.FetchSessionIDNotFound.Code
+		return resp
+	}
+	for _, t := range req.Topics {
+		out := kmsg.FetchResponseTopic{Topic: t.Topic, TopicID: t.TopicID}
+		for _, p := range t.Partitions {
+			refused := kmsg.NewFetchResponseTopicPartition()
+			refused.Partition = p.Partition
+			refused.ErrorCode = kerr.TopicAuthorizationFailed.Code
+			refused.HighWatermark = -1
+			refused.RecordBatches = []byte{}
+			out.Partitions = append(out.Partitions, refused)
+		}
+		resp.Topics = append(resp.Topics, out)
 	}
 	return resp
 }
@@ -163,10 +188,7 @@ func (p *poll) look(image *metadata.Image, a *answer, room int, first bool) {
 func (p *poll) resolve(image *metadata.Image, e *entry) (*replica.Lead, error) {
 	who := p.who
 	if p.replica >= 0 {
-		if p.AuthorizeCluster(who, kmsg.ACLOperationClusterAction) != nil {
-			return nil, kerr.TopicAuthorizationFailed
-		}
-		who = &protocol.Caller{Self: true}
+		who = &protocol.Caller{Self: true} // The request as a whole has been authorized.
 	}
 	var t *metadata.Topic
 	var err error

@@ -12,8 +12,11 @@ import (
 	"github.com/kmirror/kmirror/storage"
 )
 
-// copyBytes is the size below which records are copied into the frame, since a system call of their own would cost more.
+// copyBytes is the size below which records are copied into a buffer, since a system call of their own would cost more.
 const copyBytes = 16 << 10
+
+// flushBytes is how much of a response is gathered before it is sent, so that many small partitions take little memory.
+const flushBytes = 256 << 10
 
 // A fetchResponse leaves its records in their files until it is sent.
 type fetchResponse struct {
@@ -51,7 +54,7 @@ func (r *fetchResponse) AppendTo(dst []byte) []byte {
 	return r.FetchResponse.AppendTo(dst)
 }
 
-// A splice is records that go out from their file, after the frame's first at bytes.
+// A splice is records that go out after the frame's first at bytes.
 type splice struct {
 	at      int
 	records storage.Slice
@@ -63,6 +66,7 @@ type frameWriter struct {
 	buf      []byte
 	splices  []splice
 	spliced  int
+	gathered []byte // What is ready to be sent.
 }
 
 var frameWriters = sync.Pool{New: func() any { return new(frameWriter) }}
@@ -71,7 +75,7 @@ var frameWriters = sync.Pool{New: func() any { return new(frameWriter) }}
 func (r *fetchResponse) Stream(w io.Writer, head []byte) error {
 	f := frameWriters.Get().(*frameWriter)
 	defer frameWriters.Put(f)
-	*f = frameWriter{flexible: r.IsFlexible(), version: r.Version, buf: append(f.buf[:0], head...)}
+	*f = frameWriter{flexible: r.IsFlexible(), version: r.Version, buf: append(f.buf[:0], head...), gathered: f.gathered[:0]}
 	f.buf = kbin.AppendInt32(f.buf, r.ThrottleMillis)
 	if r.Version >= 7 {
 		f.buf = kbin.AppendInt32(kbin.AppendInt16(f.buf, r.ErrorCode), r.SessionID)
@@ -89,29 +93,42 @@ func (r *fetchResponse) Stream(w io.Writer, head []byte) error {
 		}
 		f.length(len(t.Partitions))
 		for i := range t.Partitions {
-			if err := f.partition(&t.Partitions[i], records[i]); err != nil {
-				return err
-			}
+			f.partition(&t.Partitions[i], records[i])
 		}
 		records = records[len(t.Partitions):]
 		f.noTags()
 	}
 	f.noTags()
 	protocol.SetFrameSize(f.buf, f.spliced)
+	return f.send(w)
+}
+
+func (f *frameWriter) send(w io.Writer) (err error) {
 	sent := 0
 	for _, s := range f.splices {
-		if _, err := w.Write(f.buf[sent:s.at]); err != nil {
-			return err
-		} else if _, err := s.records.WriteTo(w); err != nil {
+		f.gathered = append(f.gathered, f.buf[sent:s.at]...)
+		sent = s.at
+		small := s.records.Len() < copyBytes
+		if small {
+			f.gathered, err = s.records.AppendTo(f.gathered)
+		}
+		if err == nil && (!small || len(f.gathered) >= flushBytes) {
+			_, err = w.Write(f.gathered)
+			f.gathered = f.gathered[:0]
+		}
+		if err == nil && !small {
+			_, err = s.records.WriteTo(w)
+		}
+		if err != nil {
 			return err
 		}
-		sent = s.at
 	}
-	_, err := w.Write(f.buf[sent:])
+	f.gathered = append(f.gathered, f.buf[sent:]...)
+	_, err = w.Write(f.gathered)
 	return err
 }
 
-func (f *frameWriter) partition(p *kmsg.FetchResponseTopicPartition, records storage.Slice) (err error) {
+func (f *frameWriter) partition(p *kmsg.FetchResponseTopicPartition, records storage.Slice) {
 	f.buf = kbin.AppendInt16(kbin.AppendInt32(f.buf, p.Partition), p.ErrorCode)
 	f.buf = kbin.AppendInt64(kbin.AppendInt64(f.buf, p.HighWatermark), p.LastStableOffset)
 	if f.version >= 5 {
@@ -129,10 +146,10 @@ func (f *frameWriter) partition(p *kmsg.FetchResponseTopicPartition, records sto
 	if f.version >= 11 {
 		f.buf = kbin.AppendInt32(f.buf, p.PreferredReadReplica)
 	}
-	if f.length(records.Len()); records.Len() >= copyBytes {
-		f.splices, f.spliced = append(f.splices, splice{len(f.buf), records}), f.spliced+records.Len()
-	} else if f.buf, err = records.AppendTo(f.buf); err != nil {
-		return err
+	f.length(records.Len())
+	if records.Len() > 0 {
+		f.splices = append(f.splices, splice{len(f.buf), records})
+		f.spliced += records.Len()
 	}
 	if d := p.DivergingEpoch; f.flexible && d.EndOffset >= 0 {
 		f.buf = append(f.buf, 1, 0, 13) // One tagged field: number 0, of 13 bytes.
@@ -141,7 +158,6 @@ func (f *frameWriter) partition(p *kmsg.FetchResponseTopicPartition, records sto
 	} else {
 		f.noTags()
 	}
-	return nil
 }
 
 // length writes the length of an array or of bytes, where -1 stands for null.

@@ -123,7 +123,7 @@ func (h *handlers) admit(req *kmsg.ProduceRequest, t *metadata.Topic, partition 
 	if w.lead, err = h.lead(t, partition.Partition, replica.AnyEpoch); err != nil {
 		return err
 	}
-	if w.batch, err = w.lead.Admit(partition.Records); err == nil && w.batch.Codec() == batch.Zstd && req.Version < 7 {
+	if w.batch, err = w.lead.Admit(partition.Records, h.Memory()); err == nil && w.batch.Codec() == batch.Zstd && req.Version < 7 {
 		return protocol.Errorf(kerr.UnsupportedCompressionType, "zstd needs Produce version 7 or later")
 	}
 	return err

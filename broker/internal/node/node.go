@@ -23,6 +23,7 @@ import (
 	"github.com/kmirror/kmirror/broker/internal/settings"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/budget"
 	"github.com/kmirror/kmirror/protocol/props"
 	"github.com/kmirror/kmirror/storage"
 	"github.com/kmirror/kmirror/storage/vfs"
@@ -46,6 +47,7 @@ type Node struct {
 	opts       Options
 	static     props.Values
 	authorizer *acl.Authorizer
+	memory     *budget.Budget
 
 	dirs []*storage.Dir
 	// storedClusterID is the cluster that the directories belonged to when they were opened, if any.
@@ -80,6 +82,9 @@ func (n *Node) Dialer() protocol.Dialer { return n.opts.Dialer }
 
 // Replicas returns the partitions on this broker. Handlers and tasks run only once there are any to return.
 func (n *Node) Replicas() *replica.Set { return n.replicas }
+
+// Memory is the budget for requests, decompression and answers.
+func (n *Node) Memory() *budget.Budget { return n.memory }
 
 // Dirs returns the data directories.
 func (n *Node) Dirs() []*storage.Dir { return n.dirs }

@@ -12,6 +12,7 @@ import (
 	"github.com/kmirror/kmirror/broker/internal/quorum"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/budget"
 	"github.com/kmirror/kmirror/storage"
 )
 
@@ -27,6 +28,7 @@ func Open(opts Options) (*Node, error) {
 		APIs: protocol.Table{}, Coordinators: map[int8]Coordinator{},
 		ConfigResources: map[kmsg.ConfigResourceType]ConfigResource{}, Features: map[string]int16{},
 	}
+	n.memory = budget.New(n.static.Long("queued.max.request.bytes"), n.static.Long("socket.request.max.bytes"))
 	n.init()
 	n.proposer.due = make(chan struct{}, 1)
 	n.publish(&metadata.Image{})

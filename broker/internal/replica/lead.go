@@ -11,6 +11,7 @@ import (
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/batch"
+	"github.com/kmirror/kmirror/protocol/budget"
 	"github.com/kmirror/kmirror/storage"
 )
 
@@ -123,13 +124,14 @@ func (p *Partition) shortOfReplicas(code *kerr.Error) error {
 }
 
 // Admit checks a client's records against the fence and the topic's settings, and returns the batch for Produce.
-func (l *Lead) Admit(records []byte) (batch.Batch, error) {
+func (l *Lead) Admit(records []byte, memory *budget.Budget) (batch.Batch, error) {
 	l.p.mu.Lock()
 	rules, err := l.p.config.rules, l.p.refusal()
 	l.p.mu.Unlock()
 	if err != nil {
 		return nil, err
 	}
+	rules.Memory = memory
 	return batch.Admit(records, rules, time.Now())
 }
 

@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"runtime/debug"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -17,14 +18,15 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/budget"
 	"github.com/kmirror/kmirror/protocol/security"
 )
 
 const (
 	// transferTimeout bounds the time that a client may take to send a request it has begun, or to read a response.
 	transferTimeout = 2 * time.Minute
-	// smallBytes is the size up to which a request is exempt from MaxQueuedBytes, so that fetches and
-	// heartbeats never wait behind the writes that wait for them. It also bounds the buffer a connection keeps.
+	// smallBytes is the size up to which a request or an answer is exempt from the budget, so that fetches
+	// and heartbeats never wait behind the writes that wait for them. It also bounds the buffer a connection keeps.
 	smallBytes = 64 << 10
 )
 
@@ -39,13 +41,15 @@ type connection struct {
 	sasl   sasl
 	// While the pipeline has responses pending, only it writes to conn and out, and sasl does not change.
 	pipeline pipeline
+	// idleSince is when the connection began to wait for a request, in Unix nanoseconds, or 0 while it serves one.
+	idleSince atomic.Int64
 }
 
 // errDone ends a connection that has nothing to complain of.
 var errDone = errors.New("done")
 
-func (s *Server) serveConn(listener string, guard *security.Listener, conn net.Conn, table protocol.Table) {
-	c := &connection{server: s, table: table, guard: guard, caller: protocol.Caller{Host: hostOf(conn), Listener: listener}}
+func (c *connection) serve(conn net.Conn) {
+	s := c.server
 	err := c.open(conn)
 	for err == nil {
 		err = c.serveRequest()
@@ -56,7 +60,8 @@ func (s *Server) serveConn(listener string, guard *security.Listener, conn net.C
 			return
 		}
 	}
-	s.opts.Logger.Warn("closing a connection", "listener", listener, "client", conn.RemoteAddr().String(), "clientId", c.caller.ClientID, "error", err)
+	s.opts.Logger.Warn("closing a connection",
+		"listener", c.caller.Listener, "client", conn.RemoteAddr().String(), "clientId", c.caller.ClientID, "error", err)
 }
 
 // open does the TLS handshake, if any. That and SASL must be over within HandshakeTimeout.
@@ -75,10 +80,12 @@ func (c *connection) open(conn net.Conn) (err error) {
 
 func (c *connection) serveRequest() error {
 	s := c.server
+	c.idleSince.Store(time.Now().UnixNano())
 	size, err := c.nextSize()
 	if err != nil {
 		return err
 	}
+	c.idleSince.Store(0)
 	served := Served{Bytes: size, Began: s.now()}
 	// Only produce requests share buffers: other handlers may keep the bytes of theirs.
 	buf := new([]byte)
@@ -88,13 +95,12 @@ func (c *connection) serveRequest() error {
 	} else if err := c.pipeline.drain(); err != nil {
 		return err
 	}
-	release := func() {}
+	release := budget.Release(budget.Nothing)
 	defer func() { release() }()
-	if s.memory != nil && size > smallBytes && c.sasl.due.IsZero() {
-		if err := s.memory.Acquire(s.ctx, int64(size)); err != nil {
+	if size > smallBytes && c.sasl.due.IsZero() {
+		if release, err = s.opts.Memory.Request(s.ctx, size); err != nil {
 			return err
 		}
-		release = func() { s.memory.Release(int64(size)); size = 0 }
 	}
 	if *buf, err = protocol.ReadFrameBody(c.reader, size, *buf); err != nil {
 		return err
@@ -106,6 +112,12 @@ func (c *connection) serveRequest() error {
 	c.caller.ClientID = header.ClientID
 	if err := c.admit(header.Key); err != nil {
 		return err
+	}
+	if size > smallBytes && describes(header.Key) {
+		release()
+		if release, err = s.opts.Memory.Request(s.ctx, size*expansion); err != nil {
+			return err
+		}
 	}
 	req, err := c.table.Decode(header, rest)
 	if header.Key == kmsg.ApiVersions.Int16() && errors.Is(err, kerr.UnsupportedVersion) {
@@ -119,22 +131,27 @@ func (c *connection) serveRequest() error {
 		return c.handshake(header, req)
 	case *kmsg.SASLAuthenticateRequest:
 		return c.authenticate(header, req)
-	case *kmsg.ProduceRequest:
-	default:
-		release() // The others may wait for a long time, and for each other.
 	}
+	if !describes(header.Key) && header.Key != kmsg.Produce.Int16() {
+		release() // The others may wait for a long time, and for each other.
+		release = budget.Nothing
+	}
+	dropRepeats(req)
 	served.Received = s.now()
 	resp, err := c.call(req)
 	deferred, waits := resp.(Deferred)
 	if !waits {
-		return c.finish(header, served, resp, cmp.Or(c.pipeline.drain(), err))
+		if err = cmp.Or(c.pipeline.drain(), err); err != nil {
+			return c.finish(header, served, resp, err)
+		}
+		return c.answer(header, served, req, resp)
 	}
 	releaseLater := release
-	release = func() {}
+	release = budget.Nothing
 	c.pipeline.push(&s.wg, c.conn, func() error {
 		defer releaseLater()
 		deferred.Await()
-		return c.finish(header, served, deferred.Response, nil)
+		return c.answer(header, served, nil, deferred.Response)
 	})
 	return nil
 }

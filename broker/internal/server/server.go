@@ -11,14 +11,15 @@ import (
 	"errors"
 	"io"
 	"log/slog"
+	"math"
 	"net"
 	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
-	"golang.org/x/sync/semaphore"
 
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/budget"
 	"github.com/kmirror/kmirror/protocol/security"
 )
 
@@ -45,9 +46,11 @@ type Hangup struct {
 // Options bound what clients can ask of a server.
 type Options struct {
 	MaxRequestBytes int
-	// MaxQueuedBytes bounds the large requests held at once, if positive. Others wait their turn.
-	MaxQueuedBytes int64
+	// Memory bounds the large requests and answers held at once. Others wait their turn.
+	Memory         *budget.Budget
 	MaxConnections int
+	// MaxDescriptors bounds the connections that the process can afford. Beyond it a new one replaces an idle one.
+	MaxDescriptors int
 	// MaxPerHost gives the most connections from one IP address.
 	MaxPerHost func(host string) int
 	// HandshakeTimeout bounds TLS and SASL together.
@@ -70,21 +73,19 @@ type Server struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	wg      sync.WaitGroup
-	memory  *semaphore.Weighted
 	buffers sync.Pool // Of *[]byte, for produce requests.
 
 	mu    sync.Mutex
-	conns map[net.Conn]bool
+	conns map[net.Conn]*connection
 	hosts map[string]int // The connections from each.
+
+	warnedOfDescriptors time.Time
 }
 
 // New returns a server with no listeners.
 func New(opts Options) *Server {
-	s := &Server{opts: opts, conns: map[net.Conn]bool{}, hosts: map[string]int{}}
+	s := &Server{opts: opts, conns: map[net.Conn]*connection{}, hosts: map[string]int{}}
 	s.buffers.New = func() any { return new([]byte) }
-	if opts.MaxQueuedBytes > 0 {
-		s.memory = semaphore.NewWeighted(max(opts.MaxQueuedBytes, int64(opts.MaxRequestBytes)))
-	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.listening, s.stopListening = context.WithCancel(s.ctx)
 	return s
@@ -108,17 +109,21 @@ func (s *Server) Serve(name string, l net.Listener, guard *security.Listener, ta
 			if err != nil {
 				s.opts.Logger.Error("cannot accept a connection", "listener", name, "error", err)
 				time.Sleep(acceptPause)
-			} else if s.track(conn) {
+				continue
+			}
+			c := &connection{server: s, table: table, guard: guard, caller: protocol.Caller{Host: hostOf(conn), Listener: name}}
+			c.idleSince.Store(time.Now().UnixNano())
+			if s.track(conn, c) {
 				s.wg.Go(func() {
 					defer s.untrack(conn)
-					s.serveConn(name, guard, conn, table)
+					c.serve(conn)
 				})
 			}
 		}
 	})
 }
 
-func (s *Server) track(conn net.Conn) bool {
+func (s *Server) track(conn net.Conn, c *connection) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	host := hostOf(conn)
@@ -130,12 +135,38 @@ func (s *Server) track(conn net.Conn) bool {
 	if full {
 		s.opts.Logger.Warn("refusing a connection above "+setting, "client", conn.RemoteAddr().String(), "limit", limit)
 	}
-	if full || s.ctx.Err() != nil {
+	if full || s.ctx.Err() != nil || !s.makeRoom() {
 		_ = conn.Close()
 		return false
 	}
-	s.conns[conn] = true
+	s.conns[conn] = c
 	s.hosts[host]++
+	return true
+}
+
+// makeRoom reports whether there is a descriptor for one more connection. If need be it closes the one that has been
+// idle longest, so that leaked connections cannot keep out an operator or another broker. It needs mu.
+func (s *Server) makeRoom() bool {
+	if len(s.conns) < s.opts.MaxDescriptors {
+		return true
+	}
+	var oldest net.Conn
+	oldestSince := int64(math.MaxInt64)
+	for conn, c := range s.conns {
+		if since := c.idleSince.Load(); since != 0 && since < oldestSince {
+			oldest, oldestSince = conn, since
+		}
+	}
+	if time.Since(s.warnedOfDescriptors) > time.Minute {
+		s.warnedOfDescriptors = time.Now()
+		s.opts.Logger.Warn("connections take half of the limit on open files, so idle ones are closed to make room; raise the limit",
+			"connections", len(s.conns))
+	}
+	if oldest == nil {
+		return false
+	}
+	_ = oldest.Close()
+	s.forget(oldest)
 	return true
 }
 
@@ -143,8 +174,17 @@ func (s *Server) untrack(conn net.Conn) {
 	_ = conn.Close()
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.forget(conn)
+}
+
+// forget needs mu.
+func (s *Server) forget(conn net.Conn) {
+	if s.conns[conn] == nil {
+		return
+	}
 	delete(s.conns, conn)
-	if s.hosts[hostOf(conn)]--; s.hosts[hostOf(conn)] == 0 {
+	s.hosts[hostOf(conn)]--
+	if s.hosts[hostOf(conn)] == 0 {
 		delete(s.hosts, hostOf(conn))
 	}
 }

@@ -1,0 +1,114 @@
+package broker_test
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// It counts the whole process's allocations, and so does not run in parallel.
+func TestASmallRequestCostsLittle(t *testing.T) {
+	f := &fixture{Cluster: brokertest.Start(t, brokertest.Options{}), t: t, ctx: t.Context()}
+	f.admin = kadm.NewClient(f.Client(t))
+	f.create("t", slices.Repeat([][]int32{{1}}, 100))
+	var offsets kadm.Offsets
+	for i := range int32(100) {
+		offsets.Add(kadm.Offset{Topic: "t", Partition: i, LeaderEpoch: -1, Metadata: strings.Repeat("m", 4000)})
+	}
+	f.must(f.admin.CommitAllOffsets(f.ctx, "g", offsets))
+
+	const mentions = 10_000
+	resource := func(kind kmsg.ConfigResourceType, name string) []kmsg.DescribeConfigsRequestResource {
+		return []kmsg.DescribeConfigsRequestResource{{ResourceType: kind, ResourceName: name}}
+	}
+	groups := &kmsg.DescribeConfigsRequest{Version: 4}
+	topics := &kmsg.CreateTopicsRequest{Version: 7, ValidateOnly: true, TimeoutMillis: 60_000}
+	for i := range mentions {
+		groups.Resources = append(groups.Resources, resource(kmsg.ConfigResourceTypeGroupConfig, fmt.Sprint(i))...)
+		topics.Topics = append(topics.Topics, kmsg.CreateTopicsRequestTopic{Topic: fmt.Sprint(i), NumPartitions: 1, ReplicationFactor: 1})
+	}
+	for name, req := range map[string]kmsg.Request{
+		"one broker's settings, again and again": &kmsg.DescribeConfigsRequest{
+			Version: 4, IncludeDocumentation: true, Resources: slices.Repeat(resource(kmsg.ConfigResourceTypeBroker, "1"), mentions),
+		},
+		"one topic's settings, again and again": &kmsg.DescribeConfigsRequest{
+			Version: 4, IncludeSynonyms: true, Resources: slices.Repeat(resource(kmsg.ConfigResourceTypeTopic, "t"), mentions),
+		},
+		"the settings of many groups": groups,
+		"the settings of many topics": topics,
+		"one group's offsets, again and again": &kmsg.OffsetFetchRequest{
+			Version: 8, Groups: slices.Repeat([]kmsg.OffsetFetchRequestGroup{{Group: "g"}}, mentions/10),
+		},
+		"an error that quotes a long name, for many partitions": &kmsg.DescribeProducersRequest{
+			Topics: []kmsg.DescribeProducersRequestTopic{{Topic: strings.Repeat("n", 30_000), Partitions: indexes(mentions)}},
+		},
+	} {
+		conn := f.dial(1)
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		_, err := conn.Exchange(f.ctx, req)
+		runtime.ReadMemStats(&after)
+		f.must(err)
+		const limit = 160 << 20 // For both ends, garbage included.
+		got := after.TotalAlloc - before.TotalAlloc
+		t.Logf("%s: %d MB", name, got>>20)
+		if got > limit {
+			t.Errorf("%s: %d MB were allocated for a request of %d KB", name, got>>20, len(req.AppendTo(nil))>>10)
+		}
+	}
+}
+
+func indexes(n int32) (all []int32) {
+	for i := range n {
+		all = append(all, i)
+	}
+	return all
+}
+
+func TestAnAnswerAboveTheLimitClosesItsConnection(t *testing.T) {
+	f := start(t, brokertest.Options{})
+	f.create("t", [][]int32{{1}})
+	var offsets kadm.Offsets
+	offsets.Add(kadm.Offset{Topic: "t", LeaderEpoch: -1, Metadata: strings.Repeat("m", 4000)})
+	f.must(f.admin.CommitAllOffsets(f.ctx, "g", offsets))
+	req := &kmsg.OffsetFetchRequest{Version: 7, Group: "g", Topics: []kmsg.OffsetFetchRequestTopic{{Topic: "t"}}}
+	req.Topics[0].Partitions = make([]int32, 1000)
+	_, err := f.dial(1).Exchange(f.ctx, req)
+	f.must(err)
+	req.Topics[0].Partitions = make([]int32, 100_000)
+	if _, err := f.dial(1).Exchange(f.ctx, req); err == nil {
+		t.Error("an answer of 400 MB was sent")
+	}
+}
+
+func TestAClientWithNoGrantGetsNoFollowersSession(t *testing.T) {
+	f := startFort(t, 1, map[string]string{"max.incremental.fetch.session.cache.slots": "1"})
+	f.create("t", [][]int32{{1}})
+	fetch := func(conn *protocol.Conn, replica, session, epoch int32) *kmsg.FetchResponse {
+		t.Helper()
+		req := &kmsg.FetchRequest{Version: 11, ReplicaID: replica, MaxBytes: 1 << 20, SessionID: session, SessionEpoch: epoch}
+		req.Topics = []kmsg.FetchRequestTopic{{Topic: "t", Partitions: []kmsg.FetchRequestTopicPartition{{CurrentLeaderEpoch: -1}}}}
+		resp, err := conn.Exchange(f.ctx, req)
+		f.must(err)
+		return resp.(*kmsg.FetchResponse)
+	}
+	consumer := f.dial(1)
+	session := fetch(consumer, -1, 0, 0).SessionID
+	stranger, err := f.connect(1, f.as("PLAIN", "bob", "s3cret"))
+	f.must(err)
+	refused := fetch(stranger, 7, 0, 0)
+	wantCode(t, "a fetch as a replica", refused.Topics[0].Partitions[0].ErrorCode, kerr.TopicAuthorizationFailed)
+	if refused.SessionID != 0 {
+		t.Error("it got a session")
+	}
+	wantCode(t, "the consumer's next fetch", fetch(consumer, -1, session, 1).ErrorCode, nil)
+}
