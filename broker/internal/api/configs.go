@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"strconv"
@@ -50,30 +51,63 @@ func (h *handlers) resource(who *protocol.Caller, op kmsg.ACLOperation, id metad
 // describeConfigs serves DescribeConfigs v1-4.
 func (h *handlers) describeConfigs(_ context.Context, who *protocol.Caller, req *kmsg.DescribeConfigsRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.DescribeConfigsResponse)
+	// Resources whose own settings are the same share one description, so that naming many costs little.
+	described := map[ownSettings][]setting{}
 	for _, r := range req.Resources {
 		out := kmsg.DescribeConfigsResponseResource{ResourceType: r.ResourceType, ResourceName: r.ResourceName}
 		kind, own, err := h.resource(who, kmsg.ACLOperationDescribeConfigs, metadata.Resource{Type: r.ResourceType, Name: r.ResourceName})
-		var all []setting
-		if err == nil && r.ResourceType == kmsg.ConfigResourceTypeBroker {
-			all, err = h.describeBroker(kind.Schema, r.ResourceName, own)
-		} else if err == nil {
-			all = h.describeSettings(kind, own)
+		switch key := ownSettingsOf(r.ResourceType, own); {
+		case err != nil:
+		case r.ResourceType == kmsg.ConfigResourceTypeBroker:
+			out.Configs, err = h.describeBroker(kind.Schema, r.ResourceName, own)
+			trimDetail(out.Configs, req)
+		case described[key] == nil:
+			described[key] = h.describeSettings(kind, own)
+			trimDetail(described[key], req)
+			fallthrough
+		default:
+			out.Configs = described[key]
 		}
-		for _, s := range all {
-			if !req.IncludeSynonyms {
-				s.ConfigSynonyms = nil
-			}
-			if !req.IncludeDocumentation {
-				s.Documentation = nil
-			}
-			if len(r.ConfigNames) == 0 || slices.Contains(r.ConfigNames, s.Name) {
-				out.Configs = append(out.Configs, s)
-			}
-		}
+		out.Configs = onlyNamed(out.Configs, r.ConfigNames)
 		out.ErrorCode, out.ErrorMessage = protocol.Code(err), protocol.Message(err)
 		resp.Resources = append(resp.Resources, out)
 	}
 	return resp
+}
+
+// ownSettings is all that the description of a resource other than a broker depends on, as a map's key.
+type ownSettings struct {
+	kind   kmsg.ConfigResourceType
+	values string
+}
+
+func ownSettingsOf(kind kmsg.ConfigResourceType, own map[string]string) ownSettings {
+	return ownSettings{kind, fmt.Sprintf("%q", own)} // In order of name.
+}
+
+// trimDetail removes what a request did not ask for.
+func trimDetail(all []setting, req *kmsg.DescribeConfigsRequest) {
+	for i := range all {
+		if !req.IncludeSynonyms {
+			all[i].ConfigSynonyms = nil
+		}
+		if !req.IncludeDocumentation {
+			all[i].Documentation = nil
+		}
+	}
+}
+
+// onlyNamed returns the settings that have one of names, or all if there are no names.
+func onlyNamed(all []setting, names []string) (named []setting) {
+	if len(names) == 0 {
+		return all
+	}
+	for _, s := range all {
+		if slices.Contains(names, s.Name) {
+			named = append(named, s)
+		}
+	}
+	return named
 }
 
 // synonyms lists, in order of precedence, the values that layers give to any of names.

@@ -44,6 +44,7 @@ func (h *handlers) createTopics(ctx context.Context, who *protocol.Caller, req *
 	resp.Topics = make([]kmsg.CreateTopicsResponseTopic, 0, len(req.Topics))
 	times := counts(req.Topics, func(t kmsg.CreateTopicsRequestTopic) string { return t.Topic })
 	var list changeList
+	described := createdSettings{}
 	for _, topic := range req.Topics {
 		if times[topic.Topic] == 0 {
 			continue // A name that is given twice is answered once.
@@ -55,7 +56,7 @@ func (h *handlers) createTopics(ctx context.Context, who *protocol.Caller, req *
 		times[topic.Topic] = 0
 		list.add(metadata.Change{CreateTopic: create, ValidateOnly: req.ValidateOnly}, err, func(err error) {
 			if out.Topic, out.ErrorCode, out.ErrorMessage = topic.Topic, protocol.Code(err), protocol.Message(err); err == nil {
-				h.describeCreated(who, create, out)
+				h.describeCreated(who, create, described, out)
 			}
 		})
 	}
@@ -106,18 +107,25 @@ func (h *handlers) newTopic(topic kmsg.CreateTopicsRequestTopic) (*metadata.Crea
 	return c, nil
 }
 
-func (h *handlers) describeCreated(who *protocol.Caller, c *metadata.CreateTopic, out *kmsg.CreateTopicsResponseTopic) {
+// createdSettings holds a request's descriptions of new topics, which those with the same settings share.
+type createdSettings map[ownSettings][]kmsg.CreateTopicsResponseTopicConfig
+
+func (h *handlers) describeCreated(who *protocol.Caller, c *metadata.CreateTopic, seen createdSettings, out *kmsg.CreateTopicsResponseTopic) {
 	out.TopicID = c.ID
 	if err := h.AuthorizeTopic(who, kmsg.ACLOperationDescribeConfigs, c.Name); err != nil {
 		out.ConfigErrorCode = protocol.Code(err)
 		return
 	}
 	out.NumPartitions, out.ReplicationFactor = int32(c.Partitions), int16(c.ReplicationFactor)
-	for _, s := range h.describeSettings(h.ConfigResources[kmsg.ConfigResourceTypeTopic], c.Configs) {
-		out.Configs = append(out.Configs, kmsg.CreateTopicsResponseTopicConfig{
-			Name: s.Name, Value: s.Value, ReadOnly: s.ReadOnly, Source: int8(s.Source), IsSensitive: s.IsSensitive,
-		})
+	key := ownSettingsOf(kmsg.ConfigResourceTypeTopic, c.Configs)
+	if seen[key] == nil {
+		for _, s := range h.describeSettings(h.ConfigResources[kmsg.ConfigResourceTypeTopic], c.Configs) {
+			seen[key] = append(seen[key], kmsg.CreateTopicsResponseTopicConfig{
+				Name: s.Name, Value: s.Value, ReadOnly: s.ReadOnly, Source: int8(s.Source), IsSensitive: s.IsSensitive,
+			})
+		}
 	}
+	out.Configs = seen[key]
 }
 
 // deleteTopics serves DeleteTopics v1-6. Version 6 names a topic by name or by id.
