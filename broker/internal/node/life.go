@@ -50,12 +50,18 @@ func (n *Node) Ready() <-chan struct{} { return n.ready }
 // Context ends when the node stops or cannot go on, and its cause says which.
 func (n *Node) Context() context.Context { return n.ctx }
 
-// Stale reports whether the node has been out of touch with the controller for so long that other brokers
-// may have been given its partitions.
+// Stale reports whether other brokers may have been given the node's partitions without its knowing: it has been
+// out of touch with the controller for too long, or there is a MetadataShortage.
 func (n *Node) Stale() bool {
 	at := n.renewed.Load()
-	return at == nil || time.Since(*at) > n.static.Millis("broker.session.timeout.ms")
+	return at == nil || time.Since(*at) > n.static.Millis("broker.session.timeout.ms") || n.MetadataShortage() != nil
 }
+
+// MetadataShortage is set while the node's metadata stands still for want of disk space or file descriptors.
+func (n *Node) MetadataShortage() error { return context.Cause(n.quorum.Writable()) }
+
+// ScrubMetadata reads the node's copy of the metadata log from disk, and mends what is damaged. It fails if it cannot.
+func (n *Node) ScrubMetadata() error { return n.quorum.Scrub() }
 
 // Start joins the cluster in the background.
 func (n *Node) Start() error {
@@ -98,7 +104,7 @@ func (n *Node) join() error {
 	n.publish(image)
 	n.wg.Go(n.followMetadata)
 	n.wg.Go(func() { n.replicas.Run(n.ctx) })
-	if err := n.setState(n.ctx, metadata.Active); err != nil {
+	if err := n.activate(); err != nil {
 		return err
 	}
 	n.opts.Logger.Info("broker is ready", "cluster", image.ClusterID, "listeners", n.opts.Endpoints)
@@ -107,6 +113,17 @@ func (n *Node) join() error {
 	}
 	close(n.ready)
 	return nil
+}
+
+// activate asks to be active, and waits out a shortage.
+func (n *Node) activate() error {
+	for {
+		err := n.setState(n.ctx, metadata.Active)
+		if !errors.Is(err, kerr.KafkaStorageError) || n.ctx.Err() != nil {
+			return err
+		}
+		sleep.For(n.ctx, controllerPause)
+	}
 }
 
 // watchQuorum stops the node if its copy of the metadata log fails, and says why joining takes long.
@@ -124,7 +141,9 @@ func (n *Node) watchQuorum(joined <-chan struct{}) {
 			joined = nil
 			notices.Stop()
 		case <-notices.C:
-			if n.renewed.Load() == nil {
+			if err := n.MetadataShortage(); err != nil {
+				n.opts.Logger.Warn("waiting until the metadata log can be written", "error", err)
+			} else if n.renewed.Load() == nil {
 				n.opts.Logger.Warn("waiting for a controller; a majority of the voters must be running",
 					"voters", n.opts.Voters, "error", n.peers.lastControllerError())
 			}
@@ -231,9 +250,8 @@ func (n *Node) heartbeats() {
 		fenced, err := n.heartbeat(ctx, session/3)
 		select {
 		case <-n.ready:
-			if fenced {
-				n.opts.Logger.Warn("the controller has fenced this broker, which asks to come back")
-				err = n.setState(ctx, metadata.Active)
+			if err == nil {
+				err = n.keepState(ctx, fenced)
 			}
 		default:
 		}
@@ -248,6 +266,27 @@ func (n *Node) heartbeats() {
 		}
 		lost = err != nil
 	}
+}
+
+// keepState asks for the state that the node should have, after a heartbeat.
+func (n *Node) keepState(ctx context.Context, fenced bool) error {
+	image := n.Image()
+	switch short := n.MetadataShortage() != nil; {
+	case short && len(image.Brokers) > 1:
+		// A node whose metadata stands still would not learn what it is to lead. As a stopping one it is given nothing,
+		// and keeps only what no other can take. Change would wait for an image that does not come.
+		stepAside := &metadata.SetBrokerState{Broker: n.ID(), Epoch: n.epoch, State: metadata.Stopping}
+		_, _, err := n.propose(ctx, []metadata.Change{{SetBrokerState: stepAside}})
+		return err
+	case short || n.stopping.Load():
+		return nil
+	case fenced:
+		n.opts.Logger.Warn("the controller has fenced this broker, which asks to come back")
+		return n.setState(ctx, metadata.Active)
+	case image.Brokers[n.ID()].State == metadata.Stopping:
+		return n.setState(ctx, metadata.Active)
+	}
+	return nil
 }
 
 func (n *Node) heartbeat(ctx context.Context, attempt time.Duration) (fenced bool, err error) {

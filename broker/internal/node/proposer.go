@@ -40,11 +40,17 @@ type proposal struct {
 }
 
 // Change asks the controller for changes, and returns the outcome of each once this node's image reflects it.
-// It keeps trying until ctx ends; a change that then fails with REQUEST_TIMED_OUT may still happen.
+// It keeps trying until ctx ends; a change that then fails with REQUEST_TIMED_OUT may still happen. While this node cannot
+// write its metadata log, changes fail with KAFKA_STORAGE_ERROR and metadata.ErrUndecided.
 func (n *Node) Change(ctx context.Context, changes ...metadata.Change) []error {
+	writable := n.quorum.Writable()
+	if writable.Err() != nil {
+		return slices.Repeat([]error{errShort("the change was not made", writable)}, len(changes))
+	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(n.ctx, cancel)()
+	defer context.AfterFunc(writable, cancel)()
 	var proposals []*proposal
 	for chunk := range slices.Chunk(n.completed(changes), maxBatchChanges) {
 		proposals = append(proposals, &proposal{ctx: ctx, changes: chunk, done: make(chan struct{})})
@@ -67,9 +73,16 @@ func (n *Node) Change(ctx context.Context, changes ...metadata.Change) []error {
 			err = cause
 		}
 		err = protocol.Errorf(kerr.RequestTimedOut, "the controller did not confirm the change in time, and it may still happen: %w", err)
+		if writable.Err() != nil {
+			err = errShort("the change may still happen", writable)
+		}
 		outcomes = append(outcomes, slices.Repeat([]error{err}, len(p.changes))...)
 	}
 	return outcomes
+}
+
+func errShort(outcome string, writable context.Context) error {
+	return protocol.Errorf(kerr.KafkaStorageError, "%w, and %s: %w", metadata.ErrUndecided, outcome, context.Cause(writable))
 }
 
 // completed returns a copy of changes that has what a CreateTopic leaves to the broker.

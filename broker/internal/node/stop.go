@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/kmirror/kmirror/broker/internal/quorum"
 	"github.com/kmirror/kmirror/broker/metadata"
 )
 
@@ -70,6 +71,10 @@ func (n *Node) Close(clean bool) (err error) {
 	if clean && n.replicas != nil {
 		// The mark counts only together with the directories' own, which they write once their logs are on disk.
 		err = n.opts.Store.SetCleanEpoch(n.epoch)
+	}
+	if quorum.IsShortage(err) {
+		n.opts.Logger.Warn("cannot record the clean stop, so the next start counts as one after a crash", "error", err)
+		err = nil
 	}
 	return errors.Join(err, n.closeFiles())
 }

@@ -1,51 +1,150 @@
 package quorum
 
 import (
+	"bytes"
+	"context"
+	"errors"
 	"fmt"
+	"log/slog"
+	"sync"
 
 	"github.com/hashicorp/raft"
 )
 
-// termKey is where Raft keeps its current term.
-const termKey = "CurrentTerm"
-
-// A guard is the store as Raft sees it. The first write that fails is the last, and stops the node with its
-// cause. Left to itself Raft would try for ever, while the node served metadata that no longer moves.
+// A guard is the store as Raft sees it, and decides what follows from a write that fails.
+//
+// In a shortage the write is refused: a leader steps down, a follower refuses entries, and both try again. Any other
+// failure is the last, and stops the node with its cause.
 type guard struct {
-	raft.LogStore
-	raft.StableStore
-	state *state
+	*Store
+	state    *state
+	shortage *shortage
 }
 
+// write is for a write without which the metadata stands still.
 func (g guard) write(do func() error) error {
+	err := g.writeOptional(do)
+	if IsShortage(err) {
+		g.shortage.begin(err)
+	}
+	return err
+}
+
+// writeOptional is for a write that can wait.
+func (g guard) writeOptional(do func() error) error {
 	if err := g.state.failure(); err != nil {
 		return err
-	} else if err := do(); err != nil {
-		g.state.fail(fmt.Errorf("write the metadata log: %w; free or repair its disk, and start the broker again", err))
 	}
-	return g.state.failure()
+	err := do()
+	if err != nil && !IsShortage(err) && !errors.Is(err, errOldSnapshot) {
+		g.state.fail(fmt.Errorf("write the metadata log: %w; repair its disk, and start the broker again", err))
+	}
+	return err
+}
+
+// advance is for a write that moves the metadata on, and so shows that a shortage has passed.
+func (g guard) advance(do func() error) error {
+	err := g.write(do)
+	if err == nil {
+		g.shortage.end()
+	}
+	return err
+}
+
+// tidy is for a write that only saves room and time. Raft comes back to it with the next snapshot.
+func (g guard) tidy(do func() error) error {
+	err := g.writeOptional(do)
+	if IsShortage(err) {
+		g.shortage.logger.Warn("cannot shorten the metadata log for now", "error", err)
+	}
+	return err
 }
 
 func (g guard) StoreLog(log *raft.Log) error { return g.StoreLogs([]*raft.Log{log}) }
 
 func (g guard) StoreLogs(logs []*raft.Log) error {
-	return g.write(func() error { return g.LogStore.StoreLogs(logs) })
+	return g.advance(func() error { return g.storeLogs(logs) })
 }
 
+// DeleteRange leaves a conflicting end of the log to the StoreLogs that follows, which replaces it in one write.
+// If that failed after the end was gone, Raft would go on believing that it has those entries.
 func (g guard) DeleteRange(first, last uint64) error {
-	return g.write(func() error { return g.LogStore.DeleteRange(first, last) })
+	held := g.held.Load()
+	if i, _ := held.position(first); i > 0 || last > held.snapshotIndex() {
+		return nil
+	}
+	return g.tidy(func() error { return g.dropThrough(last) })
 }
 
 func (g guard) Set(key, value []byte) error {
-	return g.write(func() error { return g.StableStore.Set(key, value) })
+	return g.write(func() error { return g.set(string(key), value) })
 }
 
-// SetUint64 hides a failure to store the term, on which Raft would panic. Nothing can come of that term,
-// since no vote or entry is stored afterwards.
-func (g guard) SetUint64(key []byte, value uint64) error {
-	err := g.write(func() error { return g.StableStore.SetUint64(key, value) })
-	if string(key) == termKey {
-		return nil
+// SetUint64 hides a failure to store the term, on which Raft would panic. No vote or entry of that term can be
+// durable before it is, since every write takes all the stable values along.
+func (g guard) SetUint64(key []byte, number uint64) error {
+	value := encodeNumber(number)
+	if string(key) != termKey {
+		return g.Set(key, value)
 	}
-	return err
+	if !bytes.Equal(g.held.Load().values[termKey], value) && g.Set(key, value) != nil {
+		g.setLater(termKey, value)
+	}
+	return nil
+}
+
+// Create implements raft.SnapshotStore.
+func (g guard) Create(
+	version raft.SnapshotVersion, index, term uint64, nodes raft.Configuration, nodesIndex uint64, _ raft.Transport,
+) (raft.SnapshotSink, error) {
+	meta := raft.SnapshotMeta{Version: version, Index: index, Term: term, Configuration: nodes, ConfigurationIndex: nodesIndex}
+	return newSnapshotSink(meta, func(meta raft.SnapshotMeta, state []byte) error {
+		store := func() error { return g.storeSnapshot(meta, state) }
+		if held := g.held.Load(); index > max(held.lastIndex(), held.snapshotIndex()) {
+			return g.advance(store) // It is the leader's, in place of entries.
+		}
+		return g.tidy(store)
+	}), nil
+}
+
+// A shortage lasts from a write that fails for want of room or descriptors until entries are stored again.
+type shortage struct {
+	logger *slog.Logger
+
+	mu sync.Mutex
+	// writable ends, with the cause, when a shortage begins. It is replaced when that has passed.
+	writable context.Context
+	cancel   context.CancelCauseFunc
+}
+
+func newShortage(logger *slog.Logger) *shortage {
+	s := &shortage{logger: logger}
+	s.writable, s.cancel = context.WithCancelCause(context.Background())
+	return s
+}
+
+func (s *shortage) begin(cause error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.writable.Err() == nil {
+		s.logger.Error("cannot write the metadata log; this node's metadata stands still until it can", "error", cause)
+		s.cancel(fmt.Errorf("this node cannot write its metadata log: %w", cause))
+	}
+}
+
+func (s *shortage) end() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.writable.Err() != nil {
+		s.logger.Info("the metadata log can be written again")
+		s.writable, s.cancel = context.WithCancelCause(context.Background())
+	}
+}
+
+// Writable ends when this node finds that it lacks the disk space or the descriptors to write its log, and its cause
+// says so. The image then stands still. Once the shortage has passed, Writable returns a new context.
+func (q *Quorum) Writable() context.Context {
+	q.shortage.mu.Lock()
+	defer q.shortage.mu.Unlock()
+	return q.shortage.writable
 }

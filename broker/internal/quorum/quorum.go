@@ -6,6 +6,7 @@
 //   - An entry names the image on which it was decided, and is void on any other, so a controller that was
 //     deposed and elected again between deciding and writing does no harm.
 //   - The voters are fixed when the cluster is formed. Every other broker is a non-voter.
+//   - Raft reads only what has passed its checksums. A node that has lost its copy has no say until it has caught up.
 package quorum
 
 import (
@@ -17,6 +18,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -31,9 +33,14 @@ const (
 	soloTimeout = 5 * time.Millisecond
 	// enqueueTimeout bounds the wait to hand Raft an entry.
 	enqueueTimeout = 30 * time.Second
-	// A snapshot is taken after this many entries, or this many bytes of them, so that a restart replays little.
-	snapshotEntries = 4096
-	snapshotBytes   = 16 << 20
+	// A snapshot is taken after this many entries, or after so many bytes of them as contents.snapshotDue picks from
+	// this range. So a restart replays little, and the log takes little room.
+	snapshotEntries  = 4096
+	minSnapshotBytes = 512 << 10
+	maxSnapshotBytes = 16 << 20
+	// trailingEntries are kept behind a snapshot. They must outnumber the 64 that Raft sends at once, so that a
+	// follower can still match a request that is sent again.
+	trailingEntries = 80
 )
 
 // Options say how a node takes part.
@@ -42,6 +49,10 @@ type Options struct {
 	// Voters maps each voter to its controller listener. A cluster of one has itself alone, at any address.
 	Voters map[int32]string
 	Store  *Store
+	// Joined says that the node has been in a cluster before, so that an empty Store has been lost and is not new.
+	Joined bool
+	// MakeRoom, if set, is called when the disk is too full for a write, which is then tried again.
+	MakeRoom func()
 	// ElectionTimeout bounds the time for which a silent leader is tolerated.
 	ElectionTimeout time.Duration
 	Dial            DialFunc
@@ -62,9 +73,15 @@ type Quorum struct {
 	raft      *raft.Raft
 	state     *state
 	transport *transport
+	shortage  *shortage
+	recovery  recovery
 	done      chan struct{}
 	wg        sync.WaitGroup
 	calls     sync.RWMutex // Read-held while a call waits for Raft.
+
+	confirmations *confirmations
+	// barrierTerm is Raft's term at the last Barrier. In a later one, the image may lack what another leader committed.
+	barrierTerm atomic.Uint64
 
 	mu      sync.Mutex
 	term    Term
@@ -83,14 +100,21 @@ func nodeID(id raft.ServerID) int32 {
 
 // Open starts taking part. On a voter's first start it forms the cluster, with the other voters.
 func Open(opts Options) (*Quorum, error) {
-	q := &Quorum{opts: opts, state: newState(), done: make(chan struct{}), endTerm: make(chan struct{})}
+	q := &Quorum{
+		opts: opts, state: newState(func() int { return opts.Store.held.Load().snapshotDue() }),
+		shortage: newShortage(opts.Logger), confirmations: newConfirmations(),
+		done: make(chan struct{}), endTerm: make(chan struct{}),
+	}
+	if err := q.prepareStore(); err != nil {
+		return nil, err
+	}
 	q.term = Term{Leader: -1, Ended: q.endTerm}
 	config := raft.DefaultConfig()
 	config.LocalID, config.Logger = serverID(opts.NodeID), newLogger(opts.Logger)
 	config.CommitTimeout, config.ShutdownOnRemove = 10*time.Millisecond, false
-	config.SnapshotThreshold, config.SnapshotInterval, config.TrailingLogs = snapshotEntries, 10*time.Second, 256
-	timeout := max(opts.ElectionTimeout/2, soloTimeout) // Raft waits for up to twice this.
-	if _, votes := opts.Voters[opts.NodeID]; votes && len(opts.Voters) == 1 {
+	config.SnapshotThreshold, config.SnapshotInterval, config.TrailingLogs = snapshotEntries, 10*time.Second, trailingEntries
+	timeout := q.timeout()
+	if q.alone() {
 		timeout = soloTimeout
 	}
 	config.HeartbeatTimeout, config.ElectionTimeout, config.LeaderLeaseTimeout = timeout, timeout, timeout
@@ -105,25 +129,60 @@ func Open(opts Options) (*Quorum, error) {
 		return ok
 	}))
 	q.wg.Go(func() { q.watch(observations) })
+	if q.alone() {
+		q.wg.Go(q.slowDown)
+	}
+	if q.Recovering() {
+		q.wg.Go(q.recover)
+	}
 	if err := cmp.Or(q.Err(), q.checkVoters()); err != nil {
 		return nil, errors.Join(err, q.Close())
 	}
 	return q, nil
 }
 
+// alone reports whether this node is the only voter.
+func (q *Quorum) alone() bool {
+	_, votes := q.opts.Voters[q.opts.NodeID]
+	return votes && len(q.opts.Voters) == 1
+}
+
+func (q *Quorum) majority() int { return len(q.opts.Voters)/2 + 1 }
+
+// timeout is half the election timeout, since Raft waits for up to twice what it is given.
+func (q *Quorum) timeout() time.Duration { return max(q.opts.ElectionTimeout/2, soloTimeout) }
+
+// slowDown gives a lone voter the usual timeouts after its first election. With soloTimeout it would send non-voters a
+// heartbeat every millisecond, and in a shortage stand for election as often.
+func (q *Quorum) slowDown() {
+	writable := q.Writable()
+	for term := q.Term(); term.Leader < 0 && writable.Err() == nil; term = q.Term() {
+		select {
+		case <-term.Ended:
+		case <-writable.Done():
+		case <-q.done:
+			return
+		}
+	}
+	config := q.raft.ReloadableConfig()
+	config.HeartbeatTimeout, config.ElectionTimeout = q.timeout(), q.timeout()
+	if err := q.raft.ReloadConfig(config); err != nil {
+		q.opts.Logger.Warn("cannot lengthen the quorum's timeouts", "error", err)
+	}
+}
+
 func (q *Quorum) start(config *raft.Config) error {
-	s := q.opts.Store
-	guarded := guard{s.logs, s.stable, q.state}
-	exists, err := raft.HasExistingState(s.logs, s.stable, s.snapshots)
-	if _, votes := q.opts.Voters[q.opts.NodeID]; err == nil && votes && !exists {
+	guarded := guard{q.opts.Store, q.state, q.shortage}
+	exists, err := raft.HasExistingState(guarded, guarded, guarded)
+	if _, votes := q.opts.Voters[q.opts.NodeID]; err == nil && votes && !exists && !q.Recovering() {
 		var first raft.Configuration
 		for _, id := range slices.Sorted(maps.Keys(q.opts.Voters)) {
 			first.Servers = append(first.Servers, raft.Server{ID: serverID(id), Address: raft.ServerAddress(serverID(id))})
 		}
-		err = raft.BootstrapCluster(config, guarded, guarded, s.snapshots, q.transport, first)
+		err = raft.BootstrapCluster(config, guarded, guarded, guarded, q.transport, first)
 	}
 	if err == nil {
-		q.raft, err = raft.NewRaft(config, q.state, guarded, guarded, s.snapshots, q.transport)
+		q.raft, err = raft.NewRaft(config, q.state, guarded, guarded, guarded, q.transport)
 	}
 	if err != nil {
 		return fmt.Errorf("open the metadata log: %w", err)
@@ -161,7 +220,7 @@ func (q *Quorum) watch(observations <-chan raft.Observation) {
 			case <-observations:
 				changed = true
 			case <-q.state.grown:
-				q.wg.Go(func() { _ = q.raft.Snapshot().Error() }) // Raft logs a failure, and tries again by entry count.
+				q.wg.Go(func() { _ = q.raft.Snapshot().Error() }) // After a failure, more entries bring another try.
 			case <-q.done:
 				return
 			}
@@ -188,13 +247,25 @@ func (q *Quorum) Image() *metadata.Image {
 // Watch returns Image, and a channel that is closed when there is a newer one.
 func (q *Quorum) Watch() (*metadata.Image, <-chan struct{}) { return q.state.watch() }
 
-// Err is set once the log holds an entry that this node cannot apply, or cannot be written. The image has then stopped for good.
+// Err is set once the log holds an entry that this node cannot apply, or its disk has failed. The image has then stopped for good.
 func (q *Quorum) Err() error { return q.state.failure() }
 
 // Barrier returns once this node, as leader, has applied all that earlier leaders committed.
 func (q *Quorum) Barrier() error {
-	return q.call(func() raft.Future { return q.raft.Barrier(enqueueTimeout) })
+	term := q.raft.CurrentTerm()
+	err := q.call(func() raft.Future { return q.raft.Barrier(enqueueTimeout) })
+	if err == nil && q.raft.CurrentTerm() != term {
+		err = notLeading(raft.ErrLeadershipLost)
+	}
+	if err == nil {
+		q.barrierTerm.Store(term)
+	}
+	return err
 }
+
+// Scrub reads the whole store from disk, and writes anew from memory whatever is damaged, which it logs.
+// It fails if the store cannot be read, or cannot be mended.
+func (q *Quorum) Scrub() error { return q.opts.Store.scrub() }
 
 // call starts a request and waits for its outcome. Raft never answers some of those that its shutdown
 // overtakes, so Close waits for the calls under way and later ones are refused.
@@ -213,7 +284,7 @@ func (q *Quorum) call(start func() raft.Future) error {
 // With no records it confirms that base is still the newest image anywhere.
 func (q *Quorum) Commit(base *metadata.Image, records []metadata.Record) (uint64, error) {
 	if len(records) == 0 {
-		return base.Index, q.call(q.raft.VerifyLeader)
+		return base.Index, q.confirmLeadership()
 	}
 	data, err := encodeEntry(base, records)
 	if err != nil {

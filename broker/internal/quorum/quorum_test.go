@@ -12,7 +12,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
@@ -28,6 +27,7 @@ type trio struct {
 	dirs    [3]string
 	mu      sync.Mutex
 	running [3]*Quorum
+	disks   [3]*failingDisk
 }
 
 func (c *trio) get(id int32) *Quorum {
@@ -55,7 +55,12 @@ func (c *trio) start(id int32) {
 	if err != nil {
 		c.t.Fatal(err)
 	}
-	q, err := Open(Options{NodeID: id, Voters: map[int32]string{0: "", 1: "", 2: ""}, Store: store, ElectionTimeout: time.Second, Dial: c.dial, Logger: logger})
+	c.disks[id] = &failingDisk{medium: store.medium}
+	store.medium = c.disks[id]
+	q, err := Open(Options{
+		NodeID: id, Voters: map[int32]string{0: "", 1: "", 2: ""}, Store: store,
+		ElectionTimeout: 300 * time.Millisecond, Dial: c.dial, Logger: logger,
+	})
 	if err != nil {
 		c.t.Fatal(err)
 	}
@@ -89,7 +94,7 @@ func (c *trio) await(what string, done func() bool) {
 func (c *trio) put(key string, value []byte) {
 	c.await("a commit", func() bool {
 		for id := range int32(3) {
-			if q := c.get(id); q != nil && q.Term().Leader == id {
+			if q := c.get(id); q != nil && q.Term().Leader == id && q.Barrier() == nil {
 				_, err := q.Commit(q.Image(), []metadata.Record{{Entry: &metadata.Entry{Space: "s", Key: key, Value: value}}})
 				return err == nil
 			}
@@ -99,6 +104,7 @@ func (c *trio) put(key string, value []byte) {
 }
 
 func TestLateVoterCatchesUpFromASnapshot(t *testing.T) {
+	t.Parallel()
 	c := &trio{t: t}
 	c.start(0)
 	c.start(1)
@@ -106,12 +112,12 @@ func TestLateVoterCatchesUpFromASnapshot(t *testing.T) {
 	for i := range keys {
 		c.put(fmt.Sprint(i), []byte{byte(i)})
 	}
-	for range snapshotBytes >> 20 {
+	for range 2 {
 		c.put("large", make([]byte, 1<<20))
 	}
 	c.await("the start of the log to be dropped", func() bool {
-		a, _ := c.get(0).opts.Store.logs.FirstIndex()
-		b, _ := c.get(1).opts.Store.logs.FirstIndex()
+		a, _ := c.get(0).opts.Store.FirstIndex()
+		b, _ := c.get(1).opts.Store.FirstIndex()
 		return min(a, b) > 2
 	})
 	c.stop(1)
@@ -127,7 +133,7 @@ func TestLateVoterCatchesUpFromASnapshot(t *testing.T) {
 }
 
 func TestEntryDecidedOnAnotherImageIsVoid(t *testing.T) {
-	s := newState()
+	s := newState(func() int { return maxSnapshotBytes })
 	apply := func(index, base uint64, id string) error {
 		data, _ := encodeEntry(&metadata.Image{Index: base}, []metadata.Record{{Cluster: &metadata.Cluster{ClusterID: id}}})
 		err, _ := s.Apply(&raft.Log{Index: index, Data: data}).(error)
@@ -146,35 +152,15 @@ func TestWhatANewerVersionWroteIsRefused(t *testing.T) {
 		`{"version":3,"base":0}`:                           "format version 3",
 		`{"version":1,"base":0,"records":[{"future":{}}]}`: "no kind that this version knows",
 	} {
-		s := newState()
+		s := newState(func() int { return maxSnapshotBytes })
 		s.Apply(&raft.Log{Index: 1, Data: []byte(data)})
 		if _, err := s.Snapshot(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: %v", data, err)
 		}
 	}
-	if err := newState().Restore(io.NopCloser(strings.NewReader(`{"version":3,"base":9}`))); err == nil {
+	if err := newState(func() int { return maxSnapshotBytes }).Restore(io.NopCloser(strings.NewReader(`{"version":3,"base":9}`))); err == nil {
 		t.Error("a newer snapshot was restored")
 	}
-}
-
-// fillingDisk fails every write once it is full.
-type fillingDisk struct {
-	*raft.InmemStore
-	full atomic.Bool
-}
-
-func (d *fillingDisk) StoreLogs(logs []*raft.Log) error {
-	if d.full.Load() {
-		return syscall.ENOSPC
-	}
-	return d.InmemStore.StoreLogs(logs)
-}
-
-func (d *fillingDisk) SetUint64(key []byte, value uint64) error {
-	if d.full.Load() {
-		return syscall.ENOSPC
-	}
-	return d.InmemStore.SetUint64(key, value)
 }
 
 func alone(store *Store) Options {
@@ -188,27 +174,6 @@ func openAlone(t *testing.T, store *Store) *Quorum {
 	}
 	(&trio{t: t}).await("leadership", func() bool { return q.Barrier() == nil })
 	return q
-}
-
-func TestFullDiskStopsTheLogWithItsCause(t *testing.T) {
-	disk, store := &fillingDisk{InmemStore: raft.NewInmemStore()}, NewMemoryStore()
-	store.logs, store.stable = disk, disk
-	q := openAlone(t, store)
-	_, newer := q.Watch()
-	disk.full.Store(true)
-	if _, err := q.Commit(q.Image(), []metadata.Record{{Cluster: &metadata.Cluster{}}}); err == nil {
-		t.Error("a commit succeeded")
-	}
-	if !errors.Is(q.Err(), syscall.ENOSPC) {
-		t.Fatalf("the log's error is %v", q.Err())
-	}
-	<-newer
-	if err := q.Close(); err != nil {
-		t.Error(err)
-	}
-	if _, err := Open(alone(store)); !errors.Is(err, syscall.ENOSPC) {
-		t.Errorf("opening it again: %v", err)
-	}
 }
 
 func TestNoCallOutlastsClose(t *testing.T) {

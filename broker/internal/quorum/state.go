@@ -45,8 +45,9 @@ func (e entry) checkVersion() error {
 
 // state is Raft's state machine.
 type state struct {
-	grown chan struct{} // Signalled after snapshotBytes of entries.
-	bytes int           // Since the last signal. Only Apply uses it.
+	grown       chan struct{} // Signalled when a snapshot is due.
+	snapshotDue func() int    // In bytes of entries.
+	bytes       int           // Since the last signal. Only Apply uses it.
 
 	mu    sync.Mutex
 	image *metadata.Image
@@ -54,8 +55,8 @@ type state struct {
 	err   error
 }
 
-func newState() *state {
-	return &state{grown: make(chan struct{}, 1), image: &metadata.Image{}, newer: make(chan struct{})}
+func newState(snapshotDue func() int) *state {
+	return &state{snapshotDue: snapshotDue, grown: make(chan struct{}, 1), image: &metadata.Image{}, newer: make(chan struct{})}
 }
 
 func (s *state) watch() (*metadata.Image, <-chan struct{}) {
@@ -106,7 +107,8 @@ func (s *state) Apply(log *raft.Log) any {
 	image := draft.Image
 	image.Index = log.Index
 	s.publish(&image)
-	if s.bytes += len(log.Data); s.bytes >= snapshotBytes {
+	s.bytes += len(log.Data)
+	if s.bytes >= minSnapshotBytes && s.bytes >= s.snapshotDue() {
 		s.bytes = 0
 		select {
 		case s.grown <- struct{}{}:

@@ -1,80 +1,197 @@
 package quorum
 
 import (
+	"encoding/binary"
 	"errors"
-	"fmt"
 	"log/slog"
-	"os"
-	"path/filepath"
-	"time"
+	"slices"
+	"sync"
+	"sync/atomic"
 
 	"github.com/hashicorp/raft"
-	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
-	"go.etcd.io/bbolt"
 )
 
-// A Store holds a node's copy of the metadata log.
+// A Store holds a node's copy of the metadata log: entries, stable values and a snapshot.
+//
+// All of it is in memory, and is read from there. The disk is read once, and checked, when the store is opened. So
+// damage to the disk cannot reach the image or a peer, and a running node can always write its files anew.
 type Store struct {
-	logs      raft.LogStore
-	stable    raft.StableStore
-	snapshots raft.SnapshotStore
-	close     func() error
+	held atomic.Pointer[contents]
+	// damage is why the disk's copy could not be opened. While it is set the store is empty, and must not be written.
+	damage error
+
+	writing  sync.Mutex // Held from reading held until its successor is stored.
+	medium   medium
+	makeRoom func() // May be nil.
 }
 
-const dbName = "raft.db"
-
-// StoreExists reports whether a directory of the real filesystem holds a store.
-func StoreExists(dir string) bool {
-	_, err := os.Stat(filepath.Join(dir, dbName))
-	return err == nil
+// A medium keeps a store's contents across restarts.
+type medium interface {
+	// write durably replaces held by next. After an error the medium has either of the two, and may be written again.
+	write(held, next *contents) error
+	// scrub reads everything, and mends from held what is damaged.
+	scrub(held *contents) error
+	// setAside moves a damaged copy out of the way, and says where to.
+	setAside() (string, error)
+	close() error
 }
 
-// OpenStore opens, or creates, the store in a directory of the real filesystem.
+// OpenStore opens, or creates, the store in a directory of the real filesystem. What follows from damage
+// depends on the voters, so that is left to Open.
 func OpenStore(dir string, logger *slog.Logger) (*Store, error) {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
+	disk, held, err := openDisk(dir, logger)
+	s := &Store{medium: disk}
+	if errors.Is(err, errDamaged) {
+		s.damage = err
+		held = &contents{}
+	} else if err != nil {
 		return nil, err
 	}
-	snapshots, err := raft.NewFileSnapshotStoreWithLogger(dir, 2, newLogger(logger))
-	if err != nil {
-		return nil, fmt.Errorf("open the metadata snapshots in %s: %w", dir, err)
-	}
-	db, err := raftboltdb.New(raftboltdb.Options{Path: filepath.Join(dir, dbName), BoltOptions: &bbolt.Options{Timeout: time.Second}})
-	if err != nil {
-		return nil, fmt.Errorf("open the metadata log in %s: %w", dir, err)
-	}
-	// bbolt syncs its file, but not the entries that lead to it.
-	if err := errors.Join(syncDir(dir), syncDir(filepath.Dir(dir))); err != nil {
-		return nil, errors.Join(err, db.Close())
-	}
-	return &Store{logs: db, stable: db, snapshots: snapshots, close: db.Close}, nil
-}
-
-func syncDir(path string) error {
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
+	s.held.Store(held)
+	return s, nil
 }
 
 // NewMemoryStore returns a store that keeps its contents when closed, so that it survives a simulated restart.
 func NewMemoryStore() *Store {
-	db := raft.NewInmemStore()
-	return &Store{logs: db, stable: db, snapshots: raft.NewInmemSnapshotStore(), close: func() error { return nil }}
+	s := &Store{medium: noMedium{}}
+	s.held.Store(&contents{})
+	return s
 }
 
-const cleanEpochKey = "CleanBrokerEpoch"
+type noMedium struct{}
 
-// CleanEpoch is the last value given to SetCleanEpoch. It is 0, which claims nothing, if there is none or it cannot be read.
-func (s *Store) CleanEpoch() int64 {
-	epoch, _ := s.stable.GetUint64([]byte(cleanEpochKey))
-	return int64(epoch)
+func (noMedium) write(_, _ *contents) error { return nil }
+func (noMedium) scrub(*contents) error      { return nil }
+func (noMedium) setAside() (string, error)  { return "", nil }
+func (noMedium) close() error               { return nil }
+
+// update lets edit change a copy of the contents, and makes that durable. After an error the contents are as before.
+func (s *Store) update(edit func(next *contents) error) error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	if s.damage != nil {
+		return s.damage
+	}
+	held := s.held.Load()
+	next := *held
+	if err := edit(&next); err != nil {
+		return err
+	}
+	if err := s.withRoom(func() error { return s.medium.write(held, &next) }); err != nil {
+		return err
+	}
+	s.held.Store(&next)
+	return nil
 }
+
+func (s *Store) withRoom(write func() error) error {
+	err := write()
+	if isDiskFull(err) && s.makeRoom != nil {
+		s.makeRoom()
+		err = write()
+	}
+	return err
+}
+
+// FirstIndex implements raft.LogStore.
+func (s *Store) FirstIndex() (uint64, error) {
+	if logs := s.held.Load().logs; len(logs) > 0 {
+		return logs[0].Index, nil
+	}
+	return 0, nil
+}
+
+// LastIndex implements raft.LogStore.
+func (s *Store) LastIndex() (uint64, error) { return s.held.Load().lastIndex(), nil }
+
+// GetLog implements raft.LogStore.
+func (s *Store) GetLog(index uint64, log *raft.Log) error {
+	held := s.held.Load()
+	i, found := held.position(index)
+	if !found {
+		return raft.ErrLogNotFound
+	}
+	*log = held.logs[i].Log
+	return nil
+}
+
+// storeLogs appends entries, in place of any from the first one's index on.
+func (s *Store) storeLogs(logs []*raft.Log) error {
+	return s.update(func(next *contents) error {
+		if i, _ := next.position(logs[0].Index); i < len(next.logs) {
+			next.logs = slices.Clone(next.logs[:i])
+		}
+		for _, log := range logs {
+			next.logs = append(next.logs, hold(log))
+		}
+		return nil
+	})
+}
+
+// dropThrough removes the entries up to and including an index.
+func (s *Store) dropThrough(index uint64) error {
+	return s.update(func(next *contents) error {
+		i, _ := next.position(index + 1)
+		next.logs = slices.Clone(next.logs[i:])
+		return nil
+	})
+}
+
+// Get implements raft.StableStore. It returns nil for a key that has no value.
+func (s *Store) Get(key []byte) ([]byte, error) { return s.held.Load().values[string(key)], nil }
+
+// GetUint64 implements raft.StableStore. It returns 0 for a key that has no value.
+func (s *Store) GetUint64(key []byte) (uint64, error) { return s.number(string(key)), nil }
+
+func (s *Store) number(key string) uint64 {
+	if value := s.held.Load().values[key]; value != nil {
+		return binary.BigEndian.Uint64(value)
+	}
+	return 0
+}
+
+func encodeNumber(n uint64) []byte { return binary.BigEndian.AppendUint64(nil, n) }
+
+func (s *Store) set(key string, value []byte) error {
+	return s.update(func(next *contents) error {
+		next.setValue(key, value)
+		return nil
+	})
+}
+
+// setLater sets a value that becomes durable with the next write that succeeds.
+func (s *Store) setLater(key string, value []byte) {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	next := *s.held.Load()
+	next.setValue(key, value)
+	s.held.Store(&next)
+}
+
+// CleanEpoch is the last value given to SetCleanEpoch. It is 0, which claims nothing, if there is none.
+func (s *Store) CleanEpoch() int64 { return int64(s.number(cleanEpochKey)) }
 
 // SetCleanEpoch records the broker epoch that ended with every log on disk.
 func (s *Store) SetCleanEpoch(epoch int64) error {
-	return s.stable.SetUint64([]byte(cleanEpochKey), uint64(epoch))
+	return s.set(cleanEpochKey, encodeNumber(uint64(epoch)))
 }
 
-// Close releases the store's files.
-func (s *Store) Close() error { return s.close() }
+func (s *Store) scrub() error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	if s.damage != nil {
+		return nil
+	}
+	return s.withRoom(func() error { return s.medium.scrub(s.held.Load()) })
+}
+
+// Close mends any damage while there is still a sound copy in memory, and releases the store's files.
+func (s *Store) Close() error {
+	err := s.scrub()
+	if IsShortage(err) && !errors.Is(err, errDamaged) {
+		err = nil // Nothing is known to be wrong, and the next start checks.
+	}
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	return errors.Join(err, s.medium.close())
+}

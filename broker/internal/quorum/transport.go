@@ -39,13 +39,21 @@ func newTransport(q *Quorum, logger hclog.Logger) *transport {
 	return &transport{raft.NewNetworkTransportWithConfig(config), s}
 }
 
-// AppendEntries waits for a peer that is down instead of failing. After many failures Raft would back off
-// for ten seconds, and a restarted broker would wait that long for its metadata.
-func (t *transport) AppendEntries(id raft.ServerID, to raft.ServerAddress, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
-	ended := t.streams.quorum.Term().Ended
+// AppendEntries waits for a peer that is down, or cannot take the entries yet, instead of failing. After many failures
+// Raft would back off for ten seconds, and the peer would wait that long for its metadata.
+func (t *transport) AppendEntries(
+	id raft.ServerID, to raft.ServerAddress, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse,
+) error {
+	q := t.streams.quorum
+	ended := q.Term().Ended
 	for start := time.Now(); ; {
+		round := q.confirmations.currentRound()
+		*resp = raft.AppendEntriesResponse{}
 		err := t.NetworkTransport.AppendEntries(id, to, req, resp)
-		if !errors.Is(err, errUnreachable) || time.Since(start) > maxRedial {
+		if err == nil && resp.Success {
+			q.confirmations.note(nodeID(id), confirmation{round: round, term: req.Term})
+		}
+		if !worthRepeating(req, resp, err) || time.Since(start) > maxRedial {
 			return err
 		}
 		select {
@@ -56,6 +64,70 @@ func (t *transport) AppendEntries(id raft.ServerID, to raft.ServerAddress, req *
 			return err
 		}
 	}
+}
+
+func worthRepeating(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, err error) bool {
+	if err != nil {
+		return errors.Is(err, errUnreachable) || err.Error() == errRecovering.Error() // A peer's error arrives as text.
+	}
+	// A peer that refuses entries which follow its last one, with no mismatch, could not store them.
+	return !resp.Success && !resp.NoRetryBackoff && resp.Term == req.Term && len(req.Entries) > 0 && resp.LastLog == req.PrevLogEntry
+}
+
+// RequestVote keeps a recovering node from being elected.
+func (t *transport) RequestVote(id raft.ServerID, to raft.ServerAddress, req *raft.RequestVoteRequest, resp *raft.RequestVoteResponse) error {
+	if t.streams.quorum.Recovering() {
+		return errRecovering
+	}
+	return t.NetworkTransport.RequestVote(id, to, req, resp)
+}
+
+// RequestPreVote keeps a recovering node from starting an election.
+func (t *transport) RequestPreVote(
+	id raft.ServerID, to raft.ServerAddress, req *raft.RequestPreVoteRequest, resp *raft.RequestPreVoteResponse,
+) error {
+	if t.streams.quorum.Recovering() {
+		return errRecovering
+	}
+	return t.NetworkTransport.RequestPreVote(id, to, req, resp)
+}
+
+// Consumer gives Raft the requests that recovery admits. Raft calls it once.
+func (t *transport) Consumer() <-chan raft.RPC {
+	q := t.streams.quorum
+	all := t.NetworkTransport.Consumer()
+	if !q.Recovering() {
+		return all
+	}
+	admitted := make(chan raft.RPC)
+	q.wg.Go(func() {
+		for {
+			var rpc raft.RPC
+			select {
+			case rpc = <-all:
+			case <-t.streams.ctx.Done():
+				return
+			}
+			if !q.recovery.admits(rpc) {
+				continue
+			}
+			select {
+			case admitted <- rpc:
+			case <-t.streams.ctx.Done():
+				return
+			}
+		}
+	})
+	return admitted
+}
+
+// SetHeartbeatHandler does for heartbeats, which take a way of their own, what Consumer does.
+func (t *transport) SetHeartbeatHandler(handle func(raft.RPC)) {
+	t.NetworkTransport.SetHeartbeatHandler(func(rpc raft.RPC) {
+		if t.streams.quorum.recovery.admits(rpc) {
+			handle(rpc)
+		}
+	})
 }
 
 // Accept gives Raft a stream that a peer has opened, and returns when the stream has ended.

@@ -1,0 +1,7 @@
+//go:build !linux
+
+package quorum
+
+import "os"
+
+func dropCache(*os.File) {}
