@@ -87,7 +87,8 @@ func (l *Log) saveAndCut(plan cutPlan, offset int64, now time.Time) (saved strin
 
 // saveFrom durably puts everything from a point in the ith segment on into the directory to.
 func (l *Log) saveFrom(i int, at point, c cut, to string) error {
-	if err := l.saveSplit(l.segments[i], at, c, filepath.Join(to, segmentName(at.end, logSuffix))); err != nil {
+	err := l.saveSplit(l.segments[i], at, c, filepath.Join(to, segmentName(at.end, logSuffix)))
+	if err != nil && !errors.Is(err, os.ErrNotExist) { // A file that is missing has nothing to save.
 		return err
 	}
 	for _, s := range l.segments[i+1:] {
@@ -107,9 +108,7 @@ func (l *Log) saveSplit(s *segment, at point, c cut, to string) error {
 	tail := s.tip.pos - at.pos
 	if tail <= c.size || tail <= smallTailBytes && l.dir.fits(tail) == nil {
 		err := l.dir.copyRange(s.file.path, at.pos, tail, to)
-		if errors.Is(err, os.ErrNotExist) {
-			return nil // A file that is missing has nothing to save.
-		} else if !errors.Is(err, syscall.EIO) {
+		if !errors.Is(err, syscall.EIO) {
 			return err
 		}
 		// A link needs no reading.

@@ -111,7 +111,8 @@ func (l *Log) holesIn(from, to int64) (found []placedHole) {
 	}
 	for _, s := range l.segments {
 		for _, h := range s.holes {
-			if h.to.end > max(from, l.start) && h.from.end < to {
+			// Stray bytes between two batches hold no offset, and count as being at the next one.
+			if max(h.to.end, h.from.end+1) > max(from, l.start) && h.from.end < to {
 				found = append(found, placedHole{h, s})
 			}
 		}

@@ -326,6 +326,42 @@ func TestACompactedLogTakesFewerRecordsOnlyIfThatIsSafe(t *testing.T) {
 	}
 }
 
+func TestACompactedLogRefusesOtherRecords(t *testing.T) {
+	mem, segment := threeSegments(t)
+	must(t, mem.FlipBit(segment(2), 8*66))
+	l := openLog(t, mem, compacted())
+	twin := openLog(t, vfs.NewMem(), Config{})
+	put(t, twin, plain("a=1"), plain("b=1"), plain("c=2"), plain("d=1"))
+	must(t, l.Scrub(t.Context(), nil))
+	errorIs(t, l.Mend(l.Damage()[0], copyOf(twin)), ErrMismatch)
+}
+
+func TestADamagedLogCanBeCutAnywhere(t *testing.T) {
+	for name, spoil := range map[string]func(mem *vfs.Mem, path string) error{
+		"a flipped length": func(mem *vfs.Mem, path string) error { return mem.FlipBit(path, 8*10) },
+		"a lost file":      (*vfs.Mem).RemoveAll,
+	} {
+		for offset := range int64(7) {
+			c := prefixed{t, fmt.Sprintf("%s, offset %d", name, offset)}
+			mem, segment := threeSegments(c)
+			twin := openLog(c, mem.Clone(), Config{})
+			must(c, spoil(mem, segment(2)))
+			l := openLog(c, mem, Config{})
+			_, err := openLog(c, mem.Clone(), Config{}).ResetSaving(offset, t0)
+			must(c, err)
+			_, err = l.Cut(offset, t0)
+			must(c, err)
+			l = openLog(c, mem.CrashClone(0), Config{})
+			if end := l.Offsets().End; end != offset && (end != 2 || offset != 3) {
+				c.Fatalf("the log ends at %d", end)
+			}
+			must(c, errors.Join(l.Scrub(t.Context(), nil), twin.TruncateTo(l.Offsets().End)))
+			mendAll(c, l, twin)
+			checkEqual(c, l, twin)
+		}
+	}
+}
+
 func TestBytesThatCannotBeReadAreDamageUntilTheyCan(t *testing.T) {
 	mem, segment := threeSegments(t)
 	fs := vfs.NewFaulty(mem)

@@ -171,19 +171,19 @@ func eachChange(data []byte) iter.Seq[int] {
 }
 
 // nextSound finds the first sound batch after the bad one at pos, with offsets from end on. It returns the point
-// before that batch, of which only pos and end are set.
-func (h *handle) nextSound(pos, size, end int64) (next point, found bool, err error) {
+// before that batch, of which only pos and end are set. Known, if not nil, is a point that the file should have.
+func (h *handle) nextSound(pos, size, end int64, known *point) (next point, found bool, err error) {
 	err = h.withScanner(pos, size, bulkWindow, func(sc *scanner) error {
 		// Its own length is the best guide, since a record's value can look like a batch.
 		if header, err := sc.read(int(min(batch.HeaderSize, size-pos))); err != nil {
 			return err
 		} else if n, err := batch.Peek(header); err == nil {
-			if next, found, err = sc.soundAt(pos+int64(n), end); found || err != nil {
+			if next, found, err = sc.soundAt(pos+int64(n), end, known); found || err != nil {
 				return err
 			}
 		}
 		for at := pos + 1; at+batch.HeaderSize <= size && !found && err == nil; at++ {
-			next, found, err = sc.soundAt(at, end)
+			next, found, err = sc.soundAt(at, end, known)
 		}
 		return err
 	})
@@ -191,8 +191,8 @@ func (h *handle) nextSound(pos, size, end int64) (next point, found bool, err er
 }
 
 // soundAt reports whether pos has a batch that passes its CRC, and that the end of the file, zeroes or a likely
-// header follows.
-func (s *scanner) soundAt(pos, end int64) (_ point, ok bool, err error) {
+// header follows. What follows must agree with its offsets, since the damage may reach into those.
+func (s *scanner) soundAt(pos, end int64, known *point) (_ point, ok bool, err error) {
 	header, err := s.likelyHeader(pos, end)
 	if header == nil {
 		return point{}, false, err
@@ -204,6 +204,9 @@ func (s *scanner) soundAt(pos, end int64) (_ point, ok bool, err error) {
 	}
 	at := point{pos: pos, end: header.BaseOffset()}
 	s.pos += int64(header.Size())
+	if known != nil && (s.pos < known.pos && header.EndOffset() >= known.end || s.pos == known.pos && header.EndOffset() != known.end) {
+		return point{}, false, nil
+	}
 	if s.size-s.pos < batch.HeaderSize {
 		return at, true, nil
 	}
@@ -212,7 +215,7 @@ func (s *scanner) soundAt(pos, end int64) (_ point, ok bool, err error) {
 		return point{}, false, err
 	}
 	_, unlikely := batch.Peek(following)
-	return at, unlikely == nil || allZero(following), nil
+	return at, unlikely == nil && batch.Batch(following).BaseOffset() >= header.EndOffset() || allZero(following), nil
 }
 
 // likelyHeader moves to pos, and returns a copy of the header there if it is of a batch that fits.

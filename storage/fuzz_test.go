@@ -72,3 +72,30 @@ func FuzzSectionDecoders(f *testing.F) {
 		}
 	})
 }
+
+// Whatever overwrites a stretch of a synced segment, the log opens, gives out nothing wrong, and can be mended.
+func FuzzOverwrittenSegment(f *testing.F) {
+	f.Add(uint16(60), bytes.Repeat([]byte{0x55}, 14), false)
+	f.Add(uint16(300), bytes.Repeat([]byte{0x01}, 69), false)
+	f.Add(uint16(100), make([]byte, 200), true)
+	f.Add(uint16(8), []byte{0, 0, 1, 2}, false)
+	f.Fuzz(func(t *testing.T, pos uint16, data []byte, summarized bool) {
+		mem := vfs.NewMem()
+		l := openLog(t, mem, Config{})
+		put(t, l, plain("a=1"), inTxn(1, 0, "b=1"), plain("c=1", "d=1"), marker(1, false), plain("e=1"), plain("f=1"))
+		if summarized {
+			l.SetConfig(Config{SegmentBytes: 1})
+			put(t, l, plain("g=1"))
+		}
+		must(t, l.dir.Close())
+		twin := openLog(t, mem.Clone(), Config{})
+		edit(t, mem, l.segments[0].file.path, func(b []byte) []byte {
+			copy(b[int(pos)%len(b):], data)
+			return b
+		})
+		l = openLog(t, mem, Config{})
+		checkNothingWrong(t, l, twin)
+		mendAll(t, l, twin)
+		checkEqual(t, l, twin)
+	})
+}

@@ -33,12 +33,14 @@ type mending struct {
 	endsFile   bool // The hole is the last thing in its segment.
 
 	fetched    *handle
-	got        point  // After the fetched batches, had they been written at from as they came.
-	stampedSum uint64 // What got.sum would be had they this log's epochs.
-	records    int64
+	got        point          // After the fetched batches, had they been written at from as they came.
+	stampedSum uint64         // What got.sum would be had they this log's epochs.
+	records    int64          // In all of them.
 	gapless    bool           // They begin where the hole does, or at the start, and leave no offset out.
 	markers    map[int64]bool // The offsets of their markers.
-	keepEpochs bool
+	hasHorizon bool           // A cleaner has rewritten one of them to date its tombstones or marker.
+	unrelated  bool           // One of them cannot be what a cleaner left of the batch whose header is known.
+	keepEpochs bool           // They came with the epochs that they had here.
 }
 
 // Mend replaces the damage in a range with the batches of a sound copy, after saving the damaged bytes under
@@ -54,11 +56,12 @@ func (l *Log) Mend(d Damage, read func(offset int64) ([]byte, error)) error {
 	l.cleaning.Lock()
 	defer l.cleaning.Unlock()
 	l.tidyIfNeeded()
-	for from := d.StartOffset; from < max(d.EndOffset, d.StartOffset+1); {
+	to := max(d.EndOffset, d.StartOffset+1)
+	for from := d.StartOffset; from < to; {
 		if err := l.writable(); err != nil {
 			return err
 		}
-		m := l.planMending(from, d.EndOffset)
+		m := l.planMending(from, to)
 		if m == nil {
 			break
 		}
@@ -66,7 +69,7 @@ func (l *Log) Mend(d Damage, read func(offset int64) ([]byte, error)) error {
 		if err := m.run(); err != nil {
 			return err
 		}
-		from = m.to.end
+		from = max(m.to.end, m.from.end+1)
 	}
 	return l.restoreHistory()
 }
@@ -183,6 +186,9 @@ func (m *mending) fetch() error {
 		if _, ok := b.Marker(); ok {
 			m.markers[b.LastOffset()] = true
 		}
+		_, hasHorizon := b.DeleteHorizon()
+		m.hasHorizon = m.hasHorizon || hasHorizon
+		m.unrelated = m.unrelated || m.header != nil && !mayBeCleanedFrom(b, m.header)
 		header := slices.Clone(b[:batch.HeaderSize])
 		m.stamp(header)
 		m.stampedSum += headerSum(header)
@@ -204,6 +210,8 @@ func (m *mending) stamp(b batch.Batch) {
 		b.SetLeaderEpoch(m.header.LeaderEpoch())
 	case m.guessed && (own < 0 && next < 0 || own <= b.LeaderEpoch() && b.LeaderEpoch() <= next):
 		// An epoch may have begun inside the hole, and only the copy knows where.
+	case own < 0:
+		b.SetLeaderEpoch(next) // The hole begins the log.
 	default:
 		b.SetLeaderEpoch(own)
 	}
@@ -232,28 +240,21 @@ func (m *mending) judge() (exact bool, err error) {
 	switch {
 	case m.endsFile && m.got.end != m.to.end:
 		return false, m.mismatch("it has no batch that ends at %d, as the segment does", m.to.end)
-	case m.guessed && sameSize, m.unsized && whole && !compacted:
+	case m.guessed && sameSize, m.from.end == m.to.end, m.unsized && whole && !compacted:
 		return false, nil // Nothing more is known of what was there.
 	case m.unsized && m.records == m.to.end-m.from.end && m.from.end >= cleanedTo:
 		return false, nil // Neither log has compacted these offsets.
 	case m.from.end < m.start && whole && !compacted:
 		return false, m.checkNoTxnIsOpen() // The batches below the start were not asked for.
-	case !compacted:
+	case !compacted || !m.looksCompacted():
 		return false, m.mismatch("its batches are not the ones that were written here")
-	case m.from.end < cleanedTo && m.hasMoreThanWasLost():
+	case m.from.end < cleanedTo && m.mayHaveMore():
 		return false, m.mismatch("it may have records that compaction has removed here")
 	}
 	if err := m.checkNoTxnIsOpen(); err != nil {
 		return false, err
 	}
 	return false, m.checkNoKeyComesBack()
-}
-
-func (m *mending) hasMoreThanWasLost() bool {
-	if m.header != nil {
-		return m.records > int64(m.header.Count())
-	}
-	return m.unsized || m.got.pos > m.to.pos
 }
 
 // saveDamagedBytes needs maintaining.

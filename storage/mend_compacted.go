@@ -13,6 +13,31 @@ import (
 // maxOrphanedKeys bounds the memory of checkNoKeyComesBack, at bytesPerKey each.
 const maxOrphanedKeys = 1 << 20
 
+// mayBeCleanedFrom reports whether two headers agree in all that compaction leaves alone.
+func mayBeCleanedFrom(b, original batch.Batch) bool {
+	return b.BaseOffset() == original.BaseOffset() && b.LastOffset() == original.LastOffset() &&
+		b.ProducerID() == original.ProducerID() && b.ProducerEpoch() == original.ProducerEpoch() &&
+		b.BaseSequence() == original.BaseSequence() && b.Control() == original.Control() && b.Count() <= original.Count()
+}
+
+// looksCompacted reports whether compaction can be why the fetched batches differ from the lost ones.
+func (m *mending) looksCompacted() bool {
+	switch {
+	case m.unrelated:
+		return false
+	case m.hasHorizon || m.unsized:
+		return true
+	case m.header != nil:
+		return m.records < int64(m.header.Count())
+	}
+	return m.got.pos < m.to.pos
+}
+
+// mayHaveMore reports whether the fetched batches may have records that the lost ones had not.
+func (m *mending) mayHaveMore() bool {
+	return m.header == nil && (m.unsized || m.got.pos > m.to.pos)
+}
+
 // checkNoTxnIsOpen refuses a hole that may have held the marker of an earlier batch.
 func (m *mending) checkNoTxnIsOpen() error {
 	l := m.log

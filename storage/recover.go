@@ -44,6 +44,11 @@ func (l *Log) recover(m mark) error {
 	if err := r.catchUp(); err != nil {
 		return err
 	}
+	if s := r.active(); s != nil {
+		if err := r.loadIndex(s); err != nil { // Appends extend it.
+			return err
+		}
+	}
 	if err := r.planRepairs(); err != nil {
 		return err
 	}
@@ -202,7 +207,7 @@ func (r *recovery) loadSegment(later []int64) error {
 		r.synced = max(r.synced, sum.tip.end)
 	}
 	if sum != nil && (size <= sum.tip.pos || !sum.unsummed) {
-		if err := r.adopt(s, sum, size, len(later) == 0); err != nil || size <= s.tip.pos && r.anchorOf(s) == nil {
+		if err := r.adopt(s, sum, size); err != nil || size <= s.tip.pos && r.anchorOf(s) == nil {
 			return err
 		}
 	}
@@ -220,7 +225,7 @@ func (r *recovery) add(s *segment) {
 	r.segments = append(r.segments, s)
 }
 
-func (r *recovery) adopt(s *segment, sum *summary, size int64, last bool) error {
+func (r *recovery) adopt(s *segment, sum *summary, size int64) error {
 	*s = sum.segment
 	s.sealed = s.unsummed || size < s.tip.pos
 	r.add(s)
@@ -233,10 +238,10 @@ func (r *recovery) adopt(s *segment, sum *summary, size int64, last bool) error 
 	if size < s.tip.pos {
 		r.suspects = append(r.suspects, Damage{StartOffset: s.base, EndOffset: s.tip.end})
 	}
-	if s.sealed || !last && size == s.tip.pos && r.anchorOf(s) == nil {
+	if s.sealed || size == s.tip.pos && r.anchorOf(s) == nil {
 		return nil
 	}
-	return r.loadIndex(s) // It may grow.
+	return r.loadIndex(s) // The rest of the file extends it.
 }
 
 func (r *recovery) loadIndex(s *segment) error {

@@ -115,7 +115,7 @@ func (t *tailReader) isLostTail(at point, short bool) (bool, error) {
 	} else if at.end >= t.highWatermark || at.pos >= t.size {
 		return true, nil
 	}
-	if _, found, err := t.segment.file.nextSound(at.pos, t.size, at.end); err != nil || found {
+	if _, found, err := t.segment.file.nextSound(at.pos, t.size, at.end, t.anchor); err != nil || found {
 		return false, err
 	}
 	longest, atEnd, err := t.segment.file.zeroRuns(at.pos, t.size)
@@ -143,7 +143,7 @@ func (t *tailReader) passDamage(bad *damageError) (more bool, err error) {
 	h.guessed = true
 	var sound point
 	if bad.pos < t.size {
-		if sound, more, err = s.file.nextSound(bad.pos, t.size, s.tip.end); err != nil {
+		if sound, more, err = s.file.nextSound(bad.pos, t.size, s.tip.end, t.anchor); err != nil {
 			return false, err
 		}
 	}

@@ -229,7 +229,7 @@ func (l *Log) replayTo(i int, at point) (plan cutPlan, err error) {
 		err := v.replay(v.origin(), at, &plan.history, out)
 		out.unsummed = v.unsummed && len(out.holes) > 0
 		if err == nil && out.tip.pos != at.pos {
-			return fmt.Errorf("damage was found at byte %d of %s during the cut; try again", at.pos, v.file.path)
+			return fmt.Errorf("the place of the cut has just been found damaged; try again: %w", out.holes[len(out.holes)-1].err())
 		}
 		return err
 	})

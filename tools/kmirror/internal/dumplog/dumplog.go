@@ -13,6 +13,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -41,6 +42,9 @@ Exit status: 0 if every batch is sound, 1 if one is damaged or a file cannot be 
 2 for wrong usage. A file that ends inside a batch is damaged, unless it is a
 partition's last segment, which a broker may be writing: that gets a note.
 `
+
+// damagedSuffix ends the name of a file with bytes that were cut or replaced because they were bad.
+const damagedSuffix = ".log.damaged"
 
 // Run runs the command and returns its exit status. Decode, if not nil, renders
 // the records of internal topics, and reports false for all others.
@@ -110,6 +114,8 @@ func (d *dump) path(ctx context.Context, path string) {
 	_ = filepath.WalkDir(path+string(filepath.Separator), func(name string, e fs.DirEntry, err error) error {
 		if err == nil && !e.IsDir() && strings.HasSuffix(name, ".log") {
 			err = d.file(ctx, name)
+		} else if err == nil && strings.HasSuffix(name, damagedSuffix) {
+			d.note("%s holds damaged bytes that the broker saved; name it to see what can be read", name)
 		}
 		if errors.Is(err, fs.ErrNotExist) {
 			d.note("%s was deleted before it could be read", name)
@@ -129,6 +135,9 @@ type origin struct {
 	topic   string
 	start   int64 // The log's start offset: records below it are deleted.
 	growing bool  // It is a partition's last segment.
+	// cutAt is the offset that a saved tail is named for. The file may be a whole segment, whose batches before that
+	// offset were not cut.
+	cutAt int64
 }
 
 // originOf knows topic-partition/x.log and truncated/topic-partition/time/x.log.
@@ -141,8 +150,11 @@ func originOf(path string) (o origin, err error) {
 	dir := filepath.Dir(abs)
 	id, live := storage.ParseLogName(filepath.Base(dir))
 	if !live {
-		id, _ = storage.ParseLogName(filepath.Base(filepath.Dir(dir)))
+		id, saved := storage.ParseLogName(filepath.Base(filepath.Dir(dir)))
 		o.topic = id.Topic
+		if saved {
+			o.cutAt, _ = strconv.ParseInt(strings.TrimSuffix(filepath.Base(abs), ".log"), 10, 64) // 0 for any other name.
+		}
 		return o, nil
 	}
 	o.topic = id.Topic
@@ -181,11 +193,15 @@ func (d *dump) file(ctx context.Context, path string) error {
 		case errors.Is(err, batch.ErrPartial) && o.growing:
 			d.note("%s ends inside the batch at byte %d, which is being written or was torn by a crash", path, pos)
 			return nil
-		case err != nil && !strings.HasSuffix(path, ".log"):
+		case err != nil && !strings.HasSuffix(path, ".log") && !strings.HasSuffix(path, damagedSuffix):
 			return fmt.Errorf("%s is not a segment (those end in .log); at byte %d: %w", path, pos, err)
 		case err != nil:
 			return fmt.Errorf("%s cannot be read from byte %d on: %w", path, pos, err)
 		}
+		if o.cutAt > 0 && b.EndOffset() <= o.cutAt {
+			continue
+		}
+		o.cutAt = 0 // A later batch with such offsets is damaged, and is shown.
 		d.batches++
 		d.counted += int(max(0, b.Count()))
 		if err := d.printBatch(o, pos, b); err != nil {

@@ -101,6 +101,20 @@ func TestDecodesAnInternalTopicInASavedTail(t *testing.T) {
 	holds(t, out, "Z state of k\n", `Z "state of \xff\x1b"`)
 }
 
+func TestShowsOnlyWhatWasCutOfASavedSegment(t *testing.T) {
+	l, dir := liveLog(t, "orders")
+	_, err := l.Append(batch.Build(batch.NoProducer(), []batch.Record{{Value: make([]byte, 2<<20)}}), 5, time.Now())
+	must(t, err)
+	saved, err := l.Cut(2, time.Now()) // The tail is the larger side, so the whole file is saved.
+	must(t, err)
+	must(t, os.WriteFile(filepath.Join(saved, segment+".damaged"), []byte("torn"), 0o600))
+	out, errs := run(t, 0, saved)
+	holds(t, out, "marker=ABORT", "files=1 batches=2 records=2")
+	holds(t, errs, segment+".damaged holds damaged bytes")
+	out, _ = run(t, 0, filepath.Join(dir, "orders-0"))
+	holds(t, out, "files=1 batches=1 records=2")
+}
+
 func TestReportsDamageAndGoesOn(t *testing.T) {
 	_, dir := liveLog(t, "orders")
 	path := filepath.Join(dir, "orders-0", segment)
