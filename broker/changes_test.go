@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -148,6 +149,20 @@ func TestACLRequestsNeedAnAuthorizer(t *testing.T) {
 	wantCode(t, "delete", ask[*kmsg.DeleteACLsResponse](f, 1, deletion).Results[0].ErrorCode, kerr.SecurityDisabled)
 }
 
+// wrapConns puts a wrapper around every connection that a broker opens.
+func wrapConns(wrap func(net.Conn) net.Conn) func(int32, *broker.Config) {
+	return func(_ int32, cfg *broker.Config) {
+		dial := cfg.Dialer
+		cfg.Dialer = func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := dial(ctx, network, address)
+			if err != nil {
+				return nil, err
+			}
+			return wrap(conn), nil
+		}
+	}
+}
+
 // answerLoser is a connection between brokers that dies in place of delivering the answer to a chosen change.
 type answerLoser struct {
 	net.Conn
@@ -173,16 +188,9 @@ func (c *answerLoser) Read(p []byte) (int, error) {
 
 func TestChangeWhoseAnswerIsLostReportsItsTrueOutcome(t *testing.T) {
 	var doomed atomic.Pointer[string]
-	f := start(t, brokertest.Options{Brokers: 5, Configure: func(_ int32, cfg *broker.Config) {
-		dial := cfg.Dialer
-		cfg.Dialer = func(ctx context.Context, network, address string) (net.Conn, error) {
-			conn, err := dial(ctx, network, address)
-			if err != nil {
-				return nil, err
-			}
-			return &answerLoser{Conn: conn, doomed: &doomed}, nil
-		}
-	}})
+	f := start(t, brokertest.Options{Brokers: 5, Configure: wrapConns(func(conn net.Conn) net.Conn {
+		return &answerLoser{Conn: conn, doomed: &doomed}
+	})})
 	f.create("t", [][]int32{{1}})
 	f.must(f.Stop(5))
 	const via = 4 // No voter, so its changes cross the network.
@@ -217,4 +225,43 @@ func TestChangeWhoseAnswerIsLostReportsItsTrueOutcome(t *testing.T) {
 			t.Errorf("%s: no answer was lost", step.kind)
 		}
 	}
+}
+
+// slowAlters is a connection between brokers on which a request that alters a topic arrives at once, and its answer late.
+type slowAlters struct {
+	net.Conn
+	sent func()
+}
+
+const alterDelay = 400 * time.Millisecond
+
+func (c slowAlters) Write(p []byte) (int, error) {
+	n, err := c.Conn.Write(p)
+	if strings.Contains(string(p), `"AlterTopic"`) {
+		c.sent()
+		time.Sleep(alterDelay)
+	}
+	return n, err
+}
+
+func TestChangeBatchedWithOneThatTimesOutSucceeds(t *testing.T) {
+	underWay := make(chan struct{})
+	sent := sync.OnceFunc(func() { close(underWay) })
+	f := start(t, brokertest.Options{Brokers: 4, Configure: wrapConns(func(conn net.Conn) net.Conn { return slowAlters{conn, sent} })})
+	for _, topic := range []string{"ahead", "impatient", "patient"} {
+		f.create(topic, [][]int32{{1}})
+	}
+	grow := func(topic string, timeout time.Duration) (kmsg.Response, error) {
+		req := &kmsg.CreatePartitionsRequest{TimeoutMillis: int32(timeout.Milliseconds())}
+		req.Topics = []kmsg.CreatePartitionsRequestTopic{{Topic: topic, Count: 2}}
+		return f.Request(f.ctx, 4, req)
+	}
+	var others sync.WaitGroup
+	defer others.Wait()
+	others.Go(func() { _, _ = grow("ahead", time.Minute) })
+	<-underWay // The next two wait for it, and then go together.
+	others.Go(func() { _, _ = grow("impatient", alterDelay*3/2) })
+	resp, err := grow("patient", time.Minute)
+	f.must(err)
+	wantCode(t, "the patient caller", resp.(*kmsg.CreatePartitionsResponse).Topics[0].ErrorCode, nil)
 }

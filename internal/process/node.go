@@ -19,6 +19,8 @@ type Node struct {
 	ID      int32
 	Addr    string
 	DataDir string
+	// Bin is the directory of the kmirror that the next Start runs. Empty stands for the checkout's.
+	Bin string
 
 	dir    string
 	prefix []string
@@ -39,9 +41,12 @@ func (n *Node) Output() string {
 
 // Start starts a node that is down, and waits until it serves, which takes a majority of the voters.
 func (n *Node) Start(ctx context.Context) error {
-	bin, err := Bin()
-	if err != nil {
-		return err
+	bin := n.Bin
+	if bin == "" {
+		var err error
+		if bin, err = Bin(); err != nil {
+			return err
+		}
 	}
 	before, _ := os.ReadFile(n.OutputFile())
 	out, err := os.OpenFile(n.OutputFile(), os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
