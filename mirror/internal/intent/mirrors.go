@@ -1,0 +1,128 @@
+package intent
+
+// This file creates, alters and deletes mirrors.
+
+import (
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/mirror/internal/text"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// maxMirrors bounds the metadata and the goroutines that mirrors cost every broker.
+const maxMirrors = 1000
+
+// AcceptSettings checks a mirror's settings that have come over the wire. It returns those that mean something, and a warning
+// that names the rest.
+func (s *Store) AcceptSettings(given map[string]string) (kept map[string]string, warnings []string, err error) {
+	kept, warnings, err = checkSettings(s.schema, given)
+	if err == nil {
+		err = s.vault.checkURL(kept)
+	}
+	return kept, warnings, err
+}
+
+// SettingsOf returns the settings that a mirror with this entry would have on this broker.
+func (s *Store) SettingsOf(entry MirrorEntry) Settings {
+	return parseSettings(s.schema, entry, inheritedSettings(s.host.Settings()))
+}
+
+// OwnSettings returns the settings that a mirror has been given, secrets included.
+func (s *Store) OwnSettings(name string) (map[string]string, error) {
+	m, err := s.View().Mirror(name)
+	if err != nil {
+		return nil, err
+	}
+	return m.Entry.Settings, nil
+}
+
+// RequireSettings returns DUPLICATE_RESOURCE unless creating m with these settings would change nothing.
+func (m *Mirror) RequireSettings(settings map[string]string) error {
+	if !maps.Equal(m.Entry.Settings, settings) {
+		return protocol.Errorf(kerr.DuplicateResource, "mirror %q already exists with other settings; --alter changes them", m.Name)
+	}
+	return nil
+}
+
+// CreateMirror stores a new mirror, whose settings have been accepted. One that exists with the same settings is no error.
+func (s *Store) CreateMirror(ctx context.Context, name string, entry MirrorEntry, validateOnly bool) error {
+	return s.changeOne(ctx, name, func(v *View, name string) (*metadata.Change, error) {
+		if old := v.Mirrors[name]; old != nil {
+			return nil, old.RequireSettings(entry.Settings)
+		}
+		if len(v.Mirrors) >= maxMirrors {
+			return nil, protocol.Errorf(kerr.PolicyViolation, "the cluster has its limit of %d mirrors", maxMirrors)
+		}
+		return s.putMirror(v, name, entry, validateOnly)
+	})
+}
+
+func (s *Store) putMirror(v *View, name string, entry MirrorEntry, validateOnly bool) (*metadata.Change, error) {
+	encoded, err := s.vault.seal(name, entry)
+	if err != nil {
+		return nil, err
+	}
+	change := v.replace(mirrorSpace, name, encoded)
+	change.ValidateOnly = validateOnly
+	return change, nil
+}
+
+// AlterMirror edits a mirror's settings. It does not reach the source: an operator must be able to mend a mirror whose source is down.
+func (s *Store) AlterMirror(ctx context.Context, name string, edit metadata.Edit, validateOnly bool) error {
+	return s.changeOne(ctx, name, func(v *View, name string) (*metadata.Change, error) {
+		m, err := v.Mirror(name)
+		if err != nil {
+			return nil, err
+		}
+		if err := s.vault.requireSecrets(m, edit); err != nil {
+			return nil, err
+		}
+		given := map[string]string{}
+		if !edit.Replace {
+			maps.Copy(given, m.Entry.Settings)
+		}
+		for _, setting := range edit.Delete {
+			if _, defined := s.schema.Lookup(setting); !defined {
+				return nil, protocol.Errorf(kerr.InvalidConfig, "%w", s.schema.Check(setting, ""))
+			}
+			delete(given, setting)
+		}
+		maps.Copy(given, edit.Set)
+		entry := m.Entry
+		if entry.Settings, _, err = s.AcceptSettings(given); err != nil {
+			return nil, err
+		}
+		return s.putMirror(v, name, entry, validateOnly)
+	})
+}
+
+// DeleteMirror deletes a mirror whose topics have all stopped, with their entries. One that does not exist is no error.
+func (s *Store) DeleteMirror(ctx context.Context, name string) error {
+	return s.changeOne(ctx, name, func(v *View, name string) (*metadata.Change, error) {
+		if v.Mirrors[name] == nil {
+			return nil, nil
+		}
+		if active := slices.DeleteFunc(v.TopicsOf(name), (*Topic).Stopped); len(active) > 0 {
+			const format = "mirror %q still has %d topic(s) that have not stopped: %s; --remove them first"
+			return nil, protocol.Errorf(kerr.PolicyViolation, format, name, len(active), text.Some(Names(active)))
+		}
+		change := v.replace(mirrorSpace, name, nil)
+		deleteToo := func(space, key string) {
+			change.Require = append(change.Require, v.entry(space, key))
+			change.Put = append(change.Put, metadata.Entry{Space: space, Key: key})
+		}
+		deleteToo(addSpace, name)
+		for topic, encoded := range v.Image.Entries(topicSpace) { // Those of deleted topics too.
+			var entry TopicEntry
+			if s.decode(topic, encoded, &entry) && entry.Mirror == name {
+				deleteToo(topicSpace, topic)
+			}
+		}
+		return change, nil
+	})
+}

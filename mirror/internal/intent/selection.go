@@ -1,0 +1,53 @@
+package intent
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/mirror/internal/pattern"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// Pick returns, sorted, the names that patterns select. A name for which byNameOnly reports true is selected by nothing but itself;
+// byNameOnly may be nil. Every pattern must select something, and where says among what, for the error.
+func Pick(patterns, names []string, byNameOnly func(string) bool, where string) ([]string, error) {
+	list, err := pattern.Parse(patterns...)
+	if err != nil {
+		return nil, protocol.Errorf(kerr.InvalidRequest, "%w", err)
+	}
+	if len(list) == 0 {
+		return nil, protocol.Errorf(kerr.InvalidRequest, "no topic is named")
+	}
+	picked := map[string]bool{}
+	for _, p := range list {
+		found := false
+		for _, name := range names {
+			if p.Match(name) && (p.IsName() || byNameOnly == nil || !byNameOnly(name)) {
+				picked[name] = true
+				found = true
+			}
+		}
+		if !found {
+			return nil, protocol.Errorf(kerr.UnknownTopicOrPartition, "no topic %s matches %q", where, p)
+		}
+	}
+	return slices.Sorted(maps.Keys(picked)), nil
+}
+
+// Select returns the topics of a mirror that patterns select, by name. With skipRemoved, a topic that has been removed from the
+// mirror is selected only by its own name.
+func (v *View) Select(mirror string, patterns []string, skipRemoved bool) ([]*Topic, error) {
+	byNameOnly := func(name string) bool { return skipRemoved && v.Topics[name].Removed() }
+	names, err := Pick(patterns, Names(v.TopicsOf(mirror)), byNameOnly, fmt.Sprintf("in mirror %q", mirror))
+	if err != nil {
+		return nil, err
+	}
+	topics := make([]*Topic, len(names))
+	for i, name := range names {
+		topics[i] = v.Topics[name]
+	}
+	return topics, nil
+}

@@ -1,0 +1,145 @@
+package intent
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+	"github.com/kmirror/kmirror/mirror/internal/state"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+)
+
+// A View is the intent in one image. It is immutable, and so is all that it points to.
+type View struct {
+	Image   *metadata.Image
+	Broker  BrokerSettings
+	Mirrors map[string]*Mirror
+	// Topics are those that have an entry, stopped ones too. Each exists in Image, and its mirror is in Mirrors.
+	Topics map[string]*Topic
+}
+
+// A Mirror is a mirror as one broker sees it.
+type Mirror struct {
+	Name     string
+	Entry    MirrorEntry // With its secrets decrypted, unless secretsErr is set.
+	Settings Settings
+
+	encoded    []byte
+	secretsErr error
+}
+
+// A Topic is a local topic with its entry. It keeps its pointer from view to view while neither changes.
+type Topic struct {
+	*metadata.Topic
+	Entry TopicEntry
+
+	encoded []byte
+}
+
+// Mirror returns a mirror, or RESOURCE_NOT_FOUND.
+func (v *View) Mirror(name string) (*Mirror, error) {
+	if m := v.Mirrors[name]; m != nil {
+		return m, nil
+	}
+	return nil, protocol.Errorf(kerr.ResourceNotFound, "mirror %q does not exist", name)
+}
+
+// TopicsOf lists a mirror's topics, the stopped ones too, by name. The caller owns the slice.
+func (v *View) TopicsOf(mirror string) []*Topic {
+	var topics []*Topic
+	for _, name := range slices.Sorted(maps.Keys(v.Topics)) {
+		if t := v.Topics[name]; t.Entry.Mirror == mirror {
+			topics = append(topics, t)
+		}
+	}
+	return topics
+}
+
+// SyncBroker returns the broker that syncs a mirror, which is the coordinator of its name, or -1.
+func (v *View) SyncBroker(mirror string) int32 { return state.Coordinator(v.Image, mirror) }
+
+// Revision is a text that changes whenever an operator asks something of a mirror or of one of its topics.
+func (v *View) Revision(m *Mirror) string {
+	var last int64
+	for _, t := range v.Topics {
+		if t.Entry.Mirror == m.Name {
+			last = max(last, t.Entry.Request)
+		}
+	}
+	return fmt.Sprintf("%d %s", last, m.encoded)
+}
+
+// TopicEntryAsIs returns a topic's entry as it stands, for a Change to require.
+func (v *View) TopicEntryAsIs(topic string) metadata.Entry { return v.entry(topicSpace, topic) }
+
+func (v *View) entry(space, key string) metadata.Entry {
+	return metadata.Entry{Space: space, Key: key, Value: v.Image.Entries(space)[key]}
+}
+
+// replace is the change that gives an entry a new value, or with nil deletes it, unless someone else has changed it since v.
+func (v *View) replace(space, key string, value []byte) *metadata.Change {
+	return &metadata.Change{
+		Require: []metadata.Entry{v.entry(space, key)},
+		Put:     []metadata.Entry{{Space: space, Key: key, Value: value}},
+	}
+}
+
+// nextRequest numbers a request above all earlier ones, even those for a deleted topic of the same name.
+func (v *View) nextRequest() int64 { return int64(v.Image.Index) + 1 }
+
+// Stopped reports whether every partition of t takes writes.
+func (t *Topic) Stopped() bool { return t.Fence == nil }
+
+// Follows reports whether t is meant to follow the source: it is neither paused nor removed.
+func (t *Topic) Follows() bool { return t.Entry.Goal == lifecycle.Follow }
+
+// Removed reports whether t has been removed from its mirror, so that it is failing over or has.
+func (t *Topic) Removed() bool { return t.Entry.Goal == lifecycle.Stop }
+
+// ShownState returns the state to show for a partition of t whose leader has not said: the recorded one, unless the metadata
+// knows of a failover.
+func (t *Topic) ShownState(partition int32, recorded mirrormsg.State) mirrormsg.State {
+	switch {
+	case !t.Partitions[partition].Fenced:
+		return mirrormsg.Stopped
+	case t.Removed():
+		return mirrormsg.Stopping
+	}
+	return recorded
+}
+
+// StateKey names t's records in __mirror_state.
+func (t *Topic) StateKey() state.Key {
+	return state.Key{SourceClusterID: t.Entry.SourceClusterID, TopicID: t.ID}
+}
+
+// Names returns the names of topics, in their order.
+func Names(topics []*Topic) []string {
+	names := make([]string, len(topics))
+	for i, t := range topics {
+		names[i] = t.Name
+	}
+	return names
+}
+
+// Owner is the name under which a mirror holds topics read-only and commits offsets.
+func Owner(mirror string) string { return "mirror " + mirror }
+
+// ACLOwner is the name under which m creates ACLs. It names the source too, so that a later mirror of this name, from another
+// cluster, leaves them alone.
+func (m *Mirror) ACLOwner() string { return Owner(m.Name) + " of " + m.Entry.SourceClusterID }
+
+// Fence returns a new fence that makes a topic of m read-only.
+func (m *Mirror) Fence() *metadata.Fence {
+	return &metadata.Fence{
+		Owner:     Owner(m.Name),
+		Reason:    fmt.Sprintf("while mirror %q copies it; remove it from the mirror to write", m.Name),
+		Sets:      map[string]string{nameSetting: m.Name},
+		Alterable: slices.Concat(m.Settings.TopicSettingsExclude, []string{"mirror.*"}),
+	}
+}

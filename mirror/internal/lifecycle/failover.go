@@ -1,0 +1,24 @@
+package lifecycle
+
+import "math"
+
+// epochLeap puts our leader epoch beyond any that a client can have seen on the source. A client that comes over without a restart
+// would otherwise take our metadata for stale, and hang.
+const epochLeap = 10_000
+
+// StopEpoch is the leader epoch that a failover must reach, given ours and the highest that was seen on the source.
+func StopEpoch(ours, source int32) int32 {
+	return int32(min(math.MaxInt32, int64(max(ours, source))+epochLeap))
+}
+
+// LoweredTo corrects a receipt for a log that ends at endOffset, and reports whether that changed it. It does if the leader that
+// made the receipt died before its followers had every record.
+func (r Receipt) LoweredTo(endOffset int64) (Receipt, bool) {
+	missing := r.LastMirroredOffset + 1 - endOffset
+	if missing <= 0 {
+		return r, false
+	}
+	r.LastMirroredOffset -= missing
+	r.LostRecords = max(0, r.LostRecords) + missing
+	return r, true
+}

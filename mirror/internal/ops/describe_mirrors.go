@@ -1,0 +1,66 @@
+package ops
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/kmirror/kmirror/mirror/internal/cluster"
+	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+)
+
+// DescribeMirrors serves DescribeMirrors. It joins the partitions' status with the health of sync, and never asks a source.
+func (s *Server) DescribeMirrors(ctx context.Context, req *mirrormsg.DescribeMirrorsRequest, resp *mirrormsg.DescribeMirrorsResponse) error {
+	if req.LeadersOnly {
+		resp.Mirrors = s.BrokerStatus(cluster.StatusQuery{Topics: req.Topics, Receipts: req.Receipts, History: req.History})
+		return nil
+	}
+	v := s.intents.Recent(ctx)
+	mirrors, topics, err := selectToDescribe(v, req.Selection)
+	if err != nil {
+		return err
+	}
+	d := s.cluster.Describe(ctx, v, topics, cluster.DescribeOptions{Receipts: req.Receipts, History: req.History, Mirrors: mirrors})
+	byMirror := map[string][]mirrormsg.DescribedTopic{}
+	for _, t := range topics {
+		described := mirrormsg.DescribedTopic{Topic: t.Name, Partitions: d.Partitions[t.Name]}
+		byMirror[t.Entry.Mirror] = append(byMirror[t.Entry.Mirror], described)
+	}
+	for _, name := range mirrors {
+		if len(byMirror[name]) == 0 && len(req.Topics) > 0 {
+			continue
+		}
+		m := d.FromSyncBroker[name]
+		m.Mirror = name
+		m.Topics = byMirror[name]
+		m.History = d.History(name)
+		resp.Mirrors = append(resp.Mirrors, m)
+	}
+	return nil
+}
+
+// selectToDescribe returns mirrors and topics by name. A selection without a mirror, or without topics, selects all of them.
+func selectToDescribe(v *intent.View, selection mirrormsg.Selection) (mirrors []string, topics []*intent.Topic, err error) {
+	mirrors = slices.Sorted(maps.Keys(v.Mirrors))
+	names := slices.Sorted(maps.Keys(v.Topics))
+	where := "in any mirror"
+	if selection.Mirror != "" {
+		if _, err := v.Mirror(selection.Mirror); err != nil {
+			return nil, nil, err
+		}
+		mirrors = []string{selection.Mirror}
+		names = intent.Names(v.TopicsOf(selection.Mirror))
+		where = fmt.Sprintf("in mirror %q", selection.Mirror)
+	}
+	if len(selection.Topics) > 0 {
+		if names, err = intent.Pick(selection.Topics, names, nil, where); err != nil {
+			return nil, nil, err
+		}
+	}
+	for _, name := range names {
+		topics = append(topics, v.Topics[name])
+	}
+	return mirrors, topics, nil
+}

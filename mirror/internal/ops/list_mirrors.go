@@ -1,0 +1,30 @@
+package ops
+
+import (
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+)
+
+// ListMirrors serves ListMirrors.
+func (s *Server) ListMirrors(ctx context.Context, _ *mirrormsg.ListMirrorsRequest, resp *mirrormsg.ListMirrorsResponse) error {
+	v := s.intents.Recent(ctx)
+	active := map[string]int32{}
+	for _, t := range v.Topics {
+		if !t.Stopped() {
+			active[t.Entry.Mirror]++
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(v.Mirrors)) {
+		m := v.Mirrors[name]
+		resp.Mirrors = append(resp.Mirrors, mirrormsg.ListedMirror{
+			Mirror:          name,
+			Topics:          active[name],
+			SourceBootstrap: m.Settings.Connection.Source.Bootstrap,
+			SourceClusterID: m.Entry.SourceClusterID,
+		})
+	}
+	return nil
+}

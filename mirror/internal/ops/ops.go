@@ -1,0 +1,135 @@
+// Package ops serves the mirror RPCs, one to a file. A handler checks its request, records the intent, and waits until the
+// partitions' leaders have acted on it. Any broker can take any request, and none keeps anything between requests.
+package ops
+
+import (
+	"context"
+	"reflect"
+	"strings"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kmirror/kmirror/broker"
+	"github.com/kmirror/kmirror/mirror/internal/cluster"
+	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/mirror/internal/meter"
+	"github.com/kmirror/kmirror/mirror/internal/pull"
+	"github.com/kmirror/kmirror/mirror/internal/remote"
+	"github.com/kmirror/kmirror/mirror/internal/state"
+	"github.com/kmirror/kmirror/mirror/internal/syncer"
+	"github.com/kmirror/kmirror/protocol"
+)
+
+// defaultTimeout bounds a request that names no timeout.
+const defaultTimeout = time.Minute
+
+// Config is what a Server uses.
+type Config struct {
+	Host    *broker.Host
+	Intents *intent.Store
+	States  *state.Store
+	Sources *remote.Sources
+	Meters  *meter.Meters
+	Engine  *pull.Engine
+	Cluster *cluster.Client
+	Syncer  *syncer.Syncer
+}
+
+// A Server serves the mirror RPCs on one broker.
+type Server struct {
+	host    *broker.Host
+	intents *intent.Store
+	states  *state.Store
+	sources *remote.Sources
+	meters  *meter.Meters
+	engine  *pull.Engine
+	cluster *cluster.Client
+	syncer  *syncer.Syncer
+
+	// life bounds the work that must outlast a request's timeout. It ends when Run does.
+	life context.Context
+	stop context.CancelFunc
+}
+
+// New returns a server, whose Run must be called.
+func New(cfg Config) *Server {
+	life, stop := context.WithCancel(context.Background())
+	return &Server{
+		host:    cfg.Host,
+		intents: cfg.Intents,
+		states:  cfg.States,
+		sources: cfg.Sources,
+		meters:  cfg.Meters,
+		engine:  cfg.Engine,
+		cluster: cfg.Cluster,
+		syncer:  cfg.Syncer,
+		life:    life,
+		stop:    stop,
+	}
+}
+
+// APIs returns all that the server serves, each with the right on the cluster that its caller needs.
+func (s *Server) APIs() []protocol.API {
+	const (
+		alter          = kmsg.ACLOperationAlter
+		describe       = kmsg.ACLOperationDescribe
+		betweenBrokers = kmsg.ACLOperationClusterAction
+	)
+	return []protocol.API{
+		serve(s.host, alter, s.createMirror),
+		serve(s.host, alter, s.addTopics),
+		serve(s.host, alter, s.removeTopics),
+		serve(s.host, alter, s.pauseTopics),
+		serve(s.host, alter, s.resumeTopics),
+		serve(s.host, alter, s.deleteMirror),
+		serve(s.host, alter, s.verifyMirror),
+		serve(s.host, describe, s.ListMirrors),
+		serve(s.host, describe, s.DescribeMirrors),
+		serve(s.host, describe, s.lastMirroredOffsets),
+		serve(s.host, betweenBrokers, s.states.ServeRead),
+		serve(s.host, betweenBrokers, s.states.ServeWrite),
+	}
+}
+
+// A request is a pointer to that of a mirror RPC.
+type request[T any] interface {
+	*T
+	kmsg.Request
+}
+
+// A response is that of a mirror RPC.
+type response interface {
+	kmsg.Response
+	Fail(error)
+}
+
+// serve makes an API of a handler that fills in its response. The caller needs op on the cluster.
+func serve[T any, Req request[T], Resp response](
+	host *broker.Host, op kmsg.ACLOperation, handler func(context.Context, Req, Resp) error,
+) protocol.API {
+	api := protocol.Serve(0, Req(new(T)).MaxVersion(), func(ctx context.Context, who *protocol.Caller, req Req) kmsg.Response {
+		resp := req.ResponseKind().(Resp)
+		err := host.AuthorizeCluster(who, op)
+		if err == nil {
+			err = handler(ctx, req, resp)
+		}
+		resp.Fail(err)
+		return resp
+	})
+	api.Name = strings.TrimSuffix(reflect.TypeFor[T]().Name(), "Request")
+	return api
+}
+
+// within bounds ctx by a request's timeout, or by defaultTimeout if that is not positive.
+func within(ctx context.Context, timeoutMillis int32) (context.Context, context.CancelFunc) {
+	if timeoutMillis <= 0 {
+		return context.WithTimeout(ctx, defaultTimeout)
+	}
+	return context.WithTimeout(ctx, time.Duration(timeoutMillis)*time.Millisecond)
+}
+
+// openSource returns a new client for m's source, which the caller must close.
+func (s *Server) openSource(m *intent.Mirror) *remote.Client {
+	return s.sources.Open(m.Name, m.Settings.Connection.Source)
+}

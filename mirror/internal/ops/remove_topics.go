@@ -1,0 +1,65 @@
+package ops
+
+import (
+	"context"
+
+	"github.com/kmirror/kmirror/mirror/internal/cluster"
+	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+)
+
+// removeTopics serves RemoveTopicsFromMirror: a failover or, with Promote, a planned cutover.
+func (s *Server) removeTopics(
+	ctx context.Context, req *mirrormsg.RemoveTopicsFromMirrorRequest, resp *mirrormsg.RemoveTopicsFromMirrorResponse,
+) error {
+	bounded, cancel := within(ctx, req.TimeoutMillis)
+	defer cancel()
+	results, err := s.selectTopics(bounded, req.Selection, false)
+	if err != nil {
+		return err
+	}
+	resp.Topics = results
+	if req.Promote { // It has the timeout once for waiting, and once more for the failover.
+		return s.promote(ctx, req, &resp.Outcome)
+	}
+	s.failOver(bounded, req, results)
+	return nil
+}
+
+// failOver stops topics, waits until they take writes, and fills in their receipts. A dry run fills in what those would be now.
+func (s *Server) failOver(ctx context.Context, req *mirrormsg.RemoveTopicsFromMirrorRequest, results topicResults) {
+	if req.ValidateOnly {
+		ctx, cancel := context.WithTimeout(ctx, cluster.DescribeTimeout)
+		defer cancel()
+		hasReceipt := func(_ *intent.Topic, p mirrormsg.DescribedPartition) bool { return len(p.Receipts) > 0 }
+		s.awaitReceipts(ctx, results, condition{holds: hasReceipt, receipts: true, unmet: "could not fail over now"})
+		return
+	}
+	s.request(ctx, req.Mirror, results, func(t *intent.Topic, entry *intent.TopicEntry) (bool, error) {
+		entry.Goal = lifecycle.Stop
+		return !t.Removed(), nil
+	})
+	stopped := func(_ *intent.Topic, p mirrormsg.DescribedPartition) bool {
+		return p.State == mirrormsg.Stopped && len(p.Receipts) > 0
+	}
+	s.awaitReceipts(ctx, results, condition{holds: stopped, receipts: true, unmet: "do not yet take writes, and their failover goes on"})
+	for _, r := range results {
+		if !r.Unchanged && r.ErrorCode == 0 {
+			s.host.Logger().Info("topic has failed over", "mirror", req.Mirror, "topic", r.Topic, "partitions", r.Partitions)
+		}
+	}
+}
+
+// awaitReceipts waits for a condition, and gives results the receipt of each partition in which it holds.
+func (s *Server) awaitReceipts(ctx context.Context, results topicResults, c condition) {
+	v := s.intents.View()
+	for name, partitions := range s.await(ctx, results, results.unfailed(), c) {
+		r := results.of(name)
+		for _, p := range partitions {
+			if c.holds(v.Topics[name], p) {
+				r.Receipts = append(r.Receipts, p.Receipts...)
+			}
+		}
+	}
+}

@@ -1,0 +1,126 @@
+package ops
+
+// This file is the part of VerifyMirror that compares all but records. It goes by what sync would change.
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/kmirror/kmirror/mirror/internal/cluster"
+	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/mirror/internal/remote"
+	"github.com/kmirror/kmirror/mirror/internal/syncer"
+)
+
+// maxDifferences bounds the differences of each kind, other than records, that are reported.
+const maxDifferences = 100
+
+// compareMetadata leaves out a topic that has failed over, which is no longer meant to be as on the source.
+func (x *verification) compareMetadata(ctx context.Context, topics []*intent.Topic) error {
+	round, err := x.server.syncer.NewComparison(ctx, x.mirror, x.client, topics)
+	if err != nil {
+		return err
+	}
+	for _, compare := range []func() error{
+		func() error { return x.compareSettings(ctx, round) },
+		func() error { return x.compareACLs(ctx, round) },
+		func() error { return x.compareCommits(ctx, round, false) },
+		func() error { return x.compareCommits(ctx, round, true) },
+	} {
+		before := len(x.resp.Differences)
+		if err := compare(); err != nil {
+			return err
+		}
+		if more := len(x.resp.Differences) - before - maxDifferences; more > 0 {
+			x.resp.Differences = x.resp.Differences[:before+maxDifferences]
+			x.differ(x.resp.Differences[before].Kind, "", -1, -1, "and %d more of this kind", more)
+		}
+	}
+	return nil
+}
+
+func (x *verification) compareSettings(ctx context.Context, round *syncer.Round) error {
+	host := x.server.host
+	theirs, readErr := x.client.Settings(ctx, intent.Names(round.Topics))
+	for _, t := range round.Topics {
+		if err := cmp.Or(readErr, theirs[t.Name].Err); err != nil {
+			return fmt.Errorf("read the source's settings of %s: %w", t.Name, err)
+		}
+		if lacking := syncer.DiffPartitions(t, round.Listing); lacking > 0 {
+			x.differ("topic", t.Name, -1, -1, "it has %d partitions on the source and %d here", len(t.Partitions)+lacking, len(t.Partitions))
+		}
+		alter, _ := syncer.DiffSettings(x.mirror, host.TopicSchema(), t, theirs[t.Name].Settings)
+		if alter == nil {
+			continue
+		}
+		ours := host.TopicSettings(t.Topic)
+		for _, name := range slices.Sorted(maps.Keys(alter.Set)) {
+			x.differ("setting", t.Name, -1, -1, "%s is %q on the source and %q here", name, alter.Set[name], ours.String(name))
+		}
+		for _, name := range slices.Sorted(slices.Values(alter.Delete)) {
+			x.differ("setting", t.Name, -1, -1, "%s is not set on the source, and is %q here", name, ours.String(name))
+		}
+	}
+	return nil
+}
+
+func (x *verification) compareACLs(ctx context.Context, round *syncer.Round) error {
+	diff, err := round.CompareACLs(ctx)
+	for _, acl := range diff.Missing {
+		x.differ("acl", "", -1, -1, "%s is missing here", acl)
+	}
+	for _, acl := range diff.Stale {
+		x.differ("acl", "", -1, -1, "%s was removed on the source", acl)
+	}
+	return err
+}
+
+// A commitKey is a group's place in one partition.
+type commitKey struct {
+	group     string
+	partition cluster.PartitionName
+}
+
+func keyOf(c remote.Commit) commitKey {
+	return commitKey{group: c.Group, partition: cluster.PartitionName{Topic: c.Topic, Index: c.Partition}}
+}
+
+// compareCommits takes a group that is behind here for lag. One that is ahead would skip records after a failover.
+func (x *verification) compareCommits(ctx context.Context, round *syncer.Round, share bool) error {
+	theirs, err := round.SourceCommits(ctx, share)
+	if err != nil || len(theirs) == 0 {
+		return err
+	}
+	var groups []string
+	for _, c := range theirs {
+		groups = append(groups, c.Group)
+	}
+	local, err := x.server.cluster.Commits(ctx, share, slices.Compact(groups))
+	if err != nil {
+		return fmt.Errorf("read the groups' offsets here: %w", err)
+	}
+	ours := map[commitKey]int64{}
+	for _, c := range local {
+		ours[keyOf(c)] = c.Offset
+	}
+	spans := x.server.cluster.Spans(ctx, round.Topics)
+	// The source once more, so that a group that has just advanced there, and been synced, is not taken to be ahead.
+	later, err := round.SourceCommits(ctx, share)
+	highest := map[commitKey]int64{}
+	for _, c := range slices.Concat(theirs, later) {
+		key := keyOf(c)
+		highest[key] = max(highest[key], c.Offset, spans[key.partition].Start)
+	}
+	for _, c := range theirs {
+		offset, committed := ours[keyOf(c)]
+		if !committed {
+			x.differ("group", c.Topic, c.Partition, c.Offset, "group %q has no offset here", c.Group)
+		} else if offset > highest[keyOf(c)] {
+			x.differ("group", c.Topic, c.Partition, c.Offset, "group %q is at %d here, ahead of the source", c.Group, offset)
+		}
+	}
+	return err
+}

@@ -1,0 +1,167 @@
+package pull
+
+// This file has the two actions that compare a log with the source's, and carries out what package lifecycle decides on that.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/kmirror/kmirror/internal/sleep"
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+	"github.com/kmirror/kmirror/mirror/internal/remote"
+	"github.com/kmirror/kmirror/mirror/internal/retry"
+	"github.com/kmirror/kmirror/protocol/batch"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+)
+
+// align makes the log a prefix of the source's, by a cut if one is needed and allowed. After an error the log is either whole or
+// cut as the stored record says, and it is safe to call align again.
+func (p *partition) align(ctx context.Context, f *lifecycle.Facts) (instead *lifecycle.Step, err error) {
+	if !f.Record.Aligned && !spanOf(p.lead).Empty() {
+		if err := p.engine.shared.abortLocalTransactions(ctx, p.lead.ID()); err != nil {
+			return nil, fmt.Errorf("abort the transactions that write here: %w", err)
+		}
+	}
+	c, leader, err := p.compare(ctx, f.Record)
+	if err != nil {
+		return failOrRetry(err)
+	}
+	decision := lifecycle.DecideCut(*f, c, p.index, p.watcher.followForks.Load())
+	switch decision.Verdict {
+	case lifecycle.Refuse:
+		return fail(lifecycle.Forked(decision.Cut, time.Now())), nil
+	case lifecycle.Truncate:
+		return nil, p.truncate(ctx, &f.Record, decision, c.CommonEnd)
+	}
+	if f.Recopy() { // The log is empty by now.
+		p.forgetOldCopy(&f.Record)
+	}
+	return nil, p.prepareToFetch(ctx, &f.Record, c, leader)
+}
+
+// checkDivergence finds out whether the source has forked, after a fetch that did not fit the log.
+func (p *partition) checkDivergence(ctx context.Context, f *lifecycle.Facts) (instead *lifecycle.Step, err error) {
+	p.mu.Lock()
+	misfits := p.fetch.misfits
+	p.mu.Unlock()
+	if misfits > 1 && !sleep.For(ctx, retry.Backoff(misfits)) { // The last comparison settled nothing.
+		return nil, ctx.Err()
+	}
+	c, leader, err := p.compare(ctx, f.Record)
+	if err != nil {
+		return failOrRetry(err)
+	}
+	decision := lifecycle.DecideDivergence(c, p.index, p.watcher.followForks.Load())
+	switch decision.Verdict {
+	case lifecycle.Refuse:
+		return fail(lifecycle.Forked(decision.Cut, time.Now())), nil
+	case lifecycle.Truncate:
+		return &lifecycle.Step{Then: mirrormsg.Preparing}, nil
+	}
+	return nil, p.prepareToFetch(ctx, &f.Record, c, leader)
+}
+
+func fail(because lifecycle.Cause) *lifecycle.Step {
+	step := lifecycle.Fail(because)
+	return &step
+}
+
+// failOrRetry fails the partition for an error of compare that no retry can mend, and returns any other.
+func failOrRetry(err error) (*lifecycle.Step, error) {
+	if errors.Is(err, batch.ErrOldFormat) {
+		return fail(lifecycle.OldFormat(err, time.Now())), nil
+	}
+	return nil, err
+}
+
+// compare returns how the log stands to that of the source's leader, and that leader.
+func (p *partition) compare(ctx context.Context, r lifecycle.Record) (lifecycle.Comparison, remote.Partition, error) {
+	pair := logPair{
+		lead:      p.lead,
+		client:    p.watcher.client,
+		clusterID: p.engine.host.Image().ClusterID,
+		topicID:   p.key.TopicID,
+		sourceID:  p.sourceID,
+		record:    r,
+		aligned:   r.Aligned,
+	}
+	c, leader, err := pair.compare(ctx)
+	if errors.Is(err, remote.ErrNotListed) { // The watcher decides what that means.
+		p.watcher.refreshMetadata(p.topic)
+	}
+	if err != nil || !c.SourceIsShort {
+		p.shortSince = time.Time{}
+		return c, leader, err
+	}
+	if p.shortSince.IsZero() {
+		p.shortSince = time.Now()
+	}
+	return c, leader, remote.Blame(c.Unsettled(time.Since(p.shortSince)))
+}
+
+// truncate makes a cut. It never returns nil: a cut ends the leader epoch, and with it p, whose successor aligns again.
+func (p *partition) truncate(ctx context.Context, r *lifecycle.Record, d lifecycle.Decision, commonEnd int64) error {
+	// The cut goes on record first, since the successor will find nothing left to cut.
+	r.Cuts = nil
+	if d.Cut.Records > 0 {
+		r.Cuts = []lifecycle.Cut{d.Cut}
+	}
+	r.Emptied = d.CutOffset == 0
+	if err := p.save(ctx, *r); err != nil {
+		return err
+	}
+	if err := p.engine.shared.lowerOffsets(ctx, anyOwner, p.lead.ID(), commonEnd); err != nil {
+		return fmt.Errorf("lower the offsets of groups: %w", err)
+	}
+	if lifecycle.CompactionPassed(d.CutOffset, p.lead.Log().FinalBelow()) {
+		return errors.New("compaction has passed the cut meanwhile")
+	}
+	saved, err := p.lead.Cut(ctx, d.CutOffset)
+	if saved != "" {
+		p.engine.counters.CutRecords.WithLabelValues(p.watcher.mirror).Add(float64(d.Cut.Records))
+		p.engine.log.Warn("cut records that the source does not have", "mirror", p.watcher.mirror, "topic", p.topic, "partition", p.index,
+			"offset", d.Cut.Offset, "records", d.Cut.Records, "reason", d.Cut.Reason, "saved", saved)
+	}
+	return errors.Join(err, p.lead.Err())
+}
+
+// forgetOldCopy drops what was known of a log that a recopy has emptied.
+func (p *partition) forgetOldCopy(r *lifecycle.Record) {
+	r.Causes = nil
+	r.LostRanges = nil
+	r.Emptied = true
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.progress = progress{sourceEnd: notKnown, sourceEpoch: p.progress.sourceEpoch}
+}
+
+// prepareToFetch readies a log that agrees with that of the source's leader. If the source's retention has overtaken it, the loss
+// goes on record before the log moves on.
+func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c lifecycle.Comparison, leader remote.Partition) error {
+	if lost, ok := c.Lost(*r, time.Now()); ok {
+		r.LostRanges = lifecycle.WithLost(r.LostRanges, lost)
+		if err := p.save(ctx, *r); err != nil {
+			return err
+		}
+		p.engine.counters.LostRecords.WithLabelValues(p.watcher.mirror).Add(float64(lost.EndOffset - lost.StartOffset))
+		p.engine.log.Warn("the source deleted records before they were copied",
+			"mirror", p.watcher.mirror, "topic", p.topic, "partition", p.index, "from", lost.StartOffset, "to", lost.EndOffset-1)
+	}
+	if c.Source.Start > c.Local.Start {
+		if err := p.lead.AdvanceStart(c.Source.Start); err != nil {
+			return err
+		}
+	}
+	r.Emptied = false
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.facts.MaybeDiverged = false
+	p.fetch.comparedWith = &leader
+	if c.Source.Start >= c.Local.End {
+		p.fetch.last = lifecycle.LastBatch{}
+	}
+	p.progress.sourceEpoch = max(p.progress.sourceEpoch, leader.Epoch)
+	return nil
+}

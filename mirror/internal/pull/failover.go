@@ -1,0 +1,74 @@
+package pull
+
+// This file has those actions of a failover that are more than one call. None of them uses the source.
+
+import (
+	"context"
+	"time"
+
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+)
+
+// makeReceipt notes in r where copying has ended, and the leader epoch that the failover must reach.
+func (p *partition) makeReceipt(r *lifecycle.Record) {
+	now := time.Now()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	r.Receipt = p.receiptLocked(now)
+	r.StoppedMillis = now.UnixMilli()
+	r.StopEpoch = lifecycle.StopEpoch(p.lead.Epoch(), max(r.SourceEpoch, p.progress.sourceEpoch))
+}
+
+// receiptLocked is the account of the partition's failover or, before one, of a failover now.
+func (p *partition) receiptLocked(now time.Time) lifecycle.Receipt {
+	if r := &p.facts.Record; r.State == mirrormsg.Stopping || r.State == mirrormsg.Stopped {
+		return r.Receipt
+	}
+	offsets := p.lead.Offsets()
+	log := p.lead.Log()
+	receipt := lifecycle.Receipt{
+		Partition:          p.index,
+		LastMirroredOffset: offsets.End - 1,
+		LostRecords:        notKnown,
+		ExpiringRecords:    max(0, log.RetainedFrom(now)-offsets.Start),
+	}
+	if p.progress.sourceEnd != notKnown {
+		receipt.LostRecords = max(0, p.progress.sourceEnd-offsets.End)
+	}
+	for _, producer := range log.Producers() {
+		if producer.TxnFirstOffset >= 0 {
+			receipt.AbortedTransactions++
+		}
+	}
+	return receipt
+}
+
+// lowerReceipt corrects r's receipt if this log lacks records that the leader which made it had. It saves the correction at once,
+// since the markers that come next would hide the difference from a later attempt.
+func (p *partition) lowerReceipt(ctx context.Context, r *lifecycle.Record) error {
+	receipt, lowered := r.Receipt.LoweredTo(p.lead.Offsets().End)
+	if !lowered {
+		return nil
+	}
+	r.Receipt = receipt
+	return p.save(ctx, *r)
+}
+
+// raiseEpoch succeeds only if the leader epoch was high enough already. To raise it ends p, and p's successor takes the step again.
+func (p *partition) raiseEpoch(ctx context.Context, atLeast int32) error {
+	if err := p.lead.RaiseEpoch(ctx, atLeast); err != nil {
+		return err
+	}
+	return p.lead.Err()
+}
+
+func (p *partition) makeWritable(ctx context.Context) error {
+	if err := p.lead.ReleaseFence(ctx); err != nil {
+		return err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.writable = true
+	return nil
+}

@@ -1,0 +1,181 @@
+package pull
+
+// This file handles a partition's fetch responses. It runs for every one, on the fetcher's goroutine.
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/kmirror/kmirror/broker/fetch"
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+	"github.com/kmirror/kmirror/mirror/internal/remote"
+	"github.com/kmirror/kmirror/protocol/batch"
+)
+
+// A fetchState is a partition's dealings with its fetcher. It is guarded by partition.mu.
+type fetchState struct {
+	// fetcher is nil while the partition is with none. Leader is the source's leader for which it was chosen. Both change only
+	// under partition.placing as well, so either lock is enough to read them.
+	fetcher *brokerFetcher
+	leader  remote.Partition
+	// outagesSeen is the fetcher's count of outages at the last response. If that has grown, the source may have changed unseen.
+	outagesSeen uint64
+
+	// last is the log's last batch.
+	last lifecycle.LastBatch
+	// mustRefetchLast is set when the source may have diverged unseen: after a leader change, an outage or an error. While it is set,
+	// the fetch starts at the last batch and not after it, and nothing is appended until that batch has come back the same.
+	// The check thus costs no request of its own.
+	mustRefetchLast bool
+	// comparedWith is the source's leader against which the log has just been compared, until the partition next joins a fetcher.
+	comparedWith *remote.Partition
+	// misfits counts the responses in a row that did not fit the log.
+	misfits int
+	// flowing says that the last response was good. It implies a fetcher.
+	flowing bool
+	// lag is this partition's share of its fetcher's lag, and 0 without a fetcher.
+	lag int64
+}
+
+// onFetch is the partition's fetch.Handler.
+func (p *partition) onFetch(r fetch.Result) fetch.Next {
+	p.mu.Lock()
+	wasFlowing := p.fetch.flowing
+	wasStale := p.progress.stale.IsSet()
+	next, fresh, accepted := p.checkLocked(r)
+	if accepted {
+		p.mu.Unlock()
+		err := p.write(fresh, r.LogStartOffset)
+		p.mu.Lock()
+		if err != nil {
+			next = p.retryLocked(err)
+		} else {
+			p.noteAppendedLocked(r, fresh)
+		}
+	}
+	stepMayBeDue := p.fetch.flowing != wasFlowing || p.facts.MaybeDiverged || p.progress.stale.IsSet() != wasStale
+	p.mu.Unlock()
+	if r.Err != nil {
+		p.watcher.refreshMetadata(p.topic)
+	}
+	if stepMayBeDue {
+		p.engine.scheduler.wake(p)
+	}
+	return next
+}
+
+// checkLocked returns what the fetcher is to do next and, if the response is accepted, the batches of it that are new.
+func (p *partition) checkLocked(r fetch.Result) (next fetch.Next, fresh []byte, accepted bool) {
+	if p.noticeOutageLocked() {
+		return fetch.Next{Position: p.positionLocked()}, nil, false
+	}
+	tail := lifecycle.Tail{Log: spanOf(p.lead), Last: p.fetch.last, MustRefetchLast: p.fetch.mustRefetchLast}
+	verdict, fresh := lifecycle.CheckFetch(tail, lifecycle.Response{
+		Err:           r.Err,
+		Diverging:     r.Diverging != nil,
+		Throttled:     r.Throttled,
+		HighWatermark: r.HighWatermark,
+		Batches:       r.Batches,
+	})
+	switch verdict {
+	case lifecycle.FetchMayHaveDiverged:
+		p.stopFlowingLocked()
+		if errors.Is(r.Err, batch.ErrOldFormat) {
+			p.facts.Fatal = lifecycle.OldFormat(r.Err, time.Now())
+		}
+		p.facts.MaybeDiverged = true
+		p.fetch.misfits++
+		return fetch.Next{Drop: true}, nil, false
+	case lifecycle.FetchFailed:
+		return p.retryLocked(remote.Blame(fmt.Errorf("fetch from source broker %d: %w", p.fetch.leader.Leader, r.Err))), nil, false
+	case lifecycle.FetchThrottled:
+		p.freezeCaughtUpLocked()
+		return fetch.Next{Position: r.Position, Backoff: true}, nil, false
+	case lifecycle.FetchAgain:
+		return fetch.Next{Position: r.Position}, nil, false
+	}
+	p.fetch.mustRefetchLast = false
+	return fetch.Next{Position: r.Position}, fresh, true
+}
+
+// noticeOutageLocked reports whether the response must be dropped, because it is the first since the fetcher lost its source broker
+// and does not begin with our last batch.
+func (p *partition) noticeOutageLocked() bool {
+	outages := p.fetch.fetcher.outages.Load()
+	if outages == p.fetch.outagesSeen {
+		return false
+	}
+	p.fetch.outagesSeen = outages
+	p.stopFlowingLocked()
+	if p.fetch.mustRefetchLast {
+		return false
+	}
+	p.fetch.mustRefetchLast = p.fetch.last.Present && !spanOf(p.lead).Empty()
+	return p.fetch.mustRefetchLast
+}
+
+// positionLocked returns where to fetch from.
+func (p *partition) positionLocked() fetch.Position {
+	log := spanOf(p.lead)
+	if log.Empty() {
+		p.fetch.mustRefetchLast = false
+	}
+	offset := log.End
+	if p.fetch.mustRefetchLast {
+		offset = max(log.Start, p.fetch.last.BaseOffset)
+	}
+	return fetch.Position{Offset: offset, CurrentLeaderEpoch: p.fetch.leader.Epoch}
+}
+
+// write appends batches, and moves the log's start after the source's.
+func (p *partition) write(batches []byte, sourceStart int64) error {
+	if len(batches) > 0 {
+		err := p.lead.AppendAt(batches)
+		if errors.Is(err, batch.ErrCorrupt) {
+			return remote.Blame(fmt.Errorf("the source sent damaged bytes: %w", err))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	log := spanOf(p.lead)
+	if start := min(sourceStart, log.End); start > log.Start {
+		return p.lead.AdvanceStart(start)
+	}
+	return nil
+}
+
+// retryLocked notes that a fetch or its append has failed, and has the fetcher try again from our last batch.
+func (p *partition) retryLocked(err error) fetch.Next {
+	p.stopFlowingLocked()
+	if errors.Is(err, batch.ErrOldFormat) {
+		p.facts.Fatal = lifecycle.OldFormat(err, time.Now())
+	}
+	p.retriable = causeAfter(p.retriable, err)
+	p.fetch.mustRefetchLast = p.fetch.last.Present
+	return fetch.Next{Position: p.positionLocked(), Backoff: true, Drop: p.lead.Err() != nil}
+}
+
+// noteAppendedLocked takes in a good response, whose new batches are now in the log.
+func (p *partition) noteAppendedLocked(r fetch.Result, appended []byte) {
+	p.progress.caughtUp = p.caughtUpLocked()
+	if len(appended) > 0 {
+		p.checkStaleLocked(appended, r.AsOf)
+		p.fetch.last = lifecycle.LastBatchOf(appended)
+	}
+	_, end := p.lead.Bounds()
+	p.progress.observe(end, r.HighWatermark, r.AsOf)
+	if r.Ranged { // The partition is outside the fetch session, whose rounds therefore say nothing of it.
+		p.progress.atEnd = false
+	}
+	p.setLagLocked(max(0, r.HighWatermark-end))
+	p.fetch.flowing = true
+	p.fetch.misfits = 0
+	p.retriable = lifecycle.Cause{}
+}
+
+func (p *partition) setLagLocked(lag int64) {
+	p.fetch.fetcher.replaceLag(p.fetch.lag, lag)
+	p.fetch.lag = lag
+}

@@ -1,0 +1,297 @@
+package pull
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/kmirror/kmirror/broker"
+	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+	"github.com/kmirror/kmirror/mirror/internal/remote"
+	"github.com/kmirror/kmirror/mirror/internal/state"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+)
+
+const (
+	notKnown = lifecycle.NotKnown
+	// localTimeout bounds one wait for other brokers of ours, after which the partition gives up its worker for a while.
+	localTimeout = 5 * time.Second
+)
+
+// A partition is one read-only partition for one leader epoch, one add of its topic and one watcher. When any of them ends, it is
+// retired, and a new one starts from the stored record.
+//
+// Others reach it through events: onIntent and retire from the engine, advance from the scheduler, onSourceMetadata from its watcher,
+// and onFetch from its fetcher.
+type partition struct {
+	// These never change.
+	engine   *Engine
+	watcher  *sourceWatcher
+	lead     *broker.Lead
+	topic    string
+	index    int32
+	key      state.Key
+	addEpoch int64
+	sourceID protocol.UUID // The source topic's; zero if it has none.
+
+	// schedule belongs to the scheduler.
+	schedule schedule
+	// shortSince is since when every comparison has found the source's log to end below ours, or zero. Only the worker uses it.
+	shortSince time.Time
+
+	// placing is held while the partition joins or leaves a fetcher. onFetch never takes it, since leaving waits for onFetch.
+	placing sync.Mutex
+
+	mu sync.Mutex
+	// facts.Record is the last record that is known to be durable or, before the first write, the one that Resume gave.
+	facts    lifecycle.Facts
+	settings *intent.TopicSettings // Set by the first onIntent.
+	loaded   bool                  // The stored record has been read. No step is taken before.
+	unsaved  bool                  // A write of the record has failed, and may or may not have happened.
+	retired  bool                  // The engine has dropped the partition. Nothing is due any more.
+	writable bool                  // The failover is complete. Nothing is due any more.
+	// wantsFetcher says that the watcher is to keep the partition with a fetcher. The worker makes it follow facts.ShouldFetch.
+	wantsFetcher bool
+	// retriable is what the last step or fetch failed with. It is not stored.
+	retriable lifecycle.Cause
+	// mirroringSinceMillis is set if the stored record was already MIRRORING when it was loaded.
+	mirroringSinceMillis int64
+	fetch                fetchState
+	progress             progress
+}
+
+// isCurrent reports whether p still stands for its partition of t.
+func (p *partition) isCurrent(t *intent.Topic) bool {
+	return p.addEpoch == t.Entry.AddEpoch && p.lead.Err() == nil
+}
+
+// onIntent takes in what was last asked of the topic, and the topic's settings.
+func (p *partition) onIntent(asked lifecycle.Intent, settings *intent.TopicSettings) {
+	p.mu.Lock()
+	newRequest := asked.Request != p.facts.Intent.Request
+	p.facts.Intent = asked
+	p.settings = settings
+	if newRequest { // The operator may know of a repair that we have not yet seen.
+		p.facts.Source = lifecycle.SourceStatus{}
+		p.facts.Fatal = lifecycle.Cause{}
+	}
+	wrongFetcher := p.fetch.fetcher != nil && p.fetch.fetcher.key.throttled != p.throttledLocked()
+	p.mu.Unlock()
+	if newRequest {
+		p.engine.scheduler.interrupt(p)
+	} else if wrongFetcher {
+		p.watcher.refreshMetadata(p.topic)
+	}
+}
+
+// retire ends the partition's step, and takes it from its fetcher and its watcher.
+func (p *partition) retire() {
+	p.mu.Lock()
+	p.retired = true
+	p.mu.Unlock()
+	p.engine.scheduler.interrupt(p)
+	p.stopFetching()
+	p.watcher.leave(p)
+}
+
+// follows reports whether the partition is meant to follow the source.
+func (p *partition) follows() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.facts.Intent.Goal == lifecycle.Follow
+}
+
+// dueIn returns the queue in which p must wait for what is due, or nil if nothing is.
+func (p *partition) dueIn() *workQueue {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.dueInLocked()
+}
+
+func (p *partition) dueInLocked() *workQueue {
+	if p.retired || p.writable || p.lead.Err() != nil {
+		return nil
+	}
+	local := &p.engine.scheduler.local
+	if !p.loaded {
+		return local
+	}
+	step, due := lifecycle.Next(p.facts)
+	switch {
+	case due && step.NeedsSource():
+		return &p.watcher.queue
+	case due || p.wantsFetcher != p.facts.ShouldFetch() || p.needsSaveLocked():
+		return local
+	}
+	return nil
+}
+
+// advance does the one thing that is due, if it belongs in q. Every decision belongs in package lifecycle.
+func (p *partition) advance(ctx context.Context, q *workQueue) error {
+	p.mu.Lock()
+	f := p.facts
+	loaded := p.loaded
+	wantsFetcher := p.wantsFetcher
+	belongs := p.dueInLocked() == q
+	p.mu.Unlock()
+	if !belongs {
+		return nil
+	}
+	step, due := lifecycle.Next(f)
+	switch {
+	case !loaded:
+		return p.noteOutcome(ctx, p.load(ctx))
+	case due:
+		return p.noteOutcome(ctx, p.take(ctx, step, f))
+	case !wantsFetcher && f.ShouldFetch():
+		p.startFetching()
+	case wantsFetcher && !f.ShouldFetch():
+		p.stopFetching()
+	default:
+		return p.save(ctx, f.Record) // Copying goes on without it, so its failure is no cause.
+	}
+	return nil
+}
+
+// noteOutcome makes a step's error the partition's cause, unless the step was overtaken. It returns err.
+func (p *partition) noteOutcome(ctx context.Context, err error) error {
+	if ctx.Err() != nil || p.lead.Err() != nil {
+		return err
+	}
+	if err != nil {
+		p.engine.log.Debug("a step failed, and is retried", "topic", p.topic, "partition", p.index, "error", err)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.retriable = causeAfter(p.retriable, err)
+	return err
+}
+
+// causeAfter returns the cause that follows old after a retriable error, or none after nil.
+func causeAfter(old lifecycle.Cause, err error) lifecycle.Cause {
+	if err == nil {
+		return lifecycle.Cause{}
+	}
+	kind, advice := remote.Diagnose(err)
+	if kind == mirrormsg.CauseDenied { // The same words whichever request was refused, so that it is told once.
+		err = errors.New("the source denies access to the topic")
+	}
+	return old.Renew(kind, err, advice, time.Now())
+}
+
+// load reads the stored record and the log's last batch.
+func (p *partition) load(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, localTimeout)
+	defer cancel()
+	stored, err := p.engine.states.ReadOne(ctx, p.key, p.index)
+	if err != nil {
+		return err
+	}
+	var lastBatch []byte
+	if log := spanOf(p.lead); !log.Empty() {
+		if lastBatch, err = p.lead.ReadBatches(log.End-1, 1); err != nil {
+			return err
+		}
+	}
+	record := lifecycle.Resume(stored, p.addEpoch, time.Now().UnixMilli())
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.facts.Record = record
+	p.loaded = true
+	p.fetch.last = lifecycle.LastBatchOf(lastBatch)
+	if record.State == mirrormsg.Mirroring {
+		p.mirroringSinceMillis = record.SinceMillis
+	}
+	p.progress.restore(record)
+	return nil
+}
+
+func spanOf(lead *broker.Lead) lifecycle.Span {
+	start, end := lead.Bounds()
+	return lifecycle.Span{Start: start, End: end}
+}
+
+// take does a step's actions and records its state. F is a copy of the facts, whose record the actions may amend.
+func (p *partition) take(ctx context.Context, step lifecycle.Step, f lifecycle.Facts) error {
+	for _, action := range step.Do {
+		instead, err := p.perform(ctx, action, &f)
+		if err != nil {
+			return fmt.Errorf("%s: %w", action, err)
+		}
+		if instead != nil {
+			step = *instead
+			break
+		}
+	}
+	if step.Then == mirrormsg.Unknown {
+		return nil
+	}
+	if err := p.save(ctx, step.After(f.Record, f.Intent, time.Now().UnixMilli())); err != nil {
+		return err
+	}
+	if step.Then == mirrormsg.Failed {
+		p.engine.log.Error("partition has failed",
+			"mirror", p.watcher.mirror, "topic", p.topic, "partition", p.index, "cause", step.Because.Message)
+	}
+	return nil
+}
+
+// perform does one action. If it finds that the partition belongs in another state, it returns the step that records that state,
+// and the rest of the current step is dropped.
+func (p *partition) perform(ctx context.Context, action lifecycle.Action, f *lifecycle.Facts) (instead *lifecycle.Step, err error) {
+	switch action {
+	case lifecycle.Align:
+		return p.align(ctx, f)
+	case lifecycle.CheckDivergence:
+		return p.checkDivergence(ctx, f)
+	}
+	ctx, cancel := context.WithTimeout(ctx, localTimeout)
+	defer cancel()
+	switch action {
+	case lifecycle.StopFetching:
+		p.stopFetching()
+	case lifecycle.MakeReceipt:
+		p.makeReceipt(&f.Record)
+	case lifecycle.LowerReceipt:
+		err = p.lowerReceipt(ctx, &f.Record)
+	case lifecycle.RaiseEpoch:
+		err = p.raiseEpoch(ctx, f.Record.StopEpoch)
+	case lifecycle.AbortTransactions:
+		_, err = p.lead.AbortOpenTxns()
+	case lifecycle.AwaitReplicas:
+		err = p.lead.AwaitISR(ctx)
+	case lifecycle.SyncToDisk:
+		err = p.engine.shared.syncLog(ctx, p.lead)
+	case lifecycle.ClampOffsets:
+		err = p.engine.shared.lowerOffsets(ctx, intent.Owner(p.watcher.mirror), p.lead.ID(), f.Record.Receipt.LastMirroredOffset+1)
+	case lifecycle.MakeWritable:
+		err = p.makeWritable(ctx)
+	default:
+		panic(fmt.Sprintf("no code for the action %q", action))
+	}
+	return nil, err
+}
+
+// save writes r, with what copying has learned, and makes it the partition's record once it is durable.
+func (p *partition) save(ctx context.Context, r lifecycle.Record) error {
+	p.mu.Lock()
+	r = p.withProgressLocked(r)
+	p.mu.Unlock()
+	r.Partition = p.index
+	r.LeaderEpoch = p.lead.Epoch()
+	r.Revision = p.engine.revisions.Add(1)
+	ctx, cancel := context.WithTimeout(ctx, localTimeout)
+	defer cancel()
+	err := p.engine.states.Write(ctx, p.key, r)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.unsaved = err != nil
+	if err == nil {
+		p.facts.Record = r
+	}
+	return err
+}

@@ -1,0 +1,244 @@
+// Package remote reads from a mirror's source cluster. It never writes there, and creates no topic by asking.
+//
+// Invariants:
+//
+//   - Metadata and connections are given out only if they come from the pinned cluster.
+//   - A mirror RPC goes only to a broker that has advertised it.
+//   - Every call ends within its context and the configured timeouts, and none retries for long.
+package remote
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+	"github.com/twmb/franz-go/pkg/kversion"
+
+	"github.com/kmirror/kmirror/mirror/internal/gather"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+	"github.com/kmirror/kmirror/protocol/security"
+)
+
+// ErrOtherCluster means that an address no longer leads to the pinned cluster.
+var ErrOtherCluster = errors.New("the source's address leads to another cluster")
+
+// maxSearches bounds the calls of Find that read at once, each of which holds a few MiB.
+const maxSearches = 16
+
+// Config says how to reach a source. Two equal values make equal clients.
+type Config struct {
+	Bootstrap                      string // Addresses separated by commas, and nothing else.
+	ClusterID                      string
+	ClientID                       string
+	RequestTimeout, ConnectTimeout time.Duration
+	Security                       Security
+	// SendBufferBytes and ReceiveBufferBytes size the sockets of a client from Sources. -1 leaves that to the kernel.
+	SendBufferBytes, ReceiveBufferBytes int
+	// Refusal, if not empty, is why this broker may not connect. Every attempt fails with it.
+	Refusal string
+}
+
+// Security is a mirror's TLS and SASL settings, in a form that can be compared and that does not print.
+type Security string
+
+// SecurityOf picks them from all its settings.
+func SecurityOf(settings map[string]string) Security {
+	text, _ := json.Marshal(security.Of(settings)) // Strings always have a JSON form.
+	return Security(text)
+}
+
+// Format implements fmt.Formatter.
+func (Security) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[hidden]") }
+
+// secured returns a client that can only connect. Settings that do not work fail its connections and
+// nothing else, since a failover must not depend on them.
+func secured(cfg Config, dialer protocol.Dialer) *Client {
+	c := &Client{cfg: cfg, dialer: dialer}
+	var settings map[string]string
+	err := json.Unmarshal([]byte(cmp.Or(cfg.Security, "{}")), &settings)
+	if cfg.Refusal != "" {
+		err = errors.New(cfg.Refusal)
+	} else if err == nil {
+		c.security, err = security.NewClient(settings, dialer)
+	}
+	if err != nil {
+		c.refuse(err)
+	}
+	return c
+}
+
+// A Client is safe for concurrent use. It connects when it is first used.
+type Client struct {
+	cfg          Config
+	dialer       protocol.Dialer
+	security     *security.Client
+	kafka        *kgo.Client
+	searches     chan struct{}
+	topics       *gather.Group[struct{}, string, Topic]
+	offsets      *gather.Group[int32, Partition, Offsets]
+	lastMirrored *gather.Group[string, string, mirrormsg.LastMirroredTopic]
+}
+
+// New returns a client that connects through dialer. If cfg allows no client, every call on the one returned fails with the reason,
+// so that a bad setting shows as a cause and keeps no partition from failing over.
+func New(cfg Config, dialer protocol.Dialer) *Client {
+	c := secured(cfg, dialer)
+	var err error
+	c.kafka, err = c.newKafkaClient()
+	if err != nil {
+		c.refuse(fmt.Errorf("the mirror's settings allow no client: %w", err))
+		c.kafka, _ = kgo.NewClient(kgo.Dialer(c.dial), kgo.RequestRetries(0), kgo.DisableClientMetrics()) // These are always valid.
+	}
+	c.searches = make(chan struct{}, maxSearches)
+	c.topics = gather.New(c.lookUpTopics)
+	c.offsets = gather.New(c.listOffsets)
+	c.lastMirrored = gather.New(c.askLastMirrored)
+	return c
+}
+
+func (c *Client) newKafkaClient() (*kgo.Client, error) {
+	versions := kversion.Stable()
+	versions.SetMaxKeyVersion(kmsg.Fetch.Int16(), 12) // The last to take names, which every source has.
+	versions.SetMaxKeyVersion(kmsg.OffsetFetch.Int16(), 9)
+	seeds := strings.Split(c.cfg.Bootstrap, ",")
+	return kgo.NewClient(
+		kgo.SeedBrokers(seeds...),
+		kgo.ClientID(c.cfg.ClientID),
+		kgo.Dialer(c.dial),
+		kgo.SASL(c.security.Mechanisms()...),
+		kgo.MaxVersions(versions),
+		kgo.DisableClientMetrics(),
+		kgo.BrokerMaxReadBytes(1<<30),
+		kgo.RequestTimeoutOverhead(min(max(c.cfg.RequestTimeout, time.Second), 15*time.Minute)),
+		kgo.RequestRetries(len(seeds)), // Enough to pass over dead addresses.
+		kgo.RetryBackoffFn(func(int) time.Duration { return 10 * time.Millisecond }),
+	)
+}
+
+// refuse makes every connection fail with err.
+func (c *Client) refuse(err error) {
+	c.security = nil
+	c.dialer = func(context.Context, string, string) (net.Conn, error) { return nil, err }
+}
+
+// Close ends every call in progress.
+func (c *Client) Close() {
+	c.topics.Close()
+	c.offsets.Close()
+	c.lastMirrored.Close()
+	c.kafka.Close()
+}
+
+func (c *Client) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, c.cfg.ConnectTimeout)
+	defer cancel()
+	return c.security.Dialer(c.dialer)(ctx, network, address)
+}
+
+// connect opens a connection of our own, and asks what is behind it.
+func (c *Client) connect(ctx context.Context, address string) (*protocol.Conn, Listing, error) {
+	ctx, cancel := context.WithTimeout(ctx, c.cfg.ConnectTimeout)
+	defer cancel()
+	conn, err := protocol.Dial(ctx, address, c.security.Protect(protocol.ConnOptions{Dialer: c.dialer, ClientID: c.cfg.ClientID}))
+	if err != nil {
+		return nil, Listing{}, err
+	}
+	l, err := list(ctx, conn, []string{})
+	if err != nil {
+		_ = conn.Close()
+		return nil, l, err
+	}
+	return conn, l, nil
+}
+
+// Dial connects to a broker of the pinned cluster.
+func (c *Client) Dial(ctx context.Context, address string) (*protocol.Conn, error) {
+	conn, l, err := c.connect(ctx, address)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.pinned(l); err != nil {
+		_ = conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+func (c *Client) pinned(l Listing) error {
+	if l.ClusterID != c.cfg.ClusterID {
+		return fmt.Errorf("%w: its id is %s, and the mirror was created for %s", ErrOtherCluster, l.ClusterID, c.cfg.ClusterID)
+	}
+	return nil
+}
+
+// LastMirrored asks how far the source had copied a topic of the cluster ourID. The answer is empty if the
+// source does not mirror at all. Concurrent calls share requests.
+func (c *Client) LastMirrored(ctx context.Context, ourID, topic string) (mirrormsg.LastMirroredTopic, error) {
+	t, err := c.lastMirrored.Do(ctx, ourID, topic)
+	if err == nil {
+		err = t.Err()
+	}
+	if err != nil {
+		return t, fmt.Errorf("ask the source for its last mirrored offsets: %w", err)
+	}
+	return t, nil
+}
+
+func (c *Client) askLastMirrored(ctx context.Context, ourID string, topics []string) ([]mirrormsg.LastMirroredTopic, error) {
+	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
+	defer cancel()
+	l, err := c.List(ctx, []string{})
+	if err != nil {
+		return nil, err
+	}
+	var conn *protocol.Conn
+	for _, address := range l.Brokers {
+		if conn, err = c.Dial(ctx, address); err == nil {
+			break
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	answers := make([]mirrormsg.LastMirroredTopic, len(topics))
+	if !canMirror(conn) {
+		return answers, nil
+	}
+	resp, err := request[*mirrormsg.LastMirroredOffsetsResponse](ctx, conn, &mirrormsg.LastMirroredOffsetsRequest{ClusterID: ourID, Topics: distinct(topics)})
+	if err != nil {
+		return nil, err
+	}
+	byName := map[string]mirrormsg.LastMirroredTopic{}
+	for _, t := range resp.Topics {
+		byName[t.Topic] = t
+	}
+	for i, name := range topics {
+		answers[i] = byName[name]
+	}
+	return answers, resp.Err()
+}
+
+func distinct(names []string) []string { return slices.Compact(slices.Sorted(slices.Values(names))) }
+
+func canMirror(conn *protocol.Conn) bool {
+	_, err := conn.Version(mirrormsg.KeyLastMirroredOffsets, 0)
+	return err == nil
+}
+
+func request[R kmsg.Response](ctx context.Context, to kmsg.Requestor, req kmsg.Request) (none R, err error) {
+	resp, err := to.Request(ctx, req)
+	if err != nil {
+		return none, err
+	}
+	return resp.(R), nil
+}

@@ -1,0 +1,43 @@
+package syncer
+
+import (
+	"context"
+	"slices"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/mirror/internal/remote"
+	"github.com/kmirror/kmirror/protocol/props"
+)
+
+// DiffSettings returns the alteration that gives t the source's settings, or nil if it has them. It also names the settings that it
+// skips, because schema does not know them or their values.
+func DiffSettings(
+	m *intent.Mirror, schema *props.Schema, t *intent.Topic, theirs map[string]remote.Setting,
+) (alter *metadata.AlterTopic, skipped []string) {
+	edit, skipped := m.DiffTopicSettings(schema, t.Configs, theirs)
+	if fence := m.Fence(); !slices.Equal(t.Fence.Alterable, fence.Alterable) { // mirror.topic.properties.exclude has changed.
+		return &metadata.AlterTopic{Edit: edit, Fence: fence}, skipped
+	}
+	if len(edit.Set)+len(edit.Delete) > 0 {
+		return &metadata.AlterTopic{Edit: edit}, skipped
+	}
+	return nil, skipped
+}
+
+func (r *Round) syncSettings(ctx context.Context) error {
+	theirs, err := r.client.Settings(ctx, intent.Names(r.Topics))
+	if err != nil {
+		return err
+	}
+	return r.alterTopics(ctx, func(t *intent.Topic) (*metadata.AlterTopic, error) {
+		if err := theirs[t.Name].Err; err != nil {
+			return nil, err
+		}
+		alter, skipped := DiffSettings(r.Mirror, r.syncer.host.TopicSchema(), t, theirs[t.Name].Settings)
+		for _, name := range skipped {
+			r.skipped[name] = true
+		}
+		return alter, nil
+	})
+}
