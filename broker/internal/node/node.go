@@ -57,6 +57,7 @@ type Node struct {
 	peers           peers
 	proposer        proposer
 	ids             producerIDs
+	scrubs          scrubs
 	life
 
 	// These are set before ready is closed.

@@ -35,8 +35,10 @@ func Open(opts Options) (*Node, error) {
 	if err := n.open(); err != nil {
 		return nil, errors.Join(err, n.closeFiles())
 	}
-	n.Handle(reportLogsCall.API(n, n.serveReportLogs))
+	n.Handle(reportLogsCall.API(n, n.serveReportLogs), readCopyCall.API(n, n.serveReadCopy), checkLogsCall.API(n, n.serveCheckLogs))
 	n.Go(n.runElections)
+	n.Go(n.runMending)
+	n.Go(n.runScrubs)
 	policy := controller.Policy{Unclean: n.allowsUnclean}
 	options := controller.Options{Policy: policy, NodeID: n.ID(), SessionTimeout: n.static.Millis("broker.session.timeout.ms"), Logger: opts.Logger}
 	if n.static.Bool("auto.leader.rebalance.enable") {

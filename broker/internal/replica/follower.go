@@ -87,6 +87,13 @@ func (p *Partition) follow(image *metadata.Image, t *metadata.Topic, meta metada
 	f.fetcher.Add(f.partition, f.position(), f.handle)
 }
 
+// refollow follows the leader of the newest image, which must be another broker. It needs the set's applying.
+func (p *Partition) refollow() {
+	state := p.set.state.Load()
+	t := state.topics[p.id.Topic].meta
+	p.follow(state.image, t, t.Partitions[p.id.Index])
+}
+
 func (p *Partition) unfollow() {
 	if f := p.following; f != nil {
 		f.fetcher.Remove(f.partition)
@@ -127,7 +134,9 @@ func (f *follower) take(r fetch.Result) error {
 	case r.Diverging != nil:
 		return f.truncate(replication.Divergence{Epoch: r.Diverging.Epoch, End: r.Diverging.EndOffset}, r.LogStartOffset)
 	}
-	f.p.departure.Store(nil)
+	if f.p.departure.Load() != nil && f.p.Failure() == nil { // Unless it is offline, the replica can now rejoin the ISR.
+		f.p.departure.Store(nil)
+	}
 	// A leader that was cut to its start, and then moved up to our end, does not diverge from us. It will never
 	// end our open transactions, whose records are all below its start.
 	if r.LogStartOffset == log.Offsets().End && log.HasOpenTxns() {
@@ -181,7 +190,6 @@ func (f *follower) truncate(d replication.Divergence, leaderStart int64) (err er
 type departure struct{ confirmed atomic.Bool }
 
 // mayDiscard reports whether the controller and the leader have stopped counting on our log. If not, it asks them to.
-// Once it has returned true, the caller must not fetch in agreement with the leader before it has discarded the log.
 func (p *Partition) mayDiscard() bool {
 	if d := p.departure.Load(); d != nil {
 		return d.confirmed.Load()

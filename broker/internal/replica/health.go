@@ -9,7 +9,10 @@ import (
 	"sync"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
+
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/storage"
 )
 
@@ -95,7 +98,13 @@ func (p *Partition) checkLog() {
 
 // logFault is what is wrong with the open log now, if anything.
 func (p *Partition) logFault() error {
-	return p.log.Err()
+	if err := p.log.Err(); err != nil {
+		return err
+	}
+	if damage := p.log.Damage(); len(damage) > 0 {
+		return damage[0].Cause
+	}
+	return nil
 }
 
 func (p *Partition) fail(cause error) {
@@ -141,7 +150,9 @@ func (s *Set) restore() {
 	var unopened []*Partition
 	for _, p := range offline {
 		if p.log == nil {
-			unopened = append(unopened, p)
+			if !errors.Is(p.Failure(), storage.ErrDamaged) || p.setAside() {
+				unopened = append(unopened, p)
+			}
 			continue
 		}
 		if p.log.Revive() != nil {
@@ -165,6 +176,7 @@ func (p *Partition) clearFailure() {
 		p.logger().Info("a replica is back online", "after", p.failure)
 	}
 	p.failure = nil
+	p.departure.Store(nil)
 	p.reportHealth()
 }
 
@@ -177,9 +189,7 @@ func (s *Set) resumeFollowing(p *Partition, lacksRoom bool) {
 		return
 	}
 	p.unfollow()
-	state := s.state.Load()
-	t := state.topics[p.id.Topic].meta
-	p.follow(state.image, t, t.Partitions[p.id.Index])
+	p.refollow()
 }
 
 // reopen tries again to open some logs, and puts a new Partition in the place of each that does.
@@ -198,6 +208,9 @@ func (s *Set) reopen(unopened []*Partition) {
 		t := next.topics[p.id.Topic]
 		log, err := p.dir.Open(logID(p.id), t.config.log)
 		if err != nil {
+			p.mu.Lock()
+			p.failure = p.cannotOpen(err)
+			p.mu.Unlock()
 			continue
 		}
 		if t == old.topics[p.id.Topic] {
@@ -213,6 +226,10 @@ func (s *Set) reopen(unopened []*Partition) {
 		p.logger().Info("a log that could not be opened is open")
 	}
 	s.state.Store(next)
+}
+
+func (p *Partition) cannotOpen(err error) error {
+	return protocol.Errorf(kerr.KafkaStorageError, "the log of %s cannot be opened: %w", p.id, err)
 }
 
 // holds reports whether p is still our replica of its partition.

@@ -75,12 +75,7 @@ func (l *Lead) Err() error {
 // ReadBatches returns about maxBytes of whole batches, from the one that holds offset or the next after it,
 // up to the log's end. It returns at least one if there is any.
 func (l *Lead) ReadBatches(offset int64, maxBytes int) ([]byte, error) {
-	slice, err := l.p.log.Read(offset, l.Offsets().End, maxBytes, true)
-	if err != nil {
-		return nil, err
-	}
-	defer slice.Release()
-	batches, err := slice.AppendTo(nil)
+	batches, err := l.p.readBatches(offset, l.Offsets().End, maxBytes)
 	return batches, errors.Join(l.Err(), err)
 }
 

@@ -27,7 +27,7 @@ type Partition struct {
 	log *storage.Log // Nil if it could not be opened. Then a new Partition takes this one's place once it can.
 
 	following *follower // Guarded by the set's applying.
-	// departure is set from when the replica asks to discard its log until it has, or has fetched in agreement with its leader.
+	// departure is set from when the replica asks to discard its log until it has, or might rejoin the ISR without.
 	departure atomic.Pointer[departure]
 
 	// writing is held across a leader's check and its write, and across a change of role or fence.
@@ -52,7 +52,7 @@ func (p *Partition) Dir() *storage.Dir { return p.dir }
 // Log returns the log, for reading.
 func (p *Partition) Log() (*storage.Log, error) {
 	if p.log == nil {
-		return nil, p.failure
+		return nil, p.Failure()
 	}
 	return p.log, nil
 }

@@ -18,9 +18,11 @@ func (s *Set) Report(in metadata.Leadership) *metadata.LogReport {
 		return nil
 	}
 	report := metadata.LogReport{Unreadable: true, Epochs: []metadata.EpochEnd{{Epoch: -1}}}
+	report.Epochs[0].End = p.dir.CheckpointedEnd(logID(p.id))
 	if p.log != nil {
 		o := p.log.Offsets()
 		report = replication.Report(p.log, o.Start, metadata.EpochEnd{Epoch: p.log.LastEpoch(), End: o.End})
+		report.Damaged = len(p.log.Damage()) > 0
 	}
 	report.Broker = s.opts.NodeID
 	report.BrokerEpoch = s.opts.BrokerEpoch

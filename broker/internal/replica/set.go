@@ -174,7 +174,7 @@ func (s *Set) open(id metadata.PartitionID, c *config) *Partition {
 	p := &Partition{set: s, id: id, dir: dir}
 	log, err := dir.Open(logID(id), c.log)
 	if err != nil {
-		p.fail(protocol.Errorf(kerr.KafkaStorageError, "the log of %s cannot be opened: %w", id, err))
+		p.fail(p.cannotOpen(err))
 		return p
 	}
 	p.log = log

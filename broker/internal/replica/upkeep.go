@@ -2,11 +2,13 @@ package replica
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/kmirror/kmirror/internal/sleep"
+	"github.com/kmirror/kmirror/storage"
 )
 
 // Each upkeepInterval, up to upkeepLogs logs have their turn, which sets the precision of segment.ms and flush.ms:
@@ -90,7 +92,7 @@ func (s *Set) healthy(yield func(*Partition) bool) {
 
 // report logs the failure of a job, unless it has taken the log offline or the log has been deleted under it.
 func (s *Set) report(p *Partition, job string, err error) {
-	if p.checked(err) == nil || p.log.Err() != nil {
+	if p.checked(err) == nil || p.log.Err() != nil || errors.Is(err, storage.ErrDamaged) {
 		return
 	}
 	if s.holds(p) {

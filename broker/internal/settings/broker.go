@@ -128,6 +128,8 @@ func logDefs() []props.Def {
 			"At most a quarter of the process's limit on open files is used."),
 		long("log.disk.reserve.bytes", "0", 0, "The space on each data directory's disk that is kept for metadata, internal topics and "+
 			"a failover. 0 stands for 2% of the disk, within 64 MiB and 1 GiB, and at most a fifth of it."),
+		long("log.scrub.interval.ms", "604800000", 1, "How often every stored file is read and checked for damage."),
+		integer("log.scrub.bytes.per.second", "33554432", 65536, "How fast the scrub reads each data directory."),
 		integer("producer.id.expiration.ms", "86400000", 1, "A partition forgets a producer that has been idle this long."),
 	}
 }

@@ -1,0 +1,24 @@
+package broker
+
+import (
+	"context"
+
+	"github.com/kmirror/kmirror/broker/internal/node"
+	"github.com/kmirror/kmirror/broker/internal/replica"
+)
+
+type (
+	// A LogRange is some offsets of a partition.
+	LogRange = replica.Range
+	// A ReplicaFault says why one replica of a partition is not known to be sound.
+	ReplicaFault = node.ReplicaFault
+)
+
+// CheckReplicas has each running replica read its own batches in some ranges. It returns those that are damaged or
+// offline or did not answer. One that finds damage leaves the ISR and mends itself.
+func (h *Host) CheckReplicas(ctx context.Context, ranges []LogRange) []ReplicaFault {
+	return h.node.CheckReplicas(ctx, ranges)
+}
+
+// DamagedLeads lists this broker's leaderships whose logs are damaged. A damaged replica leads only while no sound one can.
+func (h *Host) DamagedLeads() []*Lead { return h.node.Replicas().DamagedLeads() }
