@@ -70,7 +70,18 @@ groups:
         expr: kmirror_failed_logs > 0
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} log(s) in {{ $labels.dir }} on {{ $labels.instance }} are offline after a disk error."
+          summary: "{{ $value }} log(s) in {{ $labels.dir }} on {{ $labels.instance }} are offline after a disk error, for lack of room, or damaged."
+      - alert: KmirrorLogsDamaged
+        expr: kmirror_damaged_logs > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} log(s) in {{ $labels.dir }} on {{ $labels.instance }} are damaged, and no sound copy has been found."
+      - alert: KmirrorScrubOverdue
+        expr: time() - (kmirror_scrub_finished_timestamp_seconds > 0) > 15 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.dir }} on {{ $labels.instance }} has not been checked for damage in 15 days."
       - alert: KmirrorDiskFilling
         expr: kmirror_disk_free_bytes / kmirror_disk_size_bytes < 0.1
         for: 5m

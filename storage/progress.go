@@ -37,7 +37,7 @@ func (d *Dir) SaveScrubProgress(p ScrubProgress) error {
 	e.ints(p.Began.UnixMilli(), p.Finished.UnixMilli())
 	e.bytes([]byte(p.Next.Topic))
 	e.ints(int64(p.Next.Partition))
-	return replaceFile(d.fs, d.join(scrubName), appendSection(nil, e, 0))
+	return d.replaceFile(d.join(scrubName), appendSection(nil, e, 0))
 }
 
 // CheckpointedEnd is how far a log that has not been opened reached at the last checkpoint, or 0 if that is not known.
