@@ -1,15 +1,22 @@
 package broker_test
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"path/filepath"
 	"strings"
 	"testing"
 
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/protocol/batch"
+	"github.com/kmirror/kmirror/storage/vfs"
 )
 
 // damageRecords is how many records startDamageable's topic has had. The first ten have been deleted.
@@ -219,8 +226,9 @@ func TestADamagedCoordinatorLogMakesWayForASoundOne(t *testing.T) {
 	path := filepath.Join(f.DataDir(replicas[1]), "__consumer_offsets-0", "00000000000000000000.log")
 	f.flip(replicas[1], path, rand.New(rand.NewPCG(*seed, 0)))
 	f.must(f.Stop(replicas[0]))
+	admin := kadm.NewClient(brokertest.NewClient(t, []string{f.Addr(replicas[2])}))
 	brokertest.Eventually(t, func() error {
-		committed, err := f.admin.FetchOffsets(f.ctx, "g")
+		committed, err := admin.FetchOffsets(f.ctx, "g")
 		if err == nil && committed["t"][0].At != 19 {
 			t.Fatalf("the group is at %d", committed["t"][0].At)
 		}

@@ -1,12 +1,13 @@
 package broker_test
 
 import (
-	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -15,7 +16,6 @@ import (
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
-	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
 	"github.com/kmirror/kmirror/storage/vfs"
@@ -36,7 +36,7 @@ func (f *fixture) awaitHealthy(topic string) {
 	}
 }
 
-// A shortage fails one kind of call on one broker, until it has failed a few or a workload that needs none has ended.
+// A shortage fails one kind of call on one broker.
 type shortage struct {
 	op    vfs.Op
 	cause syscall.Errno
@@ -66,34 +66,38 @@ func outlastShortage(t *testing.T, s shortage, replicas []int32, random *rand.Ra
 	f.produce("again", "old")
 	victim := replicas[random.IntN(len(replicas))]
 	var spared, failures atomic.Int32
-	spared.Store(random.Int32N(4))
+	spared.Store(random.Int32N(3))
+	// The workload blocks for as long as the broker cannot do what it asks, so the shortage ends by the clock.
+	lasts := time.Duration(500+random.IntN(1000)) * time.Millisecond
+	ends := sync.OnceValue(func() time.Time { return time.Now().Add(lasts) })
 	f.Disk(victim).Inject(func(op vfs.Op, _ string) error {
-		if op != s.op || spared.Add(-1) >= 0 {
+		if op != s.op || spared.Add(-1) >= 0 || time.Now().After(ends()) {
 			return nil
 		}
 		failures.Add(1)
 		return s.cause
 	})
-	// The workload blocks for as long as the broker cannot do what it asks, so the shortage ends by the clock.
-	timer := time.AfterFunc(time.Duration(500+random.IntN(1000))*time.Millisecond, func() { f.Disk(victim).Inject(nil) })
-	defer timer.Stop()
 
-	next := 0
-	for next < 40 || failures.Load() == 0 && timer.Reset(time.Second) {
+	const records = 60
+	for next := 0; next < records; next += 4 {
 		f.produce("t", numbers(next, next+4)...)
-		next += 4
 		if next == 20 {
 			_, err := f.admin.DeleteTopic(f.ctx, "again")
 			f.must(err)
 			f.create("again", [][]int32{replicas})
 		}
+		if next%12 == 8 {
+			f.deleteRecords("t", int64(next/2))
+		}
 	}
 	f.must(f.Client(t, kgo.UnknownTopicRetries(-1)).ProduceSync(f.ctx, &kgo.Record{Topic: "again", Value: []byte("new")}).FirstErr())
+	time.Sleep(time.Until(ends()))
+	f.produce("t", fmt.Sprint(records))
 	f.awaitHealthy("t")
 	f.awaitHealthy("again")
-	f.wantValues("t", numbers(0, next))
+	f.wantValues("t", numbers(28, records+1))
 	f.wantValues("again", []string{"new"})
-	f.awaitSameBytes("t", replicas...)
+	f.awaitSameBytes("again", replicas...)
 	if failures.Load() == 0 {
 		t.Error("no call failed")
 	}

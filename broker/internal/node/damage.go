@@ -19,7 +19,7 @@ import (
 const mendInterval = time.Second
 
 var (
-	readCopyCall  = Call[replica.CopyRequest, []byte]{Key: 12782, Name: "ReadCopy"}
+	readCopyCall  = Call[replica.CopyRequest, []byte]{Key: 12780, Name: "ReadCopy"}
 	checkLogsCall = Call[[]replica.Range, []*Failure]{Key: 12781, Name: "CheckLogs"}
 )
 

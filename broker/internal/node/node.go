@@ -126,6 +126,9 @@ func (n *Node) CoordinatorLog(topic string, partition int32) (coord.Log, error) 
 	if err != nil {
 		return nil, err
 	}
+	if damage := lead.Damage(); len(damage) > 0 {
+		return nil, damage[0].Cause
+	}
 	return lead, lead.Log().Err()
 }
 

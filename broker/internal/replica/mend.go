@@ -16,8 +16,12 @@ import (
 	"github.com/kmirror/kmirror/storage"
 )
 
-// copyBytes is about how much of another replica's log one read asks for.
-const copyBytes = 1 << 20
+const (
+	// copyBytes is about how much of another replica's log one read asks for.
+	copyBytes = 1 << 20
+	// mendRest is how many times as long as a failed attempt took the next one waits, since it may read a whole segment.
+	mendRest = 10
+)
 
 // A CopyRequest asks a replica, whatever its role, for batches that another has lost.
 type CopyRequest struct {
@@ -66,16 +70,20 @@ func (p *Partition) readBatches(offset, limit int64, maxBytes int) ([]byte, erro
 	return slice.AppendTo(nil)
 }
 
-// Mend tries once to mend each damaged log from the other replicas.
+// Mend tries to mend each damaged log from the other replicas. Calls must not overlap.
 func (s *Set) Mend(ctx context.Context, read CopyReader) {
 	for _, p := range s.offline.list() {
-		if p.log == nil {
+		if p.log == nil || time.Now().Before(p.nextMend) {
 			continue
 		}
+		began := time.Now()
 		for _, d := range p.log.Damage() {
 			if p.mendFromReplicas(ctx, d, read) {
 				break
 			}
+		}
+		if len(p.log.Damage()) > 0 {
+			p.nextMend = time.Now().Add(mendRest * time.Since(began))
 		}
 	}
 }

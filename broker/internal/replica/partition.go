@@ -27,6 +27,7 @@ type Partition struct {
 	log *storage.Log // Nil if it could not be opened. Then a new Partition takes this one's place once it can.
 
 	following *follower // Guarded by the set's applying.
+	nextMend  time.Time // Only the set's Mend uses it.
 	// departure is set from when the replica asks to discard its log until it has, or might rejoin the ISR without.
 	departure atomic.Pointer[departure]
 
