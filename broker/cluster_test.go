@@ -100,10 +100,10 @@ func TestLastReplicaOnAnEmptyDiskWaitsForAnUncleanElection(t *testing.T) {
 	f.must(errors.Join(f.Kill(1), f.Restart(2), f.ReplaceDisk(1), f.Restart(1)))
 	f.awaitPartition(1, "t", -1)
 
-	// The empty replica is the preferred one, so it is kept out of the election.
-	f.must(f.Stop(1))
-	elected := ask[*kmsg.ElectLeadersResponse](f, 2, &kmsg.ElectLeadersRequest{ElectionType: 1}).Topics[0].Partitions[0]
+	// The empty replica is the preferred one, but the other has the better log.
+	elected := ask[*kmsg.ElectLeadersResponse](f, 1, &kmsg.ElectLeadersRequest{ElectionType: 1}).Topics[0].Partitions[0]
 	wantCode(t, "unclean election", elected.ErrorCode, nil)
+	f.awaitPartition(1, "t", 2, 1, 2)
 	f.wantValues("t", []string{"on both"})
 }
 

@@ -65,6 +65,9 @@ func outlastShortage(t *testing.T, s shortage, replicas []int32, random *rand.Ra
 	f.create("again", [][]int32{replicas})
 	f.produce("again", "old")
 	victim := replicas[random.IntN(len(replicas))]
+	if s.op == vfs.OpRead {
+		victim = 1 // A follower reads nothing.
+	}
 	var spared, failures atomic.Int32
 	spared.Store(random.Int32N(3))
 	// The workload blocks for as long as the broker cannot do what it asks, so the shortage ends by the clock.
@@ -88,6 +91,7 @@ func outlastShortage(t *testing.T, s shortage, replicas []int32, random *rand.Ra
 		}
 		if next%12 == 8 {
 			f.deleteRecords("t", int64(next/2))
+			f.wantValues("t", numbers(next/2, next+4))
 		}
 	}
 	f.must(f.Client(t, kgo.UnknownTopicRetries(-1)).ProduceSync(f.ctx, &kgo.Record{Topic: "again", Value: []byte("new")}).FirstErr())

@@ -43,11 +43,15 @@ func (h *handlers) electLeaders(ctx context.Context, who *protocol.Caller, req *
 	}
 	resp.ErrorCode, resp.Topics = protocol.Code(refusal), make([]kmsg.ElectLeadersResponseTopic, len(topics))
 	var list changeList
+	var unclean []*metadata.Elect
 	for i, topic := range topics {
 		out := &resp.Topics[i]
 		out.Topic = topic.Topic
 		for _, index := range topic.Partitions {
 			elect := &metadata.Elect{PartitionID: metadata.PartitionID{Topic: topic.Topic, Index: index}, Unclean: req.ElectionType == 1}
+			if elect.Unclean && refusal == nil {
+				unclean = append(unclean, elect)
+			}
 			list.add(metadata.Change{Elect: elect}, refusal, func(err error) {
 				if req.Topics != nil || !errors.Is(err, kerr.ElectionNotNeeded) {
 					out.Partitions = append(out.Partitions,
@@ -56,6 +60,7 @@ func (h *handlers) electLeaders(ctx context.Context, who *protocol.Caller, req *
 			})
 		}
 	}
+	h.AttachLogs(ctx, unclean)
 	h.send(ctx, req.TimeoutMillis, list)
 	return resp
 }

@@ -31,8 +31,19 @@ func (n *Node) serveReportLogs(_ context.Context, asked []metadata.Leadership) (
 	return reports, nil
 }
 
-// ReportLogs asks the running replicas of some partitions about their logs, and returns the answers for each partition.
-func (n *Node) ReportLogs(ctx context.Context, image *metadata.Image, ids []metadata.PartitionID) [][]metadata.LogReport {
+// AttachLogs gives each of some unclean elections the reports of its partition's replicas, so that the best one wins.
+func (n *Node) AttachLogs(ctx context.Context, elections []*metadata.Elect) {
+	ids := make([]metadata.PartitionID, len(elections))
+	for i, e := range elections {
+		ids[i] = e.PartitionID
+	}
+	for i, logs := range n.reportLogs(ctx, n.Image(), ids) {
+		elections[i].Logs = logs
+	}
+}
+
+// reportLogs asks the running replicas of some partitions about their logs, and returns the answers for each partition.
+func (n *Node) reportLogs(ctx context.Context, image *metadata.Image, ids []metadata.PartitionID) [][]metadata.LogReport {
 	logs := make([][]metadata.LogReport, len(ids))
 	if image.Format < metadata.FormatEligibleReplicas {
 		return logs
@@ -136,7 +147,7 @@ func (n *Node) electByLogs(ctx context.Context, image *metadata.Image, ids []met
 	session := n.static.Millis("broker.session.timeout.ms")
 	justStarted := func(r metadata.LogReport) bool { return time.Since(registered[r.Broker].seen) < session }
 	var changes []metadata.Change
-	for i, logs := range n.ReportLogs(ctx, image, ids) {
+	for i, logs := range n.reportLogs(ctx, image, ids) {
 		epoch := image.Topics[ids[i].Topic].Partitions[ids[i].Index].LeaderEpoch
 		changes = append(changes, metadata.Change{ElectByLogs: &metadata.ElectByLogs{
 			Leadership: metadata.Leadership{PartitionID: ids[i], LeaderEpoch: epoch},

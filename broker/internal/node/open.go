@@ -75,9 +75,16 @@ func (n *Node) open() (err error) {
 	}
 	n.quorum, err = quorum.Open(quorum.Options{
 		NodeID: n.ID(), Voters: n.opts.Voters, Store: n.opts.Store, Logger: n.opts.Logger, Dial: n.dialRaft,
-		ElectionTimeout: n.static.Millis("controller.quorum.election.timeout.ms"),
+		ElectionTimeout: n.static.Millis("controller.quorum.election.timeout.ms"), MakeRoom: n.releaseReserves,
 	})
 	return err
+}
+
+// releaseReserves gives the metadata log the space that has been held for it.
+func (n *Node) releaseReserves() {
+	for _, dir := range n.dirs {
+		dir.ReleaseReserve()
+	}
 }
 
 // metadataDir is where the metadata log is, whatever the order of log.dirs, or else in the first directory.

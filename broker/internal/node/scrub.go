@@ -113,6 +113,11 @@ func (s *scrubber) pass(ctx context.Context) {
 	if err := s.dir.Scrub(); err != nil {
 		s.node.opts.Logger.Error("cannot scrub a data directory's own files", "dir", s.dir.Path(), "error", err)
 	}
+	if s.dir == s.node.dirs[0] {
+		if err := s.node.ScrubMetadata(); err != nil {
+			s.node.opts.Logger.Error("cannot scrub the metadata log", "error", err)
+		}
+	}
 	s.progress.Next = storage.LogID{}
 	s.progress.Finished = time.Now()
 }
