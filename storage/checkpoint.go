@@ -25,18 +25,19 @@ type mark struct {
 // check their headers by, as long as the cleaner has stayed below the segment. A segment that is being replaced has
 // a second one, for the new file.
 type anchor struct {
-	base int64
-	tip  point
+	base   int64
+	tip    point
+	epochs epochs // Of its batches, which a hole could hide.
 }
 
 // anchors needs mu.
 func (l *Log) anchors() (all []anchor) {
 	for _, s := range l.segments {
 		if (s.summarized < s.tip.pos || s.replacement != nil) && !s.unsummed && !s.hasGuess() {
-			all = append(all, anchor{s.base, s.tip})
+			all = append(all, anchor{s.base, s.tip, l.epochsOf(s)})
 		}
 		if s.replacement != nil {
-			all = append(all, anchor{s.base, *s.replacement})
+			all = append(all, anchor{s.base, *s.replacement, l.epochsOf(s)})
 		}
 	}
 	return all
@@ -103,6 +104,7 @@ func (d *Dir) checkpoint(paced bool) error {
 		for _, a := range m.anchors {
 			anchors.ints(a.base, int64(a.tip.sum))
 			anchors.point(a.tip)
+			a.epochs.encode(&anchors)
 		}
 	}
 	d.mu.Lock()
@@ -178,7 +180,7 @@ func (d *Dir) readCheckpoint() (marks map[logKey]mark, hasAnchors bool, err erro
 func decodeAnchors(d *decoder) (all []anchor) {
 	for range d.count() {
 		base, sum := d.int(), d.int()
-		a := anchor{base, d.point()}
+		a := anchor{base, d.point(), decodeEpochs(d)}
 		a.tip.sum = uint64(sum)
 		all = append(all, a)
 	}

@@ -276,7 +276,11 @@ func TestMendRefusesOtherBatches(t *testing.T) {
 	if read < 2*5*70 {
 		t.Errorf("two scrubs told of %d bytes", read)
 	}
-	for name, b := range map[string]batch.Batch{"a value": at(2, plain("c=2")), "more": at(2, plain("c=1", "d=1")), "a gap": at(3, plain("d=1"))} {
+	for name, b := range map[string]batch.Batch{
+		"another value": at(2, plain("c=2")),
+		"more records":  at(2, plain("c=1", "d=1")),
+		"a gap":         at(3, plain("d=1")),
+	} {
 		errorIs(prefixed{t, name}, l.Mend(l.Damage()[0], func(int64) ([]byte, error) { return b, nil }), ErrMismatch)
 	}
 	equal(t, "saved", filesUnder(t, mem, filepath.Join(dataDir, truncatedName)), nil)

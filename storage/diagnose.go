@@ -190,8 +190,9 @@ func (h *handle) nextSound(pos, size, end int64, known *point) (next point, foun
 	return next, found, err
 }
 
-// soundAt reports whether pos has a batch that passes its CRC, and that the end of the file, zeroes or a likely
-// header follows. What follows must agree with its offsets, since the damage may reach into those.
+// soundAt reports whether pos has a batch that passes its CRC, and that the end of the file, zeroes or a likely header
+// follows. The damage before it may reach into its base offset. So unless what follows confirms that, the point
+// returned is the one after the batch.
 func (s *scanner) soundAt(pos, end int64, known *point) (_ point, ok bool, err error) {
 	header, err := s.likelyHeader(pos, end)
 	if header == nil {
@@ -202,20 +203,30 @@ func (s *scanner) soundAt(pos, end int64, known *point) (_ point, ok bool, err e
 	} else if err != nil {
 		return point{}, false, err
 	}
-	at := point{pos: pos, end: header.BaseOffset()}
-	s.pos += int64(header.Size())
-	if known != nil && (s.pos < known.pos && header.EndOffset() >= known.end || s.pos == known.pos && header.EndOffset() != known.end) {
-		return point{}, false, nil
+	at, after := point{pos: pos, end: header.BaseOffset()}, pos+int64(header.Size())
+	if known != nil && after == known.pos {
+		return at, header.EndOffset() == known.end, nil
 	}
-	if s.size-s.pos < batch.HeaderSize {
+	following, err := s.likelyHeader(after, end)
+	switch {
+	case err != nil:
+		return point{}, false, err
+	case following != nil && following.BaseOffset() == header.EndOffset():
+		return at, true, nil
+	case following != nil:
+		return point{pos: after, end: following.BaseOffset()}, true, nil
+	case at.end == end || known != nil && after < known.pos && header.EndOffset() >= known.end:
+		return point{}, false, nil
+	case s.size-after < batch.HeaderSize:
 		return at, true, nil
 	}
-	following, err := s.read(batch.HeaderSize)
+	// Nothing can confirm it, but it is not inside a record if it is the last before a torn tail.
+	rest, err := s.read(batch.HeaderSize)
 	if err != nil {
 		return point{}, false, err
 	}
-	_, unlikely := batch.Peek(following)
-	return at, unlikely == nil && batch.Batch(following).BaseOffset() >= header.EndOffset() || allZero(following), nil
+	_, unlikely := batch.Peek(rest)
+	return at, unlikely == nil || allZero(rest), nil
 }
 
 // likelyHeader moves to pos, and returns a copy of the header there if it is of a batch that fits.

@@ -261,6 +261,11 @@ func (r *recovery) loadUnsummarized(s *segment, size int64, later []int64) error
 	if from.pos == 0 {
 		r.add(s)
 	}
+	if i := slices.IndexFunc(r.anchors, func(a anchor) bool { return a.base == s.base }); i >= 0 && len(s.holes) > 0 {
+		for _, e := range r.anchors[i].epochs.before(s.tip.end) {
+			r.epochs.observe(e.epoch, e.start)
+		}
+	}
 	err := r.viewing(s, func(v *view) error { return v.replay(from, v.tip, &r.history, nil) })
 	if changed, ok := errors.AsType[*suspicion](err); ok {
 		return changed.cause // It was sound a moment ago.

@@ -43,7 +43,8 @@ func hog(t tb, mem *vfs.Mem) {
 }
 
 func TestTheDefaultReserveSuitsTheVolume(t *testing.T) {
-	equal(t, "reserves", []int64{defaultReserve(20 << 20), defaultReserve(1 << 30), defaultReserve(2 << 40)}, []int64{4 << 20, 64 << 20, 1 << 30})
+	got := []int64{defaultReserve(20 << 20), defaultReserve(1 << 30), defaultReserve(2 << 40)}
+	equal(t, "reserves", got, []int64{4 << 20, 64 << 20, 1 << 30})
 }
 
 func TestOnlyEssentialWritesUseTheReserve(t *testing.T) {

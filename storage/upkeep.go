@@ -239,8 +239,11 @@ func (l *Log) dropSummary(s *segment) error {
 
 // summaryOf returns a snapshot of s and its share of the history. The caller holds mu.
 func (l *Log) summaryOf(s *segment) *summary {
-	return &summary{*s, l.epochs.before(s.tip.end).from(s.base), l.abortedIn(s.base, s.tip.end)}
+	return &summary{*s, l.epochsOf(s), l.abortedIn(s.base, s.tip.end)}
 }
+
+// epochsOf needs mu.
+func (l *Log) epochsOf(s *segment) epochs { return l.epochs.before(s.tip.end).from(s.base) }
 
 // RetainedFrom returns where retention by time and size would put Start now: the
 // end of a segment, not above the high watermark. It changes nothing.
