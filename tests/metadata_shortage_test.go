@@ -45,7 +45,8 @@ func createBulkyTopic(t *testing.T, n *process.Node, name string) error {
 	conn, err := protocol.Dial(t.Context(), n.Addr, protocol.ConnOptions{})
 	must(t, err)
 	defer func() { _ = conn.Close() }()
-	bulk := kmsg.CreateTopicsRequestTopicConfig{Name: "leader.replication.throttled.replicas", Value: new(strings.Repeat("0:1,", 25_000) + "0:1")}
+	replicas := strings.Repeat("0:1,", 25_000) + "0:1"
+	bulk := kmsg.CreateTopicsRequestTopicConfig{Name: "leader.replication.throttled.replicas", Value: &replicas}
 	topic := kmsg.CreateTopicsRequestTopic{Topic: name, NumPartitions: 1, ReplicationFactor: 1}
 	topic.Configs = append(topic.Configs, bulk)
 	resp, err := (&kmsg.CreateTopicsRequest{Topics: []kmsg.CreateTopicsRequestTopic{topic}}).RequestWith(t.Context(), conn)

@@ -39,7 +39,9 @@ func (h *handlers) resourceKind(who *protocol.Caller, op kmsg.ACLOperation, id m
 }
 
 // resource is resourceKind that also returns the resource's own settings.
-func (h *handlers) resource(who *protocol.Caller, op kmsg.ACLOperation, id metadata.Resource) (node.ConfigResource, map[string]string, error) {
+func (h *handlers) resource(
+	who *protocol.Caller, op kmsg.ACLOperation, id metadata.Resource,
+) (node.ConfigResource, map[string]string, error) {
 	kind, err := h.resourceKind(who, op, id)
 	if err != nil {
 		return kind, nil, err

@@ -3,7 +3,6 @@ package controller
 // This file raises the cluster's format version, once every node is known to read the newer one.
 
 import (
-	"fmt"
 	"maps"
 	"slices"
 
@@ -88,7 +87,6 @@ func (c *Controller) raiseFormat() ([]int32, error) {
 }
 
 func (c *Controller) logHeldBack(nodes []int32) {
-	c.opts.Logger.Info(
-		fmt.Sprintf("the format version stays below %d until these nodes run a kmirror that reads it, or are unregistered", metadata.NewestFormat),
-		"version", c.quorum.Image().FormatVersion(), "nodes", nodes)
+	c.opts.Logger.Info("the format version rises once these nodes run a kmirror that reads the newest, or are unregistered",
+		"version", c.quorum.Image().FormatVersion(), "newest", metadata.NewestFormat, "nodes", nodes)
 }

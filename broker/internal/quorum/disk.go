@@ -56,7 +56,8 @@ func openDisk(dir string, logger *slog.Logger) (*disk, *contents, error) {
 		return d, nil, err
 	}
 	if r.unsound != nil {
-		logger.Warn("the metadata log has damage that does its contents no harm, and will be written anew", "file", d.dbPath(), "error", r.unsound)
+		logger.Warn("the metadata log has damage that does its contents no harm, and will be written anew",
+			"file", d.dbPath(), "error", r.unsound)
 	} else if r.sealed {
 		d.written = r.checksum()
 		d.db, err = openDatabase(d.dbPath())

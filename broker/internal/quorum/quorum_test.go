@@ -27,6 +27,7 @@ type trio struct {
 	dirs    [3]string
 	mu      sync.Mutex
 	running [3]*Quorum
+	joined  bool // For the next starts.
 	disks   [3]*failingDisk
 }
 
@@ -58,7 +59,7 @@ func (c *trio) start(id int32) {
 	c.disks[id] = &failingDisk{medium: store.medium}
 	store.medium = c.disks[id]
 	q, err := Open(Options{
-		NodeID: id, Voters: map[int32]string{0: "", 1: "", 2: ""}, Store: store,
+		NodeID: id, Voters: map[int32]string{0: "", 1: "", 2: ""}, Store: store, Joined: c.joined,
 		ElectionTimeout: 300 * time.Millisecond, Dial: c.dial, Logger: logger,
 	})
 	if err != nil {

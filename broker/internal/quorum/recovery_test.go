@@ -106,6 +106,22 @@ func TestDamagedVoterElectsNoLeaderThatLacksCommittedEntries(t *testing.T) {
 	c.awaitEverywhere("precious", "last")
 }
 
+func TestVoterWhoseStoreIsGoneRecovers(t *testing.T) {
+	c := startTrio(t)
+	for id := range int32(3) {
+		c.stop(id)
+	}
+	must(t, os.RemoveAll(c.dirs[0]))
+	c.joined = true
+	c.start(0)
+	if !c.get(0).Recovering() {
+		t.Error("it passes for a new node")
+	}
+	c.start(1)
+	c.start(2)
+	c.awaitEverywhere("first")
+}
+
 func TestRecoveringVoterRefusesDeposedLeaders(t *testing.T) {
 	r := &recovery{cautious: true}
 	r.active.Store(true)
@@ -116,7 +132,10 @@ func TestRecoveringVoterRefusesDeposedLeaders(t *testing.T) {
 		t.Error("entries were taken before the floor was known")
 	}
 	r.floor.Store(5)
-	if admits(&raft.AppendEntriesRequest{Term: 4}) || admits(&raft.RequestVoteRequest{Term: 6}) || !admits(&raft.AppendEntriesRequest{Term: 5}) {
+	if admits(&raft.RequestVoteRequest{Term: 6}) {
+		t.Error("a vote may be given")
+	}
+	if admits(&raft.AppendEntriesRequest{Term: 4}) || !admits(&raft.AppendEntriesRequest{Term: 5}) {
 		t.Error("only entries of term 5 or later may be taken")
 	}
 }

@@ -75,7 +75,9 @@ func worthRepeating(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResp
 }
 
 // RequestVote keeps a recovering node from being elected.
-func (t *transport) RequestVote(id raft.ServerID, to raft.ServerAddress, req *raft.RequestVoteRequest, resp *raft.RequestVoteResponse) error {
+func (t *transport) RequestVote(
+	id raft.ServerID, to raft.ServerAddress, req *raft.RequestVoteRequest, resp *raft.RequestVoteResponse,
+) error {
 	if t.streams.quorum.Recovering() {
 		return errRecovering
 	}
