@@ -43,7 +43,8 @@ func decodeMsgpack(data []byte, value any) int {
 }
 
 func encodeLog(log *heldLog) (data []byte, err error) {
-	handle := &codec.MsgpackHandle{BasicHandle: codec.BasicHandle{TimeNotBuiltin: true}}
+	handle := &codec.MsgpackHandle{}
+	handle.TimeNotBuiltin = true // As raft-boltdb writes times.
 	err = codec.NewEncoderBytes(&data, handle).Encode(&log.Log)
 	return binary.BigEndian.AppendUint32(data, log.checksum), err
 }

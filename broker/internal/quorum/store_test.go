@@ -62,7 +62,7 @@ func dump(t testing.TB, logs raft.LogStore, stable raft.StableStore, snapshots r
 	}
 	for _, key := range []string{termKey, voteTermKey, voteCandidateKey, cleanEpochKey} {
 		value, _ := stable.Get([]byte(key))
-		fmt.Fprintln(&text, key, value)
+		fmt.Fprintf(&text, "%s %x\n", key, value)
 	}
 	list, err := snapshots.List()
 	must(t, err)
