@@ -5,6 +5,8 @@ import (
 
 	"github.com/kmirror/kmirror/broker/internal/node"
 	"github.com/kmirror/kmirror/broker/internal/replica"
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/storage"
 )
 
 type (
@@ -22,3 +24,12 @@ func (h *Host) CheckReplicas(ctx context.Context, ranges []LogRange) []ReplicaFa
 
 // DamagedLeads lists this broker's leaderships whose logs are damaged. A damaged replica leads only while no sound one can.
 func (h *Host) DamagedLeads() []*Lead { return h.node.Replicas().DamagedLeads() }
+
+// ErrDamaged is wrapped by the error of reading stored bytes that are not what was written.
+var ErrDamaged = storage.ErrDamaged
+
+// CommitLogs has the leaders of some fenced partitions move their high watermarks to their logs' ends, even below
+// min.insync.replicas, as a failover would. It does not wait for that.
+func (h *Host) CommitLogs(ctx context.Context, partitions []metadata.PartitionID) {
+	h.node.CommitLogs(ctx, partitions)
+}

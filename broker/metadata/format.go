@@ -2,7 +2,7 @@ package metadata
 
 // The cluster's format versions.
 const (
-	// FormatEligibleReplicas adds eligible leader replicas.
+	// FormatEligibleReplicas adds eligible leader replicas, and the calls by which replicas compare, check and mend their logs.
 	FormatEligibleReplicas = 2
 	// NewestFormat is the highest version that this build reads and writes.
 	NewestFormat = 2

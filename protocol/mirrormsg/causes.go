@@ -19,5 +19,6 @@ const (
 	CauseThrottled      = "throttled"
 	CauseQuota          = "source-quota"
 	CauseDisk           = "disk"
+	CauseDamaged        = "damaged"
 	CauseSync           = "sync"
 )

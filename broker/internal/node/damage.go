@@ -54,6 +54,9 @@ type ReplicaFault struct {
 // damaged or offline or did not answer.
 func (n *Node) CheckReplicas(ctx context.Context, ranges []replica.Range) []ReplicaFault {
 	image := n.Image()
+	if image.Format < metadata.FormatEligibleReplicas {
+		return nil // Some brokers cannot be asked until the upgrade is complete.
+	}
 	held := map[int32][]replica.Range{}
 	for _, r := range ranges {
 		_, p, _ := image.Partition(r.Partition.Topic, r.Partition.Index) // One that has been deleted has no replicas.

@@ -36,6 +36,7 @@ func Open(opts Options) (*Node, error) {
 		return nil, errors.Join(err, n.closeFiles())
 	}
 	n.Handle(reportLogsCall.API(n, n.serveReportLogs), readCopyCall.API(n, n.serveReadCopy), checkLogsCall.API(n, n.serveCheckLogs))
+	n.Handle(commitLogsCall.API(n, n.serveCommitLogs))
 	n.Go(n.runElections)
 	n.Go(n.runMending)
 	n.Go(n.runScrubs)

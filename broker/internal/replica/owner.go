@@ -61,12 +61,27 @@ func (l *Lead) AbortOpenTxns() (aborted []int64, err error) {
 // whole log and nothing else, and the high watermark has reached the log's end. Below min.insync.replicas, replicas
 // that lack some of the log stop being eligible first.
 func (l *Lead) AwaitISR(ctx context.Context) error {
-	return l.await(ctx, func(p *Partition) (bool, error) {
+	return l.await(ctx, func(*Partition) (bool, error) {
+		l.commit()
 		o := l.Offsets()
-		l.core.Commit(o.End)
-		l.review(p.set.state.Load().image, time.Now())
 		return l.core.Replicated(o.End) >= o.End && o.HighWatermark >= o.End, nil
 	})
+}
+
+// CommitSoon is AwaitISR without the wait.
+func (l *Lead) CommitSoon() {
+	l.SyncSoon()
+	l.p.mu.Lock()
+	defer l.p.mu.Unlock()
+	if l.Err() == nil {
+		l.commit()
+	}
+}
+
+// commit needs mu.
+func (l *Lead) commit() {
+	l.core.Commit(l.Offsets().End)
+	l.review(l.p.set.state.Load().image, time.Now())
 }
 
 // Cut saves a fenced partition's batches that do not end at or below offset under truncated/, and removes

@@ -10,6 +10,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
+	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/mirror/internal/cluster"
 	"github.com/kmirror/kmirror/mirror/internal/gather"
@@ -146,14 +147,23 @@ func (p *promotion) findObstacles(ctx context.Context) (found obstacles, hopeles
 		}
 	}
 	p.readSourceEnds(ctx, topics)
+	var uncommitted []metadata.PartitionID
 	for name, partitions := range p.server.cluster.Describe(ctx, v, topics, cluster.DescribeOptions{Receipts: true}).Partitions {
 		for _, d := range partitions {
-			if why := p.obstacleIn(d, p.sourceEnds[cluster.PartitionName{Topic: name, Index: d.Partition}]); why != "" {
+			end := p.sourceEnds[cluster.PartitionName{Topic: name, Index: d.Partition}]
+			why := p.obstacleIn(d, end)
+			if why == "" && d.DestinationOffset != end.offset && !p.dryRun {
+				// Groups' offsets are synced only up to the high watermark, which waits while too few replicas are in sync.
+				uncommitted = append(uncommitted, metadata.PartitionID{Topic: name, LocalID: v.Topics[name].LocalID, Index: d.Partition})
+				why = fmt.Sprintf("partition %d is replicated up to offset %d of %d", d.Partition, d.DestinationOffset, end.offset)
+			}
+			if why != "" {
 				found[name] = append(found[name], why)
 				hopeless = hopeless || d.State == mirrormsg.Failed
 			}
 		}
 	}
+	p.server.host.CommitLogs(ctx, uncommitted)
 	return found, hopeless
 }
 
@@ -191,7 +201,7 @@ func (p *promotion) obstacleIn(d mirrormsg.DescribedPartition, end *sourceEndOff
 		return fmt.Sprintf("partition %d (%v)", d.Partition, end.err)
 	case !quiet && end.grew:
 		return fmt.Sprintf("partition %d still grows on the source", d.Partition)
-	case d.DestinationOffset != end.offset:
+	case d.Receipts[0].LastMirroredOffset+1 != end.offset:
 		return fmt.Sprintf("partition %d ends at offset %d on the source and at %d here", d.Partition, end.offset, d.DestinationOffset)
 	case d.Receipts[0].AbortedTransactions > 0:
 		return fmt.Sprintf("partition %d has %d open transaction(s)", d.Partition, d.Receipts[0].AbortedTransactions)

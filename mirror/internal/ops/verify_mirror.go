@@ -8,10 +8,13 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
+	"github.com/kmirror/kmirror/broker"
+	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/mirror/internal/cluster"
 	"github.com/kmirror/kmirror/mirror/internal/gather"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
@@ -58,6 +61,8 @@ type verification struct {
 	cursor    verifyCursor
 	bytesLeft int
 	deadline  time.Time
+	// covered is the part of our logs that this slice has got through, which every replica is to check.
+	covered []broker.LogRange
 }
 
 // verifyMirror serves VerifyMirror. The first slice also compares settings, group offsets and ACLs.
@@ -88,6 +93,9 @@ func (s *Server) verifyMirror(ctx context.Context, req *mirrormsg.VerifyMirrorRe
 	if err == nil {
 		err = x.compareRecords(ctx, topics)
 	}
+	if err == nil {
+		x.checkReplicas(ctx)
+	}
 	resp.OffsetsDone = x.cursor.Done
 	resp.OffsetsTotal = max(x.cursor.Done, x.cursor.Total)
 	return err
@@ -97,6 +105,13 @@ func (s *Server) verifyMirror(ctx context.Context, req *mirrormsg.VerifyMirrorRe
 func (x *verification) differ(kind, topic string, partition int32, offset int64, format string, args ...any) {
 	d := mirrormsg.Difference{Kind: kind, Topic: topic, Partition: partition, Offset: offset, Message: fmt.Sprintf(format, args...)}
 	x.resp.Differences = append(x.resp.Differences, d)
+}
+
+// checkReplicas has each replica read its own bytes, since the comparison has read only the leader's.
+func (x *verification) checkReplicas(ctx context.Context) {
+	for _, fault := range x.server.host.CheckReplicas(ctx, x.covered) {
+		x.differ("replica", fault.Partition.Topic, fault.Partition.Index, -1, "on broker %d: %v", fault.Broker, fault.Err)
+	}
 }
 
 func (x *verification) spent() bool { return x.bytesLeft <= 0 || time.Now().After(x.deadline) }
@@ -190,8 +205,19 @@ func (x *verification) comparePartitions(ctx context.Context, t *intent.Topic, t
 		}
 		pacer := x.server.meters.NewPacer(x.mirror.Name, settings.Throttled(source.index, t.Partitions[source.index].Leader))
 		rate, _ := pacer.Rate()
+		covered := broker.LogRange{Partition: metadata.PartitionID{Topic: t.Name, LocalID: t.LocalID, Index: source.index}}
+		covered.Start = x.cursor.Offset
 		done, err := x.compareLogs(ctx, x.localLog(t, source.index, span), pacer.Paced(source.log), compacted, int(min(stepBytes, rate)))
 		pacer.Close()
+		if errors.Is(err, errUnreadable) {
+			x.differ("records", t.Name, source.index, x.cursor.Offset, "%v", err)
+			done = true
+		}
+		covered.End = x.cursor.Offset
+		if done {
+			covered.End = math.MaxInt64
+		}
+		x.covered = append(x.covered, covered)
 		if !done {
 			return err
 		}
@@ -214,9 +240,15 @@ func (x *verification) openSourceLog(ctx context.Context, t remote.Topic, index 
 	return x.client.Log(leader, offsets), err
 }
 
+var errUnreadable = errors.New("the leader here cannot read its log, so the rest of it has not been compared")
+
 func (x *verification) localLog(t *intent.Topic, index int32, span lifecycle.Span) logmatch.Log {
 	return logmatch.Log{Start: span.Start, End: span.End, Read: func(ctx context.Context, offset int64, maxBytes int) ([]byte, error) {
-		return x.server.cluster.ReadBatches(ctx, t, index, offset, maxBytes)
+		batches, err := x.server.cluster.ReadBatches(ctx, t, index, offset, maxBytes)
+		if errors.Is(err, kerr.KafkaStorageError) {
+			return nil, errUnreadable
+		}
+		return batches, err
 	}}
 }
 

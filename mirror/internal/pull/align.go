@@ -154,14 +154,16 @@ func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c l
 			return err
 		}
 	}
+	last, err := readLastBatch(p.lead)
+	if err != nil {
+		return err
+	}
 	r.Emptied = false
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.facts.MaybeDiverged = false
 	p.fetch.comparedWith = &leader
-	if c.Source.Start >= c.Local.End {
-		p.fetch.last = lifecycle.LastBatch{}
-	}
+	p.fetch.last = last
 	p.progress.sourceEpoch = max(p.progress.sourceEpoch, leader.Epoch)
 	return nil
 }

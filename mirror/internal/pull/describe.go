@@ -1,7 +1,6 @@
 package pull
 
 import (
-	"fmt"
 	"slices"
 	"time"
 
@@ -16,29 +15,26 @@ func (e *Engine) Describe(t *intent.Topic, now time.Time, receipts bool) []mirro
 	driven := e.partitionsOf(t.Name)
 	for i, meta := range t.Partitions {
 		index := int32(i)
-		switch {
-		case meta.Leader < 0 && slices.Contains(meta.Offline, e.host.ID()):
-			described = append(described, e.describeOffline(t, index))
-		case meta.Leader != e.host.ID():
-		case meta.Fenced && i < len(driven) && driven[i] != nil && driven[i].isCurrent(t):
-			described = append(described, driven[i].describe(now, receipts))
-		default:
-			if lead, err := e.host.Lead(t.Name, index); err == nil {
-				described = append(described, describeUndriven(t, index, lead.Offsets().HighWatermark))
-			}
+		var offline lifecycle.Cause
+		if slices.Contains(meta.Offline, e.host.ID()) {
+			offline = e.logCause(t.Name, index)
+		}
+		ours := meta.Leader == e.host.ID()
+		if ours && meta.Fenced && i < len(driven) && driven[i] != nil && driven[i].isCurrent(t) {
+			described = append(described, driven[i].describe(now, offline, receipts))
+			continue
+		}
+		if !ours && meta.Leader >= 0 {
+			continue
+		}
+		if lead, err := e.host.Lead(t.Name, index); err == nil {
+			described = append(described, describeUndriven(t, index, lead.Offsets().HighWatermark))
+		} else if offline.IsSet() {
+			causes := []mirrormsg.Cause{offline.Wire()}
+			described = append(described, mirrormsg.DescribedPartition{Partition: index, Leader: meta.Leader, Causes: causes})
 		}
 	}
 	return described
-}
-
-func (e *Engine) describeOffline(t *intent.Topic, index int32) mirrormsg.DescribedPartition {
-	const format = "the log on broker %d is offline: %v; mend or free its disk, and restart it"
-	message := fmt.Sprintf(format, e.host.ID(), e.host.LogFailure(t.Name, index))
-	return mirrormsg.DescribedPartition{
-		Partition: index,
-		Leader:    t.Partitions[index].Leader,
-		Causes:    []mirrormsg.Cause{{Kind: mirrormsg.CauseDisk, Message: message}},
-	}
 }
 
 // describeUndriven is for a partition that has stopped, or that the engine is just about to take up.
@@ -50,8 +46,8 @@ func describeUndriven(t *intent.Topic, index int32, highWatermark int64) mirrorm
 	return d
 }
 
-// describe reports on the partition as of now.
-func (p *partition) describe(now time.Time, receipts bool) mirrormsg.DescribedPartition {
+// describe reports on the partition as of now. Offline is set if its log is at fault.
+func (p *partition) describe(now time.Time, offline lifecycle.Cause, receipts bool) mirrormsg.DescribedPartition {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	d := p.facts.Record.Describe(now)
@@ -70,9 +66,15 @@ func (p *partition) describe(now time.Time, receipts bool) mirrormsg.DescribedPa
 			retriable = silence
 		}
 	}
+	if offline.IsSet() {
+		d.Causes = append(d.Causes, offline.Wire())
+	}
+	if offline.IsSet() && retriable.Kind == mirrormsg.CauseLocalError {
+		retriable = lifecycle.Cause{} // It says the same, less well.
+	}
 	if retriable.IsSet() && d.State != mirrormsg.Paused && d.State != mirrormsg.Failed {
 		d.Causes = append(d.Causes, retriable.Wire())
-	} else if p.fetch.flowing {
+	} else if p.fetch.flowing && !offline.IsSet() {
 		d.SourceOffset = p.progress.sourceEnd
 		if p.fetch.lag > 0 {
 			if limit := p.fetch.fetcher.whyFallingBehind(now); limit.IsSet() {

@@ -68,7 +68,7 @@ type Engine struct {
 	// Only Run uses these.
 	reconciled map[string]*intent.Topic  // The topics of the last view.
 	watchers   map[string]*sourceWatcher // By mirror. Between two views, each has a partition.
-	closing    sync.WaitGroup            // Of the watchers that are being closed.
+	background sync.WaitGroup            // Of mendCopies, and of the watchers that are being closed.
 
 	mu sync.Mutex
 	// partitions is by topic and index, with nil where we do not lead. A slice is replaced, and never changed.
@@ -94,6 +94,7 @@ func New(cfg Config) *Engine {
 
 // Run follows the intent until ctx ends, and then waits for all that it has started.
 func (e *Engine) Run(ctx context.Context) {
+	e.background.Go(func() { e.mendCopies(ctx) })
 	for ctx.Err() == nil {
 		v, newer := e.intents.Watch()
 		e.setRates(v)
@@ -104,7 +105,7 @@ func (e *Engine) Run(ctx context.Context) {
 		}
 	}
 	e.reconcile(&intent.View{})
-	e.closing.Wait()
+	e.background.Wait()
 	e.scheduler.wait()
 	e.shared.close()
 }
@@ -145,7 +146,7 @@ func (e *Engine) reconcile(v *intent.View) {
 		}
 	}
 	for _, w := range outdated {
-		e.closing.Go(w.close)
+		e.background.Go(w.close)
 	}
 }
 

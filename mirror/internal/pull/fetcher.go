@@ -21,6 +21,8 @@ import (
 const (
 	// silentFor is how long after its poll should have ended a source broker is shown as not answering.
 	silentFor = 10 * time.Second
+	// syncAfter is how long after its poll should have ended a source broker's silence makes us sync what we have copied.
+	syncAfter = 500 * time.Millisecond
 	// trendEvery spaces the samples of a fetcher's lag. Two rises in a row under a limit mean that the limit is too low.
 	trendEvery = 1500 * time.Millisecond
 )
@@ -41,6 +43,7 @@ type brokerFetcher struct {
 	fetcher         *fetch.Fetcher
 	pacer           *meter.Pacer
 	requests, bytes prometheus.Counter
+	overdue         *time.Timer // Each answer sets it. If it fires, the copies are synced.
 
 	partitions atomic.Int32  // Those that it fetches.
 	lagging    atomic.Int32  // Those of them that have a lag.
@@ -93,6 +96,7 @@ func newBrokerFetcher(w *sourceWatcher, key fetcherKey, spares *semaphore.Weight
 		answered: now,
 		trend:    lagTrend{risingSince: now},
 	}
+	f.overdue = time.AfterFunc(w.connection.Limits.MaxWait+syncAfter, func() { w.syncCopies(f) })
 	cfg := fetch.Config{Dial: f.dial, Limits: w.connection.Limits, Answered: f.onAnswer, Down: f.onDown, Pace: f.pace}
 	if spares != nil {
 		cfg.Spare = &fetch.Spare{Connections: spares, Memory: w.engine.rangeMemory}
@@ -118,6 +122,7 @@ func (f *brokerFetcher) dial(ctx context.Context) (*protocol.Conn, error) {
 
 func (f *brokerFetcher) close() {
 	f.fetcher.Close()
+	f.overdue.Stop()
 	f.pacer.Close()
 }
 
@@ -157,6 +162,7 @@ func (f *brokerFetcher) pace(ctx context.Context, maxBytes int32) fetch.Grant {
 
 func (f *brokerFetcher) onAnswer(r fetch.Round) {
 	w := f.watcher
+	f.overdue.Reset(w.connection.Limits.MaxWait + syncAfter)
 	f.requests.Inc()
 	f.bytes.Add(float64(r.Bytes))
 	w.meter.Bytes.Add(int64(r.Bytes))
@@ -188,6 +194,7 @@ func (f *brokerFetcher) onDown(err error) {
 	f.down = causeAfter(f.down, remote.Blame(fmt.Errorf("cannot fetch from the source broker at %s: %w", f.key.address, err)))
 	f.mu.Unlock()
 	if !wasDown {
+		w.syncCopies(f)
 		w.engine.log.Warn("source broker does not answer", "mirror", w.mirror, "address", f.key.address, "error", err)
 	}
 	w.refreshAllMetadata()

@@ -3,10 +3,12 @@ package pull
 // This file handles a partition's fetch responses. It runs for every one, on the fetcher's goroutine.
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"time"
 
+	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/broker/fetch"
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
@@ -128,22 +130,20 @@ func (p *partition) positionLocked() fetch.Position {
 	return fetch.Position{Offset: offset, CurrentLeaderEpoch: p.fetch.leader.Epoch}
 }
 
-// write appends batches, and moves the log's start after the source's.
-func (p *partition) write(batches []byte, sourceStart int64) error {
+// write appends batches, and moves the log's start after the source's. It does the second even if the first fails, since that
+// frees space.
+func (p *partition) write(batches []byte, sourceStart int64) (err error) {
 	if len(batches) > 0 {
-		err := p.lead.AppendAt(batches)
-		if errors.Is(err, batch.ErrCorrupt) {
-			return remote.Blame(fmt.Errorf("the source sent damaged bytes: %w", err))
-		}
-		if err != nil {
-			return err
-		}
+		err = p.lead.AppendAt(batches)
+	}
+	if errors.Is(err, batch.ErrCorrupt) && !errors.Is(err, broker.ErrDamaged) {
+		return remote.Blame(fmt.Errorf("the source sent damaged bytes: %w", err))
 	}
 	log := spanOf(p.lead)
 	if start := min(sourceStart, log.End); start > log.Start {
-		return p.lead.AdvanceStart(start)
+		return cmp.Or(err, p.lead.AdvanceStart(start))
 	}
-	return nil
+	return err
 }
 
 // retryLocked notes that a fetch or its append has failed, and has the fetcher try again from our last batch.

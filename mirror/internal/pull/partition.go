@@ -191,18 +191,18 @@ func (p *partition) load(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var lastBatch []byte
-	if log := spanOf(p.lead); !log.Empty() {
-		if lastBatch, err = p.lead.ReadBatches(log.End-1, 1); err != nil {
-			return err
-		}
+	last, err := readLastBatch(p.lead)
+	damaged := errors.Is(err, broker.ErrDamaged) // That must not hold up a failover.
+	if err != nil && !damaged {
+		return err
 	}
 	record := lifecycle.Resume(stored, p.addEpoch, time.Now().UnixMilli())
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.facts.Record = record
 	p.loaded = true
-	p.fetch.last = lifecycle.LastBatchOf(lastBatch)
+	p.fetch.last = last
+	p.facts.MaybeDiverged = damaged // With no last batch to fetch again, only a comparison can confirm the log.
 	if record.State == mirrormsg.Mirroring {
 		p.mirroringSinceMillis = record.SinceMillis
 	}

@@ -91,8 +91,10 @@ func (p *partition) freezeCaughtUpLocked() {
 	p.progress.atEnd = false
 }
 
-// stopFlowingLocked notes that copying is interrupted, so that the partition's RPO rises and its lag is not known.
+// stopFlowingLocked notes that copying is interrupted, so that the partition's RPO rises and its lag is not known. What has
+// been copied may be impossible to copy again, so it goes to disk.
 func (p *partition) stopFlowingLocked() {
+	p.lead.SyncSoon()
 	p.freezeCaughtUpLocked()
 	p.fetch.flowing = false
 }
