@@ -157,12 +157,12 @@ func (b *Broker) attach(extensions []Extension) error {
 }
 
 func newServer(n *node.Node, m *monitor.Monitor, cfg Config) *server.Server {
-	v := n.Settings()
+	v := n.Config()
 	return server.New(server.Options{
-		MaxRequestBytes: v.Int("socket.request.max.bytes"), Memory: n.Memory(), MaxDescriptors: descriptors.ForClients(),
-		MaxConnections: v.Int("max.connections"), IdleTimeout: v.Millis("connections.max.idle.ms"),
-		SendBufferBytes: v.Int("socket.send.buffer.bytes"), ReceiveBufferBytes: v.Int("socket.receive.buffer.bytes"),
-		MaxPerHost: settings.MaxPerHost(v), HandshakeTimeout: v.Millis("connections.max.handshake.ms"),
+		MaxRequestBytes: v.Network.MaxRequestBytes, Memory: n.Memory(), MaxDescriptors: descriptors.ForClients(),
+		MaxConnections: v.Network.MaxConnections, IdleTimeout: v.Network.IdleTimeout,
+		SendBufferBytes: v.Network.SendBufferBytes, ReceiveBufferBytes: v.Network.ReceiveBufferBytes,
+		MaxPerHost: v.Network.MaxPerHost(), HandshakeTimeout: v.Network.HandshakeTimeout,
 		Intercept: cfg.Intercept, Observe: m.Observer(), Logger: n.Logger(),
 	})
 }

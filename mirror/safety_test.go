@@ -11,8 +11,11 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kfake"
+	"github.com/twmb/franz-go/pkg/kmsg"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/kmirror/kmirror/mirror/admin"
+	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 	"github.com/kmirror/kmirror/storage/vfs"
 )
@@ -211,4 +214,35 @@ func TestAFailbackCutsMoreThanTheDiskHasFree(t *testing.T) {
 	home.AwaitCaughtUp(t)
 	home.holds("shared", "later")
 	equal(t, "saved records of the tail", len(slices.DeleteFunc(home.saved(), func(v string) bool { return v == "shared" })), len(tail))
+}
+
+func TestConcurrentAppendsToAMirrorsSettingAllCount(t *testing.T) {
+	t.Parallel()
+	source, dr := startFake(t), startNode(t, 3)
+	dr.Mirror(t, "dr", source.addrs)
+	const setting = "mirror.groups.exclude"
+	var appends errgroup.Group
+	for i, group := range numbered(20) {
+		appends.Go(func() error {
+			resp, err := dr.Request(t.Context(), int32(1+i%3), &kmsg.IncrementalAlterConfigsRequest{
+				Resources: []kmsg.IncrementalAlterConfigsRequestResource{{
+					ResourceType: mirrormsg.ConfigResourceType, ResourceName: "dr",
+					Configs: []kmsg.IncrementalAlterConfigsRequestResourceConfig{{Name: setting, Op: kmsg.IncrementalAlterConfigOpAppend, Value: &group}},
+				}},
+			})
+			if err != nil {
+				return err
+			}
+			out := resp.(*kmsg.IncrementalAlterConfigsResponse).Resources[0]
+			return protocol.ErrorFor(out.ErrorCode, out.ErrorMessage)
+		})
+	}
+	ok(t, appends.Wait())
+	eventually(t, "every group is in the list", func() bool {
+		resp := must(dr.Request(t.Context(), 1, &kmsg.DescribeConfigsRequest{Resources: []kmsg.DescribeConfigsRequestResource{
+			{ResourceType: mirrormsg.ConfigResourceType, ResourceName: "dr", ConfigNames: []string{setting}},
+		}}))(t)
+		list := strings.Split(*resp.(*kmsg.DescribeConfigsResponse).Resources[0].Configs[0].Value, ",")
+		return !slices.ContainsFunc(numbered(20), func(group string) bool { return !slices.Contains(list, group) })
+	})
 }

@@ -9,7 +9,7 @@ import (
 
 // Values reads settings from layers of maps, which it neither copies nor changes.
 // A getter returns the zero value for a setting that is undefined or does not
-// parse, so check settings where they come in.
+// parse, so check settings where they come in, and read those whose names are fixed with [Decode].
 type Values struct {
 	schema *Schema
 	layers []map[string]string
@@ -86,15 +86,17 @@ func (v Values) List(name string) []string {
 }
 
 // Millis returns a number of milliseconds as a duration, saturating at about 292 years either way.
-func (v Values) Millis(name string) time.Duration {
-	const limit = math.MaxInt64 / int64(time.Millisecond)
-	switch ms := v.Long(name); {
-	case ms > limit:
+func (v Values) Millis(name string) time.Duration { return v.duration(name, time.Millisecond) }
+
+func (v Values) duration(name string, unit time.Duration) time.Duration {
+	limit := math.MaxInt64 / int64(unit)
+	switch n := v.Long(name); {
+	case n > limit:
 		return math.MaxInt64
-	case ms < -limit:
+	case n < -limit:
 		return math.MinInt64
 	default:
-		return time.Duration(ms) * time.Millisecond
+		return time.Duration(n) * unit
 	}
 }
 

@@ -23,7 +23,7 @@ const maxACLs = 10_000
 
 // authorizeACLs decides whether who may describe or alter ACLs.
 func (h *handlers) authorizeACLs(who *protocol.Caller, op kmsg.ACLOperation) error {
-	if h.Settings().String("authorizer.class.name") == "" {
+	if h.Config().Authorizer.Class == "" {
 		return protocol.Errorf(kerr.SecurityDisabled, "the broker has no authorizer, so no ACL is enforced; set authorizer.class.name")
 	}
 	return h.AuthorizeCluster(who, op)

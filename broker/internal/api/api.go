@@ -25,7 +25,7 @@ type handlers struct {
 
 // Attach registers the handlers with a node.
 func Attach(n *node.Node, txns *txn.Coordinator) {
-	h := &handlers{Node: n, txns: txns, sessions: newSessions(n.Settings().Int("max.incremental.fetch.session.cache.slots"))}
+	h := &handlers{Node: n, txns: txns, sessions: newSessions(n.Config().Network.FetchSessions)}
 	n.Go(h.sessions.expire)
 	h.addConfigResources()
 	n.Handle(

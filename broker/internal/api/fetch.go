@@ -125,7 +125,7 @@ func (p *poll) isUrgent(a *answer) bool {
 func (p *poll) wait(ctx context.Context, s *session) []answer {
 	timer := time.NewTimer(millis(p.req.MaxWaitMillis))
 	defer timer.Stop()
-	maxBytes := min(int(p.req.MaxBytes), p.Settings().Int("fetch.max.bytes"))
+	maxBytes := min(int(p.req.MaxBytes), p.Config().Network.FetchMaxBytes)
 	var round []*entry
 	var answers []answer
 	for last := p.req.MaxWaitMillis <= 0 || len(s.entries) == 0; ; {

@@ -51,7 +51,7 @@ func (h *handlers) controllerID(image *metadata.Image) int32 {
 // metadata serves Metadata v0-13. Version 0 asks for all topics with an empty list, the others with a null one.
 func (h *handlers) metadata(ctx context.Context, who *protocol.Caller, req *kmsg.MetadataRequest) kmsg.Response {
 	refused := map[string]error{}
-	if (req.Version < 4 || req.AllowAutoTopicCreation) && h.Settings().Bool("auto.create.topics.enable") {
+	if (req.Version < 4 || req.AllowAutoTopicCreation) && h.Config().Topics.AutoCreate {
 		refused = h.autoCreate(ctx, who, req.Topics)
 	}
 	image, resp := h.Image(), req.ResponseKind().(*kmsg.MetadataResponse)
@@ -168,7 +168,7 @@ func (h *handlers) describeTopicPartitions(_ context.Context, who *protocol.Call
 	if len(names) == 0 && !invalid {
 		names = h.visibleTopics(image, who)
 	}
-	room := max(1, min(int(req.ResponsePartitionLimit), h.Settings().Int("max.request.partition.size.limit")))
+	room := max(1, min(int(req.ResponsePartitionLimit), h.Config().Network.MaxDescribedPartitions))
 	for _, name := range names {
 		if name < cursor.Topic && !invalid {
 			continue

@@ -72,8 +72,8 @@ func (h *handlers) checkTopicSettings(own map[string]string, edit metadata.Edit)
 	err := checkEdit(schema, own, edit, func(name string) error {
 		return protocol.Errorf(kerr.InvalidConfig, "%s cannot be set or deleted by a client", name)
 	})
-	v := h.TopicSettings(h.Image(), &metadata.Topic{Configs: edit.Applied(own)})
-	if least, most := v.Long("min.compaction.lag.ms"), v.Long("max.compaction.lag.ms"); err == nil && least > most {
+	v := h.TopicConfig(h.Image(), &metadata.Topic{Configs: edit.Applied(own)})
+	if least, most := v.MinCompactionLag.Milliseconds(), v.MaxCompactionLag.Milliseconds(); err == nil && least > most {
 		err = protocol.Errorf(kerr.InvalidConfig, "min.compaction.lag.ms (%d) is above max.compaction.lag.ms (%d)", least, most)
 	}
 	return err

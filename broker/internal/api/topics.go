@@ -83,10 +83,10 @@ func (h *handlers) newTopic(topic kmsg.CreateTopicsRequestTopic) (*metadata.Crea
 	}
 	if len(topic.ReplicaAssignment) == 0 {
 		if c.Partitions == -1 {
-			c.Partitions = h.Settings().Int("num.partitions")
+			c.Partitions = h.Config().Topics.Partitions
 		}
 		if c.ReplicationFactor == -1 {
-			c.ReplicationFactor = h.Settings().Int("default.replication.factor")
+			c.ReplicationFactor = h.Config().Topics.ReplicationFactor
 		}
 		return c, nil
 	}
@@ -171,7 +171,7 @@ func (h *handlers) deleteTopics(ctx context.Context, who *protocol.Caller, req *
 }
 
 func (h *handlers) doomedTopic(who *protocol.Caller, version int16, topic kmsg.DeleteTopicsRequestTopic) (*metadata.Topic, error) {
-	switch disabled := !h.Settings().Bool("delete.topic.enable"); {
+	switch disabled := !h.Config().Topics.Delete; {
 	case disabled && version < 3:
 		return nil, kerr.InvalidRequest
 	case disabled:

@@ -104,7 +104,7 @@ func (c *Coordinator) pulse(ctx context.Context, p *pulse) (v verdict, err error
 			return v, err
 		}
 	}
-	if err := p.check(c.env.broker.List("group.consumer.assignors")); err != nil {
+	if err := p.check(c.env.config.Groups.Assignors); err != nil {
 		return v, err
 	}
 	if err := c.run(ctx, p.group, func(s *shard) error { v, err = s.pulse(p); return err }); err != nil {

@@ -91,7 +91,7 @@ func (c *Coordinator) offsetCommit(ctx context.Context, who *protocol.Caller, re
 		resp.Topics = append(resp.Topics, kmsg.OffsetCommitResponseTopic{Topic: t.Topic, TopicID: t.TopicID, Partitions: answers})
 	}
 	if len(in.commits) > 0 {
-		ctx, cancel := context.WithTimeout(ctx, c.env.broker.Millis("offsets.commit.timeout.ms"))
+		ctx, cancel := context.WithTimeout(ctx, c.env.config.Offsets.CommitTimeout)
 		defer cancel()
 		from := committer{group: req.Group, member: req.MemberID, instance: orEmpty(req.InstanceID), epoch: req.Generation, knowsEpochs: req.Version >= 9}
 		in.fail(c.run(ctx, req.Group, func(s *shard) error { return s.commit(from, in.commits) }))

@@ -2,6 +2,7 @@ package group
 
 import (
 	"context"
+	"strconv"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -11,7 +12,6 @@ import (
 	"github.com/kmirror/kmirror/broker/internal/settings"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
-	"github.com/kmirror/kmirror/protocol/props"
 )
 
 // Topic is the coordinator's log.
@@ -33,18 +33,15 @@ type Coordinator struct {
 
 // Attach gives a node its group coordinator.
 func Attach(n *node.Node) *Coordinator {
-	v := n.Settings()
+	v := n.Config()
 	c := &Coordinator{node: n}
-	c.env = &environment{
-		image: n.Image,
-		mayDescribe: func(who *protocol.Caller, topic string) bool {
-			return n.AuthorizeTopic(who, kmsg.ACLOperationDescribe, topic) == nil
-		},
-		broker: v, schema: settings.Group(), logger: n.Logger(),
+	mayDescribe := func(who *protocol.Caller, topic string) bool {
+		return n.AuthorizeTopic(who, kmsg.ACLOperationDescribe, topic) == nil
 	}
+	c.env = newEnvironment(n.Settings(), n.Image, mayDescribe, n.Logger())
 	c.runtime = coord.New(n, coord.Options{
-		Topic: Topic, Partitions: v.Int("offsets.topic.num.partitions"), ReplicationFactor: n.InternalReplicas("offsets.topic.replication.factor"),
-		Configs: map[string]string{"segment.bytes": v.String("offsets.topic.segment.bytes")}, Tick: tick,
+		Topic: Topic, Partitions: v.Offsets.Partitions, ReplicationFactor: n.InternalReplicas("offsets.topic.replication.factor"),
+		Configs: map[string]string{"segment.bytes": strconv.Itoa(v.Offsets.SegmentBytes)}, Tick: tick,
 	}, func(int32) *shard { return newShard(c.env) })
 	n.Coordinators[groupKeyType] = node.Coordinator{Topic: Topic, Locate: c.findCoordinator}
 	n.Features["group.version"] = 1
@@ -71,7 +68,9 @@ func (c *Coordinator) Partition(ctx context.Context, id string) (int32, error) {
 }
 
 // Settings returns the settings in force for a group.
-func (c *Coordinator) Settings(id string) props.Values { return c.env.groupSettings(c.env.image(), id) }
+func (c *Coordinator) Settings(id string) settings.GroupConfig {
+	return c.env.groupSettings(c.env.image(), id)
+}
 
 // apis lists the requests that the coordinator answers by itself. [Coordinator.TxnOffsetCommit] needs transactions too.
 func (c *Coordinator) apis() []protocol.API {

@@ -87,14 +87,14 @@ func (s *shard) join(who *protocol.Caller, req *kmsg.JoinGroupRequest, reply cha
 	c.add(next)
 	g.ProtocolType = req.ProtocolType
 	if c.state == empty || s.now.Before(c.gatherUntil) {
-		c.gatherUntil = s.now.Add(s.env.broker.Millis("group.initial.rebalance.delay.ms"))
+		c.gatherUntil = s.now.Add(s.env.config.Groups.InitialRebalanceDelay)
 	}
 	s.rebalance(g)
 	return nil
 }
 
 func (s *shard) checkApplicant(m *classicMember, protocolType string) error {
-	if m.SessionTimeout < s.env.broker.Millis("group.min.session.timeout.ms") || m.SessionTimeout > s.env.broker.Millis("group.max.session.timeout.ms") {
+	if m.SessionTimeout < s.env.config.Groups.MinSessionTimeout || m.SessionTimeout > s.env.config.Groups.MaxSessionTimeout {
 		return kerr.InvalidSessionTimeout
 	} else if len(m.Protocols) > maxProtocols || max(len(m.ID), len(m.Instance), len(protocolType)) > maxNameBytes {
 		return kerr.InvalidRequest
@@ -104,7 +104,7 @@ func (s *shard) checkApplicant(m *classicMember, protocolType string) error {
 
 // vet decides whether a client may join, and returns the member that it is or replaces, if any.
 func (s *shard) vet(g *group, next *classicMember, protocolType string) (known *classicMember, err error) {
-	c, limits := &g.classic, s.env.broker
+	c, limits := &g.classic, &s.env.config
 	switch _, invited := c.invited[next.ID]; {
 	case g.Type == shareType:
 		return nil, kerr.InconsistentGroupProtocol
@@ -117,7 +117,7 @@ func (s *shard) vet(g *group, next *classicMember, protocolType string) (known *
 			return nil, err
 		}
 	}
-	if known == nil && len(c.members) >= limits.Int("group.max.size") {
+	if known == nil && len(c.members) >= limits.Groups.MaxClassicSize {
 		return nil, kerr.GroupMaxSizeReached
 	}
 	if protocolType == "" || len(c.members) > 0 && protocolType != g.ProtocolType ||

@@ -307,7 +307,7 @@ func (s *shard) chooseAssignor(g *group, members []*member) string {
 	for _, m := range members {
 		votes[m.Assignor]++
 	}
-	allowed := append(s.env.broker.List("group.consumer.assignors"), "uniform")
+	allowed := append(slices.Clip(s.env.config.Groups.Assignors), "uniform")
 	return slices.MaxFunc(allowed, func(a, b string) int { return cmp.Compare(votes[a], votes[b]) })
 }
 

@@ -101,7 +101,7 @@ func (s *shard) commit(who committer, commits []commit) error {
 	if err := s.admit(who, commits); err != nil {
 		return err
 	}
-	limit := s.env.broker.Int("offset.metadata.max.bytes")
+	limit := s.env.config.Offsets.MaxMetadataBytes
 	for _, c := range commits {
 		if len(c.metadata) > limit {
 			*c.code = kerr.OffsetMetadataTooLarge.Code
@@ -273,7 +273,7 @@ func (s *shard) expire(g *group) (kept int) {
 	if len(g.offsets) == 0 {
 		return 0
 	}
-	now, retention := s.now.UnixMilli(), s.env.broker.Long("offsets.retention.minutes")*60_000
+	now, retention := s.now.UnixMilli(), s.env.config.Offsets.Retention.Milliseconds()
 	subscribed, known := s.subscriptions(g)
 	for p, o := range g.offsets {
 		t := s.liveTopic(p.topic, o.localID)

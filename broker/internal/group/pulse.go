@@ -81,9 +81,9 @@ func (s *shard) pulse(p *pulse) (verdict, error) {
 	if s.reconcile(g, m, p.owned) || changed {
 		s.write(memberKey(g.id, m.id), m)
 	}
-	timing := s.env.groupSettings(s.image, g.id)
-	m.expires = s.now.Add(timing.Millis(g.Type + ".session.timeout.ms"))
-	v := verdict{member: m.id, epoch: m.Epoch, interval: timing.Millis(g.Type + ".heartbeat.interval.ms")}
+	sessionTimeout, interval := s.env.timing(s.image, g)
+	m.expires = s.now.Add(sessionTimeout)
+	v := verdict{member: m.id, epoch: m.Epoch, interval: interval}
 	// A client sends its subscription again after any error, when it may have missed a reply.
 	if p.epoch != m.Epoch || p.topics != nil || p.pattern != nil || !before.same(m.Assigned) || p.owned != nil && !p.owned.same(m.Assigned) {
 		v.assigned = slots{}
@@ -127,8 +127,12 @@ func (s *shard) identify(g *group, p *pulse) (*member, error) {
 }
 
 func (s *shard) checkRoom(g *group) error {
-	if key := "group." + g.Type + ".max.size"; len(g.modern.members) >= s.env.broker.Int(key) {
-		return protocol.Errorf(kerr.GroupMaxSizeReached, "group %q has the %d members that %s allows", g.id, len(g.modern.members), key)
+	limit := s.env.config.Groups.MaxConsumerSize
+	if g.Type == shareType {
+		limit = s.env.config.Groups.MaxShareSize
+	}
+	if n := len(g.modern.members); n >= limit {
+		return protocol.Errorf(kerr.GroupMaxSizeReached, "group %q has the %d members that group.%s.max.size allows", g.id, n, g.Type)
 	}
 	return nil
 }

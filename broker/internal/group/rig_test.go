@@ -47,10 +47,8 @@ func newRig(t failer, overrides ...string) *rig {
 		given[key] = value
 	}
 	r := &rig{t: t, image: &metadata.Image{}, now: time.UnixMilli(1_800_000_000_000)}
-	r.env = &environment{
-		image: func() *metadata.Image { return r.image }, broker: settings.Broker().Values(given), schema: settings.Group(),
-		mayDescribe: func(_ *protocol.Caller, topic string) bool { return topic != "secret" }, logger: slog.New(slog.DiscardHandler),
-	}
+	mayDescribe := func(_ *protocol.Caller, topic string) bool { return topic != "secret" }
+	r.env = newEnvironment(settings.Broker().Values(given), func() *metadata.Image { return r.image }, mayDescribe, slog.New(slog.DiscardHandler))
 	r.create("t", 4)
 	r.reload()
 	return r

@@ -42,13 +42,38 @@ const (
 type environment struct {
 	image       func() *metadata.Image
 	mayDescribe func(who *protocol.Caller, topic string) bool
-	broker      props.Values
-	schema      *props.Schema // Of a group's settings.
 	logger      *slog.Logger
+	config      settings.BrokerConfig
+	// A group's settings are its own, of schema, and then broker's. defaults are those of a group that has none of its own.
+	schema   *props.Schema
+	broker   props.Values
+	defaults settings.GroupConfig
 }
 
-func (e *environment) groupSettings(image *metadata.Image, id string) props.Values {
-	return settings.TopicValues(e.schema, image.Configs[metadata.Resource{Type: kmsg.ConfigResourceTypeGroupConfig, Name: id}], e.broker)
+func newEnvironment(
+	broker props.Values, image func() *metadata.Image, mayDescribe func(*protocol.Caller, string) bool, logger *slog.Logger,
+) *environment {
+	e := &environment{image: image, mayDescribe: mayDescribe, logger: logger, schema: settings.Group(), broker: broker}
+	e.config = props.Decode[settings.BrokerConfig](broker)
+	e.defaults = props.Decode[settings.GroupConfig](settings.TopicValues(e.schema, nil, broker))
+	return e
+}
+
+func (e *environment) groupSettings(image *metadata.Image, id string) settings.GroupConfig {
+	own := image.Configs[metadata.Resource{Type: kmsg.ConfigResourceTypeGroupConfig, Name: id}]
+	if len(own) == 0 {
+		return e.defaults
+	}
+	return props.Decode[settings.GroupConfig](settings.TopicValues(e.schema, own, e.broker))
+}
+
+// timing gives the session timeout and the heartbeat interval of a consumer group or a share group.
+func (e *environment) timing(image *metadata.Image, g *group) (sessionTimeout, heartbeatInterval time.Duration) {
+	c := e.groupSettings(image, g.id)
+	if g.Type == shareType {
+		return c.ShareSessionTimeout, c.ShareHeartbeatInterval
+	}
+	return c.ConsumerSessionTimeout, c.ConsumerHeartbeatInterval
 }
 
 // A group exists while it has a stored header, members or offsets.
@@ -142,13 +167,13 @@ func (s *shard) file(g *group) {
 // Start implements coord.Starter. Every member gets a whole session to find the new coordinator.
 func (s *shard) Start(ctx context.Context, now time.Time) {
 	s.dropped = ctx.Done()
-	s.nextSweep = now.Add(s.env.broker.Millis("offsets.retention.check.interval.ms"))
+	s.nextSweep = now.Add(s.env.config.Offsets.RetentionInterval)
 	image := s.env.image()
 	for g := range s.busy {
 		for _, m := range g.classic.members {
 			m.expires = now.Add(m.SessionTimeout)
 		}
-		session := s.env.groupSettings(image, g.id).Millis(g.Type + ".session.timeout.ms")
+		session, _ := s.env.timing(image, g)
 		for _, m := range g.modern.members {
 			m.expires, m.revokeBy = now.Add(session), now.Add(m.RebalanceTimeout)
 			if m.Guest != nil {
@@ -171,7 +196,7 @@ func (s *shard) Tick(now time.Time) []coord.Record {
 			s.file(g)
 		}
 		if !now.Before(s.nextSweep) && s.sweep() {
-			s.nextSweep = now.Add(s.env.broker.Millis("offsets.retention.check.interval.ms"))
+			s.nextSweep = now.Add(s.env.config.Offsets.RetentionInterval)
 		}
 		return nil
 	})

@@ -48,14 +48,14 @@ func New(n *node.Node, registry *prometheus.Registry) *Monitor {
 		liveHeap := collectors.GoRuntimeMetricsRule{Matcher: regexp.MustCompile("^/gc/heap/live:bytes$")}
 		m.Register(collectors.NewGoCollector(collectors.WithGoCollectorRuntimeMetrics(liveHeap)), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	}
-	if registry != nil || n.Settings().String("metrics.listener") != "" {
+	if registry != nil || n.Config().Metrics.Listener != "" {
 		m.requests = newRequests(m)
 	}
 	m.Register(newHealth(n))
 	m.mux.HandleFunc("GET /healthz", check(func() error { return context.Cause(n.Context()) }))
 	m.mux.HandleFunc("GET /readyz", check(m.ready))
 	m.mux.Handle("GET /metrics", m.limited(promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{})))
-	if n.Settings().Bool("metrics.pprof.enable") {
+	if n.Config().Metrics.Pprof {
 		m.mux.Handle("GET /debug/pprof/", m.limited(http.HandlerFunc(pprof.Index)))
 		m.mux.Handle("GET /debug/pprof/profile", m.limited(http.HandlerFunc(pprof.Profile)))
 		m.mux.Handle("GET /debug/pprof/trace", m.limited(http.HandlerFunc(pprof.Trace)))
@@ -111,6 +111,8 @@ func (m *Monitor) ready() error {
 	switch {
 	case !started(m.node):
 		return errStarting
+	case m.node.MetadataShortage() != nil:
+		return m.node.MetadataShortage()
 	case m.node.Stale():
 		return errors.New("the broker is out of touch with the controller")
 	case !m.node.Image().Brokers[m.node.ID()].Serving():
@@ -131,7 +133,7 @@ func check(problem func() error) http.HandlerFunc {
 
 // Start listens on metrics.listener, if that is set.
 func (m *Monitor) Start() (err error) {
-	address := m.node.Settings().String("metrics.listener")
+	address := m.node.Config().Metrics.Listener
 	if m.err != nil || address == "" {
 		return m.err
 	}

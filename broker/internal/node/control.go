@@ -96,7 +96,7 @@ func (n *Node) attempt(ctx context.Context, timeout time.Duration, target int32,
 // numbers; any other must be harmless to repeat.
 func (n *Node) propose(ctx context.Context, changes []metadata.Change) (index uint64, outcomes []error, err error) {
 	var answer changeAnswer
-	err = n.toController(ctx, n.static.Millis("request.timeout.ms"), func(ctx context.Context, address string) (err error) {
+	err = n.toController(ctx, n.config.Network.RequestTimeout, func(ctx context.Context, address string) (err error) {
 		req := changeRequest{ClusterID: n.clusterID(), Changes: changes}
 		if changes[0].Serial != 0 {
 			n.proposer.attempts++

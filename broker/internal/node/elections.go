@@ -138,13 +138,13 @@ func (n *Node) leaderless(image *metadata.Image) []metadata.PartitionID {
 }
 
 func (n *Node) allowsUnclean(image *metadata.Image, t *metadata.Topic) bool {
-	return n.TopicSettings(image, t).Bool("unclean.leader.election.enable")
+	return n.TopicConfig(image, t).UncleanElection
 }
 
 func (n *Node) electByLogs(ctx context.Context, image *metadata.Image, ids []metadata.PartitionID, registered map[int32]registration) {
 	ctx, cancel := n.RequestContext(ctx)
 	defer cancel()
-	session := n.static.Millis("broker.session.timeout.ms")
+	session := n.config.Controller.SessionTimeout
 	justStarted := func(r metadata.LogReport) bool { return time.Since(registered[r.Broker].seen) < session }
 	var changes []metadata.Change
 	for i, logs := range n.reportLogs(ctx, image, ids) {

@@ -54,7 +54,7 @@ func (n *Node) Context() context.Context { return n.ctx }
 // out of touch with the controller for too long, or there is a MetadataShortage.
 func (n *Node) Stale() bool {
 	at := n.renewed.Load()
-	return at == nil || time.Since(*at) > n.static.Millis("broker.session.timeout.ms") || n.MetadataShortage() != nil
+	return at == nil || time.Since(*at) > n.config.Controller.SessionTimeout || n.MetadataShortage() != nil
 }
 
 // MetadataShortage is set while the node's metadata stands still for want of disk space or file descriptors.
@@ -97,8 +97,8 @@ func (n *Node) join() error {
 	}
 	n.adoptFormat(image)
 	n.replicas = replica.NewSet(replica.Options{
-		NodeID: n.ID(), BrokerEpoch: n.epoch, Dirs: n.dirs, Logger: n.opts.Logger, Settings: n.static,
-		TopicSettings: n.TopicSettings, Change: n.Change, Dial: n.dialLeader,
+		NodeID: n.ID(), BrokerEpoch: n.epoch, Dirs: n.dirs, Logger: n.opts.Logger, Config: &n.config,
+		TopicConfig: n.TopicConfig, Change: n.Change, Dial: n.dialLeader,
 	})
 	n.replicas.Apply(image)
 	n.publish(image)
@@ -164,7 +164,7 @@ func (n *Node) register() (*metadata.Image, error) {
 			r.CleanEpoch = 0
 		}
 	}
-	session := n.static.Millis("broker.session.timeout.ms")
+	session := n.config.Controller.SessionTimeout
 	var firstRefusal time.Time
 	for {
 		sent := time.Now()
@@ -242,8 +242,8 @@ func (n *Node) setState(ctx context.Context, state metadata.BrokerState) error {
 }
 
 func (n *Node) heartbeats() {
-	session := n.static.Millis("broker.session.timeout.ms")
-	interval := min(n.static.Millis("broker.heartbeat.interval.ms"), session/3)
+	session := n.config.Controller.SessionTimeout
+	interval := min(n.config.Controller.HeartbeatInterval, session/3)
 	for lost := false; n.ctx.Err() == nil; sleep.For(n.ctx, interval) {
 		sent := time.Now()
 		ctx, cancel := context.WithTimeout(n.ctx, session)

@@ -45,7 +45,7 @@ type Options struct {
 type Node struct {
 	Registry
 	opts       Options
-	static     props.Values
+	config     settings.BrokerConfig
 	authorizer *acl.Authorizer
 	memory     *budget.Budget
 
@@ -162,5 +162,5 @@ func (n *Node) NextProducerID(ctx context.Context) (int64, error) {
 
 // RequestContext bounds, by request.timeout.ms, work for a request that states no timeout of its own.
 func (n *Node) RequestContext(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(ctx, n.static.Millis("request.timeout.ms"))
+	return context.WithTimeout(ctx, n.config.Network.RequestTimeout)
 }

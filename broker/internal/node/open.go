@@ -10,15 +10,17 @@ import (
 	"github.com/kmirror/kmirror/broker/internal/controller"
 	"github.com/kmirror/kmirror/broker/internal/descriptors"
 	"github.com/kmirror/kmirror/broker/internal/quorum"
+	"github.com/kmirror/kmirror/broker/internal/settings"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/budget"
+	"github.com/kmirror/kmirror/protocol/props"
 	"github.com/kmirror/kmirror/storage"
 )
 
 // Open locks the data directories and opens the metadata log. The node does nothing more until Start.
 func Open(opts Options) (*Node, error) {
-	n := &Node{opts: opts, static: opts.BrokerSchema.Values(opts.Given)}
+	n := &Node{opts: opts, config: props.Decode[settings.BrokerConfig](opts.BrokerSchema.Values(opts.Given))}
 	if err := n.secure(); err != nil {
 		return nil, err
 	} else if len(opts.Voters) == 0 {
@@ -28,7 +30,7 @@ func Open(opts Options) (*Node, error) {
 		APIs: protocol.Table{}, Coordinators: map[int8]Coordinator{},
 		ConfigResources: map[kmsg.ConfigResourceType]ConfigResource{}, Features: map[string]int16{},
 	}
-	n.memory = budget.New(n.static.Long("queued.max.request.bytes"), n.static.Long("socket.request.max.bytes"))
+	n.memory = budget.New(n.config.Network.MaxQueuedBytes, int64(n.config.Network.MaxRequestBytes))
 	n.init()
 	n.proposer.due = make(chan struct{}, 1)
 	n.publish(&metadata.Image{})
@@ -41,18 +43,18 @@ func Open(opts Options) (*Node, error) {
 	n.Go(n.runMending)
 	n.Go(n.runScrubs)
 	policy := controller.Policy{Unclean: n.allowsUnclean}
-	options := controller.Options{Policy: policy, NodeID: n.ID(), SessionTimeout: n.static.Millis("broker.session.timeout.ms"), Logger: opts.Logger}
-	if n.static.Bool("auto.leader.rebalance.enable") {
-		options.RebalanceInterval = min(n.static.Millis("leader.imbalance.check.interval.seconds"), 1<<50) * 1000
+	options := controller.Options{Policy: policy, NodeID: n.ID(), SessionTimeout: n.config.Controller.SessionTimeout, Logger: opts.Logger}
+	if n.config.Controller.Rebalance {
+		options.RebalanceInterval = n.config.Controller.RebalanceInterval
 	}
 	n.controller = controller.New(n.quorum, options)
 	return n, nil
 }
 
 func (n *Node) open() (err error) {
-	segmentFiles := min(n.static.Int("log.max.open.files"), descriptors.ForSegments())
+	segmentFiles := min(n.config.Log.MaxOpenFiles, descriptors.ForSegments())
 	options := storage.DirOptions{
-		MaxOpenFiles: max(1, segmentFiles/len(n.opts.Dirs)), ReserveBytes: n.static.Long("log.disk.reserve.bytes"), Logger: n.opts.Logger,
+		MaxOpenFiles: max(1, segmentFiles/len(n.opts.Dirs)), ReserveBytes: n.config.Log.ReserveBytes, Logger: n.opts.Logger,
 	}
 	for _, path := range n.opts.Dirs {
 		dir, err := storage.OpenDir(n.opts.FS, path, options)
@@ -76,7 +78,7 @@ func (n *Node) open() (err error) {
 	}
 	n.quorum, err = quorum.Open(quorum.Options{
 		NodeID: n.ID(), Voters: n.opts.Voters, Store: n.opts.Store, Logger: n.opts.Logger, Dial: n.dialRaft,
-		ElectionTimeout: n.static.Millis("controller.quorum.election.timeout.ms"), MakeRoom: n.releaseReserves,
+		ElectionTimeout: n.config.Controller.ElectionTimeout, MakeRoom: n.releaseReserves, Joined: n.storedClusterID != "",
 	})
 	return err
 }

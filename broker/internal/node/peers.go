@@ -123,7 +123,7 @@ func (n *Node) dialLeader(ctx context.Context, broker int32) (*protocol.Conn, er
 		return nil, fmt.Errorf("broker %d is not registered", broker)
 	}
 	opts := n.connOptions(b.PeerAddress)
-	opts.ReceiveBufferBytes = n.static.Int("replica.socket.receive.buffer.bytes")
+	opts.ReceiveBufferBytes = n.config.Replica.ReceiveBufferBytes
 	return protocol.Dial(ctx, b.PeerAddress, opts)
 }
 

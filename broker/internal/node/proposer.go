@@ -100,10 +100,10 @@ func (n *Node) completed(changes []metadata.Change) []metadata.Change {
 			c.LocalID = 1 + rand.Uint64N(1<<63-1)
 		}
 		if c.Partitions == -1 && len(c.Assignment) == 0 {
-			c.Partitions = n.static.Int("num.partitions")
+			c.Partitions = n.config.Topics.Partitions
 		}
 		if c.ReplicationFactor == -1 && len(c.Assignment) == 0 {
-			c.ReplicationFactor = n.static.Int("default.replication.factor")
+			c.ReplicationFactor = n.config.Topics.ReplicationFactor
 		}
 		changes[i].CreateTopic = &c
 	}

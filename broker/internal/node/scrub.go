@@ -56,11 +56,11 @@ type scrubber struct {
 }
 
 func (n *Node) runScrubs(ctx context.Context) {
-	bytesPerSecond := n.static.Int("log.scrub.bytes.per.second")
+	bytesPerSecond := n.config.Log.ScrubBytesPerSecond
 	var wg sync.WaitGroup
 	for _, dir := range n.dirs {
 		s := scrubber{node: n, dir: dir, limiter: rate.NewLimiter(rate.Limit(bytesPerSecond), bytesPerLog), progress: dir.ScrubProgress()}
-		wg.Go(func() { s.run(ctx, n.static.Millis("log.scrub.interval.ms")) })
+		wg.Go(func() { s.run(ctx, n.config.Log.ScrubInterval) })
 	}
 	wg.Wait()
 }

@@ -22,9 +22,9 @@ func (n *Node) Endpoint(name string) security.Endpoint {
 
 // secure sets up the authorizer and, unless the node is a cluster of one, how it proves itself to the others.
 func (n *Node) secure() (err error) {
-	if n.static.String("authorizer.class.name") != "" {
-		n.authorizer = &acl.Authorizer{AllowUncovered: n.static.Bool("allow.everyone.if.no.acl.found")}
-		for user := range strings.SplitSeq(n.static.String("super.users"), ";") {
+	if n.config.Authorizer.Class != "" {
+		n.authorizer = &acl.Authorizer{AllowUncovered: n.config.Authorizer.AllowUncovered}
+		for user := range strings.SplitSeq(n.config.Authorizer.SuperUsers, ";") {
 			n.authorizer.SuperUsers = append(n.authorizer.SuperUsers, strings.TrimSpace(user))
 		}
 	}

@@ -38,10 +38,18 @@ func (n *Node) settingsIn(image *metadata.Image) props.Values {
 	return n.opts.BrokerSchema.Values(layers[0].Values, layers[1].Values, layers[2].Values)
 }
 
+// Config returns the broker's settings that are fixed while it runs. The caller must not change them.
+func (n *Node) Config() *settings.BrokerConfig { return &n.config }
+
+// TopicConfig returns a topic's settings in force.
+func (n *Node) TopicConfig(image *metadata.Image, t *metadata.Topic) settings.TopicConfig {
+	return props.Decode[settings.TopicConfig](n.TopicSettings(image, t))
+}
+
 // Settings returns the broker's settings in force now, dynamic ones included.
 func (n *Node) Settings() props.Values { return n.settingsIn(n.Image()) }
 
-// TopicSettings returns a topic's settings in force.
+// TopicSettings is TopicConfig by name, with the settings that extensions add.
 func (n *Node) TopicSettings(image *metadata.Image, t *metadata.Topic) props.Values {
 	return settings.TopicValues(n.opts.TopicSchema, t.Configs, n.settingsIn(image))
 }
@@ -49,8 +57,9 @@ func (n *Node) TopicSettings(image *metadata.Image, t *metadata.Topic) props.Val
 // InternalReplicas reads the replication factor of an internal topic from a broker setting. One that was
 // left at its default is capped at the number of voters.
 func (n *Node) InternalReplicas(setting string) int {
-	if n.static.IsSet(setting) {
-		return n.static.Int(setting)
+	static := n.opts.BrokerSchema.Values(n.opts.Given)
+	if static.IsSet(setting) {
+		return static.Int(setting)
 	}
-	return min(n.static.Int(setting), len(n.opts.Voters))
+	return min(static.Int(setting), len(n.opts.Voters))
 }

@@ -20,7 +20,7 @@ func (n *Node) HandOver() {
 	default:
 		return
 	}
-	if len(n.Image().Brokers) == 1 || !n.static.Bool("controlled.shutdown.enable") {
+	if len(n.Image().Brokers) == 1 || !n.config.Controller.ControlledShutdown {
 		return
 	}
 	ctx, cancel := context.WithTimeout(n.ctx, handoverTimeout)
@@ -43,7 +43,7 @@ func (n *Node) cancelWhenLeaderless(ctx context.Context, cancel func()) {
 		term := n.quorum.Term()
 		var expired <-chan time.Time
 		if term.Leader < 0 {
-			expired = time.After(n.static.Millis("controller.quorum.election.timeout.ms") * 3 / 2)
+			expired = time.After(n.config.Controller.ElectionTimeout * 3 / 2)
 		}
 		select {
 		case <-expired:

@@ -3,7 +3,6 @@ package replica
 import (
 	"math"
 	"slices"
-	"time"
 
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol/batch"
@@ -28,34 +27,40 @@ func (c *config) commitISR() int {
 }
 
 func (s *Set) newConfig(image *metadata.Image, t *metadata.Topic) *config {
-	topic, broker := s.opts.TopicSettings(image, t), s.opts.Settings
-	// never turns Kafka's "never", the largest number, into storage's.
-	never := func(name string) time.Duration {
-		if topic.Long(name) == math.MaxInt64 {
-			return 0
-		}
-		return max(topic.Millis(name), time.Nanosecond)
-	}
-	policy := topic.List("cleanup.policy")
-	c := &config{minISR: topic.Int("min.insync.replicas"), holdsHighWatermark: image.Format >= metadata.FormatEligibleReplicas}
+	topic := s.opts.TopicConfig(image, t)
+	c := &config{minISR: topic.MinISR, holdsHighWatermark: image.Format >= metadata.FormatEligibleReplicas}
 	c.log = storage.Config{
-		SegmentBytes: topic.Long("segment.bytes"), SegmentAge: never("segment.ms"),
-		FlushMessages: topic.Long("flush.messages"), FlushInterval: never("flush.ms"),
-		Delete: slices.Contains(policy, "delete"), Compact: slices.Contains(policy, "compact"),
-		RetentionBytes: max(topic.Long("retention.bytes"), -1), RetentionAge: topic.Millis("retention.ms"),
-		DeleteRetention: topic.Millis("delete.retention.ms"), MinDirtyRatio: topic.Float("min.cleanable.dirty.ratio"),
-		MinCompactionLag: topic.Millis("min.compaction.lag.ms"), MaxCompactionLag: never("max.compaction.lag.ms"),
-		ProducerExpiry: broker.Millis("producer.id.expiration.ms"),
-		Essential:      t.Internal,
-	}
-	if c.log.FlushMessages == math.MaxInt64 {
-		c.log.FlushMessages = 0
+		SegmentBytes:     topic.SegmentBytes,
+		SegmentAge:       neverAsZero(topic.SegmentAge),
+		FlushMessages:    neverAsZero(topic.FlushMessages),
+		FlushInterval:    neverAsZero(topic.FlushInterval),
+		Delete:           slices.Contains(topic.CleanupPolicy, "delete"),
+		Compact:          slices.Contains(topic.CleanupPolicy, "compact"),
+		RetentionBytes:   max(topic.RetentionBytes, -1),
+		RetentionAge:     topic.Retention,
+		DeleteRetention:  topic.DeleteRetention,
+		MinDirtyRatio:    topic.MinDirtyRatio,
+		MinCompactionLag: topic.MinCompactionLag,
+		MaxCompactionLag: neverAsZero(topic.MaxCompactionLag),
+		ProducerExpiry:   s.opts.Config.Log.ProducerExpiry,
+		Essential:        t.Internal,
 	}
 	c.rules = batch.Rules{
-		MaxBytes: topic.Int("max.message.bytes"), RequireKeys: c.log.Compact, Codec: topic.String("compression.type"),
-		MaxDecompressed: topic.Int("max.decompressed.message.bytes"),
-		LogAppendTime:   topic.String("message.timestamp.type") == "LogAppendTime",
-		MaxBefore:       topic.Long("message.timestamp.before.max.ms"), MaxAfter: topic.Long("message.timestamp.after.max.ms"),
+		MaxBytes:        topic.MaxMessageBytes,
+		MaxDecompressed: topic.MaxDecompressedBytes,
+		RequireKeys:     c.log.Compact,
+		Codec:           topic.Compression,
+		LogAppendTime:   topic.TimestampType == "LogAppendTime",
+		MaxBefore:       topic.MaxBeforeMs,
+		MaxAfter:        topic.MaxAfterMs,
 	}
 	return c
+}
+
+// neverAsZero turns Kafka's "never", the largest number, into storage's, which is zero.
+func neverAsZero[T ~int64](limit T) T {
+	if limit == math.MaxInt64 {
+		return 0
+	}
+	return max(limit, 1)
 }

@@ -30,7 +30,7 @@ type fetcherID struct {
 
 func (fs *fetchers) get(clusterID string, leader int32, id metadata.PartitionID) *fetch.Fetcher {
 	opts := fs.set.opts
-	key := fetcherID{leader, (crc32.ChecksumIEEE([]byte(id.Topic)) + uint32(id.Index)) % uint32(opts.Settings.Int("num.replica.fetchers"))}
+	key := fetcherID{leader, (crc32.ChecksumIEEE([]byte(id.Topic)) + uint32(id.Index)) % uint32(opts.Config.Replica.Fetchers)}
 	if fs.all == nil {
 		fs.all = map[fetcherID]*fetch.Fetcher{}
 	}
@@ -40,9 +40,9 @@ func (fs *fetchers) get(clusterID string, leader int32, id metadata.PartitionID)
 			Dial:    func(ctx context.Context) (*protocol.Conn, error) { return opts.Dial(ctx, leader) },
 			Replica: &fetch.Replica{ID: opts.NodeID, ClusterID: clusterID, BrokerEpoch: func() int64 { return opts.BrokerEpoch }},
 			Limits: fetch.Limits{
-				MinBytes: opts.Settings.Int32("replica.fetch.min.bytes"), MaxBytes: opts.Settings.Int32("replica.fetch.response.max.bytes"),
-				PartitionMaxBytes: opts.Settings.Int32("replica.fetch.max.bytes"), MaxWait: opts.Settings.Millis("replica.fetch.wait.max.ms"),
-				Timeout: opts.Settings.Millis("replica.socket.timeout.ms"), Backoff: opts.Settings.Millis("replica.fetch.backoff.ms"),
+				MinBytes: opts.Config.Replica.FetchMinBytes, MaxBytes: opts.Config.Replica.FetchMaxBytes,
+				PartitionMaxBytes: opts.Config.Replica.PartitionMaxBytes, MaxWait: opts.Config.Replica.FetchMaxWait,
+				Timeout: opts.Config.Replica.SocketTimeout, Backoff: opts.Config.Replica.FetchBackoff,
 			},
 			Answered: func(fetch.Round) { down = false },
 			Down: func(err error) {

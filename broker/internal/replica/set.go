@@ -25,9 +25,9 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/kmirror/kmirror/broker/internal/settings"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
-	"github.com/kmirror/kmirror/protocol/props"
 	"github.com/kmirror/kmirror/storage"
 )
 
@@ -37,11 +37,10 @@ type Options struct {
 	BrokerEpoch int64
 	Dirs        []*storage.Dir
 	Logger      *slog.Logger
-	// Settings are the broker's static ones.
-	Settings      props.Values
-	TopicSettings func(*metadata.Image, *metadata.Topic) props.Values
-	Change        func(context.Context, ...metadata.Change) []error
-	Dial          func(ctx context.Context, broker int32) (*protocol.Conn, error)
+	Config      *settings.BrokerConfig
+	TopicConfig func(*metadata.Image, *metadata.Topic) settings.TopicConfig
+	Change      func(context.Context, ...metadata.Change) []error
+	Dial        func(ctx context.Context, broker int32) (*protocol.Conn, error)
 }
 
 // A Set is all the replicas on one broker.
@@ -83,8 +82,8 @@ func NewSet(opts Options) *Set {
 	s.undeleted = map[storage.LogID]*storage.Dir{}
 	s.state.Store(&state{image: &metadata.Image{}})
 	s.outbox.due = make(chan struct{}, 1)
-	s.leaders, s.maxLag = fetchers{set: s}, opts.Settings.Millis("replica.lag.time.max.ms")
-	s.durable = opts.Settings.Bool("durable.acks.enable")
+	s.leaders, s.maxLag = fetchers{set: s}, opts.Config.Replica.MaxLag
+	s.durable = opts.Config.Replica.DurableAcks
 	s.ackSyncs.due = make(chan struct{}, 1)
 	s.idleSyncs.due = make(chan struct{}, 1)
 	for _, dir := range opts.Dirs {

@@ -36,7 +36,7 @@ func (s *Set) Run(ctx context.Context) {
 			}
 		})
 	}
-	settings := s.opts.Settings
+	config := s.opts.Config
 	every(s.maxLag/4, s.reviewISRs)
 	every(restoreInterval, func() {
 		s.deleteLeftovers()
@@ -51,10 +51,10 @@ func (s *Set) Run(ctx context.Context) {
 		}
 		waiting = s.upkeep(waiting)
 	})
-	every(settings.Millis("replica.high.watermark.checkpoint.interval.ms"), s.checkpoint)
-	every(settings.Millis("log.retention.check.interval.ms"), s.retain)
-	if settings.Bool("log.cleaner.enable") {
-		every(settings.Millis("log.cleaner.backoff.ms"), func() { s.compact(ctx) })
+	every(config.Replica.CheckpointInterval, s.checkpoint)
+	every(config.Log.RetentionInterval, s.retain)
+	if config.Log.Cleaner {
+		every(config.Log.CleanerBackoff, func() { s.compact(ctx) })
 	}
 	wg.Go(func() { s.ackSyncs.run(ctx) })
 	wg.Go(func() { s.idleSyncs.run(ctx) })
@@ -143,7 +143,7 @@ func (s *Set) retain() {
 func (s *Set) compact(ctx context.Context) {
 	for p := range s.healthy {
 		if ctx.Err() == nil && p.log.NeedsCompaction(time.Now()) {
-			if err := p.log.Compact(ctx, time.Now(), s.opts.Settings.Int("log.cleaner.dedupe.buffer.size")); ctx.Err() == nil {
+			if err := p.log.Compact(ctx, time.Now(), s.opts.Config.Log.CleanerMapBytes); ctx.Err() == nil {
 				s.report(p, "compaction", err)
 			}
 		}

@@ -51,13 +51,12 @@ func hostLimits(list string) (map[string]int, error) {
 }
 
 // MaxPerHost returns the function that gives the most connections from an IP address.
-func MaxPerHost(v props.Values) func(host string) int {
-	limits, _ := hostLimits(v.String("max.connections.per.ip.overrides")) // Checked by Resolve.
-	others := v.Int("max.connections.per.ip")
+func (c NetworkConfig) MaxPerHost() func(host string) int {
+	limits, _ := hostLimits(c.MaxPerIPOverrides) // Checked by Resolve.
 	return func(host string) int {
 		if limit, ok := limits[host]; ok {
 			return limit
 		}
-		return others
+		return c.MaxPerIP
 	}
 }

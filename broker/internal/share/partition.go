@@ -124,7 +124,7 @@ func (p *partition) load(ctx context.Context) error {
 // firstOffset is where share.auto.offset.reset puts a group that has no state.
 func (p *partition) firstOffset() (int64, error) {
 	values := p.service.groups.Settings(p.group)
-	ms, err := settings.ShareStart(values.String("share.auto.offset.reset"), time.Now())
+	ms, err := settings.ShareStart(values.ShareOffsetReset, time.Now())
 	if err != nil {
 		return 0, err
 	} else if !p.lead.Settled() {

@@ -24,8 +24,8 @@ import (
 	"github.com/kmirror/kmirror/broker/internal/group"
 	"github.com/kmirror/kmirror/broker/internal/node"
 	"github.com/kmirror/kmirror/broker/internal/replica"
+	"github.com/kmirror/kmirror/broker/internal/settings"
 	"github.com/kmirror/kmirror/protocol"
-	"github.com/kmirror/kmirror/protocol/props"
 )
 
 const (
@@ -60,11 +60,11 @@ type partitionKey struct {
 
 // Attach makes a node serve share groups, whose state is kept by groups.
 func Attach(n *node.Node, groups *group.Coordinator) {
-	v := n.Settings()
+	v := n.Config()
 	s := &service{
 		node: n, groups: groups, logger: n.Logger(),
-		maxSessions: v.Int("group.share.max.share.sessions"), maxBytes: v.Int("fetch.max.bytes"),
-		maxIdle:  idleLimit + max(v.Millis("group.share.max.record.lock.duration.ms"), v.Millis("group.share.record.lock.duration.ms")),
+		maxSessions: v.Groups.MaxShareSessions, maxBytes: v.Network.FetchMaxBytes,
+		maxIdle:  idleLimit + max(v.Groups.MaxLockDuration, v.Groups.LockDuration),
 		sessions: map[sessionKey]*session{}, partitions: map[partitionKey]*partition{},
 	}
 	n.Features["share.version"] = 1
@@ -72,11 +72,11 @@ func Attach(n *node.Node, groups *group.Coordinator) {
 	n.Go(s.run)
 }
 
-func rulesOf(v props.Values) rules {
+func rulesOf(v settings.GroupConfig) rules {
 	return rules{
-		lock: v.Millis("share.record.lock.duration.ms"), maxDeliveries: int16(v.Int("share.delivery.count.limit")),
-		maxInFlight: v.Long("share.partition.max.record.locks"), readCommitted: v.String("share.isolation.level") == "read_committed",
-		mayRenew: v.Bool("share.renew.acknowledge.enable"),
+		lock: v.LockDuration, maxDeliveries: int16(v.DeliveryLimit),
+		maxInFlight: v.MaxLocks, readCommitted: v.ShareIsolationLevel == "read_committed",
+		mayRenew: v.ShareRenew,
 	}
 }
 

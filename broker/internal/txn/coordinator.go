@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"reflect"
+	"strconv"
 	"sync"
 	"time"
 
@@ -47,20 +48,20 @@ type Coordinator struct {
 
 // Attach gives a node its transaction coordinator.
 func Attach(n *node.Node, groups *group.Coordinator) *Coordinator {
-	v := n.Settings()
+	v := n.Config()
 	c := &Coordinator{
-		node: n, groups: groups, maxTimeoutMs: v.Int("transaction.max.timeout.ms"),
-		idExpiry: v.Millis("transactional.id.expiration.ms"), verifies: v.Bool("transaction.partition.verification.enable"),
+		node: n, groups: groups, maxTimeoutMs: v.Transactions.MaxTimeoutMs,
+		idExpiry: v.Transactions.IDExpiry, verifies: v.Transactions.Verify,
 	}
 	c.runtime = coord.New(n, coord.Options{
-		Topic: Topic, Partitions: v.Int("transaction.state.log.num.partitions"),
+		Topic: Topic, Partitions: v.Transactions.Partitions,
 		ReplicationFactor: n.InternalReplicas("transaction.state.log.replication.factor"),
 		Configs: map[string]string{
-			"segment.bytes": v.String("transaction.state.log.segment.bytes"), "min.insync.replicas": v.String("transaction.state.log.min.isr"),
+			"segment.bytes": strconv.Itoa(v.Transactions.SegmentBytes), "min.insync.replicas": strconv.Itoa(v.Transactions.MinISR),
 			"unclean.leader.election.enable": "false",
 		},
-		Tick: min(v.Millis("transaction.abort.timed.out.transaction.cleanup.interval.ms"),
-			v.Millis("transaction.remove.expired.transaction.cleanup.interval.ms")),
+		Tick: min(v.Transactions.AbortInterval,
+			v.Transactions.ExpiryInterval),
 	}, c.newShard)
 	n.Coordinators[txnKeyType] = node.Coordinator{Topic: Topic, Locate: c.findCoordinator}
 	n.Features["transaction.version"] = raisingVersion

@@ -79,6 +79,9 @@ func (s *Store) AlterMirror(ctx context.Context, name string, edit metadata.Edit
 		if err != nil {
 			return nil, err
 		}
+		if err := edit.CheckBase(m.Entry.Settings); err != nil {
+			return nil, err
+		}
 		if err := s.vault.requireSecrets(m, edit); err != nil {
 			return nil, err
 		}
