@@ -2,6 +2,7 @@ package storage
 
 import (
 	"bytes"
+	"context"
 	"encoding/binary"
 	"errors"
 	"flag"
@@ -15,6 +16,7 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/storage/vfs"
@@ -481,4 +483,79 @@ func TestADamagedStateFileNeedsAnotherReplicaOrSalvage(t *testing.T) {
 	l, err = d.Open(testID, Config{})
 	must(t, err)
 	equal(t, "log", contents(t, restart(t, l)), "2:c=1 3:d=1 4:e=1 5:f=1")
+}
+
+func TestReadersNeverSeeAMixtureWhileALogIsMended(t *testing.T) {
+	mem, cfg := sampleLog(t, "transactional", 1)
+	twin, l := openLog(t, mem.Clone(), cfg), openLog(t, mem, cfg)
+	all, files := readAll(t, twin), filesUnder(t, mem, l.path(""))
+	maps.DeleteFunc(files, func(path string, _ []byte) bool { return !strings.HasSuffix(path, logSuffix) })
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	var g errgroup.Group
+	g.Go(func() error {
+		for i := 1; ctx.Err() == nil; i = 1 + (i+7)%(len(all)-1) {
+			s, err := l.Read(all[i].BaseOffset(), all[i].EndOffset(), 1, true)
+			var data []byte
+			if err == nil {
+				data, err = s.AppendTo(nil)
+				s.Release()
+			}
+			if !errors.Is(err, ErrDamaged) && !bytes.Equal(data, all[i]) {
+				return errors.Join(err, fmt.Errorf("wrong bytes at offset %d", all[i].BaseOffset()))
+			}
+		}
+		return nil
+	})
+	g.Go(func() (err error) {
+		for i := 0; i < 300 && err == nil; i++ {
+			_, err = l.Append(plain("a=1"), 9, t0)
+			err = errors.Join(err, l.Upkeep(t0), l.dir.Sync(), l.dir.Checkpoint())
+		}
+		return err
+	})
+	pick := picker(1)
+	for range 30 {
+		must(t, mem.FlipBit(chooseBit(files, pick)))
+		must(t, l.Scrub(ctx, nil))
+		for _, d := range l.Damage() {
+			must(t, l.Mend(d, copyOf(twin)))
+		}
+	}
+	stop()
+	must(t, g.Wait())
+	must(t, l.Scrub(t.Context(), nil))
+	equal(t, "batches", readAll(t, restart(t, l))[:len(all)], all)
+}
+
+func TestAMendThatFailsCanBeRepeated(t *testing.T) {
+	for _, summary := range []bool{true, false} { // With it the bytes are restored in place.
+		for _, cause := range []error{syscall.ENOSPC, syscall.EMFILE, syscall.EIO} {
+			for n, failed := 0, true; failed; n++ {
+				c := prefixed{t, fmt.Sprintf("summary %v, %q from operation %d on", summary, cause, n)}
+				mem, segment := threeSegments(c)
+				twin, fs := openLog(c, mem.Clone(), Config{}), vfs.NewFaulty(mem)
+				edit(c, mem, segment(2), func(b []byte) []byte { return b[:30] })
+				if !summary {
+					must(c, mem.RemoveAll(strings.TrimSuffix(segment(2), logSuffix)+summarySuffix))
+				}
+				l, spared := openLog(c, fs, Config{}), n
+				fs.Inject(func(vfs.Op, string) error {
+					if spared--; spared < 0 {
+						return cause
+					}
+					return nil
+				})
+				failed = l.Mend(l.Damage()[0], copyOf(twin)) != nil
+				fs.Inject(nil)
+				crashed := openLog(c, mem.CrashClone(uint64(n)), Config{})
+				must(c, l.Revive())
+				for _, l := range []*Log{l, crashed} {
+					checkNothingWrong(c, l, twin)
+					mendAll(c, l, twin)
+					checkEqual(c, restart(c, l), twin)
+				}
+			}
+		}
+	}
 }
