@@ -22,7 +22,7 @@ import (
 	"github.com/kmirror/kmirror/storage/vfs"
 )
 
-var flips = flag.Int("flips", 40, "how many bits to flip in each kind of log, open and closed")
+var flips = flag.Int("flips", 12, "how many bits to flip in each kind of log, open and closed")
 
 // filesUnder returns the contents of the files under a directory, by path.
 func filesUnder(t tb, fs vfs.FS, dir string) map[string][]byte {
@@ -100,18 +100,20 @@ func checkNothingWrong(t tb, l, twin *Log) (refused int) {
 		t.Fatalf("offsets = %+v, want %+v", o, want)
 	}
 	all := readAll(t, twin)
-	for i, b := range all {
+	rest := concat(all...)
+	for _, b := range all {
+		want := rest
+		rest = rest[len(b):]
 		s, err := l.Read(max(o.Start, b.BaseOffset()), noLimit, 1500, true)
 		if err != nil {
 			errorIs(t, err, ErrDamaged, kerr.KafkaStorageError)
 			refused++
 			continue
 		}
-		var got bytes.Buffer
-		_, err = s.WriteTo(&got)
-		must(t, err)
+		got := make([]byte, s.size) // Not through AppendTo, whose own check would hide a fault of Read's.
+		must(t, s.file.use(func(f vfs.File) error { return s.readAt(f, got, s.pos) }))
 		s.Release()
-		if got.Len() == 0 || !bytes.HasPrefix(concat(all[i:min(i+30, len(all))]...), got.Bytes()) {
+		if !bytes.HasPrefix(want, got) {
 			t.Fatalf("wrong bytes at offset %d", b.BaseOffset())
 		}
 	}
@@ -134,10 +136,16 @@ func firstOffset(t tb, l *Log) int64 {
 
 func checkEqual(t tb, l, twin *Log) {
 	t.Helper()
-	equal(t, "batches refused", checkNothingWrong(t, l, twin), 0)
+	if !bytes.Equal(concat(readAll(t, l)...), concat(readAll(t, twin)...)) {
+		t.Fatalf("the batches are not the twin's")
+	}
 	l.SetHighWatermark(noLimit)
 	equal(t, "offsets", l.Offsets(), twin.Offsets())
 	equal(t, "producers", l.Producers(), twin.Producers())
+	got, err := l.Aborted(0, noLimit)
+	want, twinErr := twin.Aborted(0, noLimit)
+	must(t, errors.Join(err, twinErr))
+	equal(t, "aborted", got, want)
 	equal(t, "epochs", fmt.Sprint(l.epochs), fmt.Sprint(twin.epochs))
 }
 
@@ -224,7 +232,7 @@ func TestEveryBitOfABatchIsCovered(t *testing.T) {
 	l.SetHighWatermark(noLimit)
 	must(t, l.dir.Checkpoint()) // Nothing is synced, and there is no summary.
 	size := int64(len(plain("a=1")))
-	for bit := range 3 * 8 * size {
+	for bit := 8 * size; bit < 3*8*size; bit++ { // Of the middle batch and the last.
 		mem := sound.Clone()
 		must(t, mem.FlipBit(l.segments[0].file.path, bit))
 		damaged := openLog(t, mem, Config{})

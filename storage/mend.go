@@ -276,7 +276,7 @@ func (m *mending) saveDamagedBytes() error {
 
 // writeFetched writes the fetched batches with their epochs, and extends out over them unless that is nil.
 func (m *mending) writeFetched(to io.Writer, out *segment) error {
-	w := bufio.NewWriterSize(to, bulkWindow)
+	w := bufio.NewWriterSize(to, int(min(bulkWindow, m.got.pos-m.from.pos)))
 	err := m.fetched.scan(0, m.got.pos-m.from.pos, bulkWindow, func(sc *scanner, b batch.Batch) (_ bool, err error) {
 		if b, err = sc.whole(b); err != nil {
 			return false, err

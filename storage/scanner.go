@@ -16,13 +16,16 @@ const (
 	// lookupWindow covers the headers between two index entries in one read.
 	lookupWindow = indexInterval + batch.HeaderSize
 	bulkWindow   = 256 << 10
+	// smallWindow is the size of the buffer for lookups and for short stretches, which are most scans.
+	smallWindow = 2 * lookupWindow
 
 	// crcFrom is where the bytes of a batch that its CRC covers begin.
 	crcFrom = 21
 )
 
 var (
-	bulkBuffers = sync.Pool{New: func() any { return new([bulkWindow]byte) }}
+	bulkBuffers  = sync.Pool{New: func() any { return new([bulkWindow]byte) }}
+	smallBuffers = sync.Pool{New: func() any { return new([smallWindow]byte) }}
 
 	errWrongCRC   = fmt.Errorf("%w: its checksum is wrong", batch.ErrCorrupt)
 	errUnreadable = errors.New("the disk cannot read it")
@@ -61,9 +64,17 @@ type patch struct {
 
 func (h *handle) withScanner(from, size int64, window int, use func(*scanner) error) error {
 	return h.use(func(f vfs.File) error {
-		buf := bulkBuffers.Get().(*[bulkWindow]byte)
-		defer bulkBuffers.Put(buf)
-		return use(&scanner{file: f, path: h.path, pos: from, size: size, window: window, buf: buf[:0]})
+		s := &scanner{file: f, path: h.path, pos: from, size: size, window: window}
+		if min(int64(window), size-from) <= smallWindow {
+			buf := smallBuffers.Get().(*[smallWindow]byte)
+			defer smallBuffers.Put(buf)
+			s.buf = buf[:0]
+		} else {
+			buf := bulkBuffers.Get().(*[bulkWindow]byte)
+			defer bulkBuffers.Put(buf)
+			s.buf = buf[:0]
+		}
+		return use(s)
 	})
 }
 
@@ -146,7 +157,7 @@ func (s *scanner) check(header batch.Batch) error {
 	end := s.pos + int64(header.Size())
 	for at := s.pos + crcFrom; at < end; {
 		if at < s.bufPos || at >= s.bufPos+int64(len(s.buf)) {
-			if err := s.fill(at, 1, max(s.window, int(min(end-at, bulkWindow)))); err != nil {
+			if err := s.fill(at, 1, max(s.window, int(min(end-at, int64(cap(s.buf)))))); err != nil {
 				return err
 			}
 		}

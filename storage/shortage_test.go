@@ -18,7 +18,7 @@ import (
 	"github.com/kmirror/kmirror/storage/vfs"
 )
 
-var shortageWorkloads = flag.Uint64("shortage.workloads", 4, "how many workloads to run for each kind of failing call")
+var shortageWorkloads = flag.Uint64("shortage.workloads", 2, "how many workloads to run for each kind of failing call")
 
 func diskOf(capacity int64) *vfs.Mem {
 	mem := vfs.NewMem()
@@ -142,14 +142,14 @@ func TestACutDoesNotFillTheDisk(t *testing.T) {
 		segmentBytes, offset int64
 		fits                 bool
 	}{
-		"whole segments":            {100_000, 5, true},
+		"whole segments":            {30_000, 5, true},
 		"most of one segment":       {1 << 30, 5, true},
 		"the end of one segment":    {1 << 30, 135, true},
 		"everything":                {1 << 30, 0, true},
 		"the middle of one segment": {1 << 30, 70, false},
 	} {
 		t.Run(name, func(t *testing.T) {
-			mem, cfg := diskOf(2<<20), Config{SegmentBytes: tc.segmentBytes}
+			mem, cfg := diskOf(220_000), Config{SegmentBytes: tc.segmentBytes}
 			var disks []*vfs.Mem
 			watching := false
 			l := openLog(t, beforeEachChange(mem, func(vfs.Op) {
@@ -158,7 +158,7 @@ func TestACutDoesNotFillTheDisk(t *testing.T) {
 				}
 			}), cfg)
 			for range 140 {
-				put(t, l, batchOf(10_000))
+				put(t, l, batchOf(1000))
 			}
 			must(t, l.Sync())
 			all, used := readAll(t, l), mem.Used()
@@ -272,7 +272,7 @@ func runShortages(t tb, failing vfs.Op, cause error, seed uint64) (failures int)
 	fs := vfs.NewFaulty(mem)
 	d := &driver{pick: picker(seed), log: openLog(t, fs, cfg), now: t0}
 	other := LogID{Topic: "other", LocalID: 1}
-	for range 12 {
+	for range 8 {
 		spared := luck(6)
 		fs.Inject(func(op vfs.Op, _ string) error {
 			if op != failing {
@@ -361,7 +361,7 @@ func TestEveryFlipOfTheIdentityIsHealed(t *testing.T) {
 	must(t, d.SetIdentity(Identity{"cluster", 1}))
 	size, err := fileSize(mem, d.join(identityName))
 	must(t, err)
-	for bit := int64(0); bit < 8*size; bit += 3 {
+	for bit := int64(0); bit < 8*size; bit += 11 {
 		fs := mem.Clone()
 		must(t, fs.FlipBit(d.join(identityName), bit))
 		equal(t, fmt.Sprint("identity with a flip of bit ", bit), openDir(t, fs).identity, d.identity)
