@@ -76,7 +76,8 @@ func New(cfg Config) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Client{addresses: addresses, options: protection.Protect(protocol.ConnOptions{Dialer: cfg.Dialer, ClientID: "kafka-mirrors"})}, nil
+	options := protection.Protect(protocol.ConnOptions{Dialer: cfg.Dialer, ClientID: "kafka-mirrors"})
+	return &Client{addresses: addresses, options: options}, nil
 }
 
 // ReadSettings reads a .properties file and resolves it, for Create, Replace or Config.Settings.
@@ -115,7 +116,9 @@ func (c *Client) connect(ctx context.Context) (*protocol.Conn, error) {
 		}
 		if _, err := conn.Version(mirrormsg.KeyListMirrors, 0); err != nil {
 			_ = conn.Close()
-			return nil, fmt.Errorf("the broker at %s does not serve the mirror RPCs: give the address of the destination, a kmirror cluster, not that of the source", address)
+			const format = "the broker at %s does not serve the mirror RPCs: " +
+				"give the address of the destination, a kmirror cluster, not that of the source"
+			return nil, fmt.Errorf(format, address)
 		}
 		return conn, nil
 	}
@@ -127,13 +130,14 @@ func (c *Client) remember(ctx context.Context, conn *protocol.Conn, address stri
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.addresses = slices.Insert(slices.DeleteFunc(c.addresses, func(a string) bool { return a == address }), 0, address)
-	if _, err := conn.Version(mirrormsg.KeyListMirrors, 0); c.learned || err != nil {
+	if _, err := conn.Version(mirrormsg.KeyListMirrors, 0); err != nil || c.learned {
 		return
 	}
 	resp, err := conn.Request(ctx, &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{}})
-	if c.learned = err == nil; !c.learned {
+	if err != nil {
 		return
 	}
+	c.learned = true
 	for _, b := range resp.(*kmsg.MetadataResponse).Brokers {
 		if a := net.JoinHostPort(b.Host, strconv.Itoa(int(b.Port))); !slices.Contains(c.addresses, a) {
 			c.addresses = append(c.addresses, a)
@@ -150,6 +154,10 @@ func send[R kmsg.Response](ctx context.Context, c *Client, req kmsg.Request, wai
 		if dialErr != nil {
 			return none, errors.Join(err, dialErr)
 		}
+		if err := checkVersion(conn, req); err != nil {
+			_ = conn.Close()
+			return none, err
+		}
 		var resp kmsg.Response
 		resp, err = conn.Request(ctx, req)
 		_ = conn.Close()
@@ -160,6 +168,15 @@ func send[R kmsg.Response](ctx context.Context, c *Client, req kmsg.Request, wai
 		}
 	}
 	return none, err
+}
+
+// checkVersion refuses a request that the broker is too old to understand in full.
+func checkVersion(conn *protocol.Conn, req kmsg.Request) error {
+	version, err := conn.Version(req.Key(), req.MaxVersion())
+	if err != nil {
+		return err
+	}
+	return mirrormsg.CheckVersion(req, version)
 }
 
 // call is send for a mirror RPC, whose response has a status.

@@ -11,9 +11,9 @@ type (
 	// A State is where a partition stands in its life cycle.
 	State = mirrormsg.State
 	// A Cause is one reason why something is unhealthy. Its message ends with the next step, if there is one to take.
-	Cause = mirrormsg.Cause
+	Cause = report.Cause
 	// A LostRange holds offsets that the source deleted before they were copied.
-	LostRange = mirrormsg.LostRange
+	LostRange = report.LostRange
 )
 
 // The states of a partition. Unknown means that neither its leader nor its coordinator answered.
@@ -34,9 +34,9 @@ type (
 	// A Partition is the state of one mirrored partition.
 	Partition = report.Partition
 	// A Sync is the health of one kind of a mirror's sync.
-	Sync = report.Sync
+	Sync = report.MirrorSync
 	// A MovedOffset is a group's offset that a client has committed here, and that sync leaves alone.
-	MovedOffset = report.MovedOffset
+	MovedOffset = report.MirrorMovedOffset
 )
 
 // Describe reports on the topics of a mirror. An empty mirror stands for all mirrors, and no topics for all topics.

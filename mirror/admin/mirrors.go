@@ -46,7 +46,12 @@ func (c *Client) Delete(ctx context.Context, mirror string) (existed bool, err e
 }
 
 // A Mirror sums up one mirror.
-type Mirror = mirrormsg.ListedMirror
+type Mirror struct {
+	Mirror          string `json:"mirror"`
+	Topics          int32  `json:"topics"` // Those that have not stopped.
+	SourceBootstrap string `json:"sourceBootstrap"`
+	SourceClusterID string `json:"sourceClusterId"`
+}
 
 // List returns every mirror, sorted by name.
 func (c *Client) List(ctx context.Context) ([]Mirror, error) {
@@ -54,7 +59,16 @@ func (c *Client) List(ctx context.Context) ([]Mirror, error) {
 	if err != nil {
 		return nil, err
 	}
-	return resp.Mirrors, nil
+	var mirrors []Mirror
+	for _, m := range resp.Mirrors {
+		mirrors = append(mirrors, Mirror{
+			Mirror:          m.Mirror,
+			Topics:          m.Topics,
+			SourceBootstrap: m.SourceBootstrap,
+			SourceClusterID: m.SourceClusterID,
+		})
+	}
+	return mirrors, nil
 }
 
 // Settings returns the settings that a mirror was given. Secrets come back empty.
@@ -74,7 +88,8 @@ func (c *Client) Settings(ctx context.Context, mirror string) (map[string]string
 			if s.Source != mirrormsg.ConfigSource {
 				continue
 			}
-			if settings[s.Name] = ""; s.Value != nil {
+			settings[s.Name] = ""
+			if s.Value != nil {
 				settings[s.Name] = *s.Value
 			}
 		}
@@ -91,7 +106,8 @@ func (c *Client) Alter(ctx context.Context, mirror string, set map[string]string
 			kmsg.IncrementalAlterConfigsRequestResourceConfig{Name: name, Op: kmsg.IncrementalAlterConfigOpSet, Value: new(set[name])})
 	}
 	for _, name := range remove {
-		resource.Configs = append(resource.Configs, kmsg.IncrementalAlterConfigsRequestResourceConfig{Name: name, Op: kmsg.IncrementalAlterConfigOpDelete})
+		resource.Configs = append(resource.Configs,
+			kmsg.IncrementalAlterConfigsRequestResourceConfig{Name: name, Op: kmsg.IncrementalAlterConfigOpDelete})
 	}
 	resp, err := send[*kmsg.IncrementalAlterConfigsResponse](ctx, c,
 		&kmsg.IncrementalAlterConfigsRequest{Resources: []kmsg.IncrementalAlterConfigsRequestResource{resource}}, 0)
@@ -109,6 +125,9 @@ func (c *Client) Replace(ctx context.Context, mirror string, settings map[string
 	if err != nil {
 		return err
 	}
-	maps.DeleteFunc(old, func(name, _ string) bool { _, kept := settings[name]; return kept })
+	maps.DeleteFunc(old, func(name, _ string) bool {
+		_, kept := settings[name]
+		return kept
+	})
 	return c.Alter(ctx, mirror, settings, slices.Sorted(maps.Keys(old))...)
 }

@@ -11,12 +11,22 @@ import (
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
-type (
-	// A Cut is the removal of a partition's tail, which its leader saves under truncated/.
-	Cut = mirrormsg.Cut
-	// A Receipt accounts for one partition's failover. A count that is unknown is -1.
-	Receipt = mirrormsg.Receipt
-)
+// A Cut is the removal of a partition's tail, which its leader saves under truncated/.
+type Cut struct {
+	Partition int32  `json:"partition"`
+	Offset    int64  `json:"offset"` // The first offset that is cut.
+	Records   int64  `json:"records"`
+	Reason    string `json:"reason"`
+}
+
+// A Receipt accounts for one partition's failover. A count that is unknown is -1.
+type Receipt struct {
+	Partition           int32 `json:"partition"`
+	LastMirroredOffset  int64 `json:"lastMirroredOffset"`
+	LostRecords         int64 `json:"lostRecords"` // Offsets that the source was seen to hold beyond it.
+	AbortedTransactions int32 `json:"abortedTransactions"`
+	ExpiringRecords     int64 `json:"expiringRecords"` // Offsets that retention deletes once it runs again.
+}
 
 // A Result says what a call did to each topic or, in a dry run, would do. Each topic succeeds or fails
 // alone: a call returns its Result even with an error, which then joins those of the topics.
@@ -36,14 +46,32 @@ type TopicResult struct {
 }
 
 func resultOf(o mirrormsg.Outcome) (Result, error) {
-	result, failures := Result{Warnings: o.Warnings}, []error{o.Err()}
+	result := Result{Warnings: o.Warnings}
+	failures := []error{o.Err()}
 	for _, t := range o.Topics {
-		result.Topics = append(result.Topics, TopicResult{t.Topic, t.Err(), t.Unchanged, t.Partitions, t.Cuts, t.Receipts})
+		result.Topics = append(result.Topics, topicResultOf(t))
 		if t.Err() != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", t.Topic, t.Err()))
 		}
 	}
 	return result, errors.Join(failures...)
+}
+
+func topicResultOf(t mirrormsg.TopicResult) TopicResult {
+	result := TopicResult{Topic: t.Topic, Err: t.Err(), Unchanged: t.Unchanged, Partitions: t.Partitions}
+	for _, c := range t.Cuts {
+		result.Cuts = append(result.Cuts, Cut{Partition: c.Partition, Offset: c.Offset, Records: c.Records, Reason: c.Reason})
+	}
+	for _, r := range t.Receipts {
+		result.Receipts = append(result.Receipts, Receipt{
+			Partition:           r.Partition,
+			LastMirroredOffset:  r.LastMirroredOffset,
+			LostRecords:         r.LostRecords,
+			AbortedTransactions: r.AbortedTransactions,
+			ExpiringRecords:     r.ExpiringRecords,
+		})
+	}
+	return result
 }
 
 func millis(d time.Duration) int32 { return int32(min(d.Milliseconds(), math.MaxInt32)) }
@@ -102,7 +130,8 @@ func (c *Client) Promote(ctx context.Context, mirror string, topics []string, o 
 
 func (c *Client) remove(ctx context.Context, req *mirrormsg.RemoveTopicsFromMirrorRequest, timeout time.Duration) (Result, error) {
 	wait := cmp.Or(timeout, DefaultTimeout)
-	if req.TimeoutMillis = millis(wait); req.Promote {
+	req.TimeoutMillis = millis(wait)
+	if req.Promote {
 		wait *= 2 // Once for the source to stand still, and once for the failover.
 	}
 	resp, err := send[*mirrormsg.RemoveTopicsFromMirrorResponse](ctx, c, req, wait)

@@ -6,12 +6,23 @@ import (
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
-type (
-	// A ComparedRange holds the offsets of one partition that were found equal.
-	ComparedRange = mirrormsg.ComparedRange
-	// A Difference is one way in which the copy is not the source. Its Kind is records, topic, setting, group or acl.
-	Difference = mirrormsg.Difference
-)
+// A ComparedRange holds the offsets of one partition that were found equal.
+type ComparedRange struct {
+	Topic       string `json:"topic"`
+	Partition   int32  `json:"partition"`
+	StartOffset int64  `json:"startOffset"`
+	EndOffset   int64  `json:"endOffset"` // Exclusive.
+}
+
+// A Difference is one way in which the copy is not the source. Its Kind is records, topic, setting, group or acl.
+// Partition and Offset are -1 where they do not apply.
+type Difference struct {
+	Kind      string `json:"kind"`
+	Topic     string `json:"topic"`
+	Partition int32  `json:"partition"`
+	Offset    int64  `json:"offset"`
+	Message   string `json:"message"`
+}
 
 // A Verification is what Verify found. The copy is right if there are no Differences.
 type Verification struct {
@@ -38,19 +49,31 @@ func (c *Client) Verify(ctx context.Context, mirror string, topics []string, o V
 		if err != nil {
 			return v, err
 		}
-		v.Differences = append(v.Differences, resp.Differences...)
+		for _, d := range resp.Differences {
+			found := Difference{Kind: d.Kind, Topic: d.Topic, Partition: d.Partition, Offset: d.Offset, Message: d.Message}
+			v.Differences = append(v.Differences, found)
+		}
 		for _, r := range resp.Ranges {
-			if n := len(v.Ranges) - 1; n >= 0 && v.Ranges[n].Topic == r.Topic && v.Ranges[n].Partition == r.Partition && v.Ranges[n].EndOffset == r.StartOffset {
-				v.Ranges[n].EndOffset = r.EndOffset
-			} else {
-				v.Ranges = append(v.Ranges, r)
-			}
+			v.addRange(ComparedRange{Topic: r.Topic, Partition: r.Partition, StartOffset: r.StartOffset, EndOffset: r.EndOffset})
 		}
 		if o.Progress != nil && resp.Err() == nil {
 			o.Progress(resp.OffsetsDone, resp.OffsetsTotal)
 		}
-		if req.Cursor = resp.Cursor; resp.Err() != nil || len(req.Cursor) == 0 {
+		req.Cursor = resp.Cursor
+		if resp.Err() != nil || len(req.Cursor) == 0 {
 			return v, resp.Err()
 		}
 	}
+}
+
+// addRange appends r, or extends the last range if r continues it.
+func (v *Verification) addRange(r ComparedRange) {
+	if n := len(v.Ranges); n > 0 {
+		last := &v.Ranges[n-1]
+		if last.Topic == r.Topic && last.Partition == r.Partition && last.EndOffset == r.StartOffset {
+			last.EndOffset = r.EndOffset
+			return
+		}
+	}
+	v.Ranges = append(v.Ranges, r)
 }

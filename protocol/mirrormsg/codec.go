@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 
 	"github.com/twmb/franz-go/pkg/kbin"
 )
@@ -14,13 +15,18 @@ const maxElements = 1 << 22
 // errMalformed is wrapped by every error of ReadFrom.
 var errMalformed = errors.New("malformed mirror message")
 
-// encode appends the message that m points to. A struct's declaration is its wire layout: fields in
-// order, embedded structs in line, and an empty list of tagged fields after every other struct.
-func encode(dst []byte, m any) []byte {
-	return appendValue(dst, reflect.ValueOf(m).Elem())
+// A message is a pointer to a request or a response.
+type message interface {
+	GetVersion() int16
+	SetVersion(int16)
 }
 
-func appendValue(dst []byte, v reflect.Value) []byte {
+// encode appends a message in its version.
+func encode(dst []byte, m message) []byte {
+	return appendValue(dst, reflect.ValueOf(m).Elem(), m.GetVersion())
+}
+
+func appendValue(dst []byte, v reflect.Value, version int16) []byte {
 	switch v.Kind() {
 	case reflect.Bool:
 		return kbin.AppendBool(dst, v.Bool())
@@ -39,35 +45,41 @@ func appendValue(dst []byte, v reflect.Value) []byte {
 		}
 		dst = kbin.AppendCompactArrayLen(dst, v.Len())
 		for i := range v.Len() {
-			dst = appendValue(dst, v.Index(i))
+			dst = appendValue(dst, v.Index(i), version)
 		}
 		return dst
 	default:
-		return append(appendFields(dst, v), 0)
+		return appendStruct(dst, v, version)
 	}
 }
 
-func appendFields(dst []byte, v reflect.Value) []byte {
-	for i := range v.NumField() {
-		if f := v.Field(i); inline(v, i) {
-			dst = appendFields(dst, f)
-		} else {
-			dst = appendValue(dst, f)
+func appendStruct(dst []byte, v reflect.Value, version int16) []byte {
+	l := layoutOf(v.Type())
+	for _, f := range l.ordered {
+		if f.since <= version {
+			dst = appendValue(dst, v.FieldByIndex(f.index), version)
 		}
 	}
-	return dst
+	var count uint32
+	var tagged []byte
+	for _, f := range l.tagged {
+		if value := v.FieldByIndex(f.index); !isEmpty(value) {
+			body := appendValue(nil, value, version)
+			count++
+			tagged = kbin.AppendUvarint(tagged, f.tag)
+			tagged = kbin.AppendUvarint(tagged, uint32(len(body)))
+			tagged = append(tagged, body...)
+		}
+	}
+	return append(kbin.AppendUvarint(dst, count), tagged...)
 }
 
-// inline reports whether field i of v is an embedded struct. The kind comes first: it costs far less to ask.
-func inline(v reflect.Value, i int) bool {
-	return v.Field(i).Kind() == reflect.Struct && v.Type().Field(i).Anonymous
-}
-
-// decode replaces the message that m points to. The result shares no memory with src.
-func decode(src []byte, m any) error {
+// decode replaces a message, whose version it keeps and goes by. The result shares no memory with src.
+func decode(src []byte, m message) error {
+	d := decoder{Reader: kbin.Reader{Src: src}, version: m.GetVersion(), elementsLeft: maxElements}
 	v := reflect.ValueOf(m).Elem()
 	v.SetZero()
-	d := decoder{Reader: kbin.Reader{Src: src}, elementsLeft: maxElements}
+	m.SetVersion(d.version)
 	d.value(v)
 	switch {
 	case d.elementsLeft < 0:
@@ -80,7 +92,8 @@ func decode(src []byte, m any) error {
 
 type decoder struct {
 	kbin.Reader
-	elementsLeft int
+	version      int16
+	elementsLeft int // Negative once the message has too many.
 }
 
 func (d *decoder) value(v reflect.Value) {
@@ -103,10 +116,6 @@ func (d *decoder) value(v reflect.Value) {
 		d.slice(v)
 	default:
 		d.fields(v)
-		for tags := d.Uvarint(); tags > 0 && d.Ok(); tags-- { // A later release may add tagged fields.
-			d.Uvarint()
-			d.Span(int(d.Uvarint()))
-		}
 	}
 }
 
@@ -129,11 +138,28 @@ func (d *decoder) slice(v reflect.Value) {
 }
 
 func (d *decoder) fields(v reflect.Value) {
-	for i := range v.NumField() {
-		if f := v.Field(i); inline(v, i) {
-			d.fields(f)
-		} else {
-			d.value(f)
+	l := layoutOf(v.Type())
+	for _, f := range l.ordered {
+		if f.since <= d.version {
+			d.value(v.FieldByIndex(f.index))
 		}
+	}
+	for count := d.Uvarint(); count > 0 && d.Ok(); count-- {
+		tag := d.Uvarint()
+		body := d.Span(int(d.Uvarint()))
+		if i := slices.IndexFunc(l.tagged, func(f field) bool { return f.tag == tag }); i >= 0 && d.Ok() {
+			d.tagged(body, v.FieldByIndex(l.tagged[i].index))
+		}
+	}
+}
+
+// tagged decodes one tagged field from its own bytes. If those end early, so does the message.
+func (d *decoder) tagged(body []byte, v reflect.Value) {
+	rest := d.Src
+	d.Src = body
+	v.SetZero() // Of a tag that comes twice, the last stands.
+	d.value(v)
+	if d.Ok() {
+		d.Src = rest
 	}
 }

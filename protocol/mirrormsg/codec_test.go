@@ -11,13 +11,15 @@ import (
 	"pgregory.net/rapid"
 )
 
-type message interface {
+type wireMessage interface {
+	message
+	MaxVersion() int16
 	AppendTo([]byte) []byte
 	ReadFrom([]byte) error
 }
 
-func messages() []message {
-	var all []message
+func messages() []wireMessage {
+	var all []wireMessage
 	for _, req := range Requests() {
 		all = append(all, req, req.ResponseKind())
 	}
@@ -52,8 +54,11 @@ func fill(t *rapid.T, v reflect.Value) {
 func TestEveryMessageSurvivesTheWireAndNoPrefixOfItDoes(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		i := rapid.IntRange(0, len(messages())-1).Draw(t, "kind")
-		want, got := messages()[i], messages()[i]
+		want := messages()[i]
+		got := messages()[i]
 		fill(t, reflect.ValueOf(want).Elem())
+		want.SetVersion(want.MaxVersion())
+		got.SetVersion(want.MaxVersion())
 		wire := want.AppendTo(nil)
 		if err := got.ReadFrom(wire); err != nil {
 			t.Fatal(err)
@@ -107,6 +112,8 @@ func FuzzReadFrom(f *testing.F) {
 	f.Fuzz(func(t *testing.T, kind uint8, wire []byte) {
 		i := int(kind) % len(messages())
 		first, second := messages()[i], messages()[i]
+		first.SetVersion(first.MaxVersion())
+		second.SetVersion(first.MaxVersion())
 		if first.ReadFrom(wire) != nil {
 			return
 		}

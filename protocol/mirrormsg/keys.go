@@ -45,140 +45,170 @@ func Requests() []kmsg.Request {
 	}
 }
 
-// V0 gives a message its only version. It takes no bytes.
-type V0 struct{}
-
-func (V0) MaxVersion() int16 { return 0 }
-func (V0) GetVersion() int16 { return 0 }
-func (V0) SetVersion(int16)  {}
-func (V0) IsFlexible() bool  { return true }
-
-func (*CreateMirrorRequest) Key() int16                  { return KeyCreateMirror }
-func (m *CreateMirrorRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
-func (m *CreateMirrorRequest) ReadFrom(b []byte) error   { return decode(b, m) }
-func (*CreateMirrorRequest) ResponseKind() kmsg.Response { return new(CreateMirrorResponse) }
+func (*CreateMirrorRequest) Key() int16                 { return KeyCreateMirror }
+func (m *CreateMirrorRequest) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *CreateMirrorRequest) ReadFrom(b []byte) error  { return decode(b, m) }
+func (m *CreateMirrorRequest) ResponseKind() kmsg.Response {
+	return &CreateMirrorResponse{Versioned: m.Versioned}
+}
 
 func (*CreateMirrorResponse) Key() int16                 { return KeyCreateMirror }
 func (m *CreateMirrorResponse) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *CreateMirrorResponse) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*CreateMirrorResponse) RequestKind() kmsg.Request  { return new(CreateMirrorRequest) }
+func (m *CreateMirrorResponse) RequestKind() kmsg.Request {
+	return &CreateMirrorRequest{Versioned: m.Versioned}
+}
 
-func (*AddTopicsToMirrorRequest) Key() int16                  { return KeyAddTopicsToMirror }
-func (m *AddTopicsToMirrorRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
-func (m *AddTopicsToMirrorRequest) ReadFrom(b []byte) error   { return decode(b, m) }
-func (*AddTopicsToMirrorRequest) ResponseKind() kmsg.Response { return new(AddTopicsToMirrorResponse) }
+func (*AddTopicsToMirrorRequest) Key() int16                 { return KeyAddTopicsToMirror }
+func (m *AddTopicsToMirrorRequest) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *AddTopicsToMirrorRequest) ReadFrom(b []byte) error  { return decode(b, m) }
+func (m *AddTopicsToMirrorRequest) ResponseKind() kmsg.Response {
+	return &AddTopicsToMirrorResponse{Versioned: m.Versioned}
+}
 
 func (*AddTopicsToMirrorResponse) Key() int16                 { return KeyAddTopicsToMirror }
 func (m *AddTopicsToMirrorResponse) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *AddTopicsToMirrorResponse) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*AddTopicsToMirrorResponse) RequestKind() kmsg.Request  { return new(AddTopicsToMirrorRequest) }
+func (m *AddTopicsToMirrorResponse) RequestKind() kmsg.Request {
+	return &AddTopicsToMirrorRequest{Versioned: m.Versioned}
+}
 
 func (*RemoveTopicsFromMirrorRequest) Key() int16                 { return KeyRemoveTopicsFromMirror }
 func (m *RemoveTopicsFromMirrorRequest) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *RemoveTopicsFromMirrorRequest) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*RemoveTopicsFromMirrorRequest) ResponseKind() kmsg.Response {
-	return new(RemoveTopicsFromMirrorResponse)
+func (m *RemoveTopicsFromMirrorRequest) ResponseKind() kmsg.Response {
+	return &RemoveTopicsFromMirrorResponse{Versioned: m.Versioned}
 }
 
 func (*RemoveTopicsFromMirrorResponse) Key() int16                 { return KeyRemoveTopicsFromMirror }
 func (m *RemoveTopicsFromMirrorResponse) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *RemoveTopicsFromMirrorResponse) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*RemoveTopicsFromMirrorResponse) RequestKind() kmsg.Request {
-	return new(RemoveTopicsFromMirrorRequest)
+func (m *RemoveTopicsFromMirrorResponse) RequestKind() kmsg.Request {
+	return &RemoveTopicsFromMirrorRequest{Versioned: m.Versioned}
 }
 
 func (*LastMirroredOffsetsRequest) Key() int16                 { return KeyLastMirroredOffsets }
 func (m *LastMirroredOffsetsRequest) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *LastMirroredOffsetsRequest) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*LastMirroredOffsetsRequest) ResponseKind() kmsg.Response {
-	return new(LastMirroredOffsetsResponse)
+func (m *LastMirroredOffsetsRequest) ResponseKind() kmsg.Response {
+	return &LastMirroredOffsetsResponse{Versioned: m.Versioned}
 }
 
 func (*LastMirroredOffsetsResponse) Key() int16                 { return KeyLastMirroredOffsets }
 func (m *LastMirroredOffsetsResponse) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *LastMirroredOffsetsResponse) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*LastMirroredOffsetsResponse) RequestKind() kmsg.Request {
-	return new(LastMirroredOffsetsRequest)
+func (m *LastMirroredOffsetsResponse) RequestKind() kmsg.Request {
+	return &LastMirroredOffsetsRequest{Versioned: m.Versioned}
 }
 
-func (*ListMirrorsRequest) Key() int16                  { return KeyListMirrors }
-func (m *ListMirrorsRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
-func (m *ListMirrorsRequest) ReadFrom(b []byte) error   { return decode(b, m) }
-func (*ListMirrorsRequest) ResponseKind() kmsg.Response { return new(ListMirrorsResponse) }
+func (*ListMirrorsRequest) Key() int16                 { return KeyListMirrors }
+func (m *ListMirrorsRequest) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *ListMirrorsRequest) ReadFrom(b []byte) error  { return decode(b, m) }
+func (m *ListMirrorsRequest) ResponseKind() kmsg.Response {
+	return &ListMirrorsResponse{Versioned: m.Versioned}
+}
 
 func (*ListMirrorsResponse) Key() int16                 { return KeyListMirrors }
 func (m *ListMirrorsResponse) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *ListMirrorsResponse) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*ListMirrorsResponse) RequestKind() kmsg.Request  { return new(ListMirrorsRequest) }
+func (m *ListMirrorsResponse) RequestKind() kmsg.Request {
+	return &ListMirrorsRequest{Versioned: m.Versioned}
+}
 
-func (*DescribeMirrorsRequest) Key() int16                  { return KeyDescribeMirrors }
-func (m *DescribeMirrorsRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
-func (m *DescribeMirrorsRequest) ReadFrom(b []byte) error   { return decode(b, m) }
-func (*DescribeMirrorsRequest) ResponseKind() kmsg.Response { return new(DescribeMirrorsResponse) }
+func (*DescribeMirrorsRequest) Key() int16                 { return KeyDescribeMirrors }
+func (m *DescribeMirrorsRequest) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *DescribeMirrorsRequest) ReadFrom(b []byte) error  { return decode(b, m) }
+func (m *DescribeMirrorsRequest) ResponseKind() kmsg.Response {
+	return &DescribeMirrorsResponse{Versioned: m.Versioned}
+}
 
 func (*DescribeMirrorsResponse) Key() int16                 { return KeyDescribeMirrors }
 func (m *DescribeMirrorsResponse) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *DescribeMirrorsResponse) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*DescribeMirrorsResponse) RequestKind() kmsg.Request  { return new(DescribeMirrorsRequest) }
+func (m *DescribeMirrorsResponse) RequestKind() kmsg.Request {
+	return &DescribeMirrorsRequest{Versioned: m.Versioned}
+}
 
-func (*ReadMirrorStatesRequest) Key() int16                  { return KeyReadMirrorStates }
-func (m *ReadMirrorStatesRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
-func (m *ReadMirrorStatesRequest) ReadFrom(b []byte) error   { return decode(b, m) }
-func (*ReadMirrorStatesRequest) ResponseKind() kmsg.Response { return new(ReadMirrorStatesResponse) }
+func (*ReadMirrorStatesRequest) Key() int16                 { return KeyReadMirrorStates }
+func (m *ReadMirrorStatesRequest) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *ReadMirrorStatesRequest) ReadFrom(b []byte) error  { return decode(b, m) }
+func (m *ReadMirrorStatesRequest) ResponseKind() kmsg.Response {
+	return &ReadMirrorStatesResponse{Versioned: m.Versioned}
+}
 
 func (*ReadMirrorStatesResponse) Key() int16                 { return KeyReadMirrorStates }
 func (m *ReadMirrorStatesResponse) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *ReadMirrorStatesResponse) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*ReadMirrorStatesResponse) RequestKind() kmsg.Request  { return new(ReadMirrorStatesRequest) }
+func (m *ReadMirrorStatesResponse) RequestKind() kmsg.Request {
+	return &ReadMirrorStatesRequest{Versioned: m.Versioned}
+}
 
-func (*WriteMirrorStatesRequest) Key() int16                  { return KeyWriteMirrorStates }
-func (m *WriteMirrorStatesRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
-func (m *WriteMirrorStatesRequest) ReadFrom(b []byte) error   { return decode(b, m) }
-func (*WriteMirrorStatesRequest) ResponseKind() kmsg.Response { return new(WriteMirrorStatesResponse) }
+func (*WriteMirrorStatesRequest) Key() int16                 { return KeyWriteMirrorStates }
+func (m *WriteMirrorStatesRequest) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *WriteMirrorStatesRequest) ReadFrom(b []byte) error  { return decode(b, m) }
+func (m *WriteMirrorStatesRequest) ResponseKind() kmsg.Response {
+	return &WriteMirrorStatesResponse{Versioned: m.Versioned}
+}
 
 func (*WriteMirrorStatesResponse) Key() int16                 { return KeyWriteMirrorStates }
 func (m *WriteMirrorStatesResponse) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *WriteMirrorStatesResponse) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*WriteMirrorStatesResponse) RequestKind() kmsg.Request  { return new(WriteMirrorStatesRequest) }
+func (m *WriteMirrorStatesResponse) RequestKind() kmsg.Request {
+	return &WriteMirrorStatesRequest{Versioned: m.Versioned}
+}
 
-func (*PauseMirrorTopicsRequest) Key() int16                  { return KeyPauseMirrorTopics }
-func (m *PauseMirrorTopicsRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
-func (m *PauseMirrorTopicsRequest) ReadFrom(b []byte) error   { return decode(b, m) }
-func (*PauseMirrorTopicsRequest) ResponseKind() kmsg.Response { return new(PauseMirrorTopicsResponse) }
+func (*PauseMirrorTopicsRequest) Key() int16                 { return KeyPauseMirrorTopics }
+func (m *PauseMirrorTopicsRequest) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *PauseMirrorTopicsRequest) ReadFrom(b []byte) error  { return decode(b, m) }
+func (m *PauseMirrorTopicsRequest) ResponseKind() kmsg.Response {
+	return &PauseMirrorTopicsResponse{Versioned: m.Versioned}
+}
 
 func (*PauseMirrorTopicsResponse) Key() int16                 { return KeyPauseMirrorTopics }
 func (m *PauseMirrorTopicsResponse) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *PauseMirrorTopicsResponse) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*PauseMirrorTopicsResponse) RequestKind() kmsg.Request  { return new(PauseMirrorTopicsRequest) }
+func (m *PauseMirrorTopicsResponse) RequestKind() kmsg.Request {
+	return &PauseMirrorTopicsRequest{Versioned: m.Versioned}
+}
 
 func (*ResumeMirrorTopicsRequest) Key() int16                 { return KeyResumeMirrorTopics }
 func (m *ResumeMirrorTopicsRequest) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *ResumeMirrorTopicsRequest) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*ResumeMirrorTopicsRequest) ResponseKind() kmsg.Response {
-	return new(ResumeMirrorTopicsResponse)
+func (m *ResumeMirrorTopicsRequest) ResponseKind() kmsg.Response {
+	return &ResumeMirrorTopicsResponse{Versioned: m.Versioned}
 }
 
 func (*ResumeMirrorTopicsResponse) Key() int16                 { return KeyResumeMirrorTopics }
 func (m *ResumeMirrorTopicsResponse) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *ResumeMirrorTopicsResponse) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*ResumeMirrorTopicsResponse) RequestKind() kmsg.Request  { return new(ResumeMirrorTopicsRequest) }
+func (m *ResumeMirrorTopicsResponse) RequestKind() kmsg.Request {
+	return &ResumeMirrorTopicsRequest{Versioned: m.Versioned}
+}
 
-func (*DeleteMirrorRequest) Key() int16                  { return KeyDeleteMirror }
-func (m *DeleteMirrorRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
-func (m *DeleteMirrorRequest) ReadFrom(b []byte) error   { return decode(b, m) }
-func (*DeleteMirrorRequest) ResponseKind() kmsg.Response { return new(DeleteMirrorResponse) }
+func (*DeleteMirrorRequest) Key() int16                 { return KeyDeleteMirror }
+func (m *DeleteMirrorRequest) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *DeleteMirrorRequest) ReadFrom(b []byte) error  { return decode(b, m) }
+func (m *DeleteMirrorRequest) ResponseKind() kmsg.Response {
+	return &DeleteMirrorResponse{Versioned: m.Versioned}
+}
 
 func (*DeleteMirrorResponse) Key() int16                 { return KeyDeleteMirror }
 func (m *DeleteMirrorResponse) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *DeleteMirrorResponse) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*DeleteMirrorResponse) RequestKind() kmsg.Request  { return new(DeleteMirrorRequest) }
+func (m *DeleteMirrorResponse) RequestKind() kmsg.Request {
+	return &DeleteMirrorRequest{Versioned: m.Versioned}
+}
 
-func (*VerifyMirrorRequest) Key() int16                  { return KeyVerifyMirror }
-func (m *VerifyMirrorRequest) AppendTo(b []byte) []byte  { return encode(b, m) }
-func (m *VerifyMirrorRequest) ReadFrom(b []byte) error   { return decode(b, m) }
-func (*VerifyMirrorRequest) ResponseKind() kmsg.Response { return new(VerifyMirrorResponse) }
+func (*VerifyMirrorRequest) Key() int16                 { return KeyVerifyMirror }
+func (m *VerifyMirrorRequest) AppendTo(b []byte) []byte { return encode(b, m) }
+func (m *VerifyMirrorRequest) ReadFrom(b []byte) error  { return decode(b, m) }
+func (m *VerifyMirrorRequest) ResponseKind() kmsg.Response {
+	return &VerifyMirrorResponse{Versioned: m.Versioned}
+}
 
 func (*VerifyMirrorResponse) Key() int16                 { return KeyVerifyMirror }
 func (m *VerifyMirrorResponse) AppendTo(b []byte) []byte { return encode(b, m) }
 func (m *VerifyMirrorResponse) ReadFrom(b []byte) error  { return decode(b, m) }
-func (*VerifyMirrorResponse) RequestKind() kmsg.Request  { return new(VerifyMirrorRequest) }
+func (m *VerifyMirrorResponse) RequestKind() kmsg.Request {
+	return &VerifyMirrorRequest{Versioned: m.Versioned}
+}

@@ -28,7 +28,7 @@ func (l layouts) add(t reflect.Type) string {
 	}
 	l[t.Name()] = nil
 	for _, f := range reflect.VisibleFields(t) {
-		if !f.Anonymous {
+		if !f.Anonymous && f.Tag.Get("wire") != "-" {
 			l[t.Name()] = append(l[t.Name()], f.Name+" "+l.add(f.Type))
 		}
 	}

@@ -1,10 +1,20 @@
 // Package mirrormsg defines the mirror RPCs as kmsg.Request and kmsg.Response. It exists for the
 // packages mirror and mirror/admin, and may change.
 //
+// A struct's declaration is its wire layout, in Kafka's flexible encoding: the fields in order, with embedded structs in line, and then
+// the tagged fields. A message can gain a field in two ways:
+//
+//   - `wire:"since=1"` puts it in version 1 and later. Give the request and the response of each RPC that carries the struct
+//     a method MaxVersion. The two ends agree on a version through ApiVersions, and CheckVersion keeps a request from being
+//     sent without a field that it sets.
+//   - `wire:"tag=0"` makes it a tagged field of every version. It is sent only if it is set, and an end that does not know it skips it.
+//
+// Either way a receiver takes a missing field for zero, so zero must mean what the message meant without the field.
+//
 // Invariants:
 //
-//   - Every message is version 0 and flexible. Its declaration is its wire layout, so a field may never
-//     be moved, removed or given another type. docs/protocol.md lists the same fields, and a test holds it to that.
+//   - A field is never moved, removed or given another type. docs/protocol.md lists the same fields, and a test holds it to that.
+//   - These types are only for the wire. What is stored, and what mirror/admin promises, are types of their own.
 //   - Offsets called "end" are exclusive. Times are Unix milliseconds, 0 for never. Unknown counts and offsets are -1.
 //   - ReadFrom takes any bytes: it returns an error or a message, and allocates in proportion to its input.
 package mirrormsg
@@ -17,7 +27,7 @@ type Setting struct {
 
 // CreateMirrorRequest creates a mirror, once the broker has reached each broker of the source.
 type CreateMirrorRequest struct {
-	V0
+	Versioned
 	Mirror       string
 	Settings     []Setting
 	ValidateOnly bool
@@ -25,7 +35,7 @@ type CreateMirrorRequest struct {
 
 // CreateMirrorResponse says what the broker found at the source.
 type CreateMirrorResponse struct {
-	V0
+	Versioned
 	Status
 	Unchanged       bool // The mirror was there already, with these settings.
 	SourceClusterID string
@@ -59,41 +69,41 @@ type TopicResult struct {
 
 // Cut is the removal of a partition's tail, which the source does not have.
 type Cut struct {
-	Partition int32  `json:"partition"`
-	Offset    int64  `json:"offset"` // The first offset that is cut.
-	Records   int64  `json:"records"`
-	Reason    string `json:"reason"`
+	Partition int32
+	Offset    int64 // The first offset that is cut.
+	Records   int64
+	Reason    string
 }
 
 // Receipt accounts for one partition's failover.
 type Receipt struct {
-	Partition           int32 `json:"partition"`
-	LastMirroredOffset  int64 `json:"lastMirroredOffset"`
-	LostRecords         int64 `json:"lostRecords"` // Offsets that the source was seen to hold beyond the cut.
-	AbortedTransactions int32 `json:"abortedTransactions"`
-	ExpiringRecords     int64 `json:"expiringRecords"` // Offsets that retention deletes once it runs again.
+	Partition           int32
+	LastMirroredOffset  int64
+	LostRecords         int64 // Offsets that the source was seen to hold beyond the cut.
+	AbortedTransactions int32
+	ExpiringRecords     int64 // Offsets that retention deletes once it runs again.
 }
 
 // AddTopicsToMirrorRequest starts to mirror topics of the source.
 type AddTopicsToMirrorRequest struct {
-	V0
+	Versioned
 	Selection
 	ReplicationFactor int16 // For topics that are created; 0 or -1 for the broker's default.
 	Truncate          bool
 	ValidateOnly      bool
-	LeadersOnly       bool // Between brokers: only find the cuts of the partitions that the receiver leads.
+	LeadersOnly       bool // From brokers of format version 1: what the call PreviewCuts asks.
 	TimeoutMillis     int32
 }
 
 // AddTopicsToMirrorResponse has the cuts of topics that held data.
 type AddTopicsToMirrorResponse struct {
-	V0
+	Versioned
 	Outcome
 }
 
 // RemoveTopicsFromMirrorRequest fails topics over or, with Promote, cuts them over without loss.
 type RemoveTopicsFromMirrorRequest struct {
-	V0
+	Versioned
 	Selection
 	Promote           bool
 	QuietPeriodMillis int32
@@ -103,26 +113,26 @@ type RemoveTopicsFromMirrorRequest struct {
 
 // RemoveTopicsFromMirrorResponse has a receipt for each partition that takes writes.
 type RemoveTopicsFromMirrorResponse struct {
-	V0
+	Versioned
 	Outcome
 }
 
 // PauseMirrorTopicsRequest stops fetching and sync, and leaves the topics read-only.
 type PauseMirrorTopicsRequest struct {
-	V0
+	Versioned
 	Selection
 	TimeoutMillis int32
 }
 
 // PauseMirrorTopicsResponse is sent once no partition fetches.
 type PauseMirrorTopicsResponse struct {
-	V0
+	Versioned
 	Outcome
 }
 
 // ResumeMirrorTopicsRequest restarts paused and failed partitions.
 type ResumeMirrorTopicsRequest struct {
-	V0
+	Versioned
 	Selection
 	Truncate      bool
 	Recopy        bool
@@ -131,33 +141,33 @@ type ResumeMirrorTopicsRequest struct {
 
 // ResumeMirrorTopicsResponse has the cuts that were made.
 type ResumeMirrorTopicsResponse struct {
-	V0
+	Versioned
 	Outcome
 }
 
 // DeleteMirrorRequest deletes a mirror whose topics are all stopped.
 type DeleteMirrorRequest struct {
-	V0
+	Versioned
 	Mirror string
 }
 
 // DeleteMirrorResponse is the answer to DeleteMirrorRequest.
 type DeleteMirrorResponse struct {
-	V0
+	Versioned
 	Status
 	Unchanged bool // There was no such mirror.
 }
 
 // LastMirroredOffsetsRequest asks how far the receiver had copied the asking cluster when it failed over.
 type LastMirroredOffsetsRequest struct {
-	V0
+	Versioned
 	ClusterID string
 	Topics    []string
 }
 
 // LastMirroredOffsetsResponse has one entry for each topic asked about, in order.
 type LastMirroredOffsetsResponse struct {
-	V0
+	Versioned
 	Status
 	Topics []LastMirroredTopic
 }
@@ -179,35 +189,35 @@ type LastMirrored struct {
 }
 
 // ListMirrorsRequest lists all mirrors.
-type ListMirrorsRequest struct{ V0 }
+type ListMirrorsRequest struct{ Versioned }
 
 // ListMirrorsResponse is sorted by name.
 type ListMirrorsResponse struct {
-	V0
+	Versioned
 	Status
 	Mirrors []ListedMirror
 }
 
 // ListedMirror sums up one mirror.
 type ListedMirror struct {
-	Mirror          string `json:"mirror"`
-	Topics          int32  `json:"topics"` // Those not stopped.
-	SourceBootstrap string `json:"sourceBootstrap"`
-	SourceClusterID string `json:"sourceClusterId"`
+	Mirror          string
+	Topics          int32 // Those not stopped.
+	SourceBootstrap string
+	SourceClusterID string
 }
 
 // DescribeMirrorsRequest asks for the state of partitions. An empty Mirror or Topics selects all.
 type DescribeMirrorsRequest struct {
-	V0
+	Versioned
 	Selection
 	Receipts    bool // Include the partitions' receipts.
 	History     bool // Include the mirrors' last minutes.
-	LeadersOnly bool // Between brokers: only what the receiver leads or syncs. Topics are then names.
+	LeadersOnly bool // From brokers of format version 1: what the call BrokerStatus asks.
 }
 
 // DescribeMirrorsResponse is sorted by mirror, topic and partition.
 type DescribeMirrorsResponse struct {
-	V0
+	Versioned
 	Status
 	Mirrors []DescribedMirror
 }
@@ -252,16 +262,16 @@ type DescribedPartition struct {
 
 // Cause is one reason why something is unhealthy.
 type Cause struct {
-	Kind        string `json:"kind"` // A stable word, for programs and metric labels.
-	Message     string `json:"message"`
-	SinceMillis int64  `json:"sinceMillis"`
+	Kind        string // A stable word, for programs and metric labels.
+	Message     string
+	SinceMillis int64
 }
 
 // LostRange holds offsets that the source deleted before they were copied.
 type LostRange struct {
-	StartOffset int64 `json:"startOffset"`
-	EndOffset   int64 `json:"endOffset"`
-	FoundMillis int64 `json:"foundMillis"`
+	StartOffset int64
+	EndOffset   int64
+	FoundMillis int64
 }
 
 // Sync is the health of one kind of sync: topics, settings, groups, share groups or ACLs.
@@ -281,35 +291,38 @@ type MovedOffset struct {
 
 // StateKey names the records of one topic in __mirror_state.
 type StateKey struct {
-	SourceClusterID string   `json:"sourceClusterId"`
-	TopicID         [16]byte `json:"-"`
+	SourceClusterID string
+	TopicID         [16]byte
 }
 
 // PartitionState is a partition's record in __mirror_state. Of two records, the one with the greater
 // Run, LeaderEpoch and Revision, in that order, is the newer.
 type PartitionState struct {
-	Partition   int32 `json:"-"`
-	Run         int64 `json:"run"` // The request that added the topic.
-	LeaderEpoch int32 `json:"leaderEpoch"`
-	Revision    int64 `json:"revision"`
+	Partition   int32
+	Run         int64 // The request that added the topic.
+	LeaderEpoch int32
+	Revision    int64
 
-	State       State `json:"state"`
-	SinceMillis int64 `json:"sinceMillis"`
-	Request     int64 `json:"request,omitzero"` // The last request that has had its effect.
-	Aligned     bool  `json:"aligned,omitzero"` // This run has got through PREPARING.
-	Afresh      bool  `json:"afresh,omitzero"`  // The log was emptied, so what lies below the source's start is no loss.
+	State       State
+	SinceMillis int64
+	Request     int64 // The last request that has had its effect.
+	Aligned     bool  // This run has got through PREPARING.
+	Afresh      bool  // The log was emptied, so what lies below the source's start is no loss.
 
-	SourceEpoch    int32 `json:"sourceEpoch,omitzero"`    // The highest seen.
-	SourceOffset   int64 `json:"sourceOffset,omitzero"`   // As last seen, while copying stands still; else 0.
-	CaughtUpMillis int64 `json:"caughtUpMillis,omitzero"` // Likewise.
+	SourceEpoch    int32 // The highest seen.
+	SourceOffset   int64 // As last seen, while copying stands still; else 0.
+	CaughtUpMillis int64 // Likewise.
 
-	Causes     []Cause     `json:"causes,omitempty"`
-	LostRanges []LostRange `json:"lostRanges,omitempty"`
-	Cuts       []Cut       `json:"cuts,omitempty"`
+	Causes     []Cause
+	LostRanges []LostRange
+	Cuts       []Cut
 
-	StoppedMillis int64   `json:"stoppedMillis,omitzero"` // When Receipt was made. Both outlive the run.
-	Receipt       Receipt `json:"receipt,omitzero"`
-	StopEpoch     int32   `json:"stopEpoch,omitzero"` // The leader epoch that this run's failover must reach.
+	StoppedMillis int64 // When Receipt was made. Both outlive the run.
+	Receipt       Receipt
+	StopEpoch     int32 // The leader epoch that this run's failover must reach.
+
+	// Stored is the whole record as it is stored, if it holds more than the fields above. It then stands in their place.
+	Stored []byte `wire:"tag=0"`
 }
 
 // TopicStates holds records of one topic.
@@ -320,7 +333,7 @@ type TopicStates struct {
 
 // ReadMirrorStatesRequest reads records from their coordinator.
 type ReadMirrorStatesRequest struct {
-	V0
+	Versioned
 	Topics []StateQuery
 }
 
@@ -332,7 +345,7 @@ type StateQuery struct {
 
 // ReadMirrorStatesResponse has one entry for each query, in order.
 type ReadMirrorStatesResponse struct {
-	V0
+	Versioned
 	Status
 	Topics []StateResult
 }
@@ -345,20 +358,20 @@ type StateResult struct {
 
 // WriteMirrorStatesRequest stores records, each unless a newer one is there.
 type WriteMirrorStatesRequest struct {
-	V0
+	Versioned
 	Topics []TopicStates
 }
 
 // WriteMirrorStatesResponse has one entry for each topic, in order, with the newer records that stood in the way.
 type WriteMirrorStatesResponse struct {
-	V0
+	Versioned
 	Status
 	Topics []StateResult
 }
 
 // VerifyMirrorRequest compares a bounded slice of the source and the copy.
 type VerifyMirrorRequest struct {
-	V0
+	Versioned
 	Selection
 	Cursor   []byte // Empty at first, then as last returned.
 	MaxBytes int32
@@ -366,7 +379,7 @@ type VerifyMirrorRequest struct {
 
 // VerifyMirrorResponse reports on one slice.
 type VerifyMirrorResponse struct {
-	V0
+	Versioned
 	Status
 	Cursor       []byte // Empty when all is compared.
 	OffsetsDone  int64
@@ -377,17 +390,17 @@ type VerifyMirrorResponse struct {
 
 // ComparedRange holds offsets that were found equal.
 type ComparedRange struct {
-	Topic       string `json:"topic"`
-	Partition   int32  `json:"partition"`
-	StartOffset int64  `json:"startOffset"`
-	EndOffset   int64  `json:"endOffset"`
+	Topic       string
+	Partition   int32
+	StartOffset int64
+	EndOffset   int64
 }
 
 // Difference is one way in which the copy is not the source. Partition and Offset are -1 where they do not apply.
 type Difference struct {
-	Kind      string `json:"kind"`
-	Topic     string `json:"topic"`
-	Partition int32  `json:"partition"`
-	Offset    int64  `json:"offset"`
-	Message   string `json:"message"`
+	Kind      string
+	Topic     string
+	Partition int32
+	Offset    int64
+	Message   string
 }

@@ -13,7 +13,7 @@ func StatusOf(err error) Status {
 	if err == nil {
 		return Status{}
 	}
-	return Status{protocol.Code(err), *protocol.Message(err)}
+	return Status{ErrorCode: protocol.Code(err), ErrorMessage: *protocol.Message(err)}
 }
 
 // Err reverses StatusOf.

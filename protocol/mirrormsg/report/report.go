@@ -1,5 +1,7 @@
 // Package report lays out the answer to DescribeMirrors for people: by partition, by topic and by cause.
-// It exists for mirror/admin and the status page, and may change. A number that is unknown is negative.
+// It exists for mirror/admin and the status page. A number that is unknown is negative.
+//
+// Its structs are apart from those of the wire, because mirror/admin promises them under names of its own.
 package report
 
 import (
@@ -14,8 +16,8 @@ import (
 // A Description is the state of some mirrors, sorted by mirror, topic and partition.
 type Description struct {
 	Partitions   []Partition
-	Syncs        []Sync
-	MovedOffsets []MovedOffset
+	Syncs        []MirrorSync
+	MovedOffsets []MirrorMovedOffset
 }
 
 // A Partition is the state of one mirrored partition.
@@ -28,8 +30,8 @@ type Partition struct {
 	SourceOffset, DestinationOffset int64
 	// RPO is the time since the copy last held all that the source had.
 	RPO        time.Duration
-	Causes     []mirrormsg.Cause
-	LostRanges []mirrormsg.LostRange
+	Causes     []Cause
+	LostRanges []LostRange
 }
 
 // Lag is the number of offsets by which the copy is behind, or -1 if that is unknown.
@@ -40,16 +42,45 @@ func (p Partition) Lag() int64 {
 	return max(0, p.SourceOffset-p.DestinationOffset)
 }
 
-// A Sync is the health of one kind of a mirror's sync.
+// A Cause is one reason why something is unhealthy.
+type Cause struct {
+	Kind        string `json:"kind"` // A stable word, for programs and metric labels.
+	Message     string `json:"message"`
+	SinceMillis int64  `json:"sinceMillis"`
+}
+
+// A LostRange holds offsets that the source deleted before they were copied.
+type LostRange struct {
+	StartOffset int64 `json:"startOffset"`
+	EndOffset   int64 `json:"endOffset"` // Exclusive.
+	FoundMillis int64 `json:"foundMillis"`
+}
+
+// A Sync is the health of one kind of sync: topics, settings, groups, share groups or ACLs.
 type Sync struct {
+	Kind              string
+	Errors            int64 // Rounds that have failed.
+	LastSuccessMillis int64
+	Causes            []Cause // Empty if the last round succeeded.
+}
+
+// A MirrorSync is a Sync of one mirror.
+type MirrorSync struct {
 	Mirror string
-	mirrormsg.Sync
+	Sync
 }
 
 // A MovedOffset is a group's offset that a client has committed here, and that sync leaves alone.
 type MovedOffset struct {
+	Group      string
+	Topic      string
+	Partitions []int32
+}
+
+// A MirrorMovedOffset is a MovedOffset in one mirror.
+type MirrorMovedOffset struct {
 	Mirror string
-	mirrormsg.MovedOffset
+	MovedOffset
 }
 
 // Of flattens mirrors.
@@ -57,20 +88,46 @@ func Of(mirrors ...mirrormsg.DescribedMirror) (d Description) {
 	for _, m := range mirrors {
 		for _, t := range m.Topics {
 			for _, p := range t.Partitions {
-				d.Partitions = append(d.Partitions, Partition{
-					m.Mirror, t.Topic, p.Partition, p.Leader, p.State, p.SourceOffset, p.DestinationOffset,
-					time.Duration(p.RPOMillis) * time.Millisecond, p.Causes, p.LostRanges,
-				})
+				d.Partitions = append(d.Partitions, partitionOf(m.Mirror, t.Topic, p))
 			}
 		}
 		for _, s := range m.Syncs {
-			d.Syncs = append(d.Syncs, Sync{m.Mirror, s})
+			sync := Sync{Kind: s.Kind, Errors: s.Errors, LastSuccessMillis: s.LastSuccessMillis, Causes: causesOf(s.Causes)}
+			d.Syncs = append(d.Syncs, MirrorSync{Mirror: m.Mirror, Sync: sync})
 		}
 		for _, o := range m.MovedOffsets {
-			d.MovedOffsets = append(d.MovedOffsets, MovedOffset{m.Mirror, o})
+			moved := MovedOffset{Group: o.Group, Topic: o.Topic, Partitions: o.Partitions}
+			d.MovedOffsets = append(d.MovedOffsets, MirrorMovedOffset{Mirror: m.Mirror, MovedOffset: moved})
 		}
 	}
 	return d
+}
+
+func partitionOf(mirror, topic string, p mirrormsg.DescribedPartition) Partition {
+	var lost []LostRange
+	for _, l := range p.LostRanges {
+		lost = append(lost, LostRange{StartOffset: l.StartOffset, EndOffset: l.EndOffset, FoundMillis: l.FoundMillis})
+	}
+	return Partition{
+		Mirror:            mirror,
+		Topic:             topic,
+		Partition:         p.Partition,
+		Leader:            p.Leader,
+		State:             p.State,
+		SourceOffset:      p.SourceOffset,
+		DestinationOffset: p.DestinationOffset,
+		RPO:               time.Duration(p.RPOMillis) * time.Millisecond,
+		Causes:            causesOf(p.Causes),
+		LostRanges:        lost,
+	}
+}
+
+func causesOf(wire []mirrormsg.Cause) []Cause {
+	var causes []Cause
+	for _, c := range wire {
+		causes = append(causes, Cause{Kind: c.Kind, Message: c.Message, SinceMillis: c.SinceMillis})
+	}
+	return causes
 }
 
 // A Total sums up partitions. Those that have stopped count for neither Lag nor RPO.
@@ -85,14 +142,17 @@ type Total struct {
 
 // Add counts one more partition.
 func (t *Total) Add(p Partition) {
-	t.Partitions, t.Unhealthy, t.Copied = t.Partitions+1, t.Unhealthy+min(1, len(p.Causes)), t.Copied+max(0, p.DestinationOffset)
+	t.Partitions++
+	t.Unhealthy += min(1, len(p.Causes))
+	t.Copied += max(0, p.DestinationOffset)
 	if !slices.Contains(t.States, p.State.String()) {
 		t.States = append(t.States, p.State.String())
 	}
 	if p.State == mirrormsg.Stopped {
 		return
 	}
-	if t.KnownLag += max(0, p.Lag()); t.Lag < 0 || p.Lag() < 0 {
+	t.KnownLag += max(0, p.Lag())
+	if t.Lag < 0 || p.Lag() < 0 {
 		t.Lag = -1
 	} else {
 		t.Lag = t.KnownLag
@@ -117,28 +177,33 @@ func (d Description) Topics() (topics []Total) {
 type Trouble struct {
 	Mirror string
 	What   string // The first few partitions, and the kinds of sync.
-	mirrormsg.Cause
+	Cause
 }
 
 func (d Description) partitionTroubles() (troubles []Trouble) {
 	const mostNames = 5
 	type key struct{ mirror, message string }
-	index, names, counts := map[key]int{}, map[int][]string{}, map[int]int{}
+	index := map[key]int{} // Into troubles, as are the keys of the next two.
+	names := map[int][]string{}
+	counts := map[int]int{}
 	for _, p := range d.Partitions {
 		for _, cause := range p.Causes {
 			i, seen := index[key{p.Mirror, cause.Message}]
 			if !seen {
-				i, index[key{p.Mirror, cause.Message}] = len(troubles), len(troubles)
+				i = len(troubles)
+				index[key{p.Mirror, cause.Message}] = i
 				troubles = append(troubles, Trouble{Mirror: p.Mirror, Cause: cause})
 			}
 			troubles[i].SinceMillis = min(troubles[i].SinceMillis, cause.SinceMillis)
-			if counts[i]++; counts[i] <= mostNames {
+			counts[i]++
+			if counts[i] <= mostNames {
 				names[i] = append(names[i], fmt.Sprintf("%s-%d", p.Topic, p.Partition))
 			}
 		}
 	}
 	for i := range troubles {
-		if troubles[i].What = strings.Join(names[i], ", "); counts[i] > mostNames {
+		troubles[i].What = strings.Join(names[i], ", ")
+		if counts[i] > mostNames {
 			troubles[i].What += fmt.Sprintf(" and %d more", counts[i]-mostNames)
 		}
 	}
