@@ -94,7 +94,7 @@ func TestFailbackAfterAnUncleanElectionEndsWithABDAndCSaved(t *testing.T) {
 	dr.write("D")
 	equal(t, "cut", home.failBack(dr.endpoint), [2]int64{0, 1})
 	equal(t, "saved", home.saved(), []string{"A", "B", "C", "C"}) // Broker 3 saved what the election cost it, and each replica its C.
-	for _, id := range []int32{home.leaderOf("t"), 0} { // Each replica in turn.
+	for _, id := range []int32{home.leaderOf("t"), 0} {           // Each replica in turn.
 		home.holds("A", "B", "D")
 		if id != 0 {
 			ok(t, home.Stop(id))

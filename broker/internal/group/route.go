@@ -20,13 +20,12 @@ import (
 
 const (
 	// routeWait bounds an errand, which outlasts an election or two.
-	routeWait  = time.Minute
-	routePause = 100 * time.Millisecond
+	routeWait = time.Minute
 	// maxErrandCommits keeps a request between brokers, and the batch that it writes, to a few MB unless metadata is long.
 	maxErrandCommits = 5000
 )
 
-var errandCall = node.Call[errand, []report]{Key: 12787, Name: "GroupErrand"}
+var errandCall = node.Call[errand, []report]{Key: protocol.CallGroupErrand, Name: "GroupErrand"}
 
 // An errand is work that a broker asks of shards, wherever they are. It has one kind of work, which is safe to repeat.
 type errand struct {
@@ -50,12 +49,6 @@ type report struct {
 type outcome struct {
 	Outcome Outcome
 	Failure *node.Failure `json:",omitempty"`
-}
-
-// passing reports whether the shard is to be asked again.
-func (r report) passing() bool {
-	err := r.Failure.Err()
-	return errors.Is(err, kerr.NotCoordinator) || errors.Is(err, kerr.CoordinatorNotAvailable) || errors.Is(err, kerr.CoordinatorLoadInProgress)
 }
 
 func (s *shard) runErrand(e *errand, index int32) (r report, err error) {
@@ -94,39 +87,20 @@ func (c *Coordinator) runErrand(ctx context.Context, e *errand) []report {
 func (c *Coordinator) route(ctx context.Context, e errand) map[int32]report {
 	ctx, cancel := context.WithTimeout(ctx, routeWait)
 	defer cancel()
-	reports := map[int32]report{}
-	for {
-		byLeader := map[int32][]int32{}
-		for _, index := range e.Shards {
-			leader := c.env.image().Topics[Topic].Partitions[index].Leader
-			byLeader[leader] = append(byLeader[leader], index)
-		}
-		var mu sync.Mutex
-		var wg sync.WaitGroup
-		for leader, shards := range byLeader {
-			wg.Go(func() {
-				answers := c.deliver(ctx, leader, e.only(shards))
-				mu.Lock()
-				defer mu.Unlock()
-				for i, index := range shards {
-					reports[index] = answers[i]
-				}
-			})
-		}
-		wg.Wait()
-		if e.Shards = slices.DeleteFunc(e.Shards, func(index int32) bool { return !reports[index].passing() }); len(e.Shards) == 0 {
-			return reports
-		}
-		select {
-		case <-time.After(routePause):
-		case <-ctx.Done():
-			return reports
-		}
-	}
+	return coord.Route(ctx, c.node, coord.Request[report]{
+		Topic:  Topic,
+		Shards: e.Shards,
+		Send: func(ctx context.Context, leader int32, shards []int32) []report {
+			return c.deliver(ctx, leader, e.only(shards))
+		},
+		Again: func(r report) bool { return coord.IsRetriable(r.Failure.Err()) },
+	})
 }
 
+// only returns the part of the errand that concerns some of its shards.
 func (e errand) only(shards []int32) *errand {
-	e.Shards, e.Commits = shards, maps.Clone(e.Commits)
+	e.Shards = shards
+	e.Commits = maps.Clone(e.Commits)
 	maps.DeleteFunc(e.Commits, func(index int32, _ []OwnedOffset) bool { return !slices.Contains(shards, index) })
 	return &e
 }
@@ -190,11 +164,7 @@ func (c *Coordinator) CommitAsOwner(ctx context.Context, owner string, offsets [
 
 // broadcast routes an errand to all shards, of which there are none before the first group. It returns one of their errors.
 func (c *Coordinator) broadcast(ctx context.Context, e errand, take func(report)) (err error) {
-	if t := c.env.image().Topics[Topic]; t != nil {
-		for index := range t.Partitions {
-			e.Shards = append(e.Shards, int32(index))
-		}
-	}
+	e.Shards = coord.AllShards(c.node, Topic)
 	for _, r := range c.route(ctx, e) {
 		take(r)
 		err = cmp.Or(err, r.Failure.Err())

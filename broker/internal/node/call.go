@@ -1,7 +1,9 @@
 package node
 
 import (
+	"bytes"
 	"context"
+	"encoding"
 	"encoding/json"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -11,10 +13,17 @@ import (
 
 // A Call is a request that only kmirror's brokers send each other, for which Kafka has no message. It is an
 // ordinary Kafka frame, of version 0, whose body is the JSON of a Q; the answer is an A or a coded error.
-// Keys count down from 12789, below the mirror RPCs.
+// Its key is one of package protocol's Call constants.
+//
+// An answer that is too large for JSON can have a form of its own: if *A is a binaryAnswer, those bytes follow the JSON, after a newline.
 type Call[Q, A any] struct {
 	Key  int16
 	Name string
+}
+
+type binaryAnswer interface {
+	encoding.BinaryAppender
+	encoding.BinaryUnmarshaler
 }
 
 // message is a call's request or response.
@@ -52,16 +61,38 @@ func (*message[Q, A]) MaxVersion() int16             { return 0 }
 func (*message[Q, A]) SetVersion(int16)              {}
 func (*message[Q, A]) GetVersion() int16             { return 0 }
 func (*message[Q, A]) IsFlexible() bool              { return false }
-func (m *message[Q, A]) ReadFrom(src []byte) error   { return json.Unmarshal(src, m) }
 func (m *message[Q, A]) ResponseKind() kmsg.Response { return &message[Q, A]{key: m.key} }
 func (m *message[Q, A]) RequestKind() kmsg.Request   { return &message[Q, A]{key: m.key} }
 
+func (m *message[Q, A]) ReadFrom(src []byte) error {
+	answer := new(A)
+	if binary, ok := any(answer).(binaryAnswer); ok {
+		if text, rest, found := bytes.Cut(src, []byte("\n")); found {
+			if err := binary.UnmarshalBinary(rest); err != nil {
+				return err
+			}
+			m.Answer = answer
+			src = text
+		}
+	}
+	return json.Unmarshal(src, m)
+}
+
 func (m *message[Q, A]) AppendTo(dst []byte) []byte {
-	body, err := json.Marshal(m)
+	inJSON := *m
+	binary, isBinary := any(m.Answer).(binaryAnswer)
+	if isBinary {
+		inJSON.Answer = nil
+	}
+	text, err := json.Marshal(&inJSON)
+	dst = append(dst, text...)
+	if err == nil && isBinary && m.Answer != nil {
+		dst, err = binary.AppendBinary(append(dst, '\n'))
+	}
 	if err != nil {
 		panic(err) // Q and A are plain data of our own.
 	}
-	return append(dst, body...)
+	return dst
 }
 
 // API serves the call to those who have CLUSTER_ACTION.

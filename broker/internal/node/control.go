@@ -21,7 +21,7 @@ import (
 
 // changeCall carries every change of metadata. Unlike Kafka's Envelope, its answer says which image holds the
 // outcome, so the broker that forwards a request can wait until it sees the result itself.
-var changeCall = Call[changeRequest, changeAnswer]{Key: 12789, Name: "ChangeMetadata"}
+var changeCall = Call[changeRequest, changeAnswer]{Key: protocol.CallChangeMetadata, Name: "ChangeMetadata"}
 
 type changeRequest struct {
 	ClusterID string

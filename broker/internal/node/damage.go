@@ -13,14 +13,15 @@ import (
 	"github.com/kmirror/kmirror/broker/internal/replica"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/internal/sleep"
+	"github.com/kmirror/kmirror/protocol"
 )
 
 // mendInterval spaces the attempts to mend damaged logs.
 const mendInterval = time.Second
 
 var (
-	readCopyCall  = Call[replica.CopyRequest, []byte]{Key: 12780, Name: "ReadCopy"}
-	checkLogsCall = Call[[]replica.Range, []*Failure]{Key: 12781, Name: "CheckLogs"}
+	readCopyCall  = Call[replica.CopyRequest, []byte]{Key: protocol.CallReadCopy, Name: "ReadCopy"}
+	checkLogsCall = Call[[]replica.Range, []*Failure]{Key: protocol.CallCheckLogs, Name: "CheckLogs"}
 )
 
 func (n *Node) serveReadCopy(_ context.Context, req replica.CopyRequest) ([]byte, error) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/internal/sleep"
+	"github.com/kmirror/kmirror/protocol"
 )
 
 const (
@@ -21,7 +22,7 @@ const (
 )
 
 // reportLogsCall asks a broker about its logs. The answer has nil for each that it cannot yet describe.
-var reportLogsCall = Call[[]metadata.Leadership, []*metadata.LogReport]{Key: 12783, Name: "ReportLogs"}
+var reportLogsCall = Call[[]metadata.Leadership, []*metadata.LogReport]{Key: protocol.CallReportLogs, Name: "ReportLogs"}
 
 func (n *Node) serveReportLogs(_ context.Context, asked []metadata.Leadership) ([]*metadata.LogReport, error) {
 	reports := make([]*metadata.LogReport, len(asked))

@@ -12,7 +12,7 @@ import (
 )
 
 // raftCall turns its connection into a Raft stream, after whatever handshake the listener demands.
-var raftCall = Call[raftRequest, struct{}]{Key: 12788, Name: "RaftStream"}
+var raftCall = Call[raftRequest, struct{}]{Key: protocol.CallRaftStream, Name: "RaftStream"}
 
 type raftRequest struct {
 	ClusterID string

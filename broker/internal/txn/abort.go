@@ -5,11 +5,13 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/kmirror/kmirror/broker/coord"
 	"github.com/kmirror/kmirror/broker/internal/node"
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
 )
 
 // abortWait bounds how long AbortTouching follows coordinators that move.
@@ -21,7 +23,7 @@ type abortOrder struct {
 	Partitions []partition
 }
 
-var abortCall = node.Call[abortOrder, []string]{Key: 12782, Name: "AbortTransactions"}
+var abortCall = node.Call[abortOrder, []string]{Key: protocol.CallAbortTransactions, Name: "AbortTransactions"}
 
 // AbortTouching aborts every ongoing transaction that includes any of the partitions, on whichever broker, and
 // lists their ids. It returns once the decisions are committed; the markers follow.
@@ -35,19 +37,25 @@ func (c *Coordinator) AbortTouching(ctx context.Context, ids []metadata.Partitio
 	if err := c.node.CatchUp(ctx); err != nil || c.node.Image().Topics[Topic] == nil {
 		return nil, err
 	}
-	err = persist(ctx, func() (failure error) {
-		shards := map[int32][]int32{}
-		for i, p := range c.node.Image().Topics[Topic].Partitions {
-			shards[p.Leader] = append(shards[p.Leader], int32(i))
-		}
-		for broker, indexes := range shards {
-			found, err := abortCall.Send(ctx, c.node, broker, abortOrder{indexes, partitions})
-			if aborted = append(aborted, found...); err != nil {
-				failure = fmt.Errorf("abort the transactions of %s%v: %w", Topic, indexes, err)
+	var mu sync.Mutex // Guards aborted. An attempt that fails may still have aborted some.
+	failures := coord.Route(ctx, c.node, coord.Request[error]{
+		Topic:  Topic,
+		Shards: coord.AllShards(c.node, Topic),
+		Send: func(ctx context.Context, leader int32, shards []int32) []error {
+			found, err := abortCall.Send(ctx, c.node, leader, abortOrder{shards, partitions})
+			if err != nil {
+				err = fmt.Errorf("abort the transactions of %s%v: %w", Topic, shards, err)
 			}
-		}
-		return failure
+			mu.Lock()
+			defer mu.Unlock()
+			aborted = append(aborted, found...)
+			return slices.Repeat([]error{err}, len(shards))
+		},
+		Again: func(err error) bool { return err != nil },
 	})
+	for _, failure := range failures {
+		err = cmp.Or(err, failure)
+	}
 	slices.Sort(aborted)
 	return slices.Compact(aborted), err
 }

@@ -13,7 +13,6 @@ import (
 
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/internal/sleep"
-	"github.com/kmirror/kmirror/mirror/internal/cluster"
 	"github.com/kmirror/kmirror/mirror/internal/gather"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
@@ -35,11 +34,6 @@ type adder struct {
 
 // addTopics serves AddTopicsToMirror.
 func (s *Server) addTopics(ctx context.Context, req *mirrormsg.AddTopicsToMirrorRequest, resp *mirrormsg.AddTopicsToMirrorResponse) error {
-	if req.LeadersOnly {
-		var err error
-		resp.Topics, err = s.previewCuts(ctx, cluster.CutsQuery{Mirror: req.Mirror, Topics: req.Topics, TimeoutMillis: req.TimeoutMillis})
-		return err
-	}
 	ctx, cancel := within(ctx, req.TimeoutMillis)
 	defer cancel()
 	v, m, err := s.intents.CurrentMirror(ctx, req.Mirror)

@@ -13,10 +13,6 @@ import (
 
 // DescribeMirrors serves DescribeMirrors. It joins the partitions' status with the health of sync, and never asks a source.
 func (s *Server) DescribeMirrors(ctx context.Context, req *mirrormsg.DescribeMirrorsRequest, resp *mirrormsg.DescribeMirrorsResponse) error {
-	if req.LeadersOnly {
-		resp.Mirrors = s.BrokerStatus(cluster.StatusQuery{Topics: req.Topics, Receipts: req.Receipts, History: req.History})
-		return nil
-	}
 	v := s.intents.Recent(ctx)
 	mirrors, topics, err := selectToDescribe(v, req.Selection)
 	if err != nil {

@@ -78,17 +78,19 @@ func (s *Server) APIs() []protocol.API {
 	)
 	return []protocol.API{
 		serve(s.host, alter, s.createMirror),
-		serve(s.host, alter, s.addTopics),
+		serve(s.host, alter, cluster.OrPreviewCuts(s.addTopics, s.previewCuts)),
 		serve(s.host, alter, s.removeTopics),
 		serve(s.host, alter, s.pauseTopics),
 		serve(s.host, alter, s.resumeTopics),
 		serve(s.host, alter, s.deleteMirror),
 		serve(s.host, alter, s.verifyMirror),
 		serve(s.host, describe, s.ListMirrors),
-		serve(s.host, describe, s.DescribeMirrors),
+		serve(s.host, describe, cluster.OrBrokerStatus(s.DescribeMirrors, s.BrokerStatus)),
 		serve(s.host, describe, s.lastMirroredOffsets),
 		serve(s.host, betweenBrokers, s.states.ServeRead),
 		serve(s.host, betweenBrokers, s.states.ServeWrite),
+		cluster.StatusAPI(s.host, s.BrokerStatus),
+		cluster.CutsAPI(s.host, s.previewCuts),
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 	"fmt"
 
 	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/broker/coord"
@@ -143,12 +144,27 @@ func callShard[In any](
 	return records, nil
 }
 
-func (s *Store) leaderOf(index int32) int32 {
-	return s.host.Image().Topics[Topic].Partitions[index].Leader
+// A reply is a coordinator's response, or why there is none.
+type reply struct {
+	resp kmsg.Response
+	err  error
+}
+
+// send takes a request to a shard's leader, once. A partition retries with its own backoff, and a description must not wait.
+func (s *Store) send(ctx context.Context, index int32, req kmsg.Request) (kmsg.Response, error) {
+	r := coord.Route(ctx, s.host, coord.Request[reply]{
+		Topic:  Topic,
+		Shards: []int32{index},
+		Send: func(ctx context.Context, leader int32, _ []int32) []reply {
+			resp, err := s.host.Send(ctx, leader, req)
+			return []reply{{resp, err}}
+		},
+	})[index]
+	return r.resp, r.err
 }
 
 func (s *Store) sendReads(ctx context.Context, index int32, queries []mirrormsg.StateQuery) ([]mirrormsg.StateResult, error) {
-	answer, err := s.host.Send(ctx, s.leaderOf(index), &mirrormsg.ReadMirrorStatesRequest{Topics: queries})
+	answer, err := s.send(ctx, index, &mirrormsg.ReadMirrorStatesRequest{Topics: queries})
 	if err != nil {
 		return nil, err
 	}
@@ -157,7 +173,7 @@ func (s *Store) sendReads(ctx context.Context, index int32, queries []mirrormsg.
 }
 
 func (s *Store) sendWrites(ctx context.Context, index int32, topics []mirrormsg.TopicStates) ([]mirrormsg.StateResult, error) {
-	answer, err := s.host.Send(ctx, s.leaderOf(index), &mirrormsg.WriteMirrorStatesRequest{Topics: topics})
+	answer, err := s.send(ctx, index, &mirrormsg.WriteMirrorStatesRequest{Topics: topics})
 	if err != nil {
 		return nil, err
 	}

@@ -1,0 +1,15 @@
+package protocol
+
+// The API keys of the calls that only kmirror's own nodes send each other. They count down from below the mirror RPCs. A key is never
+// reused, since nodes of two releases talk during an upgrade. docs/protocol.md lists each, and a test holds it to that.
+const (
+	CallChangeMetadata    int16 = 12789
+	CallRaftStream        int16 = 12788
+	CallGroupErrand       int16 = 12787
+	CallPreviewCuts       int16 = 12785
+	CallBrokerStatus      int16 = 12784
+	CallReportLogs        int16 = 12783
+	CallAbortTransactions int16 = 12782
+	CallCheckLogs         int16 = 12781
+	CallReadCopy          int16 = 12780
+)
