@@ -55,7 +55,7 @@ fuzz:
 
 # Rewrites the generated parts of docs/.
 docs:
-	$(GO) test -p 1 -count 1 -run '^TestManualLists' ./broker/internal/settings ./mirror ./tests -rewrite-docs
+	$(GO) test -p 1 -count 1 -run '^TestManualLists' ./broker/internal/settings ./mirror/internal/intent ./tests -rewrite-docs
 
 lint: $(LINT)
 	$(GO) vet -tags interop ./...
