@@ -67,7 +67,8 @@ func start(opts Options) (*Cluster, error) {
 		n, err := c.addNode(count > 1 && i < 3)
 		if err != nil {
 			return nil, errors.Join(err, c.Close())
-		} else if n.controller != nil {
+		}
+		if n.controller != nil {
 			voters = append(voters, fmt.Sprintf("%d@%s", n.id, n.controller.addr))
 		}
 	}
@@ -91,8 +92,10 @@ func (c *Cluster) addNode(votes bool) (n *node, err error) {
 }
 
 func (c *Cluster) emptyDisk(n *node) {
-	if n.disk = vfs.NewFaulty(vfs.OS()); c.opts.Dir == "" {
-		n.memory, n.metadata = vfs.NewMem(), new(broker.MemoryMetadata)
+	n.disk = vfs.NewFaulty(vfs.OS())
+	if c.opts.Dir == "" {
+		n.memory = vfs.NewMem()
+		n.metadata = new(broker.MemoryMetadata)
 		n.disk = vfs.NewFaulty(n.memory)
 	}
 }
@@ -165,7 +168,8 @@ func (c *Cluster) config(n *node) (broker.Config, error) {
 			return cfg, errors.Join(err, clients.Close())
 		}
 	}
-	if maps.Copy(cfg.Settings, c.opts.Settings); c.opts.Configure != nil {
+	maps.Copy(cfg.Settings, c.opts.Settings)
+	if c.opts.Configure != nil {
 		c.opts.Configure(n.id, &cfg)
 	}
 	return cfg, nil
@@ -215,7 +219,8 @@ func (c *Cluster) Add() (int32, error) {
 func (c *Cluster) end(id int32, how func(*broker.Broker) error) error {
 	n := c.node(id)
 	b := n.broker
-	if n.broker = nil; b == nil {
+	n.broker = nil
+	if b == nil {
 		return nil
 	}
 	return errors.Join(b.Err(), how(b))
@@ -239,7 +244,8 @@ func (c *Cluster) CutPower(id int32, seed uint64) error {
 	n.client.hangUp()
 	left := n.memory.CrashClone(seed)
 	err := c.Kill(id)
-	n.memory, n.disk = left, vfs.NewFaulty(left)
+	n.memory = left
+	n.disk = vfs.NewFaulty(left)
 	return err
 }
 

@@ -40,9 +40,12 @@ func (n *network) open(owner int32) (*port, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.owners == nil {
-		n.owners, n.isolated, n.links = map[string]int32{}, map[int32]bool{}, map[*link]bool{}
+		n.owners = map[string]int32{}
+		n.isolated = map[int32]bool{}
+		n.links = map[*link]bool{}
 	}
-	n.ports, n.owners[p.addr] = append(n.ports, p), owner
+	n.ports = append(n.ports, p)
+	n.owners[p.addr] = owner
 	return p, nil
 }
 
@@ -54,7 +57,8 @@ func (n *network) dialer(from int32) protocol.Dialer {
 		to, ours := n.owners[address]
 		if err != nil || !ours || to == from {
 			return conn, err
-		} else if n.isolated[from] || n.isolated[to] {
+		}
+		if n.isolated[from] || n.isolated[to] {
 			_ = conn.Close()
 			return nil, fmt.Errorf("the link from broker %d to broker %d is cut", from, to)
 		}

@@ -117,7 +117,8 @@ func Eventually(t testing.TB, check func() error) {
 		err := check()
 		if err == nil {
 			return
-		} else if time.Now().After(deadline) {
+		}
+		if time.Now().After(deadline) {
 			t.Fatalf("still after a minute: %v", err)
 		}
 	}

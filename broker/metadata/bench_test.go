@@ -23,7 +23,9 @@ func BenchmarkImage(b *testing.B) {
 	partition := Partition{Replicas: []int32{1, 2, 3}, ISR: []int32{1, 2, 3}, Leader: 1}
 	var topics []Record
 	for i := range 1000 {
-		topics = append(topics, Record{Topic: &Topic{Name: fmt.Sprint("t-", i), ID: protocol.NewUUID(), Partitions: slices.Repeat([]Partition{partition}, 100)}})
+		topics = append(topics, Record{
+			Topic: &Topic{Name: fmt.Sprint("t-", i), ID: protocol.NewUUID(), Partitions: slices.Repeat([]Partition{partition}, 100)},
+		})
 	}
 	image := apply(b, &Image{}, topics...)
 	b.Run("change one partition", func(b *testing.B) {

@@ -179,7 +179,8 @@ func (a ACL) Covers(kind kmsg.ACLResourceType, name string) bool {
 }
 
 func (a ACL) String() string {
-	return fmt.Sprintf("%s %s from %s to %s %s %s %q", a.Permission, a.Principal, a.Host, a.Operation, a.PatternType, a.ResourceType, a.ResourceName)
+	return fmt.Sprintf("%s %s from %s to %s %s %s %q",
+		a.Permission, a.Principal, a.Host, a.Operation, a.PatternType, a.ResourceType, a.ResourceName)
 }
 
 // An Entry is a record that the broker stores without reading it. A nil Value stands for no entry.

@@ -185,7 +185,8 @@ func (im *Image) Records() iter.Seq[Record] {
 // Header is t without its partitions, for a Record that leaves them as they are.
 func (t *Topic) Header() *Topic {
 	header := *t
-	header.Configs, header.Partitions = maps.Clone(t.Configs), nil
+	header.Configs = maps.Clone(t.Configs)
+	header.Partitions = nil
 	if header.Configs == nil {
 		header.Configs = map[string]string{}
 	}

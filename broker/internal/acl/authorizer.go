@@ -34,14 +34,17 @@ type Authorizer struct {
 }
 
 // Check returns the error, with the resource type's own code, if who may not do op.
-func (a *Authorizer) Check(image *metadata.Image, who *protocol.Caller, op kmsg.ACLOperation, kind kmsg.ACLResourceType, name string) error {
+func (a *Authorizer) Check(
+	image *metadata.Image, who *protocol.Caller, op kmsg.ACLOperation, kind kmsg.ACLResourceType, name string,
+) error {
 	if a == nil || who.Self || slices.Contains(a.SuperUsers, who.Principal) {
 		return nil
 	}
 	// An image with no record says nothing of ACLs, so until a node has joined its cluster it trusts only super users.
 	if image.Index == 0 {
 		return protocol.Errorf(kerr.ClusterAuthorizationFailed, "%s is not in super.users, as the principal of every node must be", who.Principal)
-	} else if a.allows(a.indexOf(image), who, op, kind, name) {
+	}
+	if a.allows(a.indexOf(image), who, op, kind, name) {
 		return nil
 	}
 	code := kerr.ClusterAuthorizationFailed
@@ -59,7 +62,8 @@ func (a *Authorizer) Check(image *metadata.Image, who *protocol.Caller, op kmsg.
 func (a *Authorizer) allows(x *index, who *protocol.Caller, op kmsg.ACLOperation, kind kmsg.ACLResourceType, name string) bool {
 	covered, allowed := false, false
 	for acl := range x.covering(kind, name) {
-		if covered = true; !applies(acl, who, op) {
+		covered = true
+		if !applies(acl, who, op) {
 			continue
 		}
 		if allowed = acl.Permission == kmsg.ACLPermissionTypeAllow; !allowed {

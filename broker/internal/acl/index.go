@@ -32,7 +32,8 @@ func newIndex(acls map[metadata.ACL]string) *index {
 			acl.Host = ip.Unmap().String() // Java writes IPv6 addresses in full.
 		}
 		p := pattern{acl.ResourceType, acl.ResourceName, acl.PatternType == kmsg.ACLResourcePatternTypePrefixed}
-		if x.patterns[p] = append(x.patterns[p], acl); p.prefixed {
+		x.patterns[p] = append(x.patterns[p], acl)
+		if p.prefixed {
 			x.lengths = append(x.lengths, len(p.name))
 		}
 	}

@@ -86,7 +86,8 @@ func matchingACLs(image *metadata.Image, f kmsg.DeleteACLsRequestFilter) (found 
 	}
 	is := func(want *string, have string) bool { return want == nil || *want == have }
 	for a := range image.ACLs {
-		named := is(f.ResourceName, a.ResourceName) && (f.ResourcePatternType == kmsg.ACLResourcePatternTypeAny || f.ResourcePatternType == a.PatternType)
+		named := is(f.ResourceName, a.ResourceName) &&
+			(f.ResourcePatternType == kmsg.ACLResourcePatternTypeAny || f.ResourcePatternType == a.PatternType)
 		if f.ResourcePatternType == kmsg.ACLResourcePatternTypeMatch {
 			named = f.ResourceName == nil || a.Covers(a.ResourceType, *f.ResourceName)
 		}
@@ -105,7 +106,8 @@ func matchingACLs(image *metadata.Image, f kmsg.DeleteACLsRequestFilter) (found 
 }
 
 func compareResources(a, b metadata.ACL) int {
-	return cmp.Or(cmp.Compare(a.ResourceType, b.ResourceType), cmp.Compare(a.ResourceName, b.ResourceName), cmp.Compare(a.PatternType, b.PatternType))
+	return cmp.Or(cmp.Compare(a.ResourceType, b.ResourceType), cmp.Compare(a.ResourceName, b.ResourceName),
+		cmp.Compare(a.PatternType, b.PatternType))
 }
 
 // describeACLs serves DescribeAcls v1-3.
@@ -119,14 +121,17 @@ func (h *handlers) describeACLs(_ context.Context, who *protocol.Caller, req *km
 			Principal: req.Principal, Host: req.Host, Operation: req.Operation, PermissionType: req.PermissionType,
 		})
 	}
-	resp.ErrorCode, resp.ErrorMessage = protocol.Code(err), protocol.Message(err)
+	resp.ErrorCode = protocol.Code(err)
+	resp.ErrorMessage = protocol.Message(err)
 	for i, a := range found {
 		if i == 0 || compareResources(found[i-1], a) != 0 {
 			resp.Resources = append(resp.Resources,
 				kmsg.DescribeACLsResponseResource{ResourceType: a.ResourceType, ResourceName: a.ResourceName, ResourcePatternType: a.PatternType})
 		}
 		r := &resp.Resources[len(resp.Resources)-1]
-		r.ACLs = append(r.ACLs, kmsg.DescribeACLsResponseResourceACL{Principal: a.Principal, Host: a.Host, Operation: a.Operation, PermissionType: a.Permission})
+		r.ACLs = append(r.ACLs, kmsg.DescribeACLsResponseResourceACL{
+			Principal: a.Principal, Host: a.Host, Operation: a.Operation, PermissionType: a.Permission,
+		})
 	}
 	return resp
 }

@@ -63,11 +63,16 @@ func Attach(n *node.Node, txns *txn.Coordinator) {
 func Versions(table protocol.Table, features map[string]int16) protocol.API {
 	return protocol.Serve(0, 4, func(_ context.Context, _ *protocol.Caller, req *kmsg.ApiVersionsRequest) kmsg.Response {
 		resp := req.ResponseKind().(*kmsg.ApiVersionsResponse)
-		resp.ApiKeys, resp.FinalizedFeaturesEpoch = table.Versions(), 1
+		resp.ApiKeys = table.Versions()
+		resp.FinalizedFeaturesEpoch = 1
 		for _, name := range slices.Sorted(maps.Keys(features)) {
 			level := features[name]
-			resp.SupportedFeatures = append(resp.SupportedFeatures, kmsg.ApiVersionsResponseSupportedFeature{Name: name, MinVersion: level, MaxVersion: level})
-			resp.FinalizedFeatures = append(resp.FinalizedFeatures, kmsg.ApiVersionsResponseFinalizedFeature{Name: name, MinVersionLevel: level, MaxVersionLevel: level})
+			resp.SupportedFeatures = append(resp.SupportedFeatures, kmsg.ApiVersionsResponseSupportedFeature{
+				Name: name, MinVersion: level, MaxVersion: level,
+			})
+			resp.FinalizedFeatures = append(resp.FinalizedFeatures, kmsg.ApiVersionsResponseFinalizedFeature{
+				Name: name, MinVersionLevel: level, MaxVersionLevel: level,
+			})
 		}
 		return resp
 	})

@@ -17,28 +17,34 @@ import (
 func (h *handlers) clusterOperations(who *protocol.Caller, wanted bool) int32 {
 	if !wanted {
 		return math.MinInt32
-	} else if h.AuthorizeCluster(who, kmsg.ACLOperationDescribe) != nil {
+	}
+	if h.AuthorizeCluster(who, kmsg.ACLOperationDescribe) != nil {
 		return 0
 	}
-	return h.Operations(who, kmsg.ACLResourceTypeCluster, acl.ClusterName, kmsg.ACLOperationCreate, kmsg.ACLOperationAlter, kmsg.ACLOperationDescribe,
+	return h.Operations(who, kmsg.ACLResourceTypeCluster, acl.ClusterName, kmsg.ACLOperationCreate, kmsg.ACLOperationAlter,
+		kmsg.ACLOperationDescribe,
 		kmsg.ACLOperationClusterAction, kmsg.ACLOperationDescribeConfigs, kmsg.ACLOperationAlterConfigs, kmsg.ACLOperationIdempotentWrite)
 }
 
 func (h *handlers) topicOperations(who *protocol.Caller, topic string) int32 {
 	return h.Operations(who, kmsg.ACLResourceTypeTopic, topic, kmsg.ACLOperationRead, kmsg.ACLOperationWrite, kmsg.ACLOperationCreate,
-		kmsg.ACLOperationDelete, kmsg.ACLOperationAlter, kmsg.ACLOperationDescribe, kmsg.ACLOperationDescribeConfigs, kmsg.ACLOperationAlterConfigs)
+		kmsg.ACLOperationDelete, kmsg.ACLOperationAlter, kmsg.ACLOperationDescribe, kmsg.ACLOperationDescribeConfigs,
+		kmsg.ACLOperationAlterConfigs)
 }
 
 // visibleTopics lists the topics that who may describe.
 func (h *handlers) visibleTopics(image *metadata.Image, who *protocol.Caller) []string {
-	return slices.DeleteFunc(image.TopicNames(), func(name string) bool { return h.AuthorizeTopic(who, kmsg.ACLOperationDescribe, name) != nil })
+	return slices.DeleteFunc(image.TopicNames(), func(name string) bool {
+		return h.AuthorizeTopic(who, kmsg.ACLOperationDescribe, name) != nil
+	})
 }
 
 // topicNamed authorizes op on a topic and looks it up.
 func (h *handlers) topicNamed(image *metadata.Image, who *protocol.Caller, op kmsg.ACLOperation, name string) (*metadata.Topic, error) {
 	if err := h.AuthorizeTopic(who, op, name); err != nil {
 		return nil, err
-	} else if t := image.Topics[name]; t != nil {
+	}
+	if t := image.Topics[name]; t != nil {
 		return t, nil
 	}
 	return nil, metadata.UnknownTopic(name)

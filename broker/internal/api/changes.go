@@ -19,7 +19,8 @@ func (l *changeList) add(change metadata.Change, refusal error, report func(erro
 		report(refusal)
 		return
 	}
-	l.changes, l.reports = append(l.changes, change), append(l.reports, report)
+	l.changes = append(l.changes, change)
+	l.reports = append(l.reports, report)
 }
 
 func (h *handlers) send(ctx context.Context, timeoutMillis int32, l changeList) {

@@ -25,7 +25,8 @@ func everyPartition(t *metadata.Topic) []int32 {
 
 // electLeaders serves ElectLeaders v0-2. With no list it takes every partition, and leaves out those that need nothing.
 func (h *handlers) electLeaders(ctx context.Context, who *protocol.Caller, req *kmsg.ElectLeadersRequest) kmsg.Response {
-	resp, topics := req.ResponseKind().(*kmsg.ElectLeadersResponse), req.Topics
+	resp := req.ResponseKind().(*kmsg.ElectLeadersResponse)
+	topics := req.Topics
 	refusal := h.AuthorizeCluster(who, kmsg.ACLOperationAlter)
 	if req.ElectionType != 0 && req.ElectionType != 1 {
 		refusal = cmp.Or(refusal, protocol.Errorf(kerr.InvalidRequest, "there is no election type %d", req.ElectionType))
@@ -41,7 +42,8 @@ func (h *handlers) electLeaders(ctx context.Context, who *protocol.Caller, req *
 			topics = append(topics, kmsg.ElectLeadersRequestTopic{Topic: name, Partitions: everyPartition(image.Topics[name])})
 		}
 	}
-	resp.ErrorCode, resp.Topics = protocol.Code(refusal), make([]kmsg.ElectLeadersResponseTopic, len(topics))
+	resp.ErrorCode = protocol.Code(refusal)
+	resp.Topics = make([]kmsg.ElectLeadersResponseTopic, len(topics))
 	var list changeList
 	var unclean []*metadata.Elect
 	for i, topic := range topics {
@@ -70,7 +72,8 @@ func (h *handlers) alterReassignments(ctx context.Context, who *protocol.Caller,
 	resp := req.ResponseKind().(*kmsg.AlterPartitionAssignmentsResponse)
 	resp.AllowReplicationFactorChange = req.AllowReplicationFactorChange
 	if err := h.AuthorizeCluster(who, kmsg.ACLOperationAlter); err != nil {
-		resp.ErrorCode, resp.ErrorMessage = protocol.Code(err), protocol.Message(err)
+		resp.ErrorCode = protocol.Code(err)
+		resp.ErrorMessage = protocol.Message(err)
 		return resp
 	}
 	resp.Topics = make([]kmsg.AlterPartitionAssignmentsResponseTopic, len(req.Topics))
@@ -80,11 +83,14 @@ func (h *handlers) alterReassignments(ctx context.Context, who *protocol.Caller,
 		out.Topic = topic.Topic
 		for _, p := range topic.Partitions {
 			move := &metadata.Reassign{
-				PartitionID: metadata.PartitionID{Topic: topic.Topic, Index: p.Partition}, Replicas: p.Replicas, KeepCount: !req.AllowReplicationFactorChange,
+				PartitionID: metadata.PartitionID{Topic: topic.Topic, Index: p.Partition}, Replicas: p.Replicas,
+				KeepCount: !req.AllowReplicationFactorChange,
 			}
 			list.add(metadata.Change{Reassign: move}, nil, func(err error) {
 				out.Partitions = append(out.Partitions,
-					kmsg.AlterPartitionAssignmentsResponseTopicPartition{Partition: p.Partition, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)})
+					kmsg.AlterPartitionAssignmentsResponseTopicPartition{
+						Partition: p.Partition, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err),
+					})
 			})
 		}
 	}
@@ -94,9 +100,12 @@ func (h *handlers) alterReassignments(ctx context.Context, who *protocol.Caller,
 
 // listReassignments serves ListPartitionReassignments v0.
 func (h *handlers) listReassignments(_ context.Context, who *protocol.Caller, req *kmsg.ListPartitionReassignmentsRequest) kmsg.Response {
-	image, resp, topics := h.Image(), req.ResponseKind().(*kmsg.ListPartitionReassignmentsResponse), req.Topics
+	image := h.Image()
+	resp := req.ResponseKind().(*kmsg.ListPartitionReassignmentsResponse)
+	topics := req.Topics
 	if err := h.AuthorizeCluster(who, kmsg.ACLOperationDescribe); err != nil {
-		resp.ErrorCode, resp.ErrorMessage = protocol.Code(err), protocol.Message(err)
+		resp.ErrorCode = protocol.Code(err)
+		resp.ErrorMessage = protocol.Message(err)
 		return resp
 	}
 	if topics == nil {
@@ -125,7 +134,8 @@ func (h *handlers) unregisterBroker(ctx context.Context, who *protocol.Caller, r
 	resp := req.ResponseKind().(*kmsg.UnregisterBrokerResponse)
 	var list changeList
 	list.add(metadata.Change{Unregister: &req.BrokerID}, h.AuthorizeCluster(who, kmsg.ACLOperationAlter), func(err error) {
-		resp.ErrorCode, resp.ErrorMessage = protocol.Code(err), protocol.Message(err)
+		resp.ErrorCode = protocol.Code(err)
+		resp.ErrorMessage = protocol.Message(err)
 	})
 	h.send(ctx, 0, list)
 	return resp
@@ -133,7 +143,9 @@ func (h *handlers) unregisterBroker(ctx context.Context, who *protocol.Caller, r
 
 // describeLogDirs serves DescribeLogDirs v1-4. With no list it describes every replica on this broker.
 func (h *handlers) describeLogDirs(_ context.Context, who *protocol.Caller, req *kmsg.DescribeLogDirsRequest) kmsg.Response {
-	image, resp, topics := h.Image(), req.ResponseKind().(*kmsg.DescribeLogDirsResponse), req.Topics
+	image := h.Image()
+	resp := req.ResponseKind().(*kmsg.DescribeLogDirsResponse)
+	topics := req.Topics
 	if resp.ErrorCode = protocol.Code(h.AuthorizeCluster(who, kmsg.ACLOperationDescribe)); resp.ErrorCode != 0 {
 		return resp
 	}

@@ -71,7 +71,8 @@ func (h *handlers) describeConfigs(_ context.Context, who *protocol.Caller, req 
 			out.Configs = described[key]
 		}
 		out.Configs = onlyNamed(out.Configs, r.ConfigNames)
-		out.ErrorCode, out.ErrorMessage = protocol.Code(err), protocol.Message(err)
+		out.ErrorCode = protocol.Code(err)
+		out.ErrorMessage = protocol.Message(err)
 		resp.Resources = append(resp.Resources, out)
 	}
 	return resp
@@ -148,7 +149,8 @@ func describeSetting(def props.Def, value string, from []synonym) setting {
 // describeSettings describes a resource whose settings may fall back to the broker's.
 func (h *handlers) describeSettings(kind node.ConfigResource, own map[string]string) (all []setting) {
 	brokerSchema, _ := h.Schemas()
-	layers, values := h.BrokerLayers(h.Image()), settings.TopicValues(kind.Schema, own, h.Settings())
+	layers := h.BrokerLayers(h.Image())
+	values := settings.TopicValues(kind.Schema, own, h.Settings())
 	for _, def := range kind.Schema.Defs() {
 		from := append(synonyms([]node.Layer{{Source: kind.Source, Values: own}}, def.Name), synonyms(layers, def.Fallback...)...)
 		for _, name := range def.Fallback[:min(1, len(def.Fallback))] { // Kafka lists no default in minutes or hours.
@@ -168,9 +170,11 @@ func (h *handlers) describeSettings(kind node.ConfigResource, own map[string]str
 
 // describeBroker describes this broker or, for an empty name, just the defaults that have been set for all brokers.
 func (h *handlers) describeBroker(schema *props.Schema, name string, own map[string]string) (all []setting, err error) {
-	layers, values := h.BrokerLayers(h.Image()), h.Settings()
+	layers := h.BrokerLayers(h.Image())
+	values := h.Settings()
 	if name == "" {
-		layers, values = []node.Layer{{Source: kmsg.ConfigSourceDynamicDefaultBrokerConfig, Values: own}}, schema.Values(own)
+		layers = []node.Layer{{Source: kmsg.ConfigSourceDynamicDefaultBrokerConfig, Values: own}}
+		values = schema.Values(own)
 	} else if name != strconv.Itoa(int(h.ID())) {
 		return nil, protocol.Errorf(kerr.InvalidRequest, "this is broker %d; ask broker %s for its own settings", h.ID(), name)
 	}
@@ -178,7 +182,8 @@ func (h *handlers) describeBroker(schema *props.Schema, name string, own map[str
 		from := synonyms(layers, def.Name)
 		if name == "" && len(from) == 0 {
 			continue
-		} else if name != "" && def.Default != "" {
+		}
+		if name != "" && def.Default != "" {
 			from = append(from, synonym{Name: def.Name, Value: &def.Default, Source: kmsg.ConfigSourceDefaultConfig})
 		}
 		all = append(all, describeSetting(def, values.String(def.Name), from))
@@ -195,7 +200,8 @@ type alteration struct {
 
 // alterConfigs serves AlterConfigs v0-2, which replaces all of a resource's own settings.
 func (h *handlers) alterConfigs(ctx context.Context, who *protocol.Caller, req *kmsg.AlterConfigsRequest) kmsg.Response {
-	resp, all := req.ResponseKind().(*kmsg.AlterConfigsResponse), make([]alteration, len(req.Resources))
+	resp := req.ResponseKind().(*kmsg.AlterConfigsResponse)
+	all := make([]alteration, len(req.Resources))
 	for i, r := range req.Resources {
 		all[i] = alteration{id: metadata.Resource{Type: r.ResourceType, Name: r.ResourceName}, replace: true}
 		for _, c := range r.Configs {
@@ -211,8 +217,11 @@ func (h *handlers) alterConfigs(ctx context.Context, who *protocol.Caller, req *
 }
 
 // incrementalAlterConfigs serves IncrementalAlterConfigs v0-1.
-func (h *handlers) incrementalAlterConfigs(ctx context.Context, who *protocol.Caller, req *kmsg.IncrementalAlterConfigsRequest) kmsg.Response {
-	resp, all := req.ResponseKind().(*kmsg.IncrementalAlterConfigsResponse), make([]alteration, len(req.Resources))
+func (h *handlers) incrementalAlterConfigs(
+	ctx context.Context, who *protocol.Caller, req *kmsg.IncrementalAlterConfigsRequest,
+) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.IncrementalAlterConfigsResponse)
+	all := make([]alteration, len(req.Resources))
 	for i, r := range req.Resources {
 		all[i] = alteration{id: metadata.Resource{Type: r.ResourceType, Name: r.ResourceName}, configs: r.Configs}
 	}
@@ -304,7 +313,8 @@ func (a alteration) edit(schema *props.Schema, current props.Values) (metadata.E
 
 // listConfigResources serves ListConfigResources v0-1. Version 0 lists client metrics subscriptions, of which there are none.
 func (h *handlers) listConfigResources(_ context.Context, who *protocol.Caller, req *kmsg.ListConfigResourcesRequest) kmsg.Response {
-	resp, types := req.ResponseKind().(*kmsg.ListConfigResourcesResponse), slices.Compact(slices.Sorted(slices.Values(req.ResourceTypes)))
+	resp := req.ResponseKind().(*kmsg.ListConfigResourcesResponse)
+	types := slices.Compact(slices.Sorted(slices.Values(req.ResourceTypes)))
 	if resp.ErrorCode = protocol.Code(h.AuthorizeCluster(who, kmsg.ACLOperationDescribeConfigs)); resp.ErrorCode != 0 || req.Version == 0 {
 		return resp
 	}

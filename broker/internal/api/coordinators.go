@@ -13,22 +13,31 @@ import (
 func (h *handlers) findCoordinator(ctx context.Context, who *protocol.Caller, req *kmsg.FindCoordinatorRequest) kmsg.Response {
 	ctx, cancel := h.adminContext(ctx, autoCreateMillis)
 	defer cancel()
-	resp, keys := req.ResponseKind().(*kmsg.FindCoordinatorResponse), req.CoordinatorKeys
+	resp := req.ResponseKind().(*kmsg.FindCoordinatorResponse)
+	keys := req.CoordinatorKeys
 	if req.Version < 4 {
 		keys = []string{req.CoordinatorKey}
 	}
 	for _, key := range keys {
 		out, err := h.locate(ctx, who, req.CoordinatorType, key)
 		if err != nil {
-			out = kmsg.FindCoordinatorResponseCoordinator{Key: key, NodeID: -1, Port: -1, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)}
+			out = kmsg.FindCoordinatorResponseCoordinator{
+				Key: key, NodeID: -1, Port: -1, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err),
+			}
 		}
 		resp.Coordinators = append(resp.Coordinators, out)
-		resp.ErrorCode, resp.ErrorMessage, resp.NodeID, resp.Host, resp.Port = out.ErrorCode, out.ErrorMessage, out.NodeID, out.Host, out.Port
+		resp.ErrorCode = out.ErrorCode
+		resp.ErrorMessage = out.ErrorMessage
+		resp.NodeID = out.NodeID
+		resp.Host = out.Host
+		resp.Port = out.Port
 	}
 	return resp
 }
 
-func (h *handlers) locate(ctx context.Context, who *protocol.Caller, keyType int8, key string) (out kmsg.FindCoordinatorResponseCoordinator, err error) {
+func (h *handlers) locate(
+	ctx context.Context, who *protocol.Caller, keyType int8, key string,
+) (out kmsg.FindCoordinatorResponseCoordinator, err error) {
 	coordinator, ok := h.Coordinators[keyType]
 	if !ok {
 		return out, protocol.Errorf(kerr.InvalidRequest, "this broker has no coordinator for key type %d", keyType)

@@ -57,11 +57,13 @@ func (h *handlers) fetch(ctx context.Context, who *protocol.Caller, req *kmsg.Fe
 		return refuseFollower(req)
 	}
 	s, err := h.sessions.acquire(who, req, p.replica >= 0)
-	if resp.ErrorCode = protocol.Code(err); err != nil {
+	resp.ErrorCode = protocol.Code(err)
+	if err != nil {
 		return resp
 	}
 	defer h.sessions.release(s)
-	if s.update(req); h.sessions.keep(s) || !p.full {
+	s.update(req)
+	if h.sessions.keep(s) || !p.full {
 		resp.SessionID = s.id
 	}
 
@@ -69,14 +71,17 @@ func (h *handlers) fetch(ctx context.Context, who *protocol.Caller, req *kmsg.Fe
 	// Those that got nothing for lack of room go first next time, and those that were served go last.
 	for _, served := range []bool{false, true} {
 		for _, a := range answers {
-			if a.inRound = false; served == (a.records.Len() > 0) && (served || a.starved || a.out.ErrorCode != 0) {
+			a.inRound = false
+			if served == (a.records.Len() > 0) && (served || a.starved || a.out.ErrorCode != 0) {
 				a.Changed()
 			}
 		}
 	}
 	for _, a := range answers {
 		if p.full || a.isNews() {
-			a.highWatermark, a.lastStable, a.start = a.out.HighWatermark, a.out.LastStableOffset, a.out.LogStartOffset
+			a.highWatermark = a.out.HighWatermark
+			a.lastStable = a.out.LastStableOffset
+			a.start = a.out.LogStartOffset
 			resp.add(a)
 		}
 	}
@@ -130,8 +135,11 @@ func (p *poll) wait(ctx context.Context, s *session) []answer {
 	var answers []answer
 	for last := p.req.MaxWaitMillis <= 0 || len(s.entries) == 0; ; {
 		image, newer := p.Watch()
-		round, answers = s.takeNews(round), answers[:0]
-		size, room, urgent := 0, maxBytes, false
+		round = s.takeNews(round)
+		answers = answers[:0]
+		size := 0
+		room := maxBytes
+		urgent := false
 		for _, e := range round {
 			a := answer{entry: e}
 			p.look(image, &a, room, size == 0)
@@ -139,7 +147,9 @@ func (p *poll) wait(ctx context.Context, s *session) []answer {
 				room = 0 // Trying what is left on each of 100,000 partitions would read every one's file.
 			}
 			if e.inRound = p.full || a.starved || a.isNews(); e.inRound {
-				answers, size, urgent = append(answers, a), size+a.records.Len(), urgent || p.isUrgent(&a)
+				answers = append(answers, a)
+				size = size + a.records.Len()
+				urgent = urgent || p.isUrgent(&a)
 			}
 		}
 		if last || urgent || size >= min(int(p.req.MinBytes), max(maxBytes, 1)) {
@@ -170,18 +180,23 @@ func (p *poll) look(image *metadata.Image, a *answer, room int, first bool) {
 		// Once the epoch has ended, the log may be another leader's in the making.
 		err = cmp.Or(lead.Err(), err)
 	}
-	if a.out.ErrorCode = protocol.Code(err); err == nil {
+	a.out.ErrorCode = protocol.Code(err)
+	if err == nil {
 		return
 	}
 	a.records.Release()
-	a.records, a.starved, a.out.AbortedTransactions = storage.Slice{}, false, nil
+	a.records = storage.Slice{}
+	a.starved = false
+	a.out.AbortedTransactions = nil
 	if a.out.ErrorCode == kerr.UnknownServerError.Code {
 		a.out.ErrorCode = kerr.KafkaStorageError.Code
 		p.Logger().Error("cannot read a log", "partition", a.watched.ID().String(), "error", err)
 	}
 	// A follower whose log ends before our start needs to know where that is.
 	if p.replica < 0 || !errors.Is(err, kerr.OffsetOutOfRange) {
-		a.out.HighWatermark, a.out.LastStableOffset, a.out.LogStartOffset = -1, -1, -1
+		a.out.HighWatermark = -1
+		a.out.LastStableOffset = -1
+		a.out.LogStartOffset = -1
 	}
 }
 
@@ -201,27 +216,33 @@ func (p *poll) resolve(image *metadata.Image, e *entry) (*replica.Lead, error) {
 		return nil, err
 	}
 	partition, err := p.Replicas().Partition(t.Name, e.key.index)
-	if e.watch(partition); err != nil { // Before reading, so that no change is missed.
+	e.watch(partition)
+	if err != nil { // Before reading, so that no change is missed.
 		return nil, err
-	} else if partition.ID().LocalID != t.LocalID {
+	}
+	if partition.ID().LocalID != t.LocalID {
 		return nil, metadata.UnknownTopic(t.Name)
 	}
 	return partition.Lead(e.want.CurrentLeaderEpoch)
 }
 
 func (p *poll) read(lead *replica.Lead, a *answer, room int, first bool) (err error) {
-	log, want := lead.Log(), a.want
+	log := lead.Log()
+	want := a.want
 	var d replication.Divergence
 	var diverges bool
 	if p.replica >= 0 {
 		d, diverges = lead.Fetched(replication.Fetch{
-			Replica: p.replica, BrokerEpoch: p.req.ReplicaState.Epoch, Start: want.LogStartOffset, End: want.FetchOffset, LastEpoch: want.LastFetchedEpoch,
+			Replica: p.replica, BrokerEpoch: p.req.ReplicaState.Epoch, Start: want.LogStartOffset, End: want.FetchOffset,
+			LastEpoch: want.LastFetchedEpoch,
 		})
 	} else if want.LastFetchedEpoch >= 0 {
 		d, diverges = replication.Diverges(log, want.FetchOffset, want.LastFetchedEpoch)
 	}
 	o := log.Offsets()
-	a.out.HighWatermark, a.out.LastStableOffset, a.out.LogStartOffset = o.HighWatermark, o.LastStable, o.Start
+	a.out.HighWatermark = o.HighWatermark
+	a.out.LastStableOffset = o.LastStable
+	a.out.LogStartOffset = o.Start
 	if diverges && want.FetchOffset >= o.Start {
 		a.out.DivergingEpoch.Epoch, a.out.DivergingEpoch.EndOffset = d.Epoch, d.End
 		return nil
@@ -230,7 +251,9 @@ func (p *poll) read(lead *replica.Lead, a *answer, room int, first bool) (err er
 	if p.replica >= 0 || p.replica == debugReplica {
 		limit = o.End
 	} else if p.req.IsolationLevel == readCommitted {
-		limit, committed, a.out.AbortedTransactions = o.LastStable, true, []kmsg.FetchResponseTopicPartitionAbortedTransaction{}
+		limit = o.LastStable
+		committed = true
+		a.out.AbortedTransactions = []kmsg.FetchResponseTopicPartitionAbortedTransaction{}
 	}
 	if room <= 0 && !first && want.FetchOffset >= o.Start && want.FetchOffset <= o.End {
 		a.starved = want.FetchOffset < limit
@@ -239,7 +262,8 @@ func (p *poll) read(lead *replica.Lead, a *answer, room int, first bool) (err er
 	if a.records, err = log.Read(want.FetchOffset, limit, max(0, min(room, int(want.PartitionMaxBytes))), first); err != nil {
 		return err
 	}
-	if a.starved = a.records.Len() == 0 && want.FetchOffset < limit; !committed || a.records.Len() == 0 {
+	a.starved = a.records.Len() == 0 && want.FetchOffset < limit
+	if !committed || a.records.Len() == 0 {
 		return nil
 	}
 	aborted, err := log.Aborted(want.FetchOffset, a.records.EndOffset())

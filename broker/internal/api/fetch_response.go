@@ -29,7 +29,8 @@ func (r *fetchResponse) add(a answer) {
 		r.Topics = append(r.Topics, kmsg.FetchResponseTopic{Topic: a.key.topic, TopicID: a.key.id})
 	}
 	t := &r.Topics[len(r.Topics)-1]
-	t.Partitions, r.records = append(t.Partitions, a.out), append(r.records, a.records)
+	t.Partitions = append(t.Partitions, a.out)
+	r.records = append(r.records, a.records)
 }
 
 // Release implements server.Streamed.

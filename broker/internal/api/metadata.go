@@ -54,8 +54,11 @@ func (h *handlers) metadata(ctx context.Context, who *protocol.Caller, req *kmsg
 	if (req.Version < 4 || req.AllowAutoTopicCreation) && h.Config().Topics.AutoCreate {
 		refused = h.autoCreate(ctx, who, req.Topics)
 	}
-	image, resp := h.Image(), req.ResponseKind().(*kmsg.MetadataResponse)
-	resp.Brokers, resp.ClusterID, resp.ControllerID = listBrokers(image, who, false), new(image.ClusterID), h.controllerID(image)
+	image := h.Image()
+	resp := req.ResponseKind().(*kmsg.MetadataResponse)
+	resp.Brokers = listBrokers(image, who, false)
+	resp.ClusterID = new(image.ClusterID)
+	resp.ControllerID = h.controllerID(image)
 	resp.AuthorizedOperations = h.clusterOperations(who, req.IncludeClusterAuthorizedOperations)
 	wanted := req.Topics
 	if wanted == nil || req.Version == 0 && len(wanted) == 0 {
@@ -69,9 +72,11 @@ func (h *handlers) metadata(ctx context.Context, who *protocol.Caller, req *kmsg
 	}
 	seen := make(map[key]bool, len(wanted))
 	for _, want := range wanted {
-		k, out := key{id: want.TopicID}, kmsg.NewMetadataResponseTopic()
+		k := key{id: want.TopicID}
+		out := kmsg.NewMetadataResponseTopic()
 		if want.Topic != nil && !metadata.HasID(k.id) {
-			k.name, out.Topic = *want.Topic, want.Topic
+			k.name = *want.Topic
+			out.Topic = want.Topic
 		}
 		if seen[k] {
 			continue
@@ -81,10 +86,13 @@ func (h *handlers) metadata(ctx context.Context, who *protocol.Caller, req *kmsg
 		if out.Topic != nil {
 			t, err = h.describedTopic(image, who, k.name)
 		}
-		if out.TopicID = k.id; err != nil {
+		out.TopicID = k.id
+		if err != nil {
 			out.ErrorCode = protocol.Code(cmp.Or(refused[k.name], err))
 		} else {
-			out.Topic, out.TopicID, out.IsInternal = new(t.Name), t.ID, t.Internal
+			out.Topic = new(t.Name)
+			out.TopicID = t.ID
+			out.IsInternal = t.Internal
 			out.Partitions = describePartitions(image, who, t, 0, len(t.Partitions))
 		}
 		if req.IncludeTopicAuthorizedOperations && out.Topic != nil && out.ErrorCode != kerr.TopicAuthorizationFailed.Code {
@@ -95,10 +103,14 @@ func (h *handlers) metadata(ctx context.Context, who *protocol.Caller, req *kmsg
 	return resp
 }
 
-func describePartitions(image *metadata.Image, who *protocol.Caller, t *metadata.Topic, from, to int) []kmsg.MetadataResponseTopicPartition {
+func describePartitions(
+	image *metadata.Image, who *protocol.Caller, t *metadata.Topic, from, to int,
+) []kmsg.MetadataResponseTopicPartition {
 	described := make([]kmsg.MetadataResponseTopicPartition, 0, to-from)
 	for i, p := range t.Partitions[from:to] {
-		out := kmsg.MetadataResponseTopicPartition{Partition: int32(from + i), Leader: p.Leader, LeaderEpoch: p.LeaderEpoch, Replicas: p.Replicas, ISR: p.ISR}
+		out := kmsg.MetadataResponseTopicPartition{
+			Partition: int32(from + i), Leader: p.Leader, LeaderEpoch: p.LeaderEpoch, Replicas: p.Replicas, ISR: p.ISR,
+		}
 		if leader := image.Brokers[p.Leader]; leader == nil {
 			out.ErrorCode = kerr.LeaderNotAvailable.Code
 		} else if leader.Endpoints[who.Listener] == "" {
@@ -116,7 +128,8 @@ func describePartitions(image *metadata.Image, who *protocol.Caller, t *metadata
 
 // autoCreate creates the unknown topics among those asked for, and returns why it could not.
 func (h *handlers) autoCreate(ctx context.Context, who *protocol.Caller, topics []kmsg.MetadataRequestTopic) map[string]error {
-	image, refused := h.Image(), map[string]error{}
+	image := h.Image()
+	refused := map[string]error{}
 	var list changeList
 	for _, want := range topics {
 		if want.Topic == nil || metadata.HasID(want.TopicID) || h.reserved(*want.Topic) {
@@ -126,7 +139,8 @@ func (h *handlers) autoCreate(ctx context.Context, who *protocol.Caller, topics 
 		if _, err := h.describedTopic(image, who, name); errors.Is(err, kerr.UnknownTopicOrPartition) {
 			change := metadata.Change{CreateTopic: &metadata.CreateTopic{Name: name, Partitions: -1, ReplicationFactor: -1}}
 			list.add(change, h.authorizeCreate(who, name), func(err error) {
-				if refused[name] = err; errors.Is(err, kerr.RequestTimedOut) {
+				refused[name] = err
+				if errors.Is(err, kerr.RequestTimedOut) {
 					refused[name] = kerr.LeaderNotAvailable
 				}
 			})
@@ -140,16 +154,20 @@ func (h *handlers) autoCreate(ctx context.Context, who *protocol.Caller, topics 
 
 // describeCluster serves DescribeCluster v0-2.
 func (h *handlers) describeCluster(_ context.Context, who *protocol.Caller, req *kmsg.DescribeClusterRequest) kmsg.Response {
-	image, resp := h.Image(), req.ResponseKind().(*kmsg.DescribeClusterResponse)
+	image := h.Image()
+	resp := req.ResponseKind().(*kmsg.DescribeClusterResponse)
 	if req.Version >= 1 && req.EndpointType != 1 {
-		err := protocol.Errorf(kerr.MismatchedEndpointType, "this is a broker's endpoint, and the request is for type %d; use --bootstrap-server", req.EndpointType)
+		err := protocol.Errorf(kerr.MismatchedEndpointType,
+			"this is a broker's endpoint, and the request is for type %d; use --bootstrap-server", req.EndpointType)
 		if req.EndpointType != 2 {
 			err = protocol.Errorf(kerr.UnsupportedEndpointType, "there is no endpoint type %d", req.EndpointType)
 		}
-		resp.ErrorCode, resp.ErrorMessage = protocol.Code(err), protocol.Message(err)
+		resp.ErrorCode = protocol.Code(err)
+		resp.ErrorMessage = protocol.Message(err)
 		return resp
 	}
-	resp.ClusterID, resp.ControllerID = image.ClusterID, h.controllerID(image)
+	resp.ClusterID = image.ClusterID
+	resp.ControllerID = h.controllerID(image)
 	resp.ClusterAuthorizedOperations = h.clusterOperations(who, req.IncludeClusterAuthorizedOperations)
 	for _, b := range listBrokers(image, who, req.IncludeFencedBrokers) {
 		resp.Brokers = append(resp.Brokers, kmsg.DescribeClusterResponseBroker{
@@ -160,8 +178,11 @@ func (h *handlers) describeCluster(_ context.Context, who *protocol.Caller, req 
 }
 
 // describeTopicPartitions serves DescribeTopicPartitions v0: Metadata in pages, ordered by topic name.
-func (h *handlers) describeTopicPartitions(_ context.Context, who *protocol.Caller, req *kmsg.DescribeTopicPartitionsRequest) kmsg.Response {
-	image, resp := h.Image(), req.ResponseKind().(*kmsg.DescribeTopicPartitionsResponse)
+func (h *handlers) describeTopicPartitions(
+	_ context.Context, who *protocol.Caller, req *kmsg.DescribeTopicPartitionsRequest,
+) kmsg.Response {
+	image := h.Image()
+	resp := req.ResponseKind().(*kmsg.DescribeTopicPartitionsResponse)
 	names := slices.Sorted(maps.Keys(counts(req.Topics, func(t kmsg.DescribeTopicPartitionsRequestTopic) string { return t.Topic })))
 	cursor := cmp.Or(req.Cursor, &kmsg.DescribeTopicPartitionsRequestCursor{})
 	invalid := cursor.Partition < 0 || req.Cursor != nil && len(names) > 0 && !slices.Contains(names, cursor.Topic)
@@ -172,13 +193,15 @@ func (h *handlers) describeTopicPartitions(_ context.Context, who *protocol.Call
 	for _, name := range names {
 		if name < cursor.Topic && !invalid {
 			continue
-		} else if room == 0 {
+		}
+		if room == 0 {
 			resp.NextCursor = &kmsg.DescribeTopicPartitionsResponseNextCursor{Topic: name}
 			break
 		}
 		out := kmsg.NewDescribeTopicPartitionsResponseTopic()
 		t, err := h.describedTopic(image, who, name)
-		if out.Topic = &name; invalid {
+		out.Topic = &name
+		if invalid {
 			err = kerr.InvalidRequest
 		}
 		if out.ErrorCode = protocol.Code(err); !invalid && out.ErrorCode != kerr.TopicAuthorizationFailed.Code {
@@ -202,7 +225,8 @@ func (h *handlers) describeTopicPartitions(_ context.Context, who *protocol.Call
 				LastKnownELR:           append([]int32{}, t.Partitions[p.Partition].LastKnownELR...),
 			})
 		}
-		resp.Topics, room = append(resp.Topics, out), room-(to-from)
+		resp.Topics = append(resp.Topics, out)
+		room = room - (to - from)
 		if to < len(t.Partitions) {
 			resp.NextCursor = &kmsg.DescribeTopicPartitionsResponseNextCursor{Topic: name, Partition: int32(to)}
 			break

@@ -38,7 +38,8 @@ func (h *handlers) listOffsets(_ context.Context, who *protocol.Caller, req *kms
 		asked := counts(topic.Partitions, func(p kmsg.ListOffsetsRequestTopicPartition) int32 { return p.Partition })
 		for _, p := range topic.Partitions {
 			times := asked[p.Partition]
-			if asked[p.Partition] = 0; times == 0 {
+			asked[p.Partition] = 0
+			if times == 0 {
 				continue // A partition that is named twice is answered once.
 			}
 			out := kmsg.NewListOffsetsResponseTopicPartition()
@@ -50,10 +51,13 @@ func (h *handlers) listOffsets(_ context.Context, who *protocol.Caller, req *kms
 				var ok bool
 				found, ok, err = findOffset(lead, req, p.Timestamp)
 				if err = cmp.Or(lead.Err(), err); ok && err == nil {
-					out.Offset, out.Timestamp, out.LeaderEpoch = found.Offset, found.Timestamp, found.Epoch
+					out.Offset = found.Offset
+					out.Timestamp = found.Timestamp
+					out.LeaderEpoch = found.Epoch
 				}
 			}
-			out.Partition, out.ErrorCode = p.Partition, protocol.Code(err)
+			out.Partition = p.Partition
+			out.ErrorCode = protocol.Code(err)
 			t.Partitions = append(t.Partitions, out)
 		}
 		resp.Topics = append(resp.Topics, t)
@@ -64,7 +68,8 @@ func (h *handlers) listOffsets(_ context.Context, who *protocol.Caller, req *kms
 func findOffset(lead *replica.Lead, req *kmsg.ListOffsetsRequest, timestamp int64) (found storage.Found, ok bool, err error) {
 	consumer := req.ReplicaID == -1
 	settled := !consumer || lead.Settled()
-	log, o := lead.Log(), lead.Offsets()
+	log := lead.Log()
+	o := lead.Offsets()
 	limit := o.End
 	if consumer && req.IsolationLevel == readCommitted {
 		limit = o.LastStable
@@ -85,7 +90,8 @@ func findOffset(lead *replica.Lead, req *kmsg.ListOffsetsRequest, timestamp int6
 	case latestTiered, earliestPendingUpload:
 		return found, false, nil
 	case latest:
-		found, ok = storage.Found{Offset: limit, Timestamp: -1, Epoch: lead.Epoch()}, settled
+		found = storage.Found{Offset: limit, Timestamp: -1, Epoch: lead.Epoch()}
+		ok = settled
 	case maxTimestamp:
 		found, ok, err = log.MaxTimestamp(limit)
 	default:
@@ -93,7 +99,8 @@ func findOffset(lead *replica.Lead, req *kmsg.ListOffsetsRequest, timestamp int6
 	}
 	// Until a new leader's high watermark has caught up, an answer could be lower than the old leader's was (KIP-207).
 	if !ok && err == nil && !settled {
-		if err = kerr.OffsetNotAvailable; req.Version < 5 {
+		err = kerr.OffsetNotAvailable
+		if req.Version < 5 {
 			err = kerr.LeaderNotAvailable
 		}
 	}
@@ -110,11 +117,14 @@ func (h *handlers) offsetForLeaderEpoch(_ context.Context, who *protocol.Caller,
 		t := kmsg.OffsetForLeaderEpochResponseTopic{Topic: topic.Topic}
 		for _, p := range topic.Partitions {
 			lead, err := h.leadFor(who, kmsg.ACLOperationDescribe, topic.Topic, p.Partition, p.CurrentLeaderEpoch)
-			out := kmsg.OffsetForLeaderEpochResponseTopicPartition{Partition: p.Partition, ErrorCode: protocol.Code(err), LeaderEpoch: -1, EndOffset: -1}
+			out := kmsg.OffsetForLeaderEpochResponseTopicPartition{
+				Partition: p.Partition, ErrorCode: protocol.Code(err), LeaderEpoch: -1, EndOffset: -1,
+			}
 			switch {
 			case err != nil || p.LeaderEpoch < 0 || p.LeaderEpoch > lead.Epoch():
 			case p.LeaderEpoch == lead.Epoch():
-				out.LeaderEpoch, out.EndOffset = lead.Epoch(), lead.Offsets().End
+				out.LeaderEpoch = lead.Epoch()
+				out.EndOffset = lead.Offsets().End
 			default:
 				out.LeaderEpoch, out.EndOffset = lead.Log().EpochEnd(p.LeaderEpoch)
 			}
@@ -132,7 +142,9 @@ func (h *handlers) deleteRecords(ctx context.Context, who *protocol.Caller, req 
 	resp := req.ResponseKind().(*kmsg.DeleteRecordsResponse)
 	var waits []func()
 	for _, topic := range req.Topics {
-		t := kmsg.DeleteRecordsResponseTopic{Topic: topic.Topic, Partitions: make([]kmsg.DeleteRecordsResponseTopicPartition, len(topic.Partitions))}
+		t := kmsg.DeleteRecordsResponseTopic{
+			Topic: topic.Topic, Partitions: make([]kmsg.DeleteRecordsResponseTopicPartition, len(topic.Partitions)),
+		}
 		for i, p := range topic.Partitions {
 			out := &t.Partitions[i]
 			lead, err := h.leadFor(who, kmsg.ACLOperationDelete, topic.Topic, p.Partition, replica.AnyEpoch)
@@ -145,7 +157,9 @@ func (h *handlers) deleteRecords(ctx context.Context, who *protocol.Caller, req 
 				if err == nil {
 					err = lead.AwaitStart(ctx, out.LowWatermark)
 				}
-				if out.Partition, out.ErrorCode = p.Partition, protocol.Code(err); err != nil {
+				out.Partition = p.Partition
+				out.ErrorCode = protocol.Code(err)
+				if err != nil {
 					out.LowWatermark = -1
 				}
 			})

@@ -40,7 +40,8 @@ func (h *handlers) produce(ctx context.Context, who *protocol.Caller, req *kmsg.
 		for j, partition := range topic.Partitions {
 			w := &write{out: &resp.Topics[i].Partitions[j], err: refusal}
 			w.out.Default()
-			if w.out.Partition = partition.Partition; refusal == nil {
+			w.out.Partition = partition.Partition
+			if refusal == nil {
 				w.err = h.admit(req, t, partition, w)
 			}
 			if w.err == nil && w.batch.Transactional() {
@@ -90,7 +91,9 @@ func (w *write) report() {
 	}
 }
 
-func (h *handlers) producedTopic(who *protocol.Caller, req *kmsg.ProduceRequest, topic kmsg.ProduceRequestTopic) (t *metadata.Topic, err error) {
+func (h *handlers) producedTopic(
+	who *protocol.Caller, req *kmsg.ProduceRequest, topic kmsg.ProduceRequestTopic,
+) (t *metadata.Topic, err error) {
 	if req.Version < 3 {
 		return nil, protocol.Errorf(kerr.UnsupportedVersion, "Produce needs version 3 or later")
 	}
@@ -131,7 +134,9 @@ func (h *handlers) admit(req *kmsg.ProduceRequest, t *metadata.Topic, partition 
 
 func (w *write) append(req *kmsg.ProduceRequest) error {
 	done, err := w.lead.Produce(w.batch, req.Acks == -1)
-	w.end, w.out.BaseOffset, w.out.LogStartOffset = done.EndOffset, done.BaseOffset, w.lead.Offsets().Start
+	w.end = done.EndOffset
+	w.out.BaseOffset = done.BaseOffset
+	w.out.LogStartOffset = w.lead.Offsets().Start
 	if err == nil && w.batch.LogAppendTime() {
 		w.out.LogAppendTime = w.batch.MaxTimestamp()
 	}

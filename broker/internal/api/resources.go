@@ -60,7 +60,8 @@ func checkEdit(schema *props.Schema, own map[string]string, edit metadata.Edit, 
 		}
 		if def, known := schema.Lookup(name); known && !def.Dynamic {
 			return readOnly(name)
-		} else if err := schema.Check(name, value); sets && err != nil {
+		}
+		if err := schema.Check(name, value); sets && err != nil {
 			return protocol.Errorf(kerr.InvalidConfig, "%w", err)
 		}
 	}
@@ -80,7 +81,9 @@ func (h *handlers) checkTopicSettings(own map[string]string, edit metadata.Edit)
 }
 
 // storedResource is a kind whose settings are in the image's Configs. check is given a resource's settings and an edit to them.
-func (h *handlers) storedResource(kind kmsg.ConfigResourceType, checkName func(string) error, check func(map[string]string, metadata.Edit) error) node.ConfigResource {
+func (h *handlers) storedResource(
+	kind kmsg.ConfigResourceType, checkName func(string) error, check func(map[string]string, metadata.Edit) error,
+) node.ConfigResource {
 	own := func(name string) (map[string]string, error) {
 		return h.Image().Configs[metadata.Resource{Type: kind, Name: name}], checkName(name)
 	}
@@ -140,7 +143,8 @@ func (h *handlers) groupResource() node.ConfigResource {
 		}
 		return nil
 	})
-	r.Schema, r.Source = settings.Group(), groupSource
+	r.Schema = settings.Group()
+	r.Source = groupSource
 	r.Authorize = func(who *protocol.Caller, op kmsg.ACLOperation, name string) error {
 		return h.Authorize(who, op, kmsg.ACLResourceTypeGroup, name)
 	}

@@ -73,7 +73,8 @@ func (e *entry) Changed() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !e.queued {
-		e.queued, s.news = true, append(s.news, e)
+		e.queued = true
+		s.news = append(s.news, e)
 		select {
 		case s.wake <- struct{}{}:
 		default:
@@ -85,10 +86,12 @@ func (e *entry) Changed() {
 func (e *entry) watch(p *replica.Partition) {
 	if e.watched == p {
 		return
-	} else if e.watched != nil {
+	}
+	if e.watched != nil {
 		e.watched.Unwatch(e)
 	}
-	if e.watched = p; p != nil {
+	e.watched = p
+	if p != nil {
 		p.Watch(e)
 	}
 }
@@ -98,8 +101,10 @@ func (s *session) takeNews(round []*entry) []*entry {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, e := range s.news {
-		if e.queued = false; !e.inRound && !e.forgotten {
-			e.inRound, round = true, append(round, e)
+		e.queued = false
+		if !e.inRound && !e.forgotten {
+			e.inRound = true
+			round = append(round, e)
 		}
 	}
 	clear(s.news)
@@ -119,7 +124,8 @@ func (s *session) update(req *kmsg.FetchRequest) {
 			e := s.entries[key]
 			if e == nil {
 				e = &entry{session: s, key: key, highWatermark: -1}
-				s.entries[key], s.bytes = e, s.bytes+entryBytes+len(key.topic)
+				s.entries[key] = e
+				s.bytes = s.bytes + entryBytes + len(key.topic)
 			}
 			e.want = p
 			e.Changed()
@@ -128,7 +134,8 @@ func (s *session) update(req *kmsg.FetchRequest) {
 	for _, t := range req.ForgottenTopics {
 		for _, index := range t.Partitions {
 			if e := s.entries[entryKey{t.Topic, t.TopicID, index}]; e != nil {
-				e.forgotten, s.bytes = true, s.bytes-entryBytes-len(e.key.topic)
+				e.forgotten = true
+				s.bytes = s.bytes - entryBytes - len(e.key.topic)
 				e.watch(nil)
 				delete(s.entries, e.key)
 			}
@@ -183,7 +190,8 @@ func (c *sessions) acquire(who *protocol.Caller, req *kmsg.FetchRequest, followe
 	case s.byID != (req.Version >= 13):
 		return nil, kerr.FetchSessionTopicIDError
 	}
-	s.busy, s.nextEpoch = true, s.nextEpoch%math.MaxInt32+1
+	s.busy = true
+	s.nextEpoch = s.nextEpoch%math.MaxInt32 + 1
 	return s, nil
 }
 
@@ -204,8 +212,10 @@ func (c *sessions) makeRoom(follower bool) bool {
 func (c *sessions) evict(s *session) {
 	if s != nil {
 		delete(c.byID, s.id)
-		c.bytes, s.charged = c.bytes-s.charged, 0
-		if s.evicted = true; !s.busy {
+		c.bytes = c.bytes - s.charged
+		s.charged = 0
+		s.evicted = true
+		if !s.busy {
 			s.close()
 		}
 	}
@@ -217,7 +227,9 @@ func (c *sessions) keep(s *session) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if s.id != 0 && !s.evicted && !s.follower {
-		if c.bytes, s.charged = c.bytes+s.bytes-s.charged, s.bytes; c.bytes > maxSessionBytes {
+		c.bytes = c.bytes + s.bytes - s.charged
+		s.charged = s.bytes
+		if c.bytes > maxSessionBytes {
 			c.evict(s)
 		}
 	}
@@ -226,7 +238,8 @@ func (c *sessions) keep(s *session) bool {
 
 func (c *sessions) release(s *session) {
 	c.mu.Lock()
-	s.busy, s.lastUsed = false, time.Now()
+	s.busy = false
+	s.lastUsed = time.Now()
 	ended := s.id == 0 || s.evicted
 	c.mu.Unlock()
 	if ended {

@@ -55,7 +55,10 @@ func (h *handlers) createTopics(ctx context.Context, who *protocol.Caller, req *
 		err = cmp.Or(namedTwice(times[topic.Topic], topic.Topic), h.authorizeCreate(who, topic.Topic), err)
 		times[topic.Topic] = 0
 		list.add(metadata.Change{CreateTopic: create, ValidateOnly: req.ValidateOnly}, err, func(err error) {
-			if out.Topic, out.ErrorCode, out.ErrorMessage = topic.Topic, protocol.Code(err), protocol.Message(err); err == nil {
+			out.Topic = topic.Topic
+			out.ErrorCode = protocol.Code(err)
+			out.ErrorMessage = protocol.Message(err)
+			if err == nil {
 				h.describeCreated(who, create, described, out)
 			}
 		})
@@ -103,20 +106,24 @@ func (h *handlers) newTopic(topic kmsg.CreateTopicsRequestTopic) (*metadata.Crea
 		}
 		c.Assignment = append(c.Assignment, byIndex[index])
 	}
-	c.Partitions, c.ReplicationFactor = len(c.Assignment), len(c.Assignment[0])
+	c.Partitions = len(c.Assignment)
+	c.ReplicationFactor = len(c.Assignment[0])
 	return c, nil
 }
 
 // createdSettings holds a request's descriptions of new topics, which those with the same settings share.
 type createdSettings map[ownSettings][]kmsg.CreateTopicsResponseTopicConfig
 
-func (h *handlers) describeCreated(who *protocol.Caller, c *metadata.CreateTopic, seen createdSettings, out *kmsg.CreateTopicsResponseTopic) {
+func (h *handlers) describeCreated(
+	who *protocol.Caller, c *metadata.CreateTopic, seen createdSettings, out *kmsg.CreateTopicsResponseTopic,
+) {
 	out.TopicID = c.ID
 	if err := h.AuthorizeTopic(who, kmsg.ACLOperationDescribeConfigs, c.Name); err != nil {
 		out.ConfigErrorCode = protocol.Code(err)
 		return
 	}
-	out.NumPartitions, out.ReplicationFactor = int32(c.Partitions), int16(c.ReplicationFactor)
+	out.NumPartitions = int32(c.Partitions)
+	out.ReplicationFactor = int16(c.ReplicationFactor)
 	key := ownSettingsOf(kmsg.ConfigResourceTypeTopic, c.Configs)
 	if seen[key] == nil {
 		for _, s := range h.describeSettings(h.ConfigResources[kmsg.ConfigResourceTypeTopic], c.Configs) {
@@ -133,7 +140,8 @@ func (h *handlers) deleteTopics(ctx context.Context, who *protocol.Caller, req *
 	ctx, cancel := h.adminContext(ctx, req.TimeoutMillis)
 	defer cancel()
 	catchUp := h.catchUpOnce(ctx)
-	resp, topics := req.ResponseKind().(*kmsg.DeleteTopicsResponse), req.Topics
+	resp := req.ResponseKind().(*kmsg.DeleteTopicsResponse)
+	topics := req.Topics
 	for _, name := range req.TopicNames {
 		topics = append(topics, kmsg.DeleteTopicsRequestTopic{Topic: &name})
 	}
@@ -161,10 +169,15 @@ func (h *handlers) deleteTopics(ctx context.Context, who *protocol.Caller, req *
 		}
 		var change metadata.Change
 		if err = cmp.Or(namedTwice(times[label(topic)], label(topic)), err); err == nil {
-			out.Topic, out.TopicID, change.DeleteTopic = new(t.Name), t.ID, &metadata.DeleteTopic{Name: t.Name, LocalID: t.LocalID}
+			out.Topic = new(t.Name)
+			out.TopicID = t.ID
+			change.DeleteTopic = &metadata.DeleteTopic{Name: t.Name, LocalID: t.LocalID}
 		}
 		times[label(topic)] = 0
-		list.add(change, err, func(err error) { out.ErrorCode, out.ErrorMessage = protocol.Code(err), protocol.Message(err) })
+		list.add(change, err, func(err error) {
+			out.ErrorCode = protocol.Code(err)
+			out.ErrorMessage = protocol.Message(err)
+		})
 	}
 	h.send(ctx, req.TimeoutMillis, list)
 	return resp
@@ -197,7 +210,9 @@ func (h *handlers) createPartitions(ctx context.Context, who *protocol.Caller, r
 		}
 		err := cmp.Or(namedTwice(times[topic.Topic], topic.Topic), h.AuthorizeTopic(who, kmsg.ACLOperationAlter, topic.Topic))
 		list.add(metadata.Change{AlterTopic: alter, ValidateOnly: req.ValidateOnly}, err, func(err error) {
-			resp.Topics[i] = kmsg.CreatePartitionsResponseTopic{Topic: topic.Topic, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)}
+			resp.Topics[i] = kmsg.CreatePartitionsResponseTopic{
+				Topic: topic.Topic, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err),
+			}
 		})
 	}
 	h.send(ctx, req.TimeoutMillis, list)

@@ -47,10 +47,12 @@ func (h *handlers) describeUsers(_ context.Context, who *protocol.Caller, req *k
 	if err := h.AuthorizeCluster(who, kmsg.ACLOperationDescribe); err != nil {
 		return &kmsg.DescribeUserSCRAMCredentialsResponse{ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)}
 	}
-	resp, image := &kmsg.DescribeUserSCRAMCredentialsResponse{}, h.Image()
+	resp := &kmsg.DescribeUserSCRAMCredentialsResponse{}
+	image := h.Image()
 	times := counts(req.Users, func(u kmsg.DescribeUserSCRAMCredentialsRequestUser) string { return u.Name })
 	for key := range image.Entries(userSpace) {
-		if _, user, _ := strings.Cut(key, ":"); len(req.Users) == 0 {
+		_, user, _ := strings.Cut(key, ":")
+		if len(req.Users) == 0 {
 			times[user] = 1
 		}
 	}
@@ -63,9 +65,11 @@ func (h *handlers) describeUsers(_ context.Context, who *protocol.Caller, req *k
 			}
 		}
 		if times[user] > 1 {
-			out.ErrorCode, out.ErrorMessage = kerr.DuplicateResource.Code, new("the user is named twice")
+			out.ErrorCode = kerr.DuplicateResource.Code
+			out.ErrorMessage = new("the user is named twice")
 		} else if len(out.CredentialInfos) == 0 {
-			out.ErrorCode, out.ErrorMessage = kerr.ResourceNotFound.Code, new("the user has no SCRAM credential")
+			out.ErrorCode = kerr.ResourceNotFound.Code
+			out.ErrorMessage = new("the user has no SCRAM credential")
 		}
 		resp.Results = append(resp.Results, out)
 	}
@@ -80,7 +84,8 @@ func (h *handlers) alterUsers(ctx context.Context, who *protocol.Caller, req *km
 	if refusal == nil && len(req.Deletions) > 0 {
 		refusal = h.CatchUp(ctx) // A user that was just made through another broker must not escape.
 	}
-	puts, problems := map[string][]metadata.Entry{}, map[string]error{}
+	puts := map[string][]metadata.Entry{}
+	problems := map[string]error{}
 	put := func(user string, number int8, value []byte, err error) {
 		entry := metadata.Entry{Space: userSpace, Key: scramMechanisms()[number] + ":" + user, Value: value}
 		switch {
@@ -91,15 +96,18 @@ func (h *handlers) alterUsers(ctx context.Context, who *protocol.Caller, req *km
 		case slices.ContainsFunc(puts[user], func(e metadata.Entry) bool { return e.Key == entry.Key }):
 			err = protocol.Errorf(kerr.DuplicateResource, "a credential cannot be altered twice in one request")
 		}
-		puts[user], problems[user] = append(puts[user], entry), cmp.Or(refusal, problems[user], err)
+		puts[user] = append(puts[user], entry)
+		problems[user] = cmp.Or(refusal, problems[user], err)
 	}
 	for _, d := range req.Deletions {
 		put(d.Name, d.Mechanism, nil, nil)
 	}
 	for _, u := range req.Upsertions {
 		value, err := json.Marshal(security.NewCredential(scramMechanisms()[u.Mechanism], u.Salt, u.SaltedPassword, int(u.Iterations)))
-		if u.Iterations < security.MinIterations || u.Iterations > security.MaxIterations || len(u.Name)+len(u.Salt) > maxCredentialBytes || len(u.SaltedPassword) == 0 {
-			err = protocol.Errorf(kerr.UnacceptableCredential, "a credential needs a password, %d to %d iterations, and a name and salt of at most %d bytes",
+		if u.Iterations < security.MinIterations || u.Iterations > security.MaxIterations || len(u.Name)+len(u.Salt) > maxCredentialBytes ||
+			len(u.SaltedPassword) == 0 {
+			err = protocol.Errorf(kerr.UnacceptableCredential,
+				"a credential needs a password, %d to %d iterations, and a name and salt of at most %d bytes",
 				security.MinIterations, security.MaxIterations, maxCredentialBytes)
 		}
 		put(u.Name, u.Mechanism, value, err)

@@ -50,7 +50,8 @@ func (d *decision) register(r *metadata.Register) {
 		return
 	}
 	b := r.Broker
-	b.Epoch, b.State = int64(d.image.Index)+1, metadata.Starting
+	b.Epoch = int64(d.image.Index) + 1
+	b.State = metadata.Starting
 	d.putBroker(b)
 	kept := old != nil && keptDirs(old, &b)
 	clean := kept && r.CleanEpoch == old.Epoch
@@ -97,7 +98,8 @@ func (d *decision) broker(id int32, epoch int64) (*metadata.Broker, error) {
 	b := d.image.Brokers[id]
 	if b == nil {
 		return nil, protocol.Errorf(kerr.BrokerIDNotRegistered, "broker %d is not registered", id)
-	} else if b.Epoch != epoch {
+	}
+	if b.Epoch != epoch {
 		return nil, protocol.Errorf(kerr.StaleBrokerEpoch, "another process has registered as node %d", id)
 	}
 	return b, nil
@@ -126,7 +128,8 @@ func (d *decision) unregister(id int32) error {
 	b := d.image.Brokers[id]
 	if b == nil {
 		return protocol.Errorf(kerr.BrokerIDNotRegistered, "broker %d is not registered", id)
-	} else if b.State != metadata.Fenced {
+	}
+	if b.State != metadata.Fenced {
 		return protocol.Errorf(kerr.InvalidRequest, "broker %d is still running; stop it first", id)
 	}
 	for _, t := range d.image.Topics {

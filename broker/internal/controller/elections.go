@@ -146,7 +146,8 @@ func (d *decision) electByLogs(c *metadata.ElectByLogs) error {
 		d.risk(t, c.Index, "no replica was known to be whole, and broker %d has the best log of those that answered; "+
 			"the last ones in sync were %v", p.Leader, candidates)
 	case !d.allowsUnclean(t) || !d.electUncleanly(t, c.Index, &p, answers):
-		return protocol.Errorf(kerr.EligibleLeadersNotAvailable, "%s waits for the brokers that were last in sync, %v", c.PartitionID, p.Candidates())
+		return protocol.Errorf(kerr.EligibleLeadersNotAvailable,
+			"%s waits for the brokers that were last in sync, %v", c.PartitionID, p.Candidates())
 	}
 	d.put(t, c.Index, p)
 	return nil

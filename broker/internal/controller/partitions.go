@@ -70,7 +70,8 @@ func (d *decision) completeMove(p *metadata.Partition) {
 	}
 	next := *p
 	next.Replicas, next.Move = p.Move.To, nil
-	next.ISR, next.Offline = metadata.Without(p.ISR, p.Move.Removing()...), metadata.Without(p.Offline, p.Move.Removing()...)
+	next.ISR = metadata.Without(p.ISR, p.Move.Removing()...)
+	next.Offline = metadata.Without(p.Offline, p.Move.Removing()...)
 	shrinksBelowTarget := len(p.Move.To) < len(p.Move.From) && len(next.ISR) < len(p.Move.To)
 	if !shrinksBelowTarget && d.successor(next) != metadata.NoLeader {
 		*p = next
@@ -88,7 +89,8 @@ func (d *decision) partition(id metadata.PartitionID) (*metadata.Topic, metadata
 func (d *decision) led(l metadata.Leadership) (*metadata.Topic, metadata.Partition, error) {
 	t, p, err := d.partition(l.PartitionID)
 	if err == nil && p.LeaderEpoch != l.LeaderEpoch {
-		err = protocol.Errorf(kerr.FencedLeaderEpoch, "leader epoch %d of %s has ended; it is now %d", l.LeaderEpoch, l.PartitionID, p.LeaderEpoch)
+		err = protocol.Errorf(kerr.FencedLeaderEpoch,
+			"leader epoch %d of %s has ended; it is now %d", l.LeaderEpoch, l.PartitionID, p.LeaderEpoch)
 	}
 	return t, p, err
 }
@@ -97,7 +99,8 @@ func (d *decision) setISR(c *metadata.SetISR) error {
 	t, p, err := d.led(c.Leadership)
 	if err != nil {
 		return err
-	} else if p.Epoch != c.Epoch {
+	}
+	if p.Epoch != c.Epoch {
 		return protocol.Errorf(metadata.ErrConflict, "%s has changed since its leader proposed an ISR", c.PartitionID)
 	}
 	for _, id := range metadata.Without(c.ISR, p.ISR...) {
@@ -187,10 +190,13 @@ func (d *decision) reassign(c *metadata.Reassign) error {
 	}
 	if c.Replicas == nil {
 		return d.cancelMove(t, c.PartitionID, p)
-	} else if err := d.checkReplicas(c.Replicas); err != nil {
+	}
+	if err := d.checkReplicas(c.Replicas); err != nil {
 		return err
-	} else if c.KeepCount && len(c.Replicas) != len(from) {
-		return protocol.Errorf(kerr.InvalidReplicationFactor, "%s has %d replica(s), and the request does not allow that to change", c.PartitionID, len(from))
+	}
+	if c.KeepCount && len(c.Replicas) != len(from) {
+		return protocol.Errorf(kerr.InvalidReplicationFactor,
+			"%s has %d replica(s), and the request does not allow that to change", c.PartitionID, len(from))
 	}
 	// Replicas of an earlier, unfinished move may be in the ISR, so they stay until this one completes.
 	p.Move = &metadata.Move{From: slices.Concat(from, metadata.Without(p.ISR, from...)), To: c.Replicas}
@@ -208,7 +214,10 @@ func (d *decision) cancelMove(t *metadata.Topic, id metadata.PartitionID, p meta
 	if len(isr) == 0 {
 		return protocol.Errorf(kerr.InvalidReplicaAssignment, "only the new replicas of %s are in sync, so going back would lose records", id)
 	}
-	p.Replicas, p.ISR, p.Offline, p.Move = p.Move.From, isr, metadata.Without(p.Offline, p.Move.Adding()...), nil
+	p.Replicas = p.Move.From
+	p.ISR = isr
+	p.Offline = metadata.Without(p.Offline, p.Move.Adding()...)
+	p.Move = nil
 	d.settle(t, id.Index, p)
 	return nil
 }

@@ -18,7 +18,8 @@ func place(image *metadata.Image, seed uint64, first, count, replicas int) ([][]
 		return nil, protocol.Errorf(kerr.InvalidReplicationFactor,
 			"a replication factor of %d cannot be met: it must be from 1 to the %d registered broker(s)", replicas, len(image.Brokers))
 	}
-	running, stopped := alternateRacks(image, true), alternateRacks(image, false)
+	running := alternateRacks(image, true)
+	stopped := alternateRacks(image, false)
 	if len(running) == 0 {
 		return nil, protocol.Errorf(kerr.InvalidReplicationFactor, "no broker is running")
 	}
@@ -46,7 +47,8 @@ func pick(image *metadata.Image, chosen, candidates []int32, n int) []int32 {
 	}
 	for len(chosen) < n && len(candidates) > 0 {
 		best := slices.MinFunc(candidates, func(a, b int32) int { return sharing(a) - sharing(b) })
-		chosen, candidates = append(chosen, best), metadata.Without(candidates, best)
+		chosen = append(chosen, best)
+		candidates = metadata.Without(candidates, best)
 	}
 	return chosen
 }

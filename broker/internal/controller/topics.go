@@ -72,7 +72,8 @@ func (d *decision) newPartitions(t *metadata.Topic, first, count, replicas int, 
 		return nil, protocol.Errorf(kerr.InvalidPartitions, "a topic has 1 to %d partitions, not %d", maxTopicPartitions, count)
 	}
 	if total := d.image.PartitionCount() + count - first; total > maxClusterPartitions {
-		return nil, protocol.Errorf(kerr.PolicyViolation, "the cluster would have %d partitions, above its limit of %d", total, maxClusterPartitions)
+		return nil, protocol.Errorf(kerr.PolicyViolation,
+			"the cluster would have %d partitions, above its limit of %d", total, maxClusterPartitions)
 	}
 	var err error
 	if len(assignment) == 0 {
@@ -104,7 +105,8 @@ func (d *decision) checkAssignment(assignment [][]int32, count, replicas int) er
 	for _, ids := range assignment {
 		if err := d.checkReplicas(ids); err != nil {
 			return err
-		} else if len(ids) != replicas {
+		}
+		if len(ids) != replicas {
 			return protocol.Errorf(kerr.InvalidReplicaAssignment, "every partition needs %d replica(s), but one is assigned %v", replicas, ids)
 		}
 	}
@@ -118,7 +120,8 @@ func (d *decision) checkReplicas(ids []int32) error {
 	for i, id := range ids {
 		if d.image.Brokers[id] == nil {
 			return protocol.Errorf(kerr.InvalidReplicaAssignment, "broker %d is not registered", id)
-		} else if slices.Contains(ids[:i], id) {
+		}
+		if slices.Contains(ids[:i], id) {
 			return protocol.Errorf(kerr.InvalidReplicaAssignment, "broker %d is named twice for one partition", id)
 		}
 	}
@@ -193,11 +196,13 @@ func (d *decision) addedPartitions(t, next *metadata.Topic, c *metadata.AlterTop
 	have := len(t.Partitions)
 	switch {
 	case t.Internal:
-		return nil, protocol.Errorf(kerr.InvalidTopicException, "topic %q holds a coordinator's state, whose keys would move with more partitions", t.Name)
+		return nil, protocol.Errorf(kerr.InvalidTopicException,
+			"topic %q holds a coordinator's state, whose keys would move with more partitions", t.Name)
 	case c.Partitions == have && c.Owner != "":
 		return nil, nil
 	case c.Partitions <= have:
-		return nil, protocol.Errorf(kerr.InvalidPartitions, "topic %q already has %d partition(s); %d would not be an increase", t.Name, have, c.Partitions)
+		return nil, protocol.Errorf(kerr.InvalidPartitions,
+			"topic %q already has %d partition(s); %d would not be an increase", t.Name, have, c.Partitions)
 	}
 	model := t.Partitions[0].Replicas
 	if move := t.Partitions[0].Move; move != nil {
@@ -236,7 +241,8 @@ func setFence(t *metadata.Topic, fence *metadata.Fence) {
 			delete(t.Configs, name)
 		}
 	}
-	if t.Fence = fence; fence != nil {
+	t.Fence = fence
+	if fence != nil {
 		maps.Copy(t.Configs, fence.Sets)
 	}
 }

@@ -81,7 +81,8 @@ func (h *health) Collect(out chan<- prometheus.Metric) {
 }
 
 func (h *health) collectCluster(s scrape) {
-	image, self := h.node.Image(), h.node.ID()
+	image := h.node.Image()
+	self := h.node.ID()
 	s.gauge(h.controller, one(image.Controller == self && !h.node.Stale()))
 	s.gauge(h.format, int64(max(image.Format, 1)))
 	states := map[metadata.BrokerState]int64{metadata.Active: 0, metadata.Fenced: 0}
@@ -105,7 +106,9 @@ func (h *health) collectCluster(s scrape) {
 }
 
 func (h *health) collectDirs(s scrape) {
-	bytes, failed, damaged := map[*storage.Dir]int64{}, map[*storage.Dir]int64{}, map[*storage.Dir]int64{}
+	bytes := map[*storage.Dir]int64{}
+	failed := map[*storage.Dir]int64{}
+	damaged := map[*storage.Dir]int64{}
 	for p := range h.node.Replicas().All {
 		failed[p.Dir()] += one(p.Failure() != nil)
 		log, err := p.Log()

@@ -46,7 +46,8 @@ func New(n *node.Node, registry *prometheus.Registry) *Monitor {
 	if registry == nil {
 		m.registry = prometheus.NewRegistry()
 		liveHeap := collectors.GoRuntimeMetricsRule{Matcher: regexp.MustCompile("^/gc/heap/live:bytes$")}
-		m.Register(collectors.NewGoCollector(collectors.WithGoCollectorRuntimeMetrics(liveHeap)), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+		m.Register(collectors.NewGoCollector(collectors.WithGoCollectorRuntimeMetrics(liveHeap)),
+			collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	}
 	if registry != nil || n.Config().Metrics.Listener != "" {
 		m.requests = newRequests(m)

@@ -77,7 +77,8 @@ func (c *contents) lastIndex() uint64 {
 func (c *contents) lastTerm() uint64 {
 	if c.snapshotIndex() > c.lastIndex() {
 		return c.snapshot.meta.Term
-	} else if len(c.logs) > 0 {
+	}
+	if len(c.logs) > 0 {
 		return c.logs[len(c.logs)-1].Term
 	}
 	return 0

@@ -95,7 +95,8 @@ func readDatabase(data []byte) (*reading, error) {
 		log, checked, err := decodeLog(pair)
 		if err != nil {
 			return nil, err
-		} else if log.Index <= r.lastIndex() {
+		}
+		if log.Index <= r.lastIndex() {
 			return nil, fmt.Errorf("entry %d is out of order", log.Index)
 		}
 		r.logs = append(r.logs, log)

@@ -48,7 +48,8 @@ func openDisk(dir string, logger *slog.Logger) (*disk, *contents, error) {
 	newest, err := newestSnapshot(dir)
 	if err != nil {
 		return nil, nil, err
-	} else if newest == "" && !StoreExists(dir) {
+	}
+	if newest == "" && !StoreExists(dir) {
 		return d, &contents{}, nil
 	}
 	r, err := d.read()

@@ -36,7 +36,8 @@ func readFromDisk(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, damaged(path, errors.New("it is missing"))
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = file.Close() }()

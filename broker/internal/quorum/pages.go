@@ -134,7 +134,8 @@ func (p *pages) readPage(id uint64) ([]byte, error) {
 	header, err := p.read(id*p.pageSize, pageHeaderSize)
 	if err != nil {
 		return nil, err
-	} else if u64(header) != id {
+	}
+	if u64(header) != id {
 		return nil, fmt.Errorf("page %d says that it is page %d", id, u64(header))
 	}
 	overflow := u32(header[12:])
@@ -161,7 +162,8 @@ func (p *pages) readTree(id, flags uint64, depth int) ([]pair, error) {
 	page, err := p.readPage(id)
 	if err != nil {
 		return nil, err
-	} else if u16(page[8:]) != branchPage {
+	}
+	if u16(page[8:]) != branchPage {
 		return readLeaf(page, flags)
 	}
 	count := u16(page[10:])

@@ -110,14 +110,20 @@ func Open(opts Options) (*Quorum, error) {
 	}
 	q.term = Term{Leader: -1, Ended: q.endTerm}
 	config := raft.DefaultConfig()
-	config.LocalID, config.Logger = serverID(opts.NodeID), newLogger(opts.Logger)
-	config.CommitTimeout, config.ShutdownOnRemove = 10*time.Millisecond, false
-	config.SnapshotThreshold, config.SnapshotInterval, config.TrailingLogs = snapshotEntries, 10*time.Second, trailingEntries
+	config.LocalID = serverID(opts.NodeID)
+	config.Logger = newLogger(opts.Logger)
+	config.CommitTimeout = 10 * time.Millisecond
+	config.ShutdownOnRemove = false
+	config.SnapshotThreshold = snapshotEntries
+	config.SnapshotInterval = 10 * time.Second
+	config.TrailingLogs = trailingEntries
 	timeout := q.timeout()
 	if q.alone() {
 		timeout = soloTimeout
 	}
-	config.HeartbeatTimeout, config.ElectionTimeout, config.LeaderLeaseTimeout = timeout, timeout, timeout
+	config.HeartbeatTimeout = timeout
+	config.ElectionTimeout = timeout
+	config.LeaderLeaseTimeout = timeout
 
 	q.transport = newTransport(q, config.Logger)
 	if err := q.start(config); err != nil {
@@ -165,7 +171,8 @@ func (q *Quorum) slowDown() {
 		}
 	}
 	config := q.raft.ReloadableConfig()
-	config.HeartbeatTimeout, config.ElectionTimeout = q.timeout(), q.timeout()
+	config.HeartbeatTimeout = q.timeout()
+	config.ElectionTimeout = q.timeout()
 	if err := q.raft.ReloadConfig(config); err != nil {
 		q.opts.Logger.Warn("cannot lengthen the quorum's timeouts", "error", err)
 	}

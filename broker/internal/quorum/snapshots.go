@@ -132,7 +132,8 @@ func newestSnapshot(dir string) (string, error) {
 		order := make([]uint64, 3)
 		_, err := fmt.Sscanf(entry.Name(), "%d-%d-%d", &order[0], &order[1], &order[2])
 		if err == nil && !strings.HasSuffix(entry.Name(), tempSuffix) && slices.Compare(order, newestOrder) > 0 {
-			newest, newestOrder = entry.Name(), order
+			newest = entry.Name()
+			newestOrder = order
 		}
 	}
 	return newest, nil

@@ -127,7 +127,8 @@ func (s *state) Snapshot() (raft.FSMSnapshot, error) {
 // Restore implements raft.FSM.
 func (s *state) Restore(r io.ReadCloser) error {
 	defer func() { _ = r.Close() }()
-	decoder, draft := json.NewDecoder(r), new(metadata.Image).Draft()
+	decoder := json.NewDecoder(r)
+	draft := new(metadata.Image).Draft()
 	var head entry
 	err := errors.Join(decoder.Decode(&head), head.checkVersion())
 	for err == nil && decoder.More() {

@@ -160,7 +160,8 @@ func (f *follower) take(r fetch.Result) error {
 }
 
 func (f *follower) truncate(d replication.Divergence, leaderStart int64) (err error) {
-	log, logger := f.p.log, f.p.logger()
+	log := f.p.log
+	logger := f.p.logger()
 	o := log.Offsets()
 	ours := replication.FollowerLog{Epochs: log, Start: o.Start, End: o.End, CleanedTo: log.FinalBelow()}
 	offset, afresh := replication.Truncation(ours, d)

@@ -29,7 +29,8 @@ func TestFollowerThatMissesACutToTheStartKeepsNoOpenTransaction(t *testing.T) {
 		must(err)
 		return log
 	}
-	leader, log := withOpenTxn(), withOpenTxn()
+	leader := withOpenTxn()
+	log := withOpenTxn()
 	must(errors.Join(leader.Reset(0), leader.AdvanceStart(1)))
 	if d, diverges := replication.Diverges(leader, log.Offsets().End, log.LastEpoch()); diverges {
 		t.Fatalf("the leader tells of the cut: %+v", d)

@@ -121,7 +121,8 @@ func (p *Partition) shortOfReplicas(code *kerr.Error) error {
 // Admit checks a client's records against the fence and the topic's settings, and returns the batch for Produce.
 func (l *Lead) Admit(records []byte, memory *budget.Budget) (batch.Batch, error) {
 	l.p.mu.Lock()
-	rules, err := l.p.config.rules, l.p.refusal()
+	rules := l.p.config.rules
+	err := l.p.refusal()
 	l.p.mu.Unlock()
 	if err != nil {
 		return nil, err
@@ -158,7 +159,8 @@ func (l *Lead) AppendOwn(b batch.Batch) (int64, error) {
 func (l *Lead) await(ctx context.Context, done func(p *Partition) (bool, error)) error {
 	for p := l.p; ; {
 		p.mu.Lock()
-		finished, err := false, l.Err()
+		finished := false
+		err := l.Err()
 		if err == nil {
 			finished, err = done(p)
 		}
@@ -204,7 +206,8 @@ func (l *Lead) DeleteRecords(offset int64) (start int64, err error) {
 		if offset == -1 {
 			offset = o.HighWatermark
 		}
-		switch start = max(offset, o.Start); {
+		start = max(offset, o.Start)
+		switch {
 		case p.fence != nil:
 			return p.refusal()
 		case !p.config.log.Delete:
@@ -224,11 +227,13 @@ func (l *Lead) AwaitStart(ctx context.Context, start int64) error {
 
 // Fetched takes in a follower's fetch, and reports whether the follower's log diverges from ours.
 func (l *Lead) Fetched(req replication.Fetch) (replication.Divergence, bool) {
-	p, now := l.p, time.Now()
+	p := l.p
+	now := time.Now()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	before := l.Offsets()
-	replicated, low := l.core.Replicated(before.End), l.core.LowWatermark(before.Start)
+	replicated := l.core.Replicated(before.End)
+	low := l.core.LowWatermark(before.Start)
 	d, diverges := l.core.Fetched(req, p.log, before.End, now)
 	if p.lead == l {
 		// Telling watchers of a fetch that changed nothing would wake the very session that made it.
@@ -244,7 +249,8 @@ func (l *Lead) Fetched(req replication.Fetch) (replication.Divergence, bool) {
 
 // review asks the controller for the change of ISR that is due, if any. It needs mu.
 func (l *Lead) review(image *metadata.Image, now time.Time) {
-	s, o := l.p.set, l.Offsets()
+	s := l.p.set
+	o := l.Offsets()
 	proposal, due := l.core.Propose(replication.View{
 		Log: l.p.log, End: o.End, HighWatermark: o.HighWatermark, Brokers: image.Brokers, MaxLag: s.maxLag, Now: now,
 	})

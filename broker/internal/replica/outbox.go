@@ -23,7 +23,8 @@ type outbox struct {
 // send queues a change. If answer is not nil, it is called once the controller has decided.
 func (o *outbox) send(c metadata.Change, answer func(error)) {
 	o.mu.Lock()
-	o.changes, o.answers = append(o.changes, c), append(o.answers, answer)
+	o.changes = append(o.changes, c)
+	o.answers = append(o.answers, answer)
 	o.mu.Unlock()
 	select {
 	case o.due <- struct{}{}:

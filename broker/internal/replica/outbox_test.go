@@ -13,7 +13,8 @@ import (
 
 func TestOutboxSendsAChangeUntilItIsDecided(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		o, began := outbox{due: make(chan struct{}, 1)}, time.Now()
+		o := outbox{due: make(chan struct{}, 1)}
+		began := time.Now()
 		var sent []time.Duration
 		var answers []error
 		go o.run(t.Context(), func(_ context.Context, changes ...metadata.Change) []error {
@@ -29,7 +30,8 @@ func TestOutboxSendsAChangeUntilItIsDecided(t *testing.T) {
 		o.send(metadata.Change{}, func(err error) { answers = append(answers, err) })
 		time.Sleep(time.Hour)
 		synctest.Wait()
-		if !slices.Equal(sent, []time.Duration{0, resendPause, 2 * resendPause}) || len(answers) != 1 || !errors.Is(answers[0], metadata.ErrConflict) {
+		if !slices.Equal(sent, []time.Duration{0, resendPause, 2 * resendPause}) || len(answers) != 1 ||
+			!errors.Is(answers[0], metadata.ErrConflict) {
 			t.Errorf("sent at %v and answered %v; want three tries, and only the refusal", sent, answers)
 		}
 	})

@@ -60,7 +60,8 @@ func (p *Partition) Log() (*storage.Log, error) {
 
 // update takes in a newer version of the partition's metadata.
 func (p *Partition) update(image *metadata.Image, t *metadata.Topic, c *config) {
-	meta, self := t.Partitions[p.id.Index], p.set.opts.NodeID
+	meta := t.Partitions[p.id.Index]
+	self := p.set.opts.NodeID
 	if f := p.following; f != nil && (f.epoch != meta.LeaderEpoch || f.partition.TopicID != t.ID) {
 		p.unfollow()
 	}
@@ -169,7 +170,8 @@ func (p *Partition) Lead(epoch int32) (*Lead, error) {
 	case epoch >= 0 && epoch < p.meta.LeaderEpoch:
 		return nil, protocol.Errorf(kerr.FencedLeaderEpoch, "%s is in leader epoch %d, not %d", p.id, p.meta.LeaderEpoch, epoch)
 	case epoch > p.meta.LeaderEpoch:
-		return nil, protocol.Errorf(kerr.UnknownLeaderEpoch, "broker %d has not yet heard of leader epoch %d of %s", p.set.opts.NodeID, epoch, p.id)
+		return nil, protocol.Errorf(kerr.UnknownLeaderEpoch,
+			"broker %d has not yet heard of leader epoch %d of %s", p.set.opts.NodeID, epoch, p.id)
 	case p.lead != nil:
 		return p.lead, nil
 	case p.meta.Leader == p.set.opts.NodeID:

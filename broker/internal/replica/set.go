@@ -82,7 +82,8 @@ func NewSet(opts Options) *Set {
 	s.undeleted = map[storage.LogID]*storage.Dir{}
 	s.state.Store(&state{image: &metadata.Image{}})
 	s.outbox.due = make(chan struct{}, 1)
-	s.leaders, s.maxLag = fetchers{set: s}, opts.Config.Replica.MaxLag
+	s.leaders = fetchers{set: s}
+	s.maxLag = opts.Config.Replica.MaxLag
 	s.durable = opts.Config.Replica.DurableAcks
 	s.ackSyncs.due = make(chan struct{}, 1)
 	s.idleSyncs.due = make(chan struct{}, 1)
@@ -184,7 +185,8 @@ func (s *Set) open(id metadata.PartitionID, c *config) *Partition {
 // disownStrays moves aside the logs that the first image does not assign here. They are kept because the metadata
 // has no memory of deletions and moves, and so one that happened cannot be told from metadata that has gone back in time.
 func (s *Set) disownStrays(image *metadata.Image) {
-	const cause = "the metadata does not assign it to this broker: it was deleted or moved while the broker was down, or metadata/ is an older copy"
+	const cause = "the metadata does not assign it to this broker: it was deleted or moved while the broker was down, or " +
+		"metadata/ is an older copy"
 	for id, dir := range s.unclaimed {
 		t, p, err := image.Partition(id.Topic, id.Partition)
 		if err != nil || t.LocalID != id.LocalID || !slices.Contains(p.Replicas, s.opts.NodeID) {

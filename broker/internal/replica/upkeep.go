@@ -102,7 +102,8 @@ func (s *Set) report(p *Partition, job string, err error) {
 
 // upkeep gives the next logs their turn, and returns those that still wait for theirs.
 func (s *Set) upkeep(waiting []*Partition) []*Partition {
-	now, n := time.Now(), min(len(waiting), upkeepLogs)
+	now := time.Now()
+	n := min(len(waiting), upkeepLogs)
 	for p := range sleep.Paced(slices.Values(waiting[:n])) {
 		if p.healthy() {
 			s.report(p, "log upkeep", p.log.Upkeep(now))
@@ -143,7 +144,8 @@ func (s *Set) retain() {
 func (s *Set) compact(ctx context.Context) {
 	for p := range s.healthy {
 		if ctx.Err() == nil && p.log.NeedsCompaction(time.Now()) {
-			if err := p.log.Compact(ctx, time.Now(), s.opts.Config.Log.CleanerMapBytes); ctx.Err() == nil {
+			err := p.log.Compact(ctx, time.Now(), s.opts.Config.Log.CleanerMapBytes)
+			if ctx.Err() == nil {
 				s.report(p, "compaction", err)
 			}
 		}

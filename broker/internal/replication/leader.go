@@ -127,7 +127,10 @@ func (l *Leader) Fetched(req Fetch, log Epochs, end int64, now time.Time) (Diver
 	if f == nil || req.BrokerEpoch < f.brokerEpoch {
 		return d, diverges
 	}
-	if f.brokerEpoch, f.start, f.end = req.BrokerEpoch, req.Start, req.End; diverges {
+	f.brokerEpoch = req.BrokerEpoch
+	f.start = req.Start
+	f.end = req.End
+	if diverges {
 		f.end = unknown
 	}
 	if f.end >= end {

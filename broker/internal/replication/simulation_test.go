@@ -241,7 +241,8 @@ func (s *simulation) learn(b *simBroker, n int) {
 	if p.Epoch != b.partition.Epoch {
 		b.proposal = nil
 	}
-	if b.partition = p; b.leader != nil {
+	b.partition = p
+	if b.leader != nil {
 		b.leader.Observe(p, s.minISR, s.now)
 	} else if p.Leader == b.id {
 		b.leader = replication.Lead(p, s.minISR, b.log.end(), s.now)
@@ -302,7 +303,9 @@ func (s *simulation) fetch(f *simBroker) {
 	}
 	s.counter++
 	f.fetchID = s.counter
-	fetchID, epoch, l := f.fetchID, f.partition.LeaderEpoch, s.brokers[f.partition.Leader-1]
+	fetchID := f.fetchID
+	epoch := f.partition.LeaderEpoch
+	l := s.brokers[f.partition.Leader-1]
 	req := replication.Fetch{Replica: f.id, BrokerEpoch: f.epoch, End: f.log.end(), LastEpoch: f.log.lastEpoch()}
 	s.send(f.id, l.id, func() {
 		if l.leader == nil || l.damaged || l.partition.LeaderEpoch != epoch {
@@ -312,7 +315,8 @@ func (s *simulation) fetch(f *simBroker) {
 		s.advance(l)
 		s.review(l)
 		records := slices.Clone(l.log[len(l.log.below(req.End)):])
-		records, highWatermark := records[:min(len(records), 1+s.rand.IntN(6))], l.highWatermark
+		records = records[:min(len(records), 1+s.rand.IntN(6))]
+		highWatermark := l.highWatermark
 		s.send(l.id, f.id, func() {
 			if f.fetchID != fetchID {
 				return
@@ -335,20 +339,29 @@ func (s *simulation) truncate(f *simBroker, d replication.Divergence) {
 	}
 	s.truncations++
 	f.log = f.log.below(offset)
-	f.synced, f.highWatermark = len(f.log), min(f.highWatermark, f.log.end())
+	f.synced = len(f.log)
+	f.highWatermark = min(f.highWatermark, f.log.end())
 }
 
 func (s *simulation) crash(b *simBroker) {
-	b.up, b.leader, b.fetchID, b.proposal = false, nil, 0, nil
+	b.up = false
+	b.leader = nil
+	b.fetchID = 0
+	b.proposal = nil
 	had := len(b.log)
 	switch s.rand.IntN(8) {
 	case 0:
-		b.disk, b.log, b.lostData, b.damaged = b.disk+1, nil, true, false
+		b.disk = b.disk + 1
+		b.log = nil
+		b.lostData = true
+		b.damaged = false
 	case 1, 2, 3:
 		keep := b.synced + s.rand.IntN(had-b.synced+1)
-		b.log, b.lostData = b.log[:keep:keep], b.lostData || keep < had
+		b.log = b.log[:keep:keep]
+		b.lostData = b.lostData || keep < had
 	}
-	b.synced, b.highWatermark = len(b.log), b.log.below(s.rand.Int64N(b.highWatermark+1)).end()
+	b.synced = len(b.log)
+	b.highWatermark = b.log.below(s.rand.Int64N(b.highWatermark + 1)).end()
 }
 
 func (s *simulation) restart(b *simBroker) {
@@ -356,7 +369,9 @@ func (s *simulation) restart(b *simBroker) {
 	incarnation := protocol.UUID{byte(s.counter), byte(s.counter >> 8), 1}
 	broker := metadata.Broker{ID: b.id, Incarnation: incarnation, Dirs: []string{fmt.Sprint(b.disk)}}
 	s.decide(metadata.Change{Register: &metadata.Register{Broker: broker}})
-	b.up, b.lostData, b.epoch = true, false, s.image().Brokers[b.id].Epoch
+	b.up = true
+	b.lostData = false
+	b.epoch = s.image().Brokers[b.id].Epoch
 	s.learn(b, len(s.images))
 	if b.damaged {
 		s.leaveISR(b, true)
@@ -380,7 +395,9 @@ func (s *simulation) mend(b *simBroker) {
 			return
 		}
 		s.learn(b, len(s.images))
-		b.log, b.synced, b.highWatermark = nil, 0, 0
+		b.log = nil
+		b.synced = 0
+		b.highWatermark = 0
 	}
 	b.damaged = false
 	s.decide(metadata.Change{RestoreReplica: &metadata.RestoreReplica{PartitionID: id, Broker: b.id, BrokerEpoch: b.epoch}})
@@ -396,7 +413,9 @@ func (s *simulation) compareLogs() {
 	for _, b := range s.brokers {
 		if b.up && !b.cutOff && b.partition.LeaderEpoch == p.LeaderEpoch {
 			report := replication.Report(b.log, 0, metadata.EpochEnd{Epoch: b.log.lastEpoch(), End: b.log.end()})
-			report.Broker, report.BrokerEpoch, report.Damaged = b.id, b.epoch, b.damaged
+			report.Broker = b.id
+			report.BrokerEpoch = b.epoch
+			report.Damaged = b.damaged
 			elect.Logs = append(elect.Logs, report)
 		}
 	}
@@ -491,7 +510,8 @@ func (s *simulation) check() {
 
 func (s *simulation) run() error {
 	for range steps {
-		if s.step(); s.err == nil {
+		s.step()
+		if s.err == nil {
 			s.check()
 		}
 		if s.err != nil || s.waived {
@@ -500,10 +520,12 @@ func (s *simulation) run() error {
 	}
 	for range 50 + steps/4 {
 		for _, b := range s.brokers {
-			if b.cutOff = false; !b.up {
+			b.cutOff = false
+			if !b.up {
 				s.restart(b)
 			}
-			if s.check(); s.err != nil || s.waived {
+			s.check()
+			if s.err != nil || s.waived {
 				return s.err
 			}
 			s.setState(b, metadata.Active)
@@ -519,7 +541,8 @@ func (s *simulation) run() error {
 				s.deliver(0)
 			}
 		}
-		if len(s.partition().ISR) == 3 && !slices.ContainsFunc(s.brokers, func(b *simBroker) bool { return !slices.Equal(b.log, s.acknowledged) }) {
+		if len(s.partition().ISR) == 3 &&
+			!slices.ContainsFunc(s.brokers, func(b *simBroker) bool { return !slices.Equal(b.log, s.acknowledged) }) {
 			return s.err
 		}
 	}

@@ -66,13 +66,15 @@ func (c *connection) serve(conn net.Conn) {
 
 // open does the TLS handshake, if any. That and SASL must be over within HandshakeTimeout.
 func (c *connection) open(conn net.Conn) (err error) {
-	s, due := c.server, time.Now().Add(c.server.opts.HandshakeTimeout)
+	s := c.server
+	due := time.Now().Add(c.server.opts.HandshakeTimeout)
 	if err := errors.Join(protocol.SetBuffers(conn, s.opts.SendBufferBytes, s.opts.ReceiveBufferBytes), conn.SetDeadline(due)); err != nil {
 		return err
 	} else if c.conn, c.caller.Principal, err = c.guard.Accept(s.ctx, conn); err != nil {
 		return err
 	}
-	if c.reader = bufio.NewReader(c.conn); len(c.guard.Mechanisms()) > 0 {
+	c.reader = bufio.NewReader(c.conn)
+	if len(c.guard.Mechanisms()) > 0 {
 		c.sasl.due = due
 	}
 	return nil
@@ -123,7 +125,8 @@ func (c *connection) serveRequest() error {
 	if header.Key == kmsg.ApiVersions.Int16() && errors.Is(err, kerr.UnsupportedVersion) {
 		// The one request that is answered at any version: in version 0, with the versions to try instead.
 		return c.respond(header, &kmsg.ApiVersionsResponse{ErrorCode: kerr.UnsupportedVersion.Code, ApiKeys: c.table.Versions()})
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	switch req := req.(type) {
@@ -190,7 +193,8 @@ func (c *connection) nextSize() (int, error) {
 	size, err := protocol.ReadFrameSize(c.reader, c.server.opts.MaxRequestBytes)
 	if errors.Is(err, os.ErrDeadlineExceeded) {
 		return 0, errDone
-	} else if err == nil && size > c.reader.Buffered() {
+	}
+	if err == nil && size > c.reader.Buffered() {
 		err = c.conn.SetReadDeadline(time.Now().Add(transferTimeout))
 	}
 	return size, err
@@ -210,7 +214,9 @@ func (c *connection) nextSizeOfStranger() (int, error) {
 
 // call runs the handler. A panic costs one connection, since the broker may be running inside someone's tests.
 func (c *connection) call(req kmsg.Request) (resp kmsg.Response, err error) {
-	api, s, caller := c.table[req.Key()], c.server, c.caller
+	api := c.table[req.Key()]
+	s := c.server
+	caller := c.caller
 	defer func() {
 		if cause := recover(); cause != nil {
 			s.opts.Logger.Error("a handler panicked", "api", api.Name, "panic", cause, "stack", string(debug.Stack()))
@@ -220,7 +226,9 @@ func (c *connection) call(req kmsg.Request) (resp kmsg.Response, err error) {
 	if s.opts.Intercept == nil || api.Unlisted {
 		return api.Serve(s.ctx, &caller, req), nil
 	}
-	return s.opts.Intercept(protocol.WithCaller(s.ctx, caller), req, func() kmsg.Response { return plain(req, api.Serve(s.ctx, &caller, req)) })
+	return s.opts.Intercept(protocol.WithCaller(s.ctx, caller), req, func() kmsg.Response {
+		return plain(req, api.Serve(s.ctx, &caller, req))
+	})
 }
 
 // plain turns a streamed or deferred response into kmsg's own type, which an interceptor can read and change.

@@ -40,7 +40,8 @@ func (c *connection) admit(key int16) error {
 	}
 	if !c.sasl.due.IsZero() {
 		return fmt.Errorf("API key %d was sent before SASL authentication; is the client's security.protocol right?", key)
-	} else if !c.sasl.expires.IsZero() && time.Now().After(c.sasl.expires) {
+	}
+	if !c.sasl.expires.IsZero() && time.Now().After(c.sasl.expires) {
 		return fmt.Errorf("the session of %s has expired, and it has not authenticated again", c.caller.Principal)
 	}
 	return nil
@@ -57,7 +58,8 @@ func (c *connection) handshake(header protocol.Header, req *kmsg.SASLHandshakeRe
 	if err := errors.Join(err, c.respond(header, resp)); err != nil {
 		return err
 	}
-	if c.sasl.attempt, c.sasl.mechanism = attempt, req.Mechanism; c.sasl.due.IsZero() {
+	c.sasl.attempt, c.sasl.mechanism = attempt, req.Mechanism
+	if c.sasl.due.IsZero() {
 		c.sasl.due = time.Now().Add(c.server.opts.HandshakeTimeout)
 	}
 	for req.Version == 0 && c.sasl.attempt != nil {
@@ -94,7 +96,9 @@ func (c *connection) authenticate(header protocol.Header, req *kmsg.SASLAuthenti
 	} else if resp.SASLAuthBytes, life, err = c.step(req.SASLAuthBytes); errors.Is(err, security.ErrUndecided) {
 		return err // With no answer, the client tries again.
 	}
-	resp.ErrorCode, resp.ErrorMessage, resp.SessionLifetimeMillis = protocol.Code(err), protocol.Message(err), life.Milliseconds()
+	resp.ErrorCode = protocol.Code(err)
+	resp.ErrorMessage = protocol.Message(err)
+	resp.SessionLifetimeMillis = life.Milliseconds()
 	return errors.Join(err, c.respond(header, resp))
 }
 
@@ -112,10 +116,12 @@ func (c *connection) step(message []byte) (reply []byte, life time.Duration, err
 		case <-ctx.Done():
 		}
 		return nil, 0, protocol.Errorf(kerr.SaslAuthenticationFailed, "%s authentication failed: %w", c.sasl.mechanism, err)
-	} else if session == nil {
+	}
+	if session == nil {
 		return reply, 0, nil
 	}
-	c.caller.Principal, c.sasl = session.Principal, sasl{mechanism: c.sasl.mechanism, known: true}
+	c.caller.Principal = session.Principal
+	c.sasl = sasl{mechanism: c.sasl.mechanism, known: true}
 	if session.Life > 0 {
 		c.sasl.expires = time.Now().Add(session.Life)
 	}

@@ -127,9 +127,13 @@ func (s *Server) track(conn net.Conn, c *connection) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	host := hostOf(conn)
-	setting, limit, open := "max.connections", s.opts.MaxConnections, len(s.conns)
+	setting := "max.connections"
+	limit := s.opts.MaxConnections
+	open := len(s.conns)
 	if open < limit {
-		setting, limit, open = "max.connections.per.ip", s.opts.MaxPerHost(host), s.hosts[host]
+		setting = "max.connections.per.ip"
+		limit = s.opts.MaxPerHost(host)
+		open = s.hosts[host]
 	}
 	full := open >= limit
 	if full {

@@ -31,7 +31,8 @@ func groupDefs() []props.Def {
 		integer("group.max.session.timeout.ms", "1800000", 1, "The longest session timeout in a classic group."),
 		integer("group.max.size", maxInt, 1, "The most members of a classic group."),
 		integer("group.consumer.max.size", maxInt, 1, "The most members of a consumer group."),
-		list("group.consumer.assignors", "uniform,range", "The assignors that consumers may ask for. The first is the default.", "uniform", "range"),
+		list("group.consumer.assignors", "uniform,range",
+			"The assignors that consumers may ask for. The first is the default.", "uniform", "range"),
 	)
 }
 
@@ -46,8 +47,10 @@ func shareDefs() []props.Def {
 		atMost(25, integer("group.share.min.delivery.count.limit", "2", 2, "The least share.delivery.count.limit of a group.")),
 		atMost(25, integer("group.share.max.delivery.count.limit", "10", 2, "The greatest share.delivery.count.limit of a group.")),
 		atMost(10000, integer("group.share.partition.max.record.locks", "2000", 100, "The most records in flight per group and partition.")),
-		atMost(10000, integer("group.share.min.partition.max.record.locks", "100", 100, "The least share.partition.max.record.locks of a group.")),
-		atMost(10000, integer("group.share.max.partition.max.record.locks", "4000", 100, "The greatest share.partition.max.record.locks of a group.")),
+		atMost(10000, integer("group.share.min.partition.max.record.locks", "100", 100,
+			"The least share.partition.max.record.locks of a group.")),
+		atMost(10000, integer("group.share.max.partition.max.record.locks", "4000", 100,
+			"The greatest share.partition.max.record.locks of a group.")),
 	)
 }
 
@@ -73,7 +76,8 @@ func Group() *props.Schema {
 				_, err := ShareStart(value, time.Time{})
 				return err
 			}},
-		text("share.isolation.level", "read_uncommitted", "Whether a share group gets only committed records.", "read_uncommitted", "read_committed"),
+		text("share.isolation.level", "read_uncommitted",
+			"Whether a share group gets only committed records.", "read_uncommitted", "read_committed"),
 		boolean("share.renew.acknowledge.enable", "true", "Whether members may renew their locks on records."),
 	}
 	broker := props.NewSchema(groupDefs(), shareDefs())
@@ -100,7 +104,8 @@ func CheckGroup(overrides map[string]string, broker props.Values) error {
 	v := TopicValues(Group(), overrides, broker)
 	for _, name := range boundedGroupSettings() {
 		kind, rest, _ := strings.Cut(name, ".")
-		lo, hi := "group."+kind+".min."+rest, "group."+kind+".max."+rest
+		lo := "group." + kind + ".min." + rest
+		hi := "group." + kind + ".max." + rest
 		if _, set := overrides[name]; set && (v.Long(name) < broker.Long(lo) || v.Long(name) > broker.Long(hi)) {
 			return fmt.Errorf("%s must be from %d (%s) to %d (%s)", name, broker.Long(lo), lo, broker.Long(hi), hi)
 		}

@@ -83,7 +83,8 @@ func protocolOf(v props.Values, l Listener) (string, error) {
 	for _, entry := range v.List("listener.security.protocol.map") {
 		name, protocol, _ := strings.Cut(strings.ToUpper(entry), ":")
 		if protocol = strings.TrimSpace(protocol); !slices.Contains(security.Protocols(), protocol) {
-			return "", fmt.Errorf("listener.security.protocol.map: %q is not NAME:PROTOCOL, with one of %s", entry, strings.Join(security.Protocols(), ", "))
+			return "", fmt.Errorf("listener.security.protocol.map: %q is not NAME:PROTOCOL, with one of %s",
+				entry, strings.Join(security.Protocols(), ", "))
 		}
 		if strings.TrimSpace(name) == l.Name {
 			return protocol, nil

@@ -52,7 +52,8 @@ func Resolve(schema *props.Schema, given map[string]string) (Node, error) {
 	case len(n.Dirs) == 0:
 		return Node{}, errors.New("log.dirs names no directory")
 	case slices.ContainsFunc(n.Dirs, func(dir string) bool { return strings.Contains(dir, " #") || strings.ContainsAny(dir[:1], `"'`) }):
-		return Node{}, fmt.Errorf("log.dirs %q holds a comment or quotes, which would be part of the path; remove them", strings.Join(n.Dirs, ","))
+		return Node{}, fmt.Errorf("log.dirs %q holds a comment or quotes, which would be part of the path; remove them",
+			strings.Join(n.Dirs, ","))
 	case !slices.Contains(v.List("process.roles"), "broker"):
 		return Node{}, errors.New("process.roles lacks broker, and every kmirror node is one; " +
 			"set process.roles=broker,controller and give the node a listener for clients")

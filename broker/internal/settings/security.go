@@ -15,14 +15,17 @@ func securityDefs() []props.Def {
 	return append(security.ListenerDefs(),
 		text("authorizer.class.name", "", "If set, ACLs are enforced.",
 			"", "org.apache.kafka.metadata.authorizer.StandardAuthorizer", "kafka.security.authorizer.AclAuthorizer"),
-		props.Def{Name: "super.users", Doc: "Principals that may do anything, separated by semicolons. Every node's must be one.", Check: func(users string) error {
-			for user := range strings.SplitSeq(users, ";") {
-				if strings.TrimSpace(user) != "" && !strings.Contains(user, ":") || strings.Contains(strings.ReplaceAll(user, " ", ""), ",User:") {
-					return errors.New("must be principals such as User:NAME, separated by semicolons")
+		props.Def{
+			Name: "super.users", Doc: "Principals that may do anything, separated by semicolons. Every node's must be one.",
+			Check: func(users string) error {
+				for user := range strings.SplitSeq(users, ";") {
+					if strings.TrimSpace(user) != "" && !strings.Contains(user, ":") || strings.Contains(strings.ReplaceAll(user, " ", ""), ",User:") {
+						return errors.New("must be principals such as User:NAME, separated by semicolons")
+					}
 				}
-			}
-			return nil
-		}},
+				return nil
+			},
+		},
 		boolean("allow.everyone.if.no.acl.found", "false", "Whether a resource that no ACL covers is open to all."),
 		integer("connections.max.handshake.ms", "30000", 1, "How long a new connection has for TLS and SASL."),
 		integer("max.connections.per.ip", maxInt, 0, "The most connections from one address."),

@@ -32,7 +32,9 @@ func TestResolve(t *testing.T) {
 		"no file": {nil, Node{ID: 1, Dirs: []string{"./kmirror-data"}, InterBroker: "PLAINTEXT",
 			Listeners: []Listener{{"PLAINTEXT", "PLAINTEXT", "127.0.0.1:9092", "", false}}}},
 		"the file that comes with Kafka": {stock, Node{ID: 1, Dirs: []string{"/tmp/kraft-combined-logs"}, InterBroker: "PLAINTEXT",
-			Listeners: []Listener{{"PLAINTEXT", "PLAINTEXT", ":9092", "localhost:9092", false}, {"CONTROLLER", "PLAINTEXT", ":9093", "localhost:9093", true}},
+			Listeners: []Listener{
+				{"PLAINTEXT", "PLAINTEXT", ":9092", "localhost:9092", false}, {"CONTROLLER", "PLAINTEXT", ":9093", "localhost:9093", true},
+			},
 			Ignored: []string{"num.io.threads", "num.network.threads", "num.recovery.threads.per.data.dir",
 				"share.coordinator.state.topic.min.isr", "share.coordinator.state.topic.replication.factor"}}},
 		"a voter under older names": {
@@ -141,7 +143,8 @@ func TestShareStart(t *testing.T) {
 }
 
 func FuzzResolvedNodesCanServe(f *testing.F) {
-	f.Add("listeners=A://:1,C://h:2\ncontroller.listener.names=C\nlistener.security.protocol.map=A:PLAINTEXT,C:PLAINTEXT\ncontroller.quorum.voters=1@h:2")
+	f.Add("listeners=A://:1,C://h:2\ncontroller.listener.names=C\n" +
+		"listener.security.protocol.map=A:PLAINTEXT,C:PLAINTEXT\ncontroller.quorum.voters=1@h:2")
 	schema := Broker()
 	f.Fuzz(func(t *testing.T, file string) {
 		given, err := props.Parse([]byte(file))

@@ -34,22 +34,28 @@ func topicDefs() []props.Def {
 		from(list("cleanup.policy", "delete", "Whether old records are deleted, compacted, or both.", "compact", "delete"), "log.cleanup.policy"),
 		from(long("retention.ms", "604800000", -1, "The age at which segments are deleted; -1 for never."),
 			"log.retention.ms", "log.retention.minutes", "log.retention.hours"),
-		from(long("retention.bytes", "-1", math.MinInt64, "The size beyond which a partition's oldest segments are deleted; -1 for none."), "log.retention.bytes"),
+		from(long("retention.bytes", "-1", math.MinInt64,
+			"The size beyond which a partition's oldest segments are deleted; -1 for none."), "log.retention.bytes"),
 		// Kafka 4 wants 1 MiB, but the topics of older clusters may have as little as 14 bytes.
 		from(integer("segment.bytes", "1073741824", 14, "The size at which a new segment begins."), "log.segment.bytes"),
 		from(long("segment.ms", "604800000", 1, "The age at which a new segment begins."), "log.roll.ms", "log.roll.hours"),
 		from(long("flush.messages", maxLong, 1, "The records written between syncs to disk."), "log.flush.interval.messages"),
 		from(long("flush.ms", maxLong, 0, "The time between syncs to disk."), "log.flush.interval.ms"),
-		from(long("delete.retention.ms", "86400000", 0, "How long compaction keeps tombstones and transaction markers."), "log.cleaner.delete.retention.ms"),
+		from(long("delete.retention.ms", "86400000", 0, "How long compaction keeps tombstones and transaction markers."),
+			"log.cleaner.delete.retention.ms"),
 		from(long("min.compaction.lag.ms", "0", 0, "Records younger than this are not compacted."), "log.cleaner.min.compaction.lag.ms"),
-		from(long("max.compaction.lag.ms", maxLong, 1, "A log with uncompacted records older than this is compacted."), "log.cleaner.max.compaction.lag.ms"),
+		from(long("max.compaction.lag.ms", maxLong, 1, "A log with uncompacted records older than this is compacted."),
+			"log.cleaner.max.compaction.lag.ms"),
 		from(ratio, "log.cleaner.min.cleanable.ratio"),
 		from(integer("max.message.bytes", "1048588", 0, "The largest batch that a producer may send."), "message.max.bytes"),
-		from(integer("max.decompressed.message.bytes", "2147483639", 1, "The largest batch that a producer may send, once decompressed. 256 MiB is the most in any case."), "max.decompressed.message.bytes"),
+		from(integer("max.decompressed.message.bytes", "2147483639", 1,
+			"The largest batch that a producer may send, once decompressed. 256 MiB is the most in any case."), "max.decompressed.message.bytes"),
 		from(text("message.timestamp.type", "CreateTime", "Whether the producer or the broker sets timestamps.", "CreateTime", "LogAppendTime"),
 			"log.message.timestamp.type"),
-		from(long("message.timestamp.before.max.ms", maxLong, 0, "How far in the past a record's timestamp may be."), "log.message.timestamp.before.max.ms"),
-		from(long("message.timestamp.after.max.ms", "3600000", 0, "How far in the future a record's timestamp may be."), "log.message.timestamp.after.max.ms"),
+		from(long("message.timestamp.before.max.ms", maxLong, 0, "How far in the past a record's timestamp may be."),
+			"log.message.timestamp.before.max.ms"),
+		from(long("message.timestamp.after.max.ms", "3600000", 0, "How far in the future a record's timestamp may be."),
+			"log.message.timestamp.after.max.ms"),
 		from(integer("min.insync.replicas", "1", 1, "The in-sync replicas that a write with acks=all needs."), "min.insync.replicas"),
 		from(boolean("unclean.leader.election.enable", "false", "Whether a replica that is out of sync may lead, which loses records."),
 			"unclean.leader.election.enable"),
@@ -94,7 +100,8 @@ func topicDefaultDefs() []props.Def {
 			d.Default = "" // The form in hours has the default, or in Kafka only the topic has one.
 		}
 		if len(d.Fallback) > 0 {
-			d.Name, d.Fallback = d.Fallback[0], nil
+			d.Name = d.Fallback[0]
+			d.Fallback = nil
 			defs = append(defs, d)
 		}
 	}
