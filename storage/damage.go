@@ -217,9 +217,6 @@ func (l *Log) reportDamage() {
 	}
 	if all := l.Damage(); len(all) > 0 {
 		l.dir.logger.Error("found damage in a log", "partition", l.id.String(), "ranges", len(all), "first", all[0].Cause.Error())
-		if l.dir.onDamage != nil {
-			l.dir.onDamage(l.id)
-		}
 	}
 }
 

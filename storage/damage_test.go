@@ -7,6 +7,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"log/slog"
 	"maps"
 	"path/filepath"
 	"slices"
@@ -181,11 +182,7 @@ func TestAFlippedBitIsFoundNeverServedAndMended(t *testing.T) {
 				must(c, mem.RemoveAll(filepath.Join(dataDir, cleanName)))
 			}
 			must(c, mem.FlipBit(path, bit))
-			if !running && filepath.Base(path) == stateName {
-				_, err := openDir(c, mem).Open(testID, cfg)
-				errorIs(c, err, ErrDamaged)
-				continue
-			} else if !running {
+			if !running {
 				l = openLog(c, mem, cfg)
 			}
 			if pick(2) == 0 {
@@ -273,8 +270,8 @@ func TestAMarkerInAHoleHoldsBackTheLastStableOffset(t *testing.T) {
 func TestMendRefusesOtherBatches(t *testing.T) {
 	mem, segment := threeSegments(t)
 	must(t, mem.FlipBit(segment(2), 8*66))
-	var reported []LogID
-	d, err := OpenDir(mem, dataDir, DirOptions{OnDamage: func(id LogID) { reported = append(reported, id) }})
+	var logged strings.Builder
+	d, err := OpenDir(mem, dataDir, DirOptions{Logger: slog.New(slog.NewTextHandler(&logged, nil))})
 	must(t, err)
 	l, err := d.Open(testID, Config{})
 	must(t, err)
@@ -282,7 +279,7 @@ func TestMendRefusesOtherBatches(t *testing.T) {
 	for range 2 {
 		must(t, l.Scrub(t.Context(), func(bytes int) error { read += bytes; return nil }))
 	}
-	equal(t, "reported", reported, []LogID{testID})
+	equal(t, "times reported", strings.Count(logged.String(), "found damage"), 1)
 	if read < 2*5*70 {
 		t.Errorf("two scrubs told of %d bytes", read)
 	}
@@ -483,8 +480,10 @@ func TestADamagedStateFileNeedsAnotherReplicaOrSalvage(t *testing.T) {
 	mem, _ := threeSegments(t)
 	l := openLog(t, mem, Config{})
 	must(t, errors.Join(l.AdvanceStart(2), l.dir.Close(), mem.FlipBit(l.path(stateName), 70)))
+	size, err := fileSize(mem, l.path(stateName))
+	must(t, errors.Join(err, mem.FlipBit(l.path(stateName), 8*size-1))) // In its second copy too.
 	d := openDir(t, mem)
-	_, err := d.Open(testID, Config{})
+	_, err = d.Open(testID, Config{})
 	errorIs(t, err, ErrDamaged, kerr.KafkaStorageError)
 	errorHolds(t, err, l.path(stateName), l.path(salvageName))
 	must(t, vfs.WriteFile(mem, l.path(salvageName), nil))

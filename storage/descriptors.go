@@ -54,6 +54,3 @@ func (y yieldingFS) SyncDir(path string) error {
 func (y yieldingFS) SyncAll(path string) error {
 	return y.retry(func() error { return y.FS.SyncAll(path) })
 }
-
-// CloseIdleFiles closes the segment files that are not in use, for a caller that has run out of descriptors.
-func (d *Dir) CloseIdleFiles() { d.files.closeIdle() }

@@ -20,6 +20,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/budget"
 	"github.com/kmirror/kmirror/storage/vfs"
 )
 
@@ -67,9 +68,8 @@ type DirOptions struct {
 	// ReserveBytes is the part of the volume that ordinary appends leave free. If zero it is 2% of the volume,
 	// within 64 MiB and 1 GiB, and at most a fifth of it.
 	ReserveBytes int64
-	// OnDamage is called when new damage is found in a log, also by Open. It runs on the goroutine that found it, with
-	// no lock of this package held. That may be a caller's who holds locks of their own.
-	OnDamage func(LogID)
+	// Memory is what a lookup by time draws on to decompress batches, or nil for no limit.
+	Memory *budget.Budget
 }
 
 // A Dir is a locked data directory. Every method is safe for concurrent use.
@@ -77,7 +77,7 @@ type Dir struct {
 	fs       vfs.FS
 	path     string
 	logger   *slog.Logger
-	onDamage func(LogID)
+	memory   *budget.Budget
 	lock     io.Closer
 	wasClean bool
 	files    fileCache
@@ -110,7 +110,7 @@ func OpenDir(fs vfs.FS, path string, o DirOptions) (*Dir, error) {
 	}
 	d.fs = yieldingFS{fs, &d.files}
 	d.files.fs = d.fs
-	d.onDamage = o.OnDamage
+	d.memory = o.Memory
 	d.reserve.configured = max(0, o.ReserveBytes)
 	if err := d.open(); err != nil {
 		if d.lock != nil {

@@ -91,7 +91,7 @@ type Log struct {
 	generationUnsaved bool // Recovery has raised the generation, and the state file does not say so yet.
 	everDamaged       bool // A segment has, or has had, a hole.
 	damageUnsaved     bool // The damage file may not list the holes.
-	damageUnreported  bool // There are holes that OnDamage has not been called for.
+	damageUnreported  bool // There are holes that have not been logged.
 
 	flushedMs, sweptMs int64 // When Upkeep last did each.
 }

@@ -219,7 +219,7 @@ func (l *Log) firstSince(views []view, ms, start, limit int64) (found Found, ok 
 			if b, err = sc.whole(b); err != nil {
 				return false, err
 			}
-			err = sc.records(b, func(r batch.Record) bool {
+			err = sc.skim(b, l.dir.memory, func(r batch.Record) bool {
 				if r.Offset >= start && r.Offset < limit && r.Timestamp >= ms {
 					found, ok = Found{r.Offset, r.Timestamp, b.LeaderEpoch()}, true
 				}
@@ -279,7 +279,7 @@ func (l *Log) maxTimestampIn(v *view, start, limit int64) (int64, error) {
 		if b, err = sc.whole(b); err != nil {
 			return false, err
 		}
-		return true, sc.records(b, func(r batch.Record) bool {
+		return true, sc.skim(b, l.dir.memory, func(r batch.Record) bool {
 			if r.Offset >= start && r.Offset < limit {
 				best = max(best, r.Timestamp)
 			}

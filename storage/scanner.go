@@ -9,6 +9,7 @@ import (
 	"syscall"
 
 	"github.com/kmirror/kmirror/protocol/batch"
+	"github.com/kmirror/kmirror/protocol/budget"
 	"github.com/kmirror/kmirror/storage/vfs"
 )
 
@@ -197,6 +198,14 @@ func (s *scanner) records(b batch.Batch, visit func(batch.Record) bool) error {
 		if !visit(r) {
 			break
 		}
+	}
+	return nil
+}
+
+// skim is records for a client's lookup, which needs no keys or values.
+func (s *scanner) skim(b batch.Batch, memory *budget.Budget, visit func(batch.Record) bool) error {
+	if err := b.Skim(memory, batch.MaxDecompressed, visit); err != nil {
+		return s.badRecords(err)
 	}
 	return nil
 }

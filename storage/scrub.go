@@ -188,12 +188,12 @@ func (l *Log) scrubSmallFiles(p *pacer) error {
 		if !ls.hasState && l.generation == 0 && l.start == 0 && l.cleanedTo == 0 {
 			return nil
 		}
-		body, err := loadSection(l.dir.fs, l.path(stateName), 0, 0)
-		p.pending += len(body)
-		if !needsRewriting(err) {
+		body, intact, err := readStateFile(l.dir.fs, l.path(stateName))
+		p.pending += 2 * len(body)
+		if intact || err != nil && !needsRewriting(err) {
 			return err
 		}
-		l.dir.logger.Warn("writing a damaged state file again", "file", l.path(stateName), "cause", err.Error())
+		l.dir.logger.Warn("writing a state file again that lacks two sound copies", "file", l.path(stateName))
 		return l.changeState(l.currentState())
 	})
 }

@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -75,7 +76,8 @@ func (l *Log) saveState(f stateFile) error {
 	if err := l.syncRoot(); err != nil {
 		return err
 	}
-	err := l.dir.replaceFile(l.path(stateName), appendSection(nil, e, 0))
+	// Twice, because the log cannot be opened without it.
+	err := l.dir.replaceFile(l.path(stateName), bytes.Repeat(appendSection(nil, e, 0), 2))
 	l.stateInDoubt = err != nil && (l.stateInDoubt || errors.Is(err, errInDoubt))
 	return err
 }
@@ -91,8 +93,24 @@ func (l *Log) changeState(next stateFile) error {
 	return nil
 }
 
+// readStateFile returns the body of whichever copy in a state file is sound, and whether both are. Format 1 wrote one copy.
+func readStateFile(fs vfs.FS, path string) (body []byte, intact bool, err error) {
+	data, err := vfs.ReadFile(fs, path)
+	if err != nil {
+		return nil, false, err
+	}
+	first, second := data[:len(data)/2], data[len(data)/2:]
+	for _, section := range [][]byte{first, second, data} {
+		body = section[min(sectionHeaderSize, len(section)):]
+		if bytes.Equal(section, appendSection(nil, body, 0)) {
+			return body, bytes.Equal(first, second), nil
+		}
+	}
+	return nil, false, errBadSection
+}
+
 func loadState(fs vfs.FS, path string) (f stateFile, err error) {
-	body, err := loadSection(fs, path, 0, 0)
+	body, _, err := readStateFile(fs, path)
 	if err == nil {
 		d := decoder{rest: body}
 		d.ints(f.fields()...)

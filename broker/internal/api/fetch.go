@@ -13,6 +13,7 @@ import (
 	"github.com/kmirror/kmirror/broker/internal/replica"
 	"github.com/kmirror/kmirror/broker/internal/replication"
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/storage"
 )
@@ -21,6 +22,8 @@ const (
 	// debugReplica, as a request's replica id, asks for the log's end rather than its high watermark.
 	debugReplica  = -2
 	readCommitted = 1
+	// lookRest is how many times as long as a look took a fetch that has too few bytes waits for its next one.
+	lookRest = 20
 )
 
 // A poll is one fetch request being served.
@@ -128,12 +131,14 @@ func (p *poll) isUrgent(a *answer) bool {
 
 // wait looks at the partitions that have changed, again and again, until there is enough to say or the time is up.
 func (p *poll) wait(ctx context.Context, s *session) []answer {
-	timer := time.NewTimer(millis(p.req.MaxWaitMillis))
+	deadline := time.Now().Add(millis(p.req.MaxWaitMillis))
+	timer := time.NewTimer(time.Until(deadline))
 	defer timer.Stop()
 	maxBytes := min(int(p.req.MaxBytes), p.Config().Network.FetchMaxBytes)
 	var round []*entry
 	var answers []answer
 	for last := p.req.MaxWaitMillis <= 0 || len(s.entries) == 0; ; {
+		began := time.Now()
 		image, newer := p.Watch()
 		round = s.takeNews(round)
 		answers = answers[:0]
@@ -158,6 +163,9 @@ func (p *poll) wait(ctx context.Context, s *session) []answer {
 		round = slices.DeleteFunc(round, func(e *entry) bool { return !e.inRound })
 		for _, a := range answers {
 			a.records.Release()
+		}
+		if size > 0 { // Each look reads and checks all the records again.
+			sleep.For(ctx, min(lookRest*time.Since(began), time.Until(deadline)))
 		}
 		select {
 		case <-s.wake:

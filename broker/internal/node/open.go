@@ -55,6 +55,7 @@ func (n *Node) open() (err error) {
 	segmentFiles := min(n.config.Log.MaxOpenFiles, descriptors.ForSegments())
 	options := storage.DirOptions{
 		MaxOpenFiles: max(1, segmentFiles/len(n.opts.Dirs)), ReserveBytes: n.config.Log.ReserveBytes, Logger: n.opts.Logger,
+		Memory: n.memory,
 	}
 	for _, path := range n.opts.Dirs {
 		dir, err := storage.OpenDir(n.opts.FS, path, options)
