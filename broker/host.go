@@ -35,8 +35,6 @@ type Host struct {
 }
 
 type (
-	// A Lead is this broker's leadership of a partition for one leader epoch.
-	Lead = replica.Lead
 	// A Coordinator answers FindCoordinator for one key type.
 	Coordinator = node.Coordinator
 	// A ConfigResource is a kind of thing whose settings the config RPCs describe and alter.
@@ -86,7 +84,7 @@ func (h *Host) InternalReplicas(setting string) int { return h.node.InternalRepl
 
 // AuthorizeCluster returns CLUSTER_AUTHORIZATION_FAILED if who may not do op on the cluster.
 func (h *Host) AuthorizeCluster(who *protocol.Caller, op kmsg.ACLOperation) error {
-	return h.node.AuthorizeCluster(who, op)
+	return h.node.Access().AuthorizeCluster(who, op)
 }
 
 // Image is the current metadata. The broker's leaderships and fences already match it.
@@ -98,11 +96,11 @@ func (h *Host) Watch() (*metadata.Image, <-chan struct{}) { return h.node.Watch(
 // Change asks the controller for changes, and returns the outcome of each once Image reflects it.
 // It keeps trying until ctx ends; a change that then fails with REQUEST_TIMED_OUT may still happen.
 func (h *Host) Change(ctx context.Context, changes ...metadata.Change) []error {
-	return h.node.Change(ctx, changes...)
+	return h.node.Controller().Change(ctx, changes...)
 }
 
 // CatchUp returns once Image holds every change that had been made, through any broker, before the call.
-func (h *Host) CatchUp(ctx context.Context) error { return h.node.CatchUp(ctx) }
+func (h *Host) CatchUp(ctx context.Context) error { return h.node.Controller().CatchUp(ctx) }
 
 // Send sends a request that can be repeated to a broker, which may be this one, with this broker's authority.
 // Without a deadline in ctx it has request.timeout.ms, and it ends early if that broker is fenced.
@@ -112,7 +110,8 @@ func (h *Host) Send(ctx context.Context, broker int32, req kmsg.Request) (kmsg.R
 
 // Lead returns this broker's leadership of a partition, fenced or not. It is the same value throughout an epoch.
 func (h *Host) Lead(topic string, partition int32) (*Lead, error) {
-	return h.node.Replicas().Lead(topic, partition, replica.AnyEpoch)
+	lead, err := h.node.Replicas().Lead(topic, partition, replica.AnyEpoch)
+	return (*Lead)(lead), err
 }
 
 // SyncAll makes every log on this broker durable. For many logs it is much faster than Lead.Sync on each,
@@ -128,5 +127,5 @@ func (h *Host) SyncAll() error {
 
 // CoordinatorLog implements coord.Broker.
 func (h *Host) CoordinatorLog(topic string, partition int32) (coord.Log, error) {
-	return h.node.CoordinatorLog(topic, partition)
+	return h.node.ForCoordinators().CoordinatorLog(topic, partition)
 }

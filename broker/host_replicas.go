@@ -23,7 +23,12 @@ func (h *Host) CheckReplicas(ctx context.Context, ranges []LogRange) []ReplicaFa
 }
 
 // DamagedLeads lists this broker's leaderships whose logs are damaged. A damaged replica leads only while no sound one can.
-func (h *Host) DamagedLeads() []*Lead { return h.node.Replicas().DamagedLeads() }
+func (h *Host) DamagedLeads() (leads []*Lead) {
+	for _, lead := range h.node.Replicas().DamagedLeads() {
+		leads = append(leads, (*Lead)(lead))
+	}
+	return leads
+}
 
 // ErrDamaged is wrapped by the error of reading stored bytes that are not what was written.
 var ErrDamaged = storage.ErrDamaged

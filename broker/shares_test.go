@@ -238,7 +238,7 @@ func TestAShareGroupThatReadsCommittedPassesOverAbortedRecordsAndMarkers(t *test
 	now := time.Now().UnixMilli()
 	write := func(batches ...batch.Batch) {
 		for _, b := range batches {
-			_, err := lead.AppendOwn(b)
+			_, err := lead.Replica().AppendOwn(b)
 			f.must(err)
 		}
 	}

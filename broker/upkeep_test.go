@@ -188,8 +188,8 @@ func TestInternalTopicsStayBounded(t *testing.T) {
 		brokertest.Eventually(t, func() error {
 			p.commitOffset(rounds) // A marker's time starts with the next pass, so there must be one.
 			lead, err := host.Lead(topic, 0)
-			if err == nil && lead.Log().Size() > 5*segmentBytes {
-				err = fmt.Errorf("%s has %d bytes", topic, lead.Log().Size())
+			if err == nil && lead.Replica().Log().Size() > 5*segmentBytes {
+				err = fmt.Errorf("%s has %d bytes", topic, lead.Replica().Log().Size())
 			}
 			return err
 		})

@@ -14,6 +14,7 @@ func TestImportsPointOneWay(t *testing.T) {
 		t.Fatal(err)
 	}
 	layers := map[string]int{"protocol": 1, "storage": 2, "broker": 3, "mirror": 4, "tools": 5, "tests": 5, "internal": 5, "bench": 5, "examples": 5}
+	layers["internal/watch"] = 1
 	layers["internal/sleep"] = 1 // The rest of internal is for tests and benchmarks.
 	layer := func(path string) int { return cmp.Or(layers[path], layers[strings.Split(path, "/")[0]]) }
 	lines := strings.Split(strings.TrimSpace(string(out)), "\n")

@@ -11,6 +11,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/internal/watch"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/batch"
 )
@@ -35,13 +36,13 @@ type Runtime[S Shard] struct {
 
 	mu      sync.Mutex
 	shards  map[int32]*slot[S]
-	seen    uint64        // The index of the image that shards reflects.
-	changed chan struct{} // Closed and replaced when seen moves.
+	seen    uint64       // The index of the image that shards reflects.
+	changed watch.Signal // Notified when seen moves.
 }
 
 // New returns a runtime that does nothing until Run.
 func New[S Shard](broker Broker, opts Options, newShard func(partition int32) S) *Runtime[S] {
-	return &Runtime[S]{broker: broker, opts: opts, newShard: newShard, shards: map[int32]*slot[S]{}, changed: make(chan struct{})}
+	return &Runtime[S]{broker: broker, opts: opts, newShard: newShard, shards: map[int32]*slot[S]{}}
 }
 
 // Run loads and drops shards as leadership moves, until ctx ends.
@@ -86,8 +87,7 @@ func (r *Runtime[S]) reconcile(ctx context.Context, image *metadata.Image, wg *s
 		}
 	}
 	r.seen = image.Index
-	close(r.changed)
-	r.changed = make(chan struct{})
+	r.changed.Notify()
 	return leading
 }
 
@@ -152,7 +152,7 @@ func (r *Runtime[S]) loaded(ctx context.Context, partition int32) (*slot[S], err
 	defer cancel()
 	for {
 		r.mu.Lock()
-		s, current, wait := r.shards[partition], r.seen >= image.Index, r.changed
+		s, current, wait := r.shards[partition], r.seen >= image.Index, r.changed.Changed()
 		r.mu.Unlock()
 		if current && s == nil {
 			return nil, protocol.Errorf(kerr.CoordinatorNotAvailable, "the log of %s-%d is offline", r.opts.Topic, partition)

@@ -145,7 +145,7 @@ func (h *handlers) deleteACLs(ctx context.Context, who *protocol.Caller, req *km
 	resp.Results = make([]kmsg.DeleteACLsResponseResult, len(req.Filters))
 	refusal := h.authorizeACLs(who, kmsg.ACLOperationAlter)
 	if refusal == nil {
-		refusal = h.CatchUp(ctx) // A grant that was just made through another broker must not escape its revocation.
+		refusal = h.Controller().CatchUp(ctx) // A grant that was just made through another broker must not escape its revocation.
 	}
 	image := h.Image()
 	matches := make([][]metadata.ACL, len(req.Filters))

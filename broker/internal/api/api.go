@@ -12,6 +12,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/broker/internal/acl"
 	"github.com/kmirror/kmirror/broker/internal/node"
 	"github.com/kmirror/kmirror/broker/internal/txn"
 	"github.com/kmirror/kmirror/protocol"
@@ -19,13 +20,14 @@ import (
 
 type handlers struct {
 	*node.Node
+	*acl.Access
 	sessions *sessions
 	txns     *txn.Coordinator
 }
 
 // Attach registers the handlers with a node.
 func Attach(n *node.Node, txns *txn.Coordinator) {
-	h := &handlers{Node: n, txns: txns, sessions: newSessions(n.Config().Network.FetchSessions)}
+	h := &handlers{Node: n, Access: n.Access(), txns: txns, sessions: newSessions(n.Config().Network.FetchSessions)}
 	n.Go(h.sessions.expire)
 	h.addConfigResources()
 	n.Handle(

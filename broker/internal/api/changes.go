@@ -26,7 +26,7 @@ func (l *changeList) add(change metadata.Change, refusal error, report func(erro
 func (h *handlers) send(ctx context.Context, timeoutMillis int32, l changeList) {
 	ctx, cancel := h.adminContext(ctx, timeoutMillis)
 	defer cancel()
-	for i, err := range h.Change(ctx, l.changes...) {
+	for i, err := range h.Controller().Change(ctx, l.changes...) {
 		l.reports[i](err)
 	}
 }
@@ -34,5 +34,5 @@ func (h *handlers) send(ctx context.Context, timeoutMillis int32, l changeList) 
 // catchUpOnce returns a function whose first call waits until the image holds what was changed through other brokers.
 // A handler calls it after authorizing, and before it reads the image to work out a change.
 func (h *handlers) catchUpOnce(ctx context.Context) func() error {
-	return sync.OnceValue(func() error { return h.CatchUp(ctx) })
+	return sync.OnceValue(func() error { return h.Controller().CatchUp(ctx) })
 }

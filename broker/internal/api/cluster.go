@@ -34,7 +34,7 @@ func (h *handlers) electLeaders(ctx context.Context, who *protocol.Caller, req *
 	ctx, cancel := h.adminContext(ctx, req.TimeoutMillis)
 	defer cancel()
 	if topics == nil && refusal == nil {
-		refusal = h.CatchUp(ctx)
+		refusal = h.Controller().CatchUp(ctx)
 	}
 	if topics == nil && refusal == nil {
 		image := h.Image()

@@ -251,7 +251,7 @@ func (h *handlers) alterAll(ctx context.Context, who *protocol.Caller, all []alt
 			continue
 		}
 		group.Go(func() error {
-			outcomes[i] = h.EditInTurn(ctx, a.id, func() error { return h.alter(ctx, kind, a, validateOnly) })
+			outcomes[i] = h.Controller().EditInTurn(ctx, a.id, func() error { return h.alter(ctx, kind, a, validateOnly) })
 			return nil
 		})
 	}

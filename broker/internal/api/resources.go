@@ -44,7 +44,7 @@ func (h *handlers) addConfigResources() {
 			if err := h.checkTopicSettings(own, edit); err != nil {
 				return err
 			}
-			return h.Change(ctx, metadata.Change{AlterTopic: &metadata.AlterTopic{Name: name, Edit: edit}, ValidateOnly: validateOnly})[0]
+			return h.Controller().Change(ctx, metadata.Change{AlterTopic: &metadata.AlterTopic{Name: name, Edit: edit}, ValidateOnly: validateOnly})[0]
 		},
 	}
 	h.ConfigResources[kmsg.ConfigResourceTypeBroker] = h.brokerResource()
@@ -103,7 +103,7 @@ func (h *handlers) storedResource(
 				return err
 			}
 			set := &metadata.SetConfigs{Resource: metadata.Resource{Type: kind, Name: name}, Edit: edit}
-			return h.Change(ctx, metadata.Change{SetConfigs: set, ValidateOnly: validateOnly})[0]
+			return h.Controller().Change(ctx, metadata.Change{SetConfigs: set, ValidateOnly: validateOnly})[0]
 		},
 	}
 }

@@ -18,7 +18,7 @@ func (c *Coordinator) listGroups(ctx context.Context, who *protocol.Caller, req 
 	passes := func(filter []string, value string) bool {
 		return len(filter) == 0 || slices.ContainsFunc(filter, func(f string) bool { return strings.EqualFold(strings.TrimSpace(f), value) })
 	}
-	seesAll := c.node.AuthorizeCluster(who, kmsg.ACLOperationDescribe) == nil
+	seesAll := c.node.Access().AuthorizeCluster(who, kmsg.ACLOperationDescribe) == nil
 	resp := &kmsg.ListGroupsResponse{}
 	for _, index := range c.runtime.Led() {
 		var found []kmsg.ListGroupsResponseGroup
@@ -66,7 +66,7 @@ func (c *Coordinator) describe(ctx context.Context, who *protocol.Caller, id, gr
 	if err != nil || !withOperations {
 		return math.MinInt32, err
 	}
-	return c.node.Operations(who, kmsg.ACLResourceTypeGroup, id, kmsg.ACLOperationRead, kmsg.ACLOperationDelete, kmsg.ACLOperationDescribe,
+	return c.node.Access().Operations(who, kmsg.ACLResourceTypeGroup, id, kmsg.ACLOperationRead, kmsg.ACLOperationDelete, kmsg.ACLOperationDescribe,
 		kmsg.ACLOperationDescribeConfigs, kmsg.ACLOperationAlterConfigs), nil
 }
 

@@ -100,7 +100,7 @@ func (c *Coordinator) pulse(ctx context.Context, p *pulse) (v verdict, err error
 		return v, err
 	}
 	for _, topic := range p.topics {
-		if err := c.node.AuthorizeTopic(p.who, kmsg.ACLOperationDescribe, topic); err != nil {
+		if err := c.node.Access().AuthorizeTopic(p.who, kmsg.ACLOperationDescribe, topic); err != nil {
 			return v, err
 		}
 	}

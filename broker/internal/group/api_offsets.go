@@ -62,7 +62,7 @@ func (c *Coordinator) findTopic(image *metadata.Image, who *protocol.Caller, op 
 		}
 		name = t.Name
 	}
-	return image.Topics[name], c.node.AuthorizeTopic(who, op, name)
+	return image.Topics[name], c.node.Access().AuthorizeTopic(who, op, name)
 }
 
 // idFrom10 is a topic's id in the versions of OffsetCommit and OffsetFetch that go by id, and nil before.
@@ -108,7 +108,7 @@ func (c *Coordinator) TxnOffsetCommit(guard TxnGuard) protocol.API {
 	return protocol.Serve(0, 5, func(ctx context.Context, who *protocol.Caller, req *kmsg.TxnOffsetCommitRequest) kmsg.Response {
 		resp := &kmsg.TxnOffsetCommitResponse{}
 		in := c.intake(who, kmsg.ACLOperationRead, req.Group)
-		in.refusal = cmp.Or(c.node.Authorize(who, kmsg.ACLOperationWrite, kmsg.ACLResourceTypeTransactionalId, req.TransactionalID), in.refusal)
+		in.refusal = cmp.Or(c.node.Access().Authorize(who, kmsg.ACLOperationWrite, kmsg.ACLResourceTypeTransactionalId, req.TransactionalID), in.refusal)
 		for _, t := range req.Topics {
 			answers := make([]kmsg.TxnOffsetCommitResponseTopicPartition, len(t.Partitions))
 			take := in.topic(t.Topic, nil)

@@ -36,10 +36,10 @@ func Attach(n *node.Node) *Coordinator {
 	v := n.Config()
 	c := &Coordinator{node: n}
 	mayDescribe := func(who *protocol.Caller, topic string) bool {
-		return n.AuthorizeTopic(who, kmsg.ACLOperationDescribe, topic) == nil
+		return n.Access().AuthorizeTopic(who, kmsg.ACLOperationDescribe, topic) == nil
 	}
 	c.env = newEnvironment(n.Settings(), n.Image, mayDescribe, n.Logger())
-	c.runtime = coord.New(n, coord.Options{
+	c.runtime = coord.New(n.ForCoordinators(), coord.Options{
 		Topic: Topic, Partitions: v.Offsets.Partitions, ReplicationFactor: n.InternalReplicas("offsets.topic.replication.factor"),
 		Configs: map[string]string{"segment.bytes": strconv.Itoa(v.Offsets.SegmentBytes)}, Tick: tick,
 	}, func(int32) *shard { return newShard(c.env) })
@@ -97,7 +97,7 @@ func (c *Coordinator) apis() []protocol.API {
 }
 
 func (c *Coordinator) authorize(who *protocol.Caller, op kmsg.ACLOperation, id string) error {
-	return c.node.Authorize(who, op, kmsg.ACLResourceTypeGroup, id)
+	return c.node.Access().Authorize(who, op, kmsg.ACLResourceTypeGroup, id)
 }
 
 // runOn takes one step on a shard, and returns once all that the step saw or wrote is committed.

@@ -87,7 +87,7 @@ func (c *Coordinator) runErrand(ctx context.Context, e *errand) []report {
 func (c *Coordinator) route(ctx context.Context, e errand) map[int32]report {
 	ctx, cancel := context.WithTimeout(ctx, routeWait)
 	defer cancel()
-	return coord.Route(ctx, c.node, coord.Request[report]{
+	return coord.Route(ctx, c.node.ForCoordinators(), coord.Request[report]{
 		Topic:  Topic,
 		Shards: e.Shards,
 		Send: func(ctx context.Context, leader int32, shards []int32) []report {
@@ -164,7 +164,7 @@ func (c *Coordinator) CommitAsOwner(ctx context.Context, owner string, offsets [
 
 // broadcast routes an errand to all shards, of which there are none before the first group. It returns one of their errors.
 func (c *Coordinator) broadcast(ctx context.Context, e errand, take func(report)) (err error) {
-	e.Shards = coord.AllShards(c.node, Topic)
+	e.Shards = coord.AllShards(c.node.ForCoordinators(), Topic)
 	for _, r := range c.route(ctx, e) {
 		take(r)
 		err = cmp.Or(err, r.Failure.Err())

@@ -102,7 +102,7 @@ func (c Call[Q, A]) API(n *Node, serve func(context.Context, Q) (A, error)) prot
 		New: func() kmsg.Request { return &message[Q, A]{key: c.Key} },
 		Serve: func(ctx context.Context, who *protocol.Caller, req kmsg.Request) kmsg.Response {
 			var answer A
-			err := n.AuthorizeCluster(who, kmsg.ACLOperationClusterAction)
+			err := n.access.AuthorizeCluster(who, kmsg.ACLOperationClusterAction)
 			if err == nil {
 				answer, err = serve(ctx, orZero(req.(*message[Q, A]).Request))
 			}

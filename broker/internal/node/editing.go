@@ -19,8 +19,8 @@ type editing struct {
 }
 
 // EditInTurn calls edit once every earlier call for the same resource on this node has returned.
-func (n *Node) EditInTurn(ctx context.Context, id metadata.Resource, edit func() error) error {
-	e := &n.proposer.editing
+func (c *ControllerClient) EditInTurn(ctx context.Context, id metadata.Resource, edit func() error) error {
+	e := &c.proposer.editing
 	done := make(chan struct{})
 	e.mu.Lock()
 	if e.last == nil {

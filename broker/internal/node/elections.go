@@ -156,5 +156,5 @@ func (n *Node) electByLogs(ctx context.Context, image *metadata.Image, ids []met
 			Waited:     !slices.ContainsFunc(logs, justStarted),
 		}})
 	}
-	n.Change(ctx, changes...) // A partition that is refused stays offline, which shows, and is tried again.
+	n.client.Change(ctx, changes...) // A partition that is refused stays offline, which shows, and is tried again.
 }

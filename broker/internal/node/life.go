@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
-	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/internal/replica"
 	"github.com/kmirror/kmirror/broker/metadata"
@@ -60,16 +59,13 @@ func (n *Node) Stale() bool {
 // MetadataShortage is set while the node's metadata stands still for want of disk space or file descriptors.
 func (n *Node) MetadataShortage() error { return context.Cause(n.quorum.Writable()) }
 
-// ScrubMetadata reads the node's copy of the metadata log from disk, and mends what is damaged. It fails if it cannot.
-func (n *Node) ScrubMetadata() error { return n.quorum.Scrub() }
-
 // Start joins the cluster in the background.
 func (n *Node) Start() error {
 	if n.err != nil {
 		return n.err
 	}
 	n.wg.Go(func() { n.controller.Run(n.ctx) })
-	n.wg.Go(n.runProposer)
+	n.wg.Go(n.client.runProposer)
 	n.wg.Go(func() {
 		if err := n.join(); err != nil {
 			n.cancel(err)
@@ -97,11 +93,11 @@ func (n *Node) join() error {
 	}
 	n.adoptFormat(image)
 	n.replicas = replica.NewSet(replica.Options{
-		NodeID: n.ID(), BrokerEpoch: n.epoch, Dirs: n.dirs, Logger: n.opts.Logger, Config: &n.config,
-		TopicConfig: n.TopicConfig, Change: n.Change, Dial: n.dialLeader,
+		NodeID: n.ID(), BrokerEpoch: n.client.epoch, Dirs: n.dirs, Logger: n.opts.Logger, Config: &n.config,
+		TopicConfig: n.TopicConfig, Change: n.client.Change, Dial: n.dialLeader,
 	})
 	n.replicas.Apply(image)
-	n.publish(image)
+	n.published.Store(image)
 	n.wg.Go(n.followMetadata)
 	n.wg.Go(func() { n.replicas.Run(n.ctx) })
 	if err := n.activate(); err != nil {
@@ -145,7 +141,7 @@ func (n *Node) watchQuorum(joined <-chan struct{}) {
 				n.opts.Logger.Warn("waiting until the metadata log can be written", "error", err)
 			} else if n.renewed.Load() == nil {
 				n.opts.Logger.Warn("waiting for a controller; a majority of the voters must be running",
-					"voters", n.opts.Voters, "error", n.peers.lastControllerError())
+					"voters", n.opts.Voters, "error", n.client.lastError.Load())
 			}
 		case <-n.ctx.Done():
 			return
@@ -168,7 +164,7 @@ func (n *Node) register() (*metadata.Image, error) {
 	var firstRefusal time.Time
 	for {
 		sent := time.Now()
-		index, outcomes, err := n.propose(n.ctx, []metadata.Change{{Register: r}})
+		index, outcomes, err := n.client.propose(n.ctx, []metadata.Change{{Register: r}})
 		if err == nil {
 			err = outcomes[0]
 		}
@@ -180,7 +176,7 @@ func (n *Node) register() (*metadata.Image, error) {
 			if b := image.Brokers[n.ID()]; b == nil || b.Incarnation != r.Incarnation {
 				return nil, fmt.Errorf("another process has registered as node %d", n.ID())
 			}
-			n.epoch = image.Brokers[n.ID()].Epoch
+			n.client.epoch = image.Brokers[n.ID()].Epoch
 			n.renewed.Store(&sent)
 			return image, nil
 		}
@@ -221,13 +217,13 @@ func (n *Node) followMetadata() {
 			return
 		}
 		// The partitions that this image gives to our id are meant for that other process.
-		if b := image.Brokers[n.ID()]; b == nil || b.Epoch != n.epoch {
+		if b := image.Brokers[n.ID()]; b == nil || b.Epoch != n.client.epoch {
 			n.cancel(fmt.Errorf("another process has registered as node %d, or it has been unregistered", n.ID()))
 			return
 		}
 		n.adoptFormat(image)
 		n.replicas.Apply(image)
-		n.publish(image)
+		n.published.Store(image)
 	}
 }
 
@@ -238,7 +234,7 @@ func (n *Node) setState(ctx context.Context, state metadata.BrokerState) error {
 	if state == metadata.Active && n.stopping.Load() {
 		return nil
 	}
-	return n.Change(ctx, metadata.Change{SetBrokerState: &metadata.SetBrokerState{Broker: n.ID(), Epoch: n.epoch, State: state}})[0]
+	return n.client.Change(ctx, metadata.Change{SetBrokerState: &metadata.SetBrokerState{Broker: n.ID(), Epoch: n.client.epoch, State: state}})[0]
 }
 
 func (n *Node) heartbeats() {
@@ -247,7 +243,7 @@ func (n *Node) heartbeats() {
 	for lost := false; n.ctx.Err() == nil; sleep.For(n.ctx, interval) {
 		sent := time.Now()
 		ctx, cancel := context.WithTimeout(n.ctx, session)
-		fenced, err := n.heartbeat(ctx, session/3)
+		fenced, err := n.client.heartbeat(ctx, session/3)
 		select {
 		case <-n.ready:
 			if err == nil {
@@ -275,8 +271,8 @@ func (n *Node) keepState(ctx context.Context, fenced bool) error {
 	case short && len(image.Brokers) > 1:
 		// A node whose metadata stands still would not learn what it is to lead. As a stopping one it is given nothing,
 		// and keeps only what no other can take. Change would wait for an image that does not come.
-		stepAside := &metadata.SetBrokerState{Broker: n.ID(), Epoch: n.epoch, State: metadata.Stopping}
-		_, _, err := n.propose(ctx, []metadata.Change{{SetBrokerState: stepAside}})
+		stepAside := &metadata.SetBrokerState{Broker: n.ID(), Epoch: n.client.epoch, State: metadata.Stopping}
+		_, _, err := n.client.propose(ctx, []metadata.Change{{SetBrokerState: stepAside}})
 		return err
 	case short || n.stopping.Load():
 		return nil
@@ -287,23 +283,4 @@ func (n *Node) keepState(ctx context.Context, fenced bool) error {
 		return n.setState(ctx, metadata.Active)
 	}
 	return nil
-}
-
-func (n *Node) heartbeat(ctx context.Context, attempt time.Duration) (fenced bool, err error) {
-	err = n.toController(ctx, attempt, func(ctx context.Context, address string) (err error) {
-		if address == "" {
-			fenced, err = n.controller.Heartbeat(n.ID(), n.epoch, metadata.NewestFormat)
-			return err
-		}
-		req := &kmsg.BrokerHeartbeatRequest{BrokerID: n.ID(), BrokerEpoch: n.epoch, CurrentMetadataOffset: int64(n.Image().Index)}
-		putFormat(req)
-		answer, err := n.exchange(ctx, address, req)
-		if err != nil {
-			return err
-		}
-		resp := answer.(*kmsg.BrokerHeartbeatResponse)
-		fenced = resp.IsFenced
-		return kerr.ErrorForCode(resp.ErrorCode)
-	})
-	return fenced, err
 }

@@ -6,22 +6,20 @@
 //
 //   - Logs are touched only after the node has registered and caught up with the metadata, never during replay.
 //   - An image is published only after the replicas match it, so whoever sees that we lead can get the Lead.
-//   - When Change returns success, the published image holds the change.
+//   - When ControllerClient.Change returns success, the published image holds the change.
 package node
 
 import (
 	"context"
 	"log/slog"
-	"sync"
-	"sync/atomic"
 
-	"github.com/kmirror/kmirror/broker/coord"
 	"github.com/kmirror/kmirror/broker/internal/acl"
 	"github.com/kmirror/kmirror/broker/internal/controller"
 	"github.com/kmirror/kmirror/broker/internal/quorum"
 	"github.com/kmirror/kmirror/broker/internal/replica"
 	"github.com/kmirror/kmirror/broker/internal/settings"
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/internal/watch"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/budget"
 	"github.com/kmirror/kmirror/protocol/props"
@@ -44,32 +42,24 @@ type Options struct {
 // A Node is a broker without its listeners and handlers.
 type Node struct {
 	Registry
-	opts       Options
-	config     settings.BrokerConfig
-	authorizer *acl.Authorizer
-	memory     *budget.Budget
+	opts   Options
+	config settings.BrokerConfig
+	access *acl.Access
+	memory *budget.Budget
 
 	dirs []*storage.Dir
 	// storedClusterID is the cluster that the directories belonged to when they were opened, if any.
 	storedClusterID string
 	quorum          *quorum.Quorum
-	controller      *controller.Controller
+	controller      *controller.Controller // Acts only while this node leads the quorum.
+	client          *ControllerClient
 	peers           peers
-	proposer        proposer
-	ids             producerIDs
 	scrubs          scrubs
 	life
 
-	// These are set before ready is closed.
-	epoch    int64
-	replicas *replica.Set
+	replicas *replica.Set // Set before ready is closed.
 
-	published atomic.Pointer[publication]
-}
-
-type publication struct {
-	image *metadata.Image
-	newer chan struct{}
+	published watch.Value[*metadata.Image] // The newest image that the replicas match.
 }
 
 // ID is the node's id.
@@ -91,19 +81,16 @@ func (n *Node) Memory() *budget.Budget { return n.memory }
 func (n *Node) Dirs() []*storage.Dir { return n.dirs }
 
 // Image is the current metadata.
-func (n *Node) Image() *metadata.Image { return n.published.Load().image }
+func (n *Node) Image() *metadata.Image { return n.published.Load() }
 
 // Watch returns Image, and a channel that is closed when there is a newer one.
-func (n *Node) Watch() (*metadata.Image, <-chan struct{}) {
-	p := n.published.Load()
-	return p.image, p.newer
-}
+func (n *Node) Watch() (*metadata.Image, <-chan struct{}) { return n.published.Watch() }
 
-func (n *Node) publish(image *metadata.Image) {
-	if old := n.published.Swap(&publication{image, make(chan struct{})}); old != nil {
-		close(old.newer)
-	}
-}
+// Access authorizes requests.
+func (n *Node) Access() *acl.Access { return n.access }
+
+// Controller asks the controller for changes, whichever node that is.
+func (n *Node) Controller() *ControllerClient { return n.client }
 
 // awaitIndex returns the first image from watch that is at index or later.
 func awaitIndex(ctx context.Context, watch func() (*metadata.Image, <-chan struct{}), index uint64) (*metadata.Image, error) {
@@ -118,46 +105,6 @@ func awaitIndex(ctx context.Context, watch func() (*metadata.Image, <-chan struc
 			return nil, context.Cause(ctx)
 		}
 	}
-}
-
-// CoordinatorLog implements coord.Broker.
-func (n *Node) CoordinatorLog(topic string, partition int32) (coord.Log, error) {
-	lead, err := n.replicas.Lead(topic, partition, replica.AnyEpoch)
-	if err != nil {
-		return nil, err
-	}
-	if damage := lead.Damage(); len(damage) > 0 {
-		return nil, damage[0].Cause
-	}
-	return lead, lead.Log().Err()
-}
-
-// producerIDBlock is how many ids a broker claims at once.
-const producerIDBlock = 1000
-
-type producerIDs struct {
-	mu        sync.Mutex
-	next, end int64
-}
-
-// NextProducerID returns an id that no producer has had.
-func (n *Node) NextProducerID(ctx context.Context) (int64, error) {
-	ctx, cancel := n.RequestContext(ctx)
-	defer cancel()
-	ids := &n.ids
-	ids.mu.Lock()
-	defer ids.mu.Unlock()
-	for ids.next == ids.end {
-		first := n.Image().NextProducerID
-		err := n.Change(ctx, metadata.Change{ClaimProducerIDs: &metadata.ClaimProducerIDs{First: first, Count: producerIDBlock}})[0]
-		if err == nil {
-			ids.next, ids.end = first, first+producerIDBlock
-		} else if protocol.Code(err) != metadata.ErrConflict.Code {
-			return -1, err
-		}
-	}
-	ids.next++
-	return ids.next - 1, nil
 }
 
 // RequestContext bounds, by request.timeout.ms, work for a request that states no timeout of its own.

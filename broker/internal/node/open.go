@@ -7,6 +7,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/broker/internal/acl"
 	"github.com/kmirror/kmirror/broker/internal/controller"
 	"github.com/kmirror/kmirror/broker/internal/descriptors"
 	"github.com/kmirror/kmirror/broker/internal/quorum"
@@ -32,8 +33,8 @@ func Open(opts Options) (*Node, error) {
 	}
 	n.memory = budget.New(n.config.Network.MaxQueuedBytes, int64(n.config.Network.MaxRequestBytes))
 	n.init()
-	n.proposer.due = make(chan struct{}, 1)
-	n.publish(&metadata.Image{})
+	n.published.Store(&metadata.Image{})
+	n.access = acl.NewAccess(n.config.Authorizer, n.Image)
 	if err := n.open(); err != nil {
 		return nil, errors.Join(err, n.closeFiles())
 	}
@@ -48,6 +49,12 @@ func Open(opts Options) (*Node, error) {
 		options.RebalanceInterval = n.config.Controller.RebalanceInterval
 	}
 	n.controller = controller.New(n.quorum, options)
+	n.client = &ControllerClient{
+		ctx: n.ctx, nodeID: n.ID(), voters: n.opts.Voters, config: &n.config, storedClusterID: n.storedClusterID,
+		quorum: n.quorum, published: &n.published, exchange: n.exchange,
+		local:    controllerServer{nodeID: n.ID(), controller: n.controller, quorum: n.quorum, access: n.access},
+		proposer: proposer{due: make(chan struct{}, 1)},
+	}
 	return n, nil
 }
 

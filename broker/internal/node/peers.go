@@ -20,10 +20,9 @@ const maxIdleConns = 16
 type peers struct {
 	toBrokers, toVoters *security.Client
 
-	mu            sync.Mutex
-	idle          map[string][]*protocol.Conn
-	closed        bool
-	controllerErr error
+	mu     sync.Mutex
+	idle   map[string][]*protocol.Conn
+	closed bool
 }
 
 func (p *peers) take(address string) *protocol.Conn {
@@ -66,19 +65,6 @@ func (p *peers) close() {
 		}
 	}
 	p.idle, p.closed = nil, true
-}
-
-func (p *peers) setControllerError(err error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.controllerErr = err
-}
-
-// lastControllerError says why the last attempt to reach the controller failed, if it did.
-func (p *peers) lastControllerError() error {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.controllerErr
 }
 
 // exchange sends one request to an address. If a kept connection turns out to be dead, it sends it again on a

@@ -42,26 +42,26 @@ type proposal struct {
 // Change asks the controller for changes, and returns the outcome of each once this node's image reflects it.
 // It keeps trying until ctx ends; a change that then fails with REQUEST_TIMED_OUT may still happen. While this node cannot
 // write its metadata log, changes fail with KAFKA_STORAGE_ERROR and metadata.ErrUndecided.
-func (n *Node) Change(ctx context.Context, changes ...metadata.Change) []error {
-	writable := n.quorum.Writable()
+func (c *ControllerClient) Change(ctx context.Context, changes ...metadata.Change) []error {
+	writable := c.quorum.Writable()
 	if writable.Err() != nil {
 		return slices.Repeat([]error{errShort("the change was not made", writable)}, len(changes))
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(n.ctx, cancel)()
+	defer context.AfterFunc(c.ctx, cancel)()
 	defer context.AfterFunc(writable, cancel)()
 	var proposals []*proposal
-	for chunk := range slices.Chunk(n.completed(changes), maxBatchChanges) {
+	for chunk := range slices.Chunk(c.completed(changes), maxBatchChanges) {
 		proposals = append(proposals, &proposal{ctx: ctx, changes: chunk, done: make(chan struct{})})
 	}
-	n.proposer.push(proposals)
+	c.proposer.push(proposals)
 	outcomes := make([]error, 0, len(changes))
 	for _, p := range proposals {
 		var err error
 		select {
 		case <-p.done:
-			_, err = awaitIndex(ctx, n.Watch, p.index)
+			_, err = awaitIndex(ctx, c.published.Watch, p.index)
 		case <-ctx.Done():
 			err = ctx.Err()
 		}
@@ -69,7 +69,7 @@ func (n *Node) Change(ctx context.Context, changes ...metadata.Change) []error {
 			outcomes = append(outcomes, p.outcomes...)
 			continue
 		}
-		if cause := n.peers.lastControllerError(); cause != nil {
+		if cause := c.lastError.Load(); cause != nil {
 			err = cause
 		}
 		err = protocol.Errorf(kerr.RequestTimedOut, "the controller did not confirm the change in time, and it may still happen: %w", err)
@@ -86,26 +86,26 @@ func errShort(outcome string, writable context.Context) error {
 }
 
 // completed returns a copy of changes that has what a CreateTopic leaves to the broker.
-func (n *Node) completed(changes []metadata.Change) []metadata.Change {
+func (c *ControllerClient) completed(changes []metadata.Change) []metadata.Change {
 	changes = slices.Clone(changes)
 	for i, change := range changes {
 		if change.CreateTopic == nil {
 			continue
 		}
-		c := *change.CreateTopic
-		if !metadata.HasID(c.ID) {
-			c.ID = protocol.NewUUID()
+		topic := *change.CreateTopic
+		if !metadata.HasID(topic.ID) {
+			topic.ID = protocol.NewUUID()
 		}
-		if c.LocalID == 0 {
-			c.LocalID = 1 + rand.Uint64N(1<<63-1)
+		if topic.LocalID == 0 {
+			topic.LocalID = 1 + rand.Uint64N(1<<63-1)
 		}
-		if c.Partitions == -1 && len(c.Assignment) == 0 {
-			c.Partitions = n.config.Topics.Partitions
+		if topic.Partitions == -1 && len(topic.Assignment) == 0 {
+			topic.Partitions = c.config.Topics.Partitions
 		}
-		if c.ReplicationFactor == -1 && len(c.Assignment) == 0 {
-			c.ReplicationFactor = n.config.Topics.ReplicationFactor
+		if topic.ReplicationFactor == -1 && len(topic.Assignment) == 0 {
+			topic.ReplicationFactor = c.config.Topics.ReplicationFactor
 		}
-		changes[i].CreateTopic = &c
+		changes[i].CreateTopic = &topic
 	}
 	return changes
 }
@@ -139,29 +139,29 @@ func (q *proposer) take() (batch []*proposal, changes []metadata.Change) {
 	return batch, changes
 }
 
-func (n *Node) runProposer() {
-	for n.ctx.Err() == nil {
-		batch, changes := n.proposer.take()
+func (c *ControllerClient) runProposer() {
+	for c.ctx.Err() == nil {
+		batch, changes := c.proposer.take()
 		if len(batch) == 0 {
 			select {
-			case <-n.proposer.due:
-			case <-n.ctx.Done():
+			case <-c.proposer.due:
+			case <-c.ctx.Done():
 			}
 			continue
 		}
 		// A round ends early when one of its callers gives up, so that nothing is sent long after it has failed.
-		ctx, cancel := context.WithCancel(n.ctx)
+		ctx, cancel := context.WithCancel(c.ctx)
 		for _, p := range batch {
 			stop := context.AfterFunc(p.ctx, cancel)
 			context.AfterFunc(ctx, func() { stop() })
 		}
-		index, outcomes, err := n.propose(ctx, changes)
+		index, outcomes, err := c.propose(ctx, changes)
 		interrupted := err != nil && ctx.Err() != nil
 		cancel()
 		if interrupted {
-			n.proposer.mu.Lock()
-			n.proposer.queue = append(batch, n.proposer.queue...)
-			n.proposer.mu.Unlock()
+			c.proposer.mu.Lock()
+			c.proposer.queue = append(batch, c.proposer.queue...)
+			c.proposer.mu.Unlock()
 			continue
 		} else if err != nil {
 			outcomes = slices.Repeat([]error{fmt.Errorf("%w: %w", metadata.ErrUndecided, err)}, len(changes))
@@ -174,7 +174,7 @@ func (n *Node) runProposer() {
 }
 
 // CatchUp returns once the image holds every change that had been made, through any broker, before the call.
-func (n *Node) CatchUp(ctx context.Context) error {
+func (c *ControllerClient) CatchUp(ctx context.Context) error {
 	// A change that requires nothing but the absence of an entry that nobody writes.
-	return n.Change(ctx, metadata.Change{Require: []metadata.Entry{{}}})[0]
+	return c.Change(ctx, metadata.Change{Require: []metadata.Entry{{}}})[0]
 }

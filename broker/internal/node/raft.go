@@ -25,7 +25,7 @@ func (n *Node) RaftAPI() protocol.API {
 		if req.To != n.ID() {
 			return struct{}{}, protocol.Errorf(kerr.InconsistentVoterSet, "this is node %d, not node %d; check controller.quorum.voters", n.ID(), req.To)
 		}
-		return struct{}{}, checkCluster(req.ClusterID, n.clusterID())
+		return struct{}{}, checkCluster(req.ClusterID, cmp.Or(n.storedClusterID, n.quorum.Image().ClusterID))
 	})
 	serve := api.Serve
 	api.Serve = func(ctx context.Context, who *protocol.Caller, req kmsg.Request) kmsg.Response {

@@ -114,7 +114,7 @@ func (s *scrubber) pass(ctx context.Context) {
 		s.node.opts.Logger.Error("cannot scrub a data directory's own files", "dir", s.dir.Path(), "error", err)
 	}
 	if s.dir == s.node.dirs[0] {
-		if err := s.node.ScrubMetadata(); err != nil {
+		if err := s.node.quorum.Scrub(); err != nil {
 			s.node.opts.Logger.Error("cannot scrub the metadata log", "error", err)
 		}
 	}

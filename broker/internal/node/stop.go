@@ -70,7 +70,7 @@ func (n *Node) Close(clean bool) (err error) {
 	n.peers.close()
 	if clean && n.replicas != nil {
 		// The mark counts only together with the directories' own, which they write once their logs are on disk.
-		err = n.opts.Store.SetCleanEpoch(n.epoch)
+		err = n.opts.Store.SetCleanEpoch(n.client.epoch)
 	}
 	if quorum.IsShortage(err) {
 		n.opts.Logger.Warn("cannot record the clean stop, so the next start counts as one after a crash", "error", err)

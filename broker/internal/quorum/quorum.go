@@ -25,6 +25,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/internal/watch"
 	"github.com/kmirror/kmirror/protocol"
 )
 
@@ -83,9 +84,7 @@ type Quorum struct {
 	// barrierTerm is Raft's term at the last Barrier. In a later one, the image may lack what another leader committed.
 	barrierTerm atomic.Uint64
 
-	mu      sync.Mutex
-	term    Term
-	endTerm chan struct{}
+	term watch.Value[Term] // Without its Ended.
 }
 
 func serverID(id int32) raft.ServerID { return raft.ServerID(strconv.Itoa(int(id))) }
@@ -103,12 +102,12 @@ func Open(opts Options) (*Quorum, error) {
 	q := &Quorum{
 		opts: opts, state: newState(func() int { return opts.Store.held.Load().snapshotDue() }),
 		shortage: newShortage(opts.Logger), confirmations: newConfirmations(),
-		done: make(chan struct{}), endTerm: make(chan struct{}),
+		done: make(chan struct{}),
 	}
 	if err := q.prepareStore(); err != nil {
 		return nil, err
 	}
-	q.term = Term{Leader: -1, Ended: q.endTerm}
+	q.term.Store(Term{Leader: -1})
 	config := raft.DefaultConfig()
 	config.LocalID = serverID(opts.NodeID)
 	config.Logger = newLogger(opts.Logger)
@@ -217,11 +216,7 @@ func (q *Quorum) checkVoters() error {
 func (q *Quorum) watch(observations <-chan raft.Observation) {
 	for {
 		_, leader := q.raft.LeaderWithID()
-		q.mu.Lock()
-		close(q.endTerm)
-		q.endTerm = make(chan struct{})
-		q.term = Term{Leader: nodeID(leader), LastContact: q.raft.LastContact(), Ended: q.endTerm}
-		q.mu.Unlock()
+		q.term.Store(Term{Leader: nodeID(leader), LastContact: q.raft.LastContact()})
 		for changed := false; !changed; {
 			select {
 			case <-observations:
@@ -237,9 +232,9 @@ func (q *Quorum) watch(observations <-chan raft.Observation) {
 
 // Term returns who leads, as far as this node knows.
 func (q *Quorum) Term() Term {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	return q.term
+	term, ended := q.term.Watch()
+	term.Ended = ended
+	return term
 }
 
 // Voters lists the voters in order.

@@ -13,6 +13,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/internal/watch"
 	"github.com/kmirror/kmirror/protocol"
 )
 
@@ -49,20 +50,20 @@ type state struct {
 	snapshotDue func() int    // In bytes of entries.
 	bytes       int           // Since the last signal. Only Apply uses it.
 
-	mu    sync.Mutex
-	image *metadata.Image
-	newer chan struct{}
-	err   error
+	mu      sync.Mutex
+	image   *metadata.Image
+	changed watch.Signal
+	err     error
 }
 
 func newState(snapshotDue func() int) *state {
-	return &state{snapshotDue: snapshotDue, grown: make(chan struct{}, 1), image: &metadata.Image{}, newer: make(chan struct{})}
+	return &state{snapshotDue: snapshotDue, grown: make(chan struct{}, 1), image: &metadata.Image{}}
 }
 
 func (s *state) watch() (*metadata.Image, <-chan struct{}) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.image, s.newer
+	return s.image, s.changed.Changed()
 }
 
 func (s *state) failure() error {
@@ -80,8 +81,7 @@ func (s *state) change(do func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	do()
-	close(s.newer)
-	s.newer = make(chan struct{})
+	s.changed.Notify()
 }
 
 // Apply implements raft.FSM. It returns nil or an error.

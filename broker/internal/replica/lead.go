@@ -168,10 +168,7 @@ func (l *Lead) await(ctx context.Context, done func(p *Partition) (bool, error))
 			p.mu.Unlock()
 			return err
 		}
-		if p.changed == nil {
-			p.changed = make(chan struct{})
-		}
-		changed := p.changed
+		changed := p.changed.Changed()
 		p.mu.Unlock()
 		select {
 		case <-changed:

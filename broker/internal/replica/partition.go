@@ -12,6 +12,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker/internal/replication"
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/internal/watch"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/storage"
 )
@@ -41,7 +42,7 @@ type Partition struct {
 	lead     *Lead
 	failure  error // Why the replica is offline. Always set if log is nil.
 	watchers []Watcher
-	changed  chan struct{} // Made by the first waiter, and closed at the next change.
+	changed  watch.Signal // For the calls of Lead.await.
 }
 
 // ID names the partition.
@@ -135,15 +136,7 @@ func (p *Partition) notify() {
 	for _, w := range p.watchers {
 		w.Changed()
 	}
-	p.wakeWaiters()
-}
-
-// wakeWaiters makes each call of Lead.await look again. It needs mu.
-func (p *Partition) wakeWaiters() {
-	if p.changed != nil {
-		close(p.changed)
-		p.changed = nil
-	}
+	p.changed.Notify()
 }
 
 // Watch adds a watcher, until Unwatch.

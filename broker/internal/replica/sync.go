@@ -76,7 +76,7 @@ func (q *syncQueue) syncRound(round map[*Partition]bool) bool {
 			q.request(p)
 		}
 		p.mu.Lock()
-		p.wakeWaiters()
+		p.changed.Notify()
 		p.mu.Unlock()
 	}
 	return len(failures) == 0

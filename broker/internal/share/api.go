@@ -120,7 +120,7 @@ func (s *service) exchange(ctx context.Context, who *protocol.Caller, groupID, m
 	acks map[place][]ackBatch, renewing bool, rest func(*exchange) error) *kmsg.ShareFetchResponse {
 	if groupID == nil || memberID == nil || *groupID == "" || *memberID == "" {
 		return refusal(protocol.Errorf(kerr.InvalidRequest, "the group id and the member id cannot be empty"))
-	} else if err := s.node.Authorize(who, kmsg.ACLOperationRead, kmsg.ACLResourceTypeGroup, *groupID); err != nil {
+	} else if err := s.node.Access().Authorize(who, kmsg.ACLOperationRead, kmsg.ACLResourceTypeGroup, *groupID); err != nil {
 		return refusal(err)
 	}
 	current, err := s.enter(sessionKey{*groupID, *memberID}, epoch)

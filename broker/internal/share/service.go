@@ -82,7 +82,7 @@ func rulesOf(v settings.GroupConfig) rules {
 
 // partition returns a group's window on a partition that this broker leads and the caller may read. It may not be loaded yet.
 func (s *service) partition(who *protocol.Caller, groupID string, at place) (*partition, error) {
-	t, err := s.node.TopicWithID(s.node.Image(), who, kmsg.ACLOperationRead, at.topic)
+	t, err := s.node.Access().TopicWithID(s.node.Image(), who, kmsg.ACLOperationRead, at.topic)
 	if err != nil {
 		return nil, err
 	}

@@ -34,13 +34,13 @@ func (c *Coordinator) AbortTouching(ctx context.Context, ids []metadata.Partitio
 	for _, id := range ids {
 		partitions = append(partitions, partition{id.Topic, id.Index})
 	}
-	if err := c.node.CatchUp(ctx); err != nil || c.node.Image().Topics[Topic] == nil {
+	if err := c.node.Controller().CatchUp(ctx); err != nil || c.node.Image().Topics[Topic] == nil {
 		return nil, err
 	}
 	var mu sync.Mutex // Guards aborted. An attempt that fails may still have aborted some.
-	failures := coord.Route(ctx, c.node, coord.Request[error]{
+	failures := coord.Route(ctx, c.node.ForCoordinators(), coord.Request[error]{
 		Topic:  Topic,
-		Shards: coord.AllShards(c.node, Topic),
+		Shards: coord.AllShards(c.node.ForCoordinators(), Topic),
 		Send: func(ctx context.Context, leader int32, shards []int32) []error {
 			found, err := abortCall.Send(ctx, c.node, leader, abortOrder{shards, partitions})
 			if err != nil {

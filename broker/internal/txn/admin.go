@@ -18,7 +18,7 @@ import (
 func (c *Coordinator) describeProducers(_ context.Context, who *protocol.Caller, req *kmsg.DescribeProducersRequest) kmsg.Response {
 	resp := &kmsg.DescribeProducersResponse{}
 	for _, t := range req.Topics {
-		out, denied := kmsg.DescribeProducersResponseTopic{Topic: t.Topic}, c.node.AuthorizeTopic(who, kmsg.ACLOperationRead, t.Topic)
+		out, denied := kmsg.DescribeProducersResponseTopic{Topic: t.Topic}, c.node.Access().AuthorizeTopic(who, kmsg.ACLOperationRead, t.Topic)
 		for _, index := range t.Partitions {
 			lead, err := c.node.Replicas().Lead(t.Topic, index, replica.AnyEpoch)
 			err = cmp.Or(denied, err)
@@ -60,7 +60,7 @@ func (c *Coordinator) describeTransactions(ctx context.Context, who *protocol.Ca
 			out.State, out.TimeoutMillis, out.StartTimestamp = t.state.String(), t.timeoutMs, t.startedMs
 			out.ProducerID, out.ProducerEpoch = t.producer.id, t.producer.epoch
 			for topic, indexes := range byTopic(t.partitions) {
-				if c.node.AuthorizeTopic(who, kmsg.ACLOperationDescribe, topic) == nil {
+				if c.node.Access().AuthorizeTopic(who, kmsg.ACLOperationDescribe, topic) == nil {
 					out.Topics = append(out.Topics, kmsg.DescribeTransactionsResponseTransactionStateTopic{Topic: topic, Partitions: indexes})
 				}
 			}

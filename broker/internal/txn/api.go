@@ -33,7 +33,7 @@ func (c *Coordinator) initProducerID(ctx context.Context, who *protocol.Caller, 
 
 func (c *Coordinator) initialize(ctx context.Context, who *protocol.Caller, req *kmsg.InitProducerIDRequest) (p producer, err error) {
 	if req.TransactionalID == nil {
-		if err = c.node.AuthorizeIdempotence(who); err == nil {
+		if err = c.node.Access().AuthorizeIdempotence(who); err == nil {
 			p.id, err = c.freshID(ctx)
 		}
 		return p, err
@@ -96,7 +96,7 @@ func (c *Coordinator) addPartitions(ctx context.Context, who *protocol.Caller, r
 }
 
 func (c *Coordinator) checkWritable(who *protocol.Caller, p partition) error {
-	if err := c.node.AuthorizeTopic(who, kmsg.ACLOperationWrite, p.Topic); err != nil {
+	if err := c.node.Access().AuthorizeTopic(who, kmsg.ACLOperationWrite, p.Topic); err != nil {
 		return err
 	}
 	t, meta, err := c.node.Image().Partition(p.Topic, p.Index)
@@ -112,7 +112,7 @@ func (c *Coordinator) checkWritable(who *protocol.Caller, p partition) error {
 }
 
 func (c *Coordinator) addForLeaders(ctx context.Context, who *protocol.Caller, req *kmsg.AddPartitionsToTxnRequest) kmsg.Response {
-	resp := &kmsg.AddPartitionsToTxnResponse{ErrorCode: protocol.Code(c.node.AuthorizeCluster(who, kmsg.ACLOperationClusterAction))}
+	resp := &kmsg.AddPartitionsToTxnResponse{ErrorCode: protocol.Code(c.node.Access().AuthorizeCluster(who, kmsg.ACLOperationClusterAction))}
 	if resp.ErrorCode != 0 {
 		return resp
 	}
@@ -144,7 +144,7 @@ func (c *Coordinator) addForLeaders(ctx context.Context, who *protocol.Caller, r
 // addOffsets serves AddOffsetsToTxn v0-4, which adds the group's partition of __consumer_offsets.
 func (c *Coordinator) addOffsets(ctx context.Context, who *protocol.Caller, req *kmsg.AddOffsetsToTxnRequest) kmsg.Response {
 	err := cmp.Or(c.authorize(who, kmsg.ACLOperationWrite, req.TransactionalID),
-		c.node.Authorize(who, kmsg.ACLOperationRead, kmsg.ACLResourceTypeGroup, req.Group))
+		c.node.Access().Authorize(who, kmsg.ACLOperationRead, kmsg.ACLResourceTypeGroup, req.Group))
 	var index int32
 	if err == nil {
 		index, err = c.groups.Partition(ctx, req.Group)

@@ -53,7 +53,7 @@ func Attach(n *node.Node, groups *group.Coordinator) *Coordinator {
 		node: n, groups: groups, maxTimeoutMs: v.Transactions.MaxTimeoutMs,
 		idExpiry: v.Transactions.IDExpiry, verifies: v.Transactions.Verify,
 	}
-	c.runtime = coord.New(n, coord.Options{
+	c.runtime = coord.New(n.ForCoordinators(), coord.Options{
 		Topic: Topic, Partitions: v.Transactions.Partitions,
 		ReplicationFactor: n.InternalReplicas("transaction.state.log.replication.factor"),
 		Configs: map[string]string{
@@ -102,7 +102,7 @@ func (c *Coordinator) findCoordinator(ctx context.Context, who *protocol.Caller,
 }
 
 func (c *Coordinator) authorize(who *protocol.Caller, op kmsg.ACLOperation, id string) error {
-	return c.node.Authorize(who, op, kmsg.ACLResourceTypeTransactionalId, id)
+	return c.node.Access().Authorize(who, op, kmsg.ACLResourceTypeTransactionalId, id)
 }
 
 // A step is a transition of the core, given a producer id that nobody has had, or -1.
@@ -146,7 +146,7 @@ func (c *Coordinator) take(ctx context.Context, id string, decide step) (next tr
 }
 
 func (c *Coordinator) freshID(ctx context.Context) (int64, error) {
-	id, err := c.node.NextProducerID(ctx)
+	id, err := c.node.Controller().NextProducerID(ctx)
 	if err != nil {
 		return -1, protocol.Errorf(kerr.CoordinatorLoadInProgress, "claim producer ids: %w", err)
 	}

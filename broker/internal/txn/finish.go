@@ -91,7 +91,7 @@ func (c *Coordinator) route(ctx context.Context, partitions []partition) (map[in
 	for _, p := range partitions {
 		_, meta, err := c.node.Image().Partition(p.Topic, p.Index)
 		if err != nil && !caughtUp { // It may as well be too new for our image.
-			if err := c.node.CatchUp(ctx); err != nil {
+			if err := c.node.Controller().CatchUp(ctx); err != nil {
 				return nil, err
 			}
 			caughtUp = true

@@ -18,9 +18,9 @@ import (
 func (c *Coordinator) writeMarkers(ctx context.Context, who *protocol.Caller, req *kmsg.WriteTxnMarkersRequest) kmsg.Response {
 	ctx, cancel := c.node.RequestContext(ctx)
 	defer cancel()
-	denied := c.node.AuthorizeCluster(who, kmsg.ACLOperationClusterAction)
+	denied := c.node.Access().AuthorizeCluster(who, kmsg.ACLOperationClusterAction)
 	if denied != nil {
-		denied = c.node.AuthorizeCluster(who, kmsg.ACLOperationAlter)
+		denied = c.node.Access().AuthorizeCluster(who, kmsg.ACLOperationAlter)
 	}
 	resp := &kmsg.WriteTxnMarkersResponse{}
 	waits := map[*int16]func() error{}
@@ -78,7 +78,7 @@ func (c *Coordinator) writeMarker(ctx context.Context, p partition, m batch.Mark
 	// A fenced log belongs to the fence's owner, who settles its transactions, so the marker is dropped. But only
 	// if the fence is current: a deposed leader may not have heard that it was lifted.
 	return func() error {
-		if err := c.node.CatchUp(ctx); err != nil {
+		if err := c.node.Controller().CatchUp(ctx); err != nil {
 			return err
 		} else if !lead.Fenced() {
 			return kerr.NotLeaderForPartition

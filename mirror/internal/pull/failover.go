@@ -26,17 +26,16 @@ func (p *partition) receiptLocked(now time.Time) lifecycle.Receipt {
 		return r.Receipt
 	}
 	offsets := p.lead.Offsets()
-	log := p.lead.Log()
 	receipt := lifecycle.Receipt{
 		Partition:          p.index,
 		LastMirroredOffset: offsets.End - 1,
 		LostRecords:        notKnown,
-		ExpiringRecords:    max(0, log.RetainedFrom(now)-offsets.Start),
+		ExpiringRecords:    max(0, p.lead.RetainedFrom(now)-offsets.Start),
 	}
 	if p.progress.sourceEnd != notKnown {
 		receipt.LostRecords = max(0, p.progress.sourceEnd-offsets.End)
 	}
-	for _, producer := range log.Producers() {
+	for _, producer := range p.lead.Producers() {
 		if producer.TxnFirstOffset >= 0 {
 			receipt.AbortedTransactions++
 		}

@@ -15,6 +15,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/kmirror/kmirror/internal/watch"
 )
 
 const (
@@ -32,7 +34,7 @@ type Limiter struct {
 	waiting []*Flow // A flow is here once for each of its requests.
 	// progress is the service, per unit of weight, of the flow that went last. An idle flow starts from there.
 	progress float64
-	changed  chan struct{}
+	changed  watch.Signal
 }
 
 // SetRate takes effect at once, for waiting requests too. A rate of 0 is no limit.
@@ -63,10 +65,7 @@ func (l *Limiter) refill() {
 }
 
 func (l *Limiter) wake() {
-	if l.changed != nil {
-		close(l.changed)
-		l.changed = nil
-	}
+	l.changed.Notify()
 }
 
 // A Flow is one user of a Limiter. It may have several requests at once.
@@ -132,10 +131,7 @@ func (f *Flow) awaitTurn(ctx context.Context) (waited time.Duration) {
 		} else if slices.MinFunc(l.waiting, func(a, b *Flow) int { return cmp.Compare(a.progress, b.progress) }) == f {
 			break
 		}
-		if l.changed == nil {
-			l.changed = make(chan struct{})
-		}
-		changed := l.changed
+		changed := l.changed.Changed()
 		l.mu.Unlock()
 		select {
 		case <-paid:
