@@ -69,7 +69,9 @@ func TestRecreatedTopicStartsEmpty(t *testing.T) {
 	f.create("t", [][]int32{{1, 2}})
 	f.produce("t", "old")
 	f.must(f.Stop(2)) // It sleeps through the deletion.
-	wantCode(t, "delete", ask[*kmsg.DeleteTopicsResponse](f, 1, &kmsg.DeleteTopicsRequest{Topics: []kmsg.DeleteTopicsRequestTopic{{Topic: new("t")}}}).Topics[0].ErrorCode, nil)
+	wantCode(t, "delete", ask[*kmsg.DeleteTopicsResponse](f, 1, &kmsg.DeleteTopicsRequest{
+		Topics: []kmsg.DeleteTopicsRequestTopic{{Topic: new("t")}},
+	}).Topics[0].ErrorCode, nil)
 	f.create("t", [][]int32{{1, 2}})
 	wantCode(t, "produce", f.rawProduce(1, "t", -1, plainBatch("new")).ErrorCode, nil)
 	f.must(f.Restart(2))
@@ -99,7 +101,8 @@ func TestReplicasSpreadOverRacksAndLeadersOverBrokers(t *testing.T) {
 	for page := (&kmsg.DescribeTopicPartitionsRequest{ResponsePartitionLimit: 5}); page != nil; {
 		resp := ask[*kmsg.DescribeTopicPartitionsResponse](f, 4, page)
 		for _, p := range resp.Topics[0].Partitions {
-			if led[p.LeaderID]++; rack(p.Replicas[0]) == rack(p.Replicas[1]) {
+			led[p.LeaderID]++
+			if rack(p.Replicas[0]) == rack(p.Replicas[1]) {
 				t.Errorf("partition %d has both replicas in one rack: %v", p.Partition, p.Replicas)
 			}
 		}
@@ -127,11 +130,13 @@ func TestACLsAreStoredAndFiltered(t *testing.T) {
 	f.must(errors.Join(f.Kill(1), f.Restart(1)))
 	filter := func() *kadm.ACLBuilder { return kadm.NewACLs().Allow().AllowHosts().Deny().DenyHosts().Operations() }
 	deleted, err := f.admin.DeleteACLs(f.ctx, filter().Topics("orders").ResourcePatternType(kadm.ACLPatternMatch))
-	if f.must(err); len(deleted[0].Deleted) != 2 {
+	f.must(err)
+	if len(deleted[0].Deleted) != 2 {
 		t.Errorf("deleted %+v, want the literal and the prefixed ACL", deleted)
 	}
 	left, err := f.admin.DescribeACLs(f.ctx, filter().AnyResource().ResourcePatternType(kadm.ACLPatternAny))
-	if f.must(err); len(left[0].Described) != 1 || left[0].Described[0].Principal != "User:c" {
+	f.must(err)
+	if len(left[0].Described) != 1 || left[0].Described[0].Principal != "User:c" {
 		t.Errorf("left %+v, want the group's ACL", left)
 	}
 }
@@ -145,7 +150,9 @@ func TestACLWithAnOperationThatHasNoNameHereLeavesTheMetadataLogReadable(t *test
 	}
 	nonsense := creation
 	nonsense.Operation = 99
-	results := ask[*kmsg.CreateACLsResponse](f, 1, &kmsg.CreateACLsRequest{Creations: []kmsg.CreateACLsRequestCreation{creation, nonsense}}).Results
+	results := ask[*kmsg.CreateACLsResponse](f, 1, &kmsg.CreateACLsRequest{
+		Creations: []kmsg.CreateACLsRequestCreation{creation, nonsense},
+	}).Results
 	wantCode(t, "Kafka's TWO_PHASE_COMMIT", results[0].ErrorCode, nil)
 	wantCode(t, "operation 99", results[1].ErrorCode, kerr.InvalidRequest)
 	f.must(errors.Join(f.Stop(1), f.Restart(1)))

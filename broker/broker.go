@@ -116,7 +116,8 @@ func (b *Broker) resolve(cfg Config, extensions []Extension) (opts node.Options,
 	var brokerDefs, topicDefs []props.Def
 	for _, e := range extensions {
 		forBrokers, forTopics := e.Settings()
-		brokerDefs, topicDefs = append(brokerDefs, forBrokers...), append(topicDefs, forTopics...)
+		brokerDefs = append(brokerDefs, forBrokers...)
+		topicDefs = append(topicDefs, forTopics...)
 	}
 	opts = node.Options{
 		Given: cfg.Settings, BrokerSchema: settings.Broker(brokerDefs...), TopicSchema: settings.Topic(topicDefs...),
@@ -206,7 +207,8 @@ func (b *Broker) Kill() error { return b.stop(false) }
 func (b *Broker) stop(clean bool) error {
 	b.stopped.Do(func() {
 		if clean {
-			if b.node.HandOver(); len(b.node.Image().Brokers) > 1 {
+			b.node.HandOver()
+			if len(b.node.Image().Brokers) > 1 {
 				b.server.Drain()
 			}
 		}

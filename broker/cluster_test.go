@@ -74,7 +74,9 @@ func TestTooFewInSyncReplicasRefuseAcksAll(t *testing.T) {
 
 func TestLaggingFollowerLeavesTheISR(t *testing.T) {
 	// The session is long, so only the leader's own judgement can drop the follower.
-	f := start(t, brokertest.Options{Brokers: 3, Settings: map[string]string{"broker.session.timeout.ms": "600000", "replica.lag.time.max.ms": "1000"}})
+	f := start(t, brokertest.Options{
+		Brokers: 3, Settings: map[string]string{"broker.session.timeout.ms": "600000", "replica.lag.time.max.ms": "1000"},
+	})
 	f.create("t", [][]int32{{1, 2}})
 	f.produce("t", "both")
 	f.must(f.Kill(2))
@@ -115,7 +117,9 @@ func TestLastReplicaWhoseDirectoryWasDeletedDoesNotEraseTheOthers(t *testing.T) 
 	f.produce("kept", "on both")
 	f.must(errors.Join(f.Stop(2), f.Stop(1), f.Disk(1).RemoveAll(filepath.Join(f.DataDir(1), "t-0")), f.Restart(2, 1)))
 	f.awaitPartition(1, "kept", 1, 1, 2)
-	if p := ask[*kmsg.MetadataResponse](f, 1, &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{{Topic: new("t")}}}).Topics[0].Partitions[0]; p.Leader != -1 {
+	if p := ask[*kmsg.MetadataResponse](f, 1, &kmsg.MetadataRequest{
+		Topics: []kmsg.MetadataRequestTopic{{Topic: new("t")}},
+	}).Topics[0].Partitions[0]; p.Leader != -1 {
 		t.Fatalf("broker %d leads, with the ISR %v", p.Leader, p.ISR)
 	}
 	f.must(f.Stop(1))
@@ -182,7 +186,8 @@ func TestFullDiskMovesLeadershipUntilThereIsRoom(t *testing.T) {
 		t.Errorf("offline replicas = %v", p.OfflineReplicas)
 	}
 	refused := f.rawProduce(1, "alone", -1, plainBatch("during"))
-	if wantCode(t, "a write to the full disk", refused.ErrorCode, kerr.KafkaStorageError); !strings.Contains(*refused.ErrorMessage, "no space left") {
+	wantCode(t, "a write to the full disk", refused.ErrorCode, kerr.KafkaStorageError)
+	if !strings.Contains(*refused.ErrorMessage, "no space left") {
 		t.Errorf("the error does not name the cause: %s", *refused.ErrorMessage)
 	}
 
@@ -254,9 +259,10 @@ func TestLogsOutliveTheLossOfTheMetadataLog(t *testing.T) {
 	f := start(t, brokertest.Options{Dir: t.TempDir()})
 	f.create("t", [][]int32{{1}})
 	f.produce("t", "the only copy")
-	metadata, aside := filepath.Join(f.DataDir(1), "metadata"), filepath.Join(t.TempDir(), "metadata")
+	metadata := filepath.Join(f.DataDir(1), "metadata")
+	aside := filepath.Join(t.TempDir(), "metadata")
 	f.must(errors.Join(f.Stop(1), os.Rename(metadata, aside)))
-	for range 5 { // The node registers while its own controller takes office, and must be refused whichever is first.
+	for range 5 { // The node registers while its own controller becomes active, and must be refused whichever is first.
 		if err := f.Restart(1); err == nil || !strings.Contains(err.Error(), "belongs to cluster") {
 			left, _ := f.logBytes(1, "t")
 			t.Fatalf("got %v, want a refusal that names the clusters; %d bytes of the log are left", err, len(left))
@@ -269,13 +275,16 @@ func TestLogsOutliveTheLossOfTheMetadataLog(t *testing.T) {
 func TestLogsOutliveTheReturnOfOlderMetadata(t *testing.T) {
 	f := start(t, brokertest.Options{Dir: t.TempDir()})
 	dir := f.DataDir(1)
-	metadata, older, newer := filepath.Join(dir, "metadata"), filepath.Join(t.TempDir(), "older"), filepath.Join(t.TempDir(), "newer")
+	metadata := filepath.Join(dir, "metadata")
+	older := filepath.Join(t.TempDir(), "older")
+	newer := filepath.Join(t.TempDir(), "newer")
 	f.must(errors.Join(f.Stop(1), os.CopyFS(older, os.DirFS(metadata)), f.Restart(1)))
 	f.create("t", [][]int32{{1}})
 	f.produce("t", "the only copy")
 	f.must(errors.Join(f.Stop(1), os.Rename(metadata, newer), os.Rename(older, metadata), f.Restart(1), f.Stop(1)))
 	aside, err := filepath.Glob(filepath.Join(dir, "truncated", "t-0", "*", "t-0"))
-	if f.must(err); len(aside) != 1 {
+	f.must(err)
+	if len(aside) != 1 {
 		t.Fatalf("the log is kept in %q, want one directory", aside)
 	}
 	f.must(errors.Join(os.RemoveAll(metadata), os.Rename(newer, metadata), os.Rename(aside[0], filepath.Join(dir, "t-0")), f.Restart(1)))

@@ -63,7 +63,8 @@ func TestNewerApiVersionsIsToldWhatToUse(t *testing.T) {
 	body, _, err := conn.Receive(old, nil)
 	resp := old.ResponseKind().(*kmsg.ApiVersionsResponse)
 	f.must(errors.Join(err, resp.ReadFrom(body)))
-	if wantCode(t, "version 99", resp.ErrorCode, kerr.UnsupportedVersion); len(resp.ApiKeys) == 0 {
+	wantCode(t, "version 99", resp.ErrorCode, kerr.UnsupportedVersion)
+	if len(resp.ApiKeys) == 0 {
 		t.Error("no versions are listed")
 	}
 }
@@ -132,7 +133,8 @@ func TestStoppingHangsUpOnWaitingRequests(t *testing.T) {
 	}
 	arrived.Wait()
 	f.must(f.Kill(1))
-	if returned.Wait(); answered.Load() > 0 {
+	returned.Wait()
+	if answered.Load() > 0 {
 		t.Errorf("%d requests were answered", answered.Load())
 	}
 }

@@ -34,7 +34,8 @@ type hostTap struct {
 func (*hostTap) Settings() (_, _ []props.Def) { return nil, nil }
 
 func (tap *hostTap) Attach(h *broker.Host) error {
-	if tap.byID.Store(h.ID(), h); h.ID() == 1 {
+	tap.byID.Store(h.ID(), h)
+	if h.ID() == 1 {
 		tap.Host = h
 	}
 	return nil
@@ -46,7 +47,9 @@ func startGroups(t *testing.T, brokers int, more map[string]string) (*fixture, *
 	settings := map[string]string{"group.consumer.heartbeat.interval.ms": "50", "group.share.heartbeat.interval.ms": "50"}
 	maps.Copy(settings, more)
 	tap := &hostTap{}
-	return start(t, brokertest.Options{Brokers: brokers, Settings: settings, Extensions: func() []broker.Extension { return []broker.Extension{tap} }}), tap
+	return start(t, brokertest.Options{
+		Brokers: brokers, Settings: settings, Extensions: func() []broker.Extension { return []broker.Extension{tap} },
+	}), tap
 }
 
 func (f *fixture) coordinator(group string) (id int32) {
@@ -63,11 +66,14 @@ func (f *fixture) coordinator(group string) (id int32) {
 func (f *fixture) awaitCommitted(group string, want int64) {
 	f.t.Helper()
 	brokertest.Eventually(f.t, func() error {
-		resp, err := f.Request(f.ctx, f.coordinator(group), &kmsg.OffsetFetchRequest{Groups: []kmsg.OffsetFetchRequestGroup{{Group: group, MemberEpoch: -1}}})
+		resp, err := f.Request(f.ctx, f.coordinator(group), &kmsg.OffsetFetchRequest{
+			Groups: []kmsg.OffsetFetchRequestGroup{{Group: group, MemberEpoch: -1}},
+		})
 		if err != nil {
 			return err
 		}
-		g, got := resp.(*kmsg.OffsetFetchResponse).Groups[0], int64(-1)
+		g := resp.(*kmsg.OffsetFetchResponse).Groups[0]
+		got := int64(-1)
 		if len(g.Topics) > 0 && g.Topics[0].Partitions[0].Partition == 0 {
 			got = g.Topics[0].Partitions[0].Offset
 		}
@@ -287,7 +293,8 @@ func TestEachPartitionOfACommitSucceedsOrFailsAlone(t *testing.T) {
 	wantCode(t, "unknown topic", topics[1].Partitions[0].ErrorCode, kerr.UnknownTopicOrPartition)
 	resp, err = f.dial(1).Exchange(f.ctx, &kmsg.OffsetFetchRequest{Version: 2, Group: "g"})
 	f.must(err)
-	if got := resp.(*kmsg.OffsetFetchResponse).Topics; len(got) != 1 || len(got[0].Partitions) != 1 || *got[0].Partitions[0].Metadata != "abc" {
+	if got := resp.(*kmsg.OffsetFetchResponse).Topics; len(got) != 1 || len(got[0].Partitions) != 1 ||
+		*got[0].Partitions[0].Metadata != "abc" {
 		t.Errorf("all offsets = %+v, want that of t-0", got)
 	}
 }
@@ -295,7 +302,8 @@ func TestEachPartitionOfACommitSucceedsOrFailsAlone(t *testing.T) {
 func TestAnExtensionCommitsThroughAnyBrokerAndGivesWayToClients(t *testing.T) {
 	f, host := startGroups(t, 3, nil)
 	f.create("t", [][]int32{{1, 2, 3}})
-	since, t0 := time.Now().Add(-time.Minute), metadata.PartitionID{Topic: "t"}
+	since := time.Now().Add(-time.Minute)
+	t0 := metadata.PartitionID{Topic: "t"}
 	f.team().hire("a")
 	f.awaitGroupType("classic")
 	f.must(f.admin.CommitAllOffsets(f.ctx, "moved", offsetOfT(80)))
@@ -304,7 +312,8 @@ func TestAnExtensionCommitsThroughAnyBrokerAndGivesWayToClients(t *testing.T) {
 	}
 	want := []any{broker.OffsetGroupActive, broker.OffsetMoved, broker.OffsetFailed}
 	for _, group := range numbers(0, 8) { // Enough to reach every shard.
-		offsets, want = append(offsets, broker.OwnedOffset{Group: group, Partition: t0, Offset: 50, Since: since}), append(want, broker.OffsetApplied)
+		offsets = append(offsets, broker.OwnedOffset{Group: group, Partition: t0, Offset: 50, Since: since})
+		want = append(want, broker.OffsetApplied)
 	}
 	f.must(f.Kill(2)) // The calls must wait for its shards to move.
 	var got []any
@@ -344,7 +353,9 @@ func TestTransactionalOffsetsAreUnstableUntilTheirMarker(t *testing.T) {
 		wantCode(t, "commit", resp.(*kmsg.TxnOffsetCommitResponse).Topics[0].Partitions[0].ErrorCode, nil)
 		f.must(errors.Join(f.Kill(1), f.Restart(1)))
 		f.awaitCommitted("g", 1)
-		stable := ask[*kmsg.OffsetFetchResponse](f, 1, &kmsg.OffsetFetchRequest{RequireStable: true, Groups: []kmsg.OffsetFetchRequestGroup{{Group: "g", MemberEpoch: -1}}})
+		stable := ask[*kmsg.OffsetFetchResponse](f, 1, &kmsg.OffsetFetchRequest{
+			RequireStable: true, Groups: []kmsg.OffsetFetchRequestGroup{{Group: "g", MemberEpoch: -1}},
+		})
 		wantCode(t, "stable fetch", stable.Groups[0].Topics[0].Partitions[0].ErrorCode, kerr.UnstableOffsetCommit)
 		f.must(host.Groups().EndTxn(f.ctx, partition, batch.Marker{ProducerID: 7, Commit: commits}))
 		f.awaitCommitted("g", map[bool]int64{true: at, false: 1}[commits])

@@ -78,7 +78,8 @@ func (f *fixture) create(topic string, assignment [][]int32, settings ...string)
 		name, value, _ := strings.Cut(s, "=")
 		t.Configs = append(t.Configs, kmsg.CreateTopicsRequestTopicConfig{Name: name, Value: &value})
 	}
-	out := ask[*kmsg.CreateTopicsResponse](f, assignment[0][0], &kmsg.CreateTopicsRequest{Topics: []kmsg.CreateTopicsRequestTopic{t}}).Topics[0]
+	out := ask[*kmsg.CreateTopicsResponse](f, assignment[0][0],
+		&kmsg.CreateTopicsRequest{Topics: []kmsg.CreateTopicsRequestTopic{t}}).Topics[0]
 	f.must(protocol.ErrorFor(out.ErrorCode, out.ErrorMessage))
 	brokertest.AwaitListed(f.t, f.Addrs(), topic)
 }
@@ -146,7 +147,8 @@ func (f *fixture) logBytes(id int32, topic string) ([]byte, error) {
 	for _, e := range entries {
 		if strings.HasSuffix(e.Name, ".log") {
 			data, readErr := vfs.ReadFile(f.Disk(id), filepath.Join(dir, e.Name))
-			all, err = append(all, data...), errors.Join(err, readErr)
+			all = append(all, data...)
+			err = errors.Join(err, readErr)
 		}
 	}
 	return all, err
@@ -158,7 +160,8 @@ func (f *fixture) awaitSameBytes(topic string, ids ...int32) {
 		want, err := f.logBytes(ids[0], topic)
 		for _, id := range ids[1:] {
 			got, gotErr := f.logBytes(id, topic)
-			if err = errors.Join(err, gotErr); !bytes.Equal(got, want) || len(want) == 0 {
+			err = errors.Join(err, gotErr)
+			if !bytes.Equal(got, want) || len(want) == 0 {
 				return fmt.Errorf("broker %d has %d bytes that differ from broker %d's %d", id, len(got), ids[0], len(want))
 			}
 		}

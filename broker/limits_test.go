@@ -28,7 +28,8 @@ func TestAnIdleConnectionIsClosed(t *testing.T) {
 }
 
 func TestLargeRequestsWaitForMemoryAndSmallOnesPassThem(t *testing.T) {
-	entered, proceed := make(chan struct{}, 2), make(chan struct{})
+	entered := make(chan struct{}, 2)
+	proceed := make(chan struct{})
 	f := start(t, brokertest.Options{
 		Settings: map[string]string{"socket.request.max.bytes": "150000", "queued.max.request.bytes": "150000"},
 		Configure: func(_ int32, cfg *broker.Config) {

@@ -39,7 +39,8 @@ func (ls *listeners) bind(wanted []settings.Listener) (map[string]string, error)
 				return nil, fmt.Errorf("listener %s: %w", l.Name, err)
 			}
 		}
-		if ls.bound[l.Name] = socket; l.Controller {
+		ls.bound[l.Name] = socket
+		if l.Controller {
 			continue
 		}
 		address := l.Advertised

@@ -39,7 +39,8 @@ func TestMetricsListenerShowsHealthAndFollowsTheQuorum(t *testing.T) {
 	}
 	await("/readyz", 200)
 	await("/debug/pprof/", 404)
-	await("/metrics", 200, "go_goroutines", `kmirror_brokers{state="active"} 3`, `kmirror_requests_total{request="DescribeCluster"`, "kmirror_disk_free_bytes{")
+	await("/metrics", 200, "go_goroutines", `kmirror_brokers{state="active"} 3`,
+		`kmirror_requests_total{request="DescribeCluster"`, "kmirror_disk_free_bytes{")
 	c.Isolate(1)
 	await("/readyz", 503, "controller")
 	await("/metrics", 200, "kmirror_controller_reachable 0")

@@ -19,12 +19,16 @@ import (
 
 func fetchRequest(version int16, topic string, offsets map[int32]int64) *kmsg.FetchRequest {
 	req := kmsg.NewPtrFetchRequest()
-	req.Version, req.MinBytes, req.MaxBytes = version, 1, 1<<20
+	req.Version = version
+	req.MinBytes = 1
+	req.MaxBytes = 1 << 20
 	t := kmsg.FetchRequestTopic{Topic: topic}
 	for index := range int32(16) {
 		if offset, ok := offsets[index]; ok {
 			p := kmsg.NewFetchRequestTopicPartition()
-			p.Partition, p.FetchOffset, p.PartitionMaxBytes = index, offset, 1<<20
+			p.Partition = index
+			p.FetchOffset = offset
+			p.PartitionMaxBytes = 1 << 20
 			t.Partitions = append(t.Partitions, p)
 		}
 	}
@@ -75,7 +79,8 @@ func TestEveryFetchVersionReturnsTheStoredBytes(t *testing.T) {
 	f.must(err)
 	for version := int16(4); version <= 18; version++ {
 		req := fetchRequest(version, "t", map[int32]int64{0: 0, 1: 0, 2: 0})
-		req.Topics[0].TopicID, req.IsolationLevel = topics["t"].ID, int8(version%2)
+		req.Topics[0].TopicID = topics["t"].ID
+		req.IsolationLevel = int8(version % 2)
 		got := f.fetch(req).Topics[0].Partitions
 		if len(got) != 3 || !bytes.Equal(got[0].RecordBatches, want) || got[0].HighWatermark != 1 || len(got[1].RecordBatches) == 0 {
 			t.Fatalf("version %d: the partitions do not hold what was stored", version)
@@ -98,7 +103,8 @@ func TestFetchSessionCarriesOnlyNews(t *testing.T) {
 		t.Helper()
 		req := fetchRequest(12, "t", offsets)
 		epoch++
-		if req.SessionID, req.SessionEpoch = opened.SessionID, epoch; edit != nil {
+		req.SessionID, req.SessionEpoch = opened.SessionID, epoch
+		if edit != nil {
 			edit(req)
 		}
 		if diff := cmp.Diff(want, served(f.fetch(req))); diff != "" {
@@ -130,7 +136,8 @@ func TestLongPollEndsWhenRecordsArrive(t *testing.T) {
 	f := start(t, brokertest.Options{})
 	f.create("t", [][]int32{{1}})
 	req := fetchRequest(12, "t", map[int32]int64{0: 0})
-	req.MaxWaitMillis, req.MinBytes = int32(time.Hour.Milliseconds()), int32(len(plainBatch("v"))+1)
+	req.MaxWaitMillis = int32(time.Hour.Milliseconds())
+	req.MinBytes = int32(len(plainBatch("v")) + 1)
 	conn := f.dial(1)
 	f.must(errors.Join(conn.SetDeadline(time.Now().Add(time.Minute)), conn.Send(req)))
 	f.produceTo("t", 0)
@@ -151,7 +158,9 @@ func TestRetryIsNotDuplicatedAfterACrash(t *testing.T) {
 		t.Errorf("producer id %d could be a mirrored producer's", id)
 	}
 	send := func(sequence int32, value string) kmsg.ProduceResponseTopicPartition {
-		return f.rawProduce(1, "t", -1, batch.Build(batch.Producer{ID: id, Sequence: sequence}, []batch.Record{{Timestamp: time.Now().UnixMilli(), Value: []byte(value)}}))
+		return f.rawProduce(1, "t", -1, batch.Build(batch.Producer{ID: id, Sequence: sequence}, []batch.Record{
+			{Timestamp: time.Now().UnixMilli(), Value: []byte(value)},
+		}))
 	}
 	send(0, "a")
 	send(1, "b")
@@ -172,7 +181,8 @@ func TestCorruptBatchIsRefusedWithItsCause(t *testing.T) {
 	damaged := plainBatch("value")
 	damaged[len(damaged)-2] ^= 1
 	out := f.rawProduce(1, "t", -1, damaged)
-	if wantCode(t, "a flipped bit", out.ErrorCode, kerr.CorruptMessage); !strings.Contains(*out.ErrorMessage, "checksum") {
+	wantCode(t, "a flipped bit", out.ErrorCode, kerr.CorruptMessage)
+	if !strings.Contains(*out.ErrorMessage, "checksum") {
 		t.Errorf("message = %s", *out.ErrorMessage)
 	}
 	f.produce("t", "sound")
@@ -190,17 +200,21 @@ func TestOffsetsByTimeAndEpoch(t *testing.T) {
 	f.rawProduce(1, "t", -1, batch.Build(batch.NoProducer(), []batch.Record{{Timestamp: 2500}}))
 	for timestamp, want := range map[int64]int64{-2: 0, -1: 4, -3: 1, 1001: 1, 3001: -1} {
 		p := kmsg.ListOffsetsRequestTopicPartition{CurrentLeaderEpoch: -1, Timestamp: timestamp}
-		req := &kmsg.ListOffsetsRequest{ReplicaID: -1, Topics: []kmsg.ListOffsetsRequestTopic{{Topic: "t", Partitions: []kmsg.ListOffsetsRequestTopicPartition{p}}}}
+		req := &kmsg.ListOffsetsRequest{
+			ReplicaID: -1, Topics: []kmsg.ListOffsetsRequestTopic{{Topic: "t", Partitions: []kmsg.ListOffsetsRequestTopicPartition{p}}},
+		}
 		if got := ask[*kmsg.ListOffsetsResponse](f, 1, req).Topics[0].Partitions[0]; got.Offset != want || got.ErrorCode != 0 {
 			t.Errorf("timestamp %d: offset %d and code %d, want offset %d", timestamp, got.Offset, got.ErrorCode, want)
 		}
 	}
 	ends, err := f.admin.OffsetForLeaderEpoch(f.ctx, kadm.OffsetForLeaderEpochRequest{"t": {0: firstEpoch}})
-	if f.must(err); ends["t"][0].EndOffset != 3 {
+	f.must(err)
+	if ends["t"][0].EndOffset != 3 {
 		t.Errorf("the first epoch ends at %+v", ends["t"][0])
 	}
 	stale := fetchRequest(12, "t", map[int32]int64{0: 0})
 	stale.Topics[0].Partitions[0].CurrentLeaderEpoch = firstEpoch
 	wantCode(t, "a fetch in the old epoch", f.fetch(stale).Topics[0].Partitions[0].ErrorCode, kerr.FencedLeaderEpoch)
-	wantCode(t, "a fetch beyond the end", f.fetch(fetchRequest(12, "t", map[int32]int64{0: 5})).Topics[0].Partitions[0].ErrorCode, kerr.OffsetOutOfRange)
+	wantCode(t, "a fetch beyond the end",
+		f.fetch(fetchRequest(12, "t", map[int32]int64{0: 5})).Topics[0].Partitions[0].ErrorCode, kerr.OffsetOutOfRange)
 }

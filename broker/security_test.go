@@ -39,12 +39,14 @@ func startFort(t *testing.T, brokers int, more map[string]string) *fort {
 	id := f.ca.Issue("broker")
 	settings := map[string]string{
 		"listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SECURE:SASL_SSL,CONTROLLER:SASL_SSL", "inter.broker.listener.name": "SECURE",
-		"ssl.keystore.key": id.KeyPEM(), "ssl.keystore.certificate.chain": id.CertificatePEM(), "ssl.truststore.certificates": f.ca.CertificatePEM(),
-		"sasl.enabled.mechanisms": "SCRAM-SHA-512,PLAIN", "connection.failed.authentication.delay.ms": "0",
+		"ssl.keystore.key": id.KeyPEM(), "ssl.keystore.certificate.chain": id.CertificatePEM(),
+		"ssl.truststore.certificates": f.ca.CertificatePEM(),
+		"sasl.enabled.mechanisms":     "SCRAM-SHA-512,PLAIN", "connection.failed.authentication.delay.ms": "0",
 		"listener.name.controller.sasl.enabled.mechanisms": "SCRAM-SHA-256",
 		"sasl.jaas.config": securitytest.Login("Scram", "username=admin password=s3cret"),
 		"listener.name.secure.plain.sasl.jaas.config": securitytest.Login("Plain", "user_alice=s3cret user_bob=s3cret"),
-		"authorizer.class.name":                       "org.apache.kafka.metadata.authorizer.StandardAuthorizer", "super.users": "User:admin; User:ANONYMOUS",
+		"authorizer.class.name":                       "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+		"super.users":                                 "User:admin; User:ANONYMOUS",
 	}
 	maps.Copy(settings, more)
 	f.fixture = start(t, brokertest.Options{
@@ -54,7 +56,8 @@ func startFort(t *testing.T, brokers int, more map[string]string) *fort {
 			if err != nil {
 				t.Fatal(err)
 			}
-			f.addrs[id], cfg.Listeners["SECURE"] = socket.Addr().String(), socket
+			f.addrs[id] = socket.Addr().String()
+			cfg.Listeners["SECURE"] = socket
 			cfg.Settings["listeners"] += ",SECURE://" + f.addrs[id]
 		},
 	})
@@ -66,7 +69,9 @@ func (f *fort) as(mechanism, user, password string) *security.Client {
 	f.t.Helper()
 	settings := map[string]string{"security.protocol": "SSL", "ssl.truststore.certificates": f.ca.CertificatePEM()}
 	if mechanism != "" {
-		maps.Copy(settings, map[string]string{"security.protocol": "SASL_SSL", "sasl.mechanism": mechanism, "sasl.username": user, "sasl.password": password})
+		maps.Copy(settings, map[string]string{
+			"security.protocol": "SASL_SSL", "sasl.mechanism": mechanism, "sasl.username": user, "sasl.password": password,
+		})
 	}
 	c, err := security.NewClient(settings, nil)
 	f.must(err)
@@ -88,12 +93,16 @@ func (f *fort) kafka(c *security.Client, opts ...kgo.Opt) *kgo.Client {
 // acl makes an ACL on a topic, which is a prefix if it ends in a dot.
 func (f *fort) acl(permission kmsg.ACLPermissionType, user, host string, op kmsg.ACLOperation, topic string) {
 	f.t.Helper()
-	c := kmsg.CreateACLsRequestCreation{ResourceType: kmsg.ACLResourceTypeTopic, ResourceName: topic, ResourcePatternType: kmsg.ACLResourcePatternTypeLiteral,
-		Principal: "User:" + user, Host: host, Operation: op, PermissionType: permission}
+	c := kmsg.CreateACLsRequestCreation{
+		ResourceType: kmsg.ACLResourceTypeTopic, ResourceName: topic, ResourcePatternType: kmsg.ACLResourcePatternTypeLiteral,
+		Principal: "User:" + user, Host: host, Operation: op, PermissionType: permission,
+	}
 	if strings.HasSuffix(topic, ".") {
 		c.ResourcePatternType = kmsg.ACLResourcePatternTypePrefixed
 	}
-	wantCode(f.t, "create an ACL", ask[*kmsg.CreateACLsResponse](f.fixture, 1, &kmsg.CreateACLsRequest{Creations: []kmsg.CreateACLsRequestCreation{c}}).Results[0].ErrorCode, nil)
+	wantCode(f.t, "create an ACL", ask[*kmsg.CreateACLsResponse](f.fixture, 1, &kmsg.CreateACLsRequest{
+		Creations: []kmsg.CreateACLsRequestCreation{c},
+	}).Results[0].ErrorCode, nil)
 }
 
 func TestThreeNodesReplicateAndElectOverTLSAndSASL(t *testing.T) {
@@ -130,7 +139,9 @@ func TestACLsDecideAsInKafka(t *testing.T) {
 	wantID("a producer id with nothing to write to", kerr.ClusterAuthorizationFailed)
 	f.acl(allow, "alice", "::ffff:127.0.0.1", write, "a.")
 	wantID("a producer id", nil)
-	for topic, want := range map[string]error{"a.1": nil, "a.2": kerr.TopicAuthorizationFailed, "ab": kerr.TopicAuthorizationFailed, "far": kerr.TopicAuthorizationFailed} {
+	for topic, want := range map[string]error{
+		"a.1": nil, "a.2": kerr.TopicAuthorizationFailed, "ab": kerr.TopicAuthorizationFailed, "far": kerr.TopicAuthorizationFailed,
+	} {
 		if err := f.kafka(f.as("PLAIN", "alice", "s3cret")).ProduceSync(f.ctx, &kgo.Record{Topic: topic}).FirstErr(); !errors.Is(err, want) {
 			t.Errorf("writing to %s: %v, want %v", topic, err, want)
 		}
@@ -146,17 +157,21 @@ func TestAResourceWithoutACLsCanBeOpenToAll(t *testing.T) {
 	f.create("open", [][]int32{{1}})
 	f.create("taken", [][]int32{{1}})
 	f.acl(kmsg.ACLPermissionTypeAllow, "alice", "*", kmsg.ACLOperationRead, "taken")
-	if topics, err := kadm.NewClient(f.kafka(f.as("PLAIN", "bob", "s3cret"))).ListTopics(f.ctx); err != nil || len(topics) != 1 || !topics.Has("open") {
+	if topics, err := kadm.NewClient(f.kafka(f.as("PLAIN", "bob", "s3cret"))).ListTopics(f.ctx); err != nil ||
+		len(topics) != 1 || !topics.Has("open") {
 		t.Errorf("bob sees %v, %v; want only open", topics.Names(), err)
 	}
 	bob, err := f.connect(1, f.as("PLAIN", "bob", "s3cret"))
 	f.must(err)
-	id := ask[*kmsg.MetadataResponse](f.fixture, 1, &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{{Topic: new("taken")}}}).Topics[0].TopicID
+	id := ask[*kmsg.MetadataResponse](f.fixture, 1, &kmsg.MetadataRequest{
+		Topics: []kmsg.MetadataRequestTopic{{Topic: new("taken")}},
+	}).Topics[0].TopicID
 	resp, err := bob.Request(f.ctx, &kmsg.ShareFetchRequest{GroupID: new("g"), MemberID: new("m"),
 		Topics: []kmsg.ShareFetchRequestTopic{{TopicID: id, Partitions: []kmsg.ShareFetchRequestTopicPartition{{}}}}})
 	f.must(err)
 	p := resp.(*kmsg.ShareFetchResponse).Topics[0].Partitions[0]
-	if err := protocol.ErrorFor(p.ErrorCode, p.ErrorMessage); !errors.Is(err, kerr.TopicAuthorizationFailed) || strings.Contains(err.Error(), "taken") {
+	if err := protocol.ErrorFor(p.ErrorCode, p.ErrorMessage); !errors.Is(err, kerr.TopicAuthorizationFailed) ||
+		strings.Contains(err.Error(), "taken") {
 		t.Errorf("a share fetch by id: %v; want a refusal that does not name the topic", err)
 	}
 }
@@ -171,11 +186,13 @@ func TestSCRAMUsersAreManagedOverTheWire(t *testing.T) {
 	weak := ask[*kmsg.AlterUserSCRAMCredentialsResponse](f.fixture, 1, &kmsg.AlterUserSCRAMCredentialsRequest{
 		Upsertions: []kmsg.AlterUserSCRAMCredentialsRequestUpsertion{{Name: "weak", Mechanism: 1, Iterations: 1, SaltedPassword: []byte("p")}}})
 	wantCode(t, "one iteration", weak.Results[0].ErrorCode, kerr.UnacceptableCredential)
-	f.must(errors.Join(alter(nil, kadm.UpsertSCRAM{User: "carol", Mechanism: kadm.ScramSha512, Iterations: 4096, Password: "p"}), f.Stop(1), f.Restart(1)))
+	f.must(errors.Join(alter(nil, kadm.UpsertSCRAM{User: "carol", Mechanism: kadm.ScramSha512, Iterations: 4096, Password: "p"}),
+		f.Stop(1), f.Restart(1)))
 	_, err := f.connect(1, f.as("SCRAM-SHA-512", "carol", "p"))
 	f.must(err)
 	admin = kadm.NewClient(f.kafka(f.as("SCRAM-SHA-512", "admin", "s3cret")))
-	if users, err := admin.DescribeUserSCRAMs(f.ctx); err != nil || len(users) != 1 || fmt.Sprint(users["carol"].CredInfos) != "[SCRAM-SHA-512=iterations=4096]" {
+	if users, err := admin.DescribeUserSCRAMs(f.ctx); err != nil || len(users) != 1 ||
+		fmt.Sprint(users["carol"].CredInfos) != "[SCRAM-SHA-512=iterations=4096]" {
 		t.Errorf("users = %v, %v", users, err)
 	}
 	f.must(alter([]kadm.DeleteSCRAM{{User: "carol", Mechanism: kadm.ScramSha512}}))
@@ -200,7 +217,8 @@ func TestASessionEndsUnlessItsClientAuthenticatesAgain(t *testing.T) {
 	f.log.await(t, "the session of User:alice has expired")
 	_, err = renewing.Request(f.ctx, kmsg.NewPtrDescribeClusterRequest()) // Its first session is the older.
 	f.must(err)
-	if err := f.as("PLAIN", "bob", "s3cret").Protect(protocol.ConnOptions{}).Handshake(f.ctx, renewing); !errors.Is(err, kerr.SaslAuthenticationFailed) {
+	if err := f.as("PLAIN", "bob", "s3cret").Protect(protocol.ConnOptions{}).Handshake(f.ctx, renewing); !errors.Is(err,
+		kerr.SaslAuthenticationFailed) {
 		t.Errorf("becoming another user: %v", err)
 	}
 }
@@ -226,7 +244,8 @@ func TestStrangersGetLittleTimeAndMemory(t *testing.T) {
 		conn, err := f.connect(1, f.as("", "", ""))
 		if err != nil {
 			return err
-		} else if _, err := conn.Request(f.ctx, &kmsg.SASLHandshakeRequest{Mechanism: strings.Repeat("x", 1000)}); err == nil {
+		}
+		if _, err := conn.Request(f.ctx, &kmsg.SASLHandshakeRequest{Mechanism: strings.Repeat("x", 1000)}); err == nil {
 			t.Error("a large request was answered")
 		}
 		return nil
@@ -241,8 +260,11 @@ func TestStrangersGetLittleTimeAndMemory(t *testing.T) {
 }
 
 func TestConnectionsFromOneAddressAreLimited(t *testing.T) {
-	f := start(t, brokertest.Options{Settings: map[string]string{"max.connections.per.ip": "1", "max.connections.per.ip.overrides": "127.0.0.1:2"}})
-	first, _ := f.dial(1), f.dial(1)
+	f := start(t, brokertest.Options{
+		Settings: map[string]string{"max.connections.per.ip": "1", "max.connections.per.ip.overrides": "127.0.0.1:2"},
+	})
+	first := f.dial(1)
+	_ = f.dial(1)
 	if _, err := f.Request(f.ctx, 1, kmsg.NewPtrDescribeClusterRequest()); err == nil {
 		t.Error("a third connection was served")
 	}
@@ -253,7 +275,8 @@ func TestConnectionsFromOneAddressAreLimited(t *testing.T) {
 func TestABatchThatExpandsTooFarIsRefused(t *testing.T) {
 	f := start(t, brokertest.Options{})
 	f.create("t", [][]int32{{1}}, "max.decompressed.message.bytes=10000")
-	if err := f.client.ProduceSync(f.ctx, &kgo.Record{Topic: "t", Value: make([]byte, 20_000)}).FirstErr(); !errors.Is(err, kerr.MessageTooLarge) {
+	if err := f.client.ProduceSync(f.ctx, &kgo.Record{Topic: "t", Value: make([]byte, 20_000)}).FirstErr(); !errors.Is(err,
+		kerr.MessageTooLarge) {
 		t.Errorf("error = %v", err)
 	}
 }

@@ -21,10 +21,11 @@ import (
 // setGroup sets one of group g's settings, and waits until broker 1 has it.
 func (f *fixture) setGroup(name, value string) {
 	f.t.Helper()
-	out := ask[*kmsg.IncrementalAlterConfigsResponse](f, 1, &kmsg.IncrementalAlterConfigsRequest{Resources: []kmsg.IncrementalAlterConfigsRequestResource{{
-		ResourceType: kmsg.ConfigResourceTypeGroupConfig, ResourceName: "g",
-		Configs: []kmsg.IncrementalAlterConfigsRequestResourceConfig{{Name: name, Value: &value}},
-	}}}).Resources[0]
+	out := ask[*kmsg.IncrementalAlterConfigsResponse](f,
+		1, &kmsg.IncrementalAlterConfigsRequest{Resources: []kmsg.IncrementalAlterConfigsRequestResource{{
+			ResourceType: kmsg.ConfigResourceTypeGroupConfig, ResourceName: "g",
+			Configs: []kmsg.IncrementalAlterConfigsRequestResourceConfig{{Name: name, Value: &value}},
+		}}}).Resources[0]
 	f.must(protocol.ErrorFor(out.ErrorCode, out.ErrorMessage))
 }
 
@@ -32,13 +33,15 @@ func (f *fixture) setGroup(name, value string) {
 func (f *fixture) awaitShareStart(start, lag int64) {
 	f.t.Helper()
 	brokertest.Eventually(f.t, func() error {
-		resp, err := f.Request(f.ctx, f.coordinator("g"), &kmsg.DescribeShareGroupOffsetsRequest{Groups: []kmsg.DescribeShareGroupOffsetsRequestGroup{{
-			GroupID: "g", Topics: []kmsg.DescribeShareGroupOffsetsRequestGroupTopic{{Topic: "t", Partitions: []int32{0}}},
-		}}})
+		resp, err := f.Request(f.ctx, f.coordinator("g"),
+			&kmsg.DescribeShareGroupOffsetsRequest{Groups: []kmsg.DescribeShareGroupOffsetsRequestGroup{{
+				GroupID: "g", Topics: []kmsg.DescribeShareGroupOffsetsRequestGroupTopic{{Topic: "t", Partitions: []int32{0}}},
+			}}})
 		if err != nil {
 			return err
 		}
-		if g := resp.(*kmsg.DescribeShareGroupOffsetsResponse).Groups[0]; g.ErrorCode != 0 || g.Topics[0].Partitions[0].StartOffset != start || g.Topics[0].Partitions[0].Lag != lag {
+		if g := resp.(*kmsg.DescribeShareGroupOffsetsResponse).Groups[0]; g.ErrorCode != 0 || g.Topics[0].Partitions[0].StartOffset != start ||
+			g.Topics[0].Partitions[0].Lag != lag {
 			return fmt.Errorf("described %+v, want start %d and lag %d", g, start, lag)
 		}
 		return nil
@@ -79,7 +82,8 @@ func (s *sharer) expect(limit int32, want ...string) {
 	var got []string
 	for len(got) == 0 {
 		resp := ask[*kmsg.ShareFetchResponse](s.fixture, s.leader, &kmsg.ShareFetchRequest{
-			GroupID: new("g"), MemberID: &s.name, ShareSessionEpoch: s.epoch, MaxWaitMillis: 1000, MaxBytes: 1 << 20, MaxRecords: limit, ShareAcquireMode: 1,
+			GroupID: new("g"), MemberID: &s.name, ShareSessionEpoch: s.epoch, MaxWaitMillis: 1000, MaxBytes: 1 << 20,
+			MaxRecords: limit, ShareAcquireMode: 1,
 			Topics: []kmsg.ShareFetchRequestTopic{{TopicID: s.topic, Partitions: []kmsg.ShareFetchRequestTopicPartition{{}}}},
 		})
 		s.must(protocol.ErrorFor(resp.ErrorCode, resp.ErrorMessage))
@@ -99,7 +103,9 @@ func (s *sharer) ack(first, last int64, kind kgo.AckStatus) error {
 	resp := ask[*kmsg.ShareAcknowledgeResponse](s.fixture, s.leader, &kmsg.ShareAcknowledgeRequest{
 		GroupID: new("g"), MemberID: &s.name, ShareSessionEpoch: s.epoch,
 		Topics: []kmsg.ShareAcknowledgeRequestTopic{{TopicID: s.topic, Partitions: []kmsg.ShareAcknowledgeRequestTopicPartition{{
-			AcknowledgementBatches: []kmsg.ShareAcknowledgeRequestTopicPartitionAcknowledgementBatch{{FirstOffset: first, LastOffset: last, AcknowledgeTypes: []int8{int8(kind)}}},
+			AcknowledgementBatches: []kmsg.ShareAcknowledgeRequestTopicPartitionAcknowledgementBatch{
+				{FirstOffset: first, LastOffset: last, AcknowledgeTypes: []int8{int8(kind)}},
+			},
 		}}}},
 	})
 	if resp.ErrorCode != 0 {
@@ -121,7 +127,8 @@ func TestShareConsumersGetEachRecordOnceUnlessTheyReleaseIt(t *testing.T) {
 		fetches := consumer.PollFetches(f.ctx)
 		f.must(fetches.Err())
 		for r := range fetches.RecordsAll() {
-			if deliveries[string(r.Value)]++; r.DeliveryCount() != deliveries[string(r.Value)] {
+			deliveries[string(r.Value)]++
+			if r.DeliveryCount() != deliveries[string(r.Value)] {
 				t.Errorf("%s has delivery count %d", r.Value, r.DeliveryCount())
 			}
 			r.Ack(map[string]kgo.AckStatus{"accept": kgo.AckAccept, "reject": kgo.AckReject, "poison": kgo.AckRelease}[string(r.Value)])
@@ -144,7 +151,8 @@ func TestSharedRecordsAreOneMembersUntilItsSessionCloses(t *testing.T) {
 	f.setGroup("share.auto.offset.reset", "by_duration:PT1H")
 	f.must(f.client.ProduceSync(f.ctx, &kgo.Record{Topic: "t", Timestamp: time.Now().Add(-2 * time.Hour)}).FirstErr())
 	f.produce("t", numbers(1, 10)...)
-	a, b := f.sharer("a", 1), f.sharer("b", 1)
+	a := f.sharer("a", 1)
+	b := f.sharer("b", 1)
 	a.expect(4, "1-4 x1")
 	b.expect(2, "5-6 x1")
 	if err := b.ack(4, 5, kgo.AckAccept); !errors.Is(err, kerr.InvalidRecordState) {

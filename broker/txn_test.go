@@ -51,7 +51,8 @@ func (f *fixture) readCommitted(topic string) (values []string) {
 		for _, r := range consumer.PollFetches(f.ctx).Records() {
 			if r.Offset == last.Offset {
 				return values
-			} else if len(r.Value) > 0 {
+			}
+			if len(r.Value) > 0 {
 				values = append(values, string(r.Value))
 			}
 		}
@@ -103,7 +104,8 @@ func TestANewProducerFencesTheOldOne(t *testing.T) {
 	inBothFlows(t, func(t *testing.T, flow kgo.Opt) {
 		f := start(t, brokertest.Options{})
 		f.create("a", [][]int32{{1}})
-		zombie, heir := f.Client(t, flow, kgo.TransactionalID("x")), f.Client(t, flow, kgo.TransactionalID("x"))
+		zombie := f.Client(t, flow, kgo.TransactionalID("x"))
+		heir := f.Client(t, flow, kgo.TransactionalID("x"))
 		f.begin(zombie, to("a", "zombie"))
 		f.begin(heir, to("a", "heir"))
 		if err := zombie.EndTransaction(f.ctx, kgo.TryCommit); !errors.Is(err, kerr.ProducerFenced) {
@@ -167,7 +169,8 @@ type rawProducer struct {
 
 func (f *fixture) rawProducer() *rawProducer {
 	req := kmsg.NewPtrInitProducerIDRequest()
-	req.TransactionalID, req.TransactionTimeoutMillis = new("x"), 600_000
+	req.TransactionalID = new("x")
+	req.TransactionTimeoutMillis = 600_000
 	resp, err := req.RequestWith(f.ctx, f.client)
 	f.must(errors.Join(err, kerr.ErrorForCode(resp.ErrorCode)))
 	p := batch.Producer{ID: resp.ProducerID, Epoch: resp.ProducerEpoch, Transactional: true}
@@ -204,7 +207,8 @@ func (p *rawProducer) end(commit bool) int16 {
 }
 
 func TestAWriteThatItsMarkerOvertakesIsRefused(t *testing.T) {
-	verified, resume := make(chan struct{}), make(chan struct{})
+	verified := make(chan struct{})
+	resume := make(chan struct{})
 	hold := sync.OnceFunc(func() { close(verified); <-resume })
 	f := start(t, brokertest.Options{Brokers: 3, Configure: func(_ int32, cfg *broker.Config) {
 		cfg.Intercept = func(_ context.Context, req kmsg.Request, serve func() kmsg.Response) (kmsg.Response, error) {
@@ -280,7 +284,8 @@ func TestAFenceRefusesTransactionsAndDropsTheirMarkers(t *testing.T) {
 	f, host := startGroups(t, 3, nil)
 	f.create("fenced", [][]int32{{1, 2}})
 	f.create("free", [][]int32{{2, 3}})
-	touching, other := f.Client(t, kgo.TransactionalID("touching")), f.Client(t, kgo.TransactionalID("other"))
+	touching := f.Client(t, kgo.TransactionalID("touching"))
+	other := f.Client(t, kgo.TransactionalID("other"))
 	f.begin(touching, to("fenced", "lost"), to("free", "lost"))
 	f.begin(other, to("free", "kept"))
 	fence := &metadata.Fence{Owner: "test", Reason: "for a test"}
@@ -357,7 +362,8 @@ func TestEachInputGivesOneOutputWhileCoordinatorsDie(t *testing.T) {
 			f.coordinator("g")
 			f.admin.FindTxnCoordinators(f.ctx, "x")
 			f.awaitFullISRs()
-			victim, before := coordinator(), commits.Load()
+			victim := coordinator()
+			before := commits.Load()
 			f.produce("t", numbers(i*chunk, (i+1)*chunk)...)
 			for commits.Load() == before && ctx.Err() == nil { // Strike in the middle of the backlog.
 				time.Sleep(time.Millisecond)

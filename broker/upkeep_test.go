@@ -31,7 +31,8 @@ func (f *fixture) awaitStored(id int32, topic string, want ...string) {
 		var got []string
 		for b := range batch.All(data) {
 			for r, recordErr := range b.Records(batch.MaxDecompressed) {
-				if err = errors.Join(err, recordErr); r.Value == nil {
+				err = errors.Join(err, recordErr)
+				if r.Value == nil {
 					got = append(got, "-")
 				} else if !b.Control() {
 					got = append(got, string(r.Value))
@@ -90,7 +91,8 @@ func TestCompactionRunsOnEveryReplica(t *testing.T) {
 	keyed := func(key string, value []byte) *kgo.Record {
 		return &kgo.Record{Topic: "t", Key: []byte(key), Value: value}
 	}
-	f.must(f.client.ProduceSync(f.ctx, keyed("a", []byte("a1")), keyed("b", []byte("b1")), keyed("c", []byte("c1")), keyed("b", nil)).FirstErr())
+	f.must(
+		f.client.ProduceSync(f.ctx, keyed("a", []byte("a1")), keyed("b", []byte("b1")), keyed("c", []byte("c1")), keyed("b", nil)).FirstErr())
 	client := f.Client(t, kgo.TransactionalID("x"), kgo.ProducerBatchCompression(kgo.ZstdCompression()))
 	f.begin(client, keyed("a", []byte("a2")))
 	f.must(client.EndTransaction(f.ctx, kgo.TryCommit))
@@ -122,7 +124,8 @@ func TestDeleteRecordsIsExactAndOutlivesTheLeader(t *testing.T) {
 
 func TestTopicSettingsGovernProducedBatches(t *testing.T) {
 	f := start(t, brokertest.Options{})
-	long, past := strings.Repeat("v", 1000), time.Now().Add(-time.Hour)
+	long := strings.Repeat("v", 1000)
+	past := time.Now().Add(-time.Hour)
 	for i, tc := range []struct {
 		setting string
 		batch   batch.Batch
@@ -205,7 +208,9 @@ func TestInternalTopicsStayBounded(t *testing.T) {
 func (p *rawProducer) commitOffset(offset int64) {
 	p.t.Helper()
 	brokertest.Eventually(p.t, func() error {
-		added, err := (&kmsg.AddOffsetsToTxnRequest{TransactionalID: "x", ProducerID: p.ID, ProducerEpoch: p.Epoch, Group: "g"}).RequestWith(p.ctx, p.client)
+		added, err := (&kmsg.AddOffsetsToTxnRequest{
+			TransactionalID: "x", ProducerID: p.ID, ProducerEpoch: p.Epoch, Group: "g",
+		}).RequestWith(p.ctx, p.client)
 		p.must(err)
 		return kerr.ErrorForCode(added.ErrorCode)
 	})

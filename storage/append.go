@@ -84,7 +84,8 @@ func (l *Log) AppendAt(batches []byte, epoch int32, now time.Time) error {
 		if epoch != KeepEpoch {
 			b.SetLeaderEpoch(epoch)
 		}
-		rest, end = next, b.EndOffset()
+		rest = next
+		end = b.EndOffset()
 	}
 	return l.appendAndFlush(func() error {
 		if err := checkOffsets(batches, l.end, l.end == l.start); err != nil {

@@ -99,7 +99,9 @@ func TestLastStableOffsetWaitsForTheMarkerToReplicate(t *testing.T) {
 }
 
 func TestAppendAtRefusesWithoutHarm(t *testing.T) {
-	good, flipped, old := at(20, plain("x=1")), at(21, plain("y=1")), at(21, plain("y=1"))
+	good := at(20, plain("x=1"))
+	flipped := at(21, plain("y=1"))
+	old := at(21, plain("y=1"))
 	flipped[len(flipped)-2]++
 	old[16] = 1
 	for name, tc := range map[string]struct {

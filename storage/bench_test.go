@@ -28,7 +28,8 @@ func trim(b *testing.B, l *Log) {
 func BenchmarkAppendAt(b *testing.B) {
 	for _, size := range []int{100, 1 << 10, 64 << 10} {
 		b.Run(fmt.Sprint("4MiB of batches of ", size), func(b *testing.B) {
-			l, one := openOnDisk(b, Config{}), batchOf(size)
+			l := openOnDisk(b, Config{})
+			one := batchOf(size)
 			buf := bytes.Repeat(one, 4<<20/len(one))
 			b.SetBytes(int64(len(buf)))
 			b.ReportAllocs()
@@ -41,7 +42,8 @@ func BenchmarkAppendAt(b *testing.B) {
 }
 
 func BenchmarkAppend(b *testing.B) {
-	l, one := openOnDisk(b, Config{}), batchOf(1<<10)
+	l := openOnDisk(b, Config{})
+	one := batchOf(1 << 10)
 	b.SetBytes(int64(len(one)))
 	b.ReportAllocs()
 	for b.Loop() {
@@ -76,7 +78,8 @@ var benchLogs = flag.Int("logs", 10_000, "how many logs BenchmarkManyLogs makes"
 
 func BenchmarkManyLogs(b *testing.B) {
 	for b.Loop() {
-		path, one := b.TempDir(), batchOf(1<<10)
+		path := b.TempDir()
+		one := batchOf(1 << 10)
 		var d *Dir
 		phase := func(unit string, do func() error) {
 			began := time.Now()

@@ -157,7 +157,8 @@ func (d *Dir) readCheckpoint() (marks map[logKey]mark, hasAnchors bool, err erro
 	if err != nil {
 		return nil, false, err
 	}
-	lines, anchors := decoder{rest: body}, decoder{}
+	lines := decoder{rest: body}
+	anchors := decoder{}
 	hasAnchors = size > int64(sectionHeaderSize+len(body))
 	if hasAnchors {
 		if anchors.rest, err = readSection(f, 1, 0); err != nil {
@@ -179,7 +180,8 @@ func (d *Dir) readCheckpoint() (marks map[logKey]mark, hasAnchors bool, err erro
 
 func decodeAnchors(d *decoder) (all []anchor) {
 	for range d.count() {
-		base, sum := d.int(), d.int()
+		base := d.int()
+		sum := d.int()
 		a := anchor{base, d.point(), decodeEpochs(d)}
 		a.tip.sum = uint64(sum)
 		all = append(all, a)

@@ -20,7 +20,8 @@ var errOvertaken = errors.New("the log changed during compaction")
 // cleanable returns the segments that compaction may touch: sound, sealed, stable and,
 // where still dirty, older than MinCompactionLag. The caller holds mu.
 func (l *Log) cleanable(nowMs int64) []*segment {
-	stable, lagMs := l.lastStable(), l.cfg.MinCompactionLag.Milliseconds()
+	stable := l.lastStable()
+	lagMs := l.cfg.MinCompactionLag.Milliseconds()
 	for i, s := range l.segments {
 		damaged := len(s.holes) > 0 && s.holes[len(s.holes)-1].to.end > l.start
 		if damaged || !s.sealed || s.tip.end > stable || s.tip.end > l.dirtyFrom && lagMs > 0 && s.newestMs() > nowMs-lagMs {
@@ -138,7 +139,8 @@ func (c *compaction) run(ctx context.Context) error {
 	}
 	// Oldest first, so that a crash never leaves a value without its tombstone.
 	for n > 0 {
-		size, count := c.views[0].tip.pos, 1
+		size := c.views[0].tip.pos
+		count := 1
 		for ; count < n && size+c.views[count].tip.pos <= c.maxBytes; count++ {
 			size += c.views[count].tip.pos
 		}
@@ -148,10 +150,14 @@ func (c *compaction) run(ctx context.Context) error {
 		for _, v := range c.views[:count] {
 			v.file.unhold()
 		}
-		c.views, n = c.views[count:], n-count
+		c.views = c.views[count:]
+		n = n - count
 	}
 	return c.step(nil, func(int) error {
-		return c.save(func(s *state) { s.dirtyFrom, s.cleanDueMs = max(s.dirtyFrom, c.mappedTo), c.dueMs })
+		return c.save(func(s *state) {
+			s.dirtyFrom = max(s.dirtyFrom, c.mappedTo)
+			s.cleanDueMs = c.dueMs
+		})
 	})
 }
 
@@ -198,7 +204,8 @@ func (c *compaction) step(group []view, do func(at int) error) error {
 	l := c.log
 	return l.maintain(func() error {
 		l.mu.Lock()
-		at, intact := 0, l.generation == c.generation
+		at := 0
+		intact := l.generation == c.generation
 		if len(group) > 0 {
 			at = holding(l.segments, group[0].base)
 			intact = intact && at < len(l.segments) && l.segments[at] == group[0].original
@@ -227,7 +234,8 @@ func (c *compaction) save(change func(*state)) error {
 // announce saves, before any of it is lost, what the segments can still tell:
 // the epochs and the producers.
 func (c *compaction) announce(views []view, decidedTo int64) error {
-	l, end := c.log, views[len(views)-1].tip.end
+	l := c.log
+	end := views[len(views)-1].tip.end
 	return c.step(views, func(int) error {
 		if err := l.syncTo(max(end, decidedTo)); err != nil {
 			return err
@@ -240,13 +248,17 @@ func (c *compaction) announce(views []view, decidedTo int64) error {
 			h, err := l.producersAt(segments, l.start)
 			if err != nil {
 				return err
-			} else if h.blind != nil {
+			}
+			if h.blind != nil {
 				return errOvertaken
 			}
-			at, snapshot = end, h.producers.encode()
+			at = end
+			snapshot = h.producers.encode()
 		}
 		return c.save(func(s *state) {
-			s.cleanedTo, s.snapshotAt, s.snapshot = max(s.cleanedTo, c.mappedTo), at, snapshot
+			s.cleanedTo = max(s.cleanedTo, c.mappedTo)
+			s.snapshotAt = at
+			s.snapshot = snapshot
 			s.decidedTo = max(s.decidedTo, decidedTo)
 		})
 	})
@@ -254,7 +266,8 @@ func (c *compaction) announce(views []view, decidedTo int64) error {
 
 // rewrite replaces a group of segments with one that holds what is kept of them.
 func (c *compaction) rewrite(ctx context.Context, group []view) (err error) {
-	l, tmp := c.log, c.log.path(cleanedName)
+	l := c.log
+	tmp := c.log.path(cleanedName)
 	var f vfs.File
 	if err := c.step(group, func(int) (err error) { f, err = l.dir.fs.OpenFile(tmp, overwrite); return err }); err != nil {
 		return err
@@ -269,7 +282,9 @@ func (c *compaction) rewrite(ctx context.Context, group []view) (err error) {
 		}
 	}()
 	out := l.newSegment(group[0].base)
-	out.sealed, out.createdMs, out.writtenMs = true, group[0].createdMs, group[len(group)-1].writtenMs
+	out.sealed = true
+	out.createdMs = group[0].createdMs
+	out.writtenMs = group[len(group)-1].writtenMs
 	changed, err := c.copyKept(ctx, group, out, sparingWriter{l.dir, io.NewOffsetWriter(f, 0)})
 	if err != nil || !changed {
 		return err
@@ -281,7 +296,8 @@ func (c *compaction) rewrite(ctx context.Context, group []view) (err error) {
 }
 
 func (c *compaction) copyKept(ctx context.Context, group []view, out *segment, to io.Writer) (changed bool, err error) {
-	w, end := bufio.NewWriterSize(to, bulkWindow), group[len(group)-1].tip.end
+	w := bufio.NewWriterSize(to, bulkWindow)
+	end := group[len(group)-1].tip.end
 	for _, v := range group {
 		err := c.walk(&v, func(sc *scanner, b batch.Batch, _ point) (_ bool, err error) {
 			if b, err = sc.whole(b); err != nil {
@@ -292,7 +308,8 @@ func (c *compaction) copyKept(ctx context.Context, group []view, out *segment, t
 			if err != nil {
 				return false, sc.badRecords(err)
 			}
-			if changed = changed || !same; kept != nil {
+			changed = changed || !same
+			if kept != nil {
 				out.extend(kept)
 				_, err = w.Write(kept)
 			}
@@ -335,7 +352,8 @@ func (l *Log) swap(at, count int, tmp string, out *segment, droppedMarkers map[i
 		l.aborted = slices.DeleteFunc(slices.Clone(l.aborted), func(a abortedTxn) bool { return droppedMarkers[a.LastOffset] })
 		clear(droppedMarkers)
 	}
-	sum, summable := l.summaryOf(out), l.maySummarize(out) && out.sealed
+	sum := l.summaryOf(out)
+	summable := l.maySummarize(out) && out.sealed
 	l.mu.Unlock()
 	old[0].file.retire(true)
 	if err = fs.SyncDir(l.path("")); err != nil {

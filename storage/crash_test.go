@@ -70,7 +70,9 @@ func (k disk) recoverAndCheck(test tb, cfg Config, pick func(int) int, again boo
 func TestPowerCutAtEveryOperationKeepsASyncedPrefix(t *testing.T) {
 	seen := map[vfs.Op]int{}
 	for seed := range *crashWorkloads {
-		mem, cfg, luck := vfs.NewMem(), modelConfig([]int64{300, 12_000}[seed%2]), picker(seed+1000)
+		mem := vfs.NewMem()
+		cfg := modelConfig([]int64{300, 12_000}[seed%2])
+		luck := picker(seed + 1000)
 		var disks []disk
 		count := 0
 		fs := beforeEachChange(mem, func(op vfs.Op) {
@@ -130,7 +132,8 @@ func TestFailureOfEveryOperationIsReportedAndRecoverable(t *testing.T) {
 		}
 		if err == nil {
 			return // The workload outran the crash: every point is covered.
-		} else if !errors.Is(err, vfs.ErrCrashed) {
+		}
+		if !errors.Is(err, vfs.ErrCrashed) {
 			t.Fatalf("operation %d: %v", n, err)
 		}
 		_ = d.log.dir.Close() // It may have nothing left to write.
@@ -152,9 +155,13 @@ func TestPowerCutsWhileFilesAreSwapped(t *testing.T) {
 		"compaction of unsynced segments":   {false, compact, func(m model) model { return m }},
 		"compaction of summarized segments": {true, compact, func(m model) model { return m }},
 		"truncation":                        {true, func(l *Log) error { return l.TruncateTo(1) }, func(m model) model { return m.truncated(1) }},
-		"deletion":                          {false, func(l *Log) error { return l.AdvanceStart(3) }, func(m model) model { return m.advanced(3) }},
+		"deletion": {
+			false, func(l *Log) error { return l.AdvanceStart(3) }, func(m model) model { return m.advanced(3) },
+		},
 	} {
-		mem, cfg, luck := vfs.NewMem(), modelConfig(150), picker(1)
+		mem := vfs.NewMem()
+		cfg := modelConfig(150)
+		luck := picker(1)
 		var disks []*vfs.Mem
 		watching := false
 		l := openLog(t, beforeEachChange(mem, func(vfs.Op) {

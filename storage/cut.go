@@ -138,7 +138,8 @@ func (d *Dir) linkOrCopy(from, to string) error {
 	size, err := fileSize(d.fs, from)
 	if errors.Is(err, os.ErrNotExist) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	return d.copyRange(from, 0, size, to)

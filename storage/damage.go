@@ -178,7 +178,8 @@ func (l *Log) recheck(h placedHole) (sound bool, err error) {
 	})
 	if _, stillDamaged := errors.AsType[*suspicion](err); stillDamaged {
 		return false, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return false, err
 	}
 	l.mu.Lock()

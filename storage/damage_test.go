@@ -68,11 +68,14 @@ func mendAll(t tb, l, twin *Log) {
 
 // sampleLog returns the disk of a closed log of some kind, with summarized segments and a small last one.
 func sampleLog(t *testing.T, kind string, seed uint64) (*vfs.Mem, Config) {
-	mem, cfg := vfs.NewMem(), Config{SegmentBytes: 20_000, Compact: kind == "compacted", DeleteRetention: time.Hour}
-	l, pick := openLog(t, mem, cfg), picker(seed)
+	mem := vfs.NewMem()
+	cfg := Config{SegmentBytes: 20_000, Compact: kind == "compacted", DeleteRetention: time.Hour}
+	l := openLog(t, mem, cfg)
+	pick := picker(seed)
 	for i := range 150 {
 		record := fmt.Sprintf("%d=%s", pick(60), strings.Repeat("v", pick(600)))
-		b, id := plain(record, "x=1"), int64(pick(4))
+		b := plain(record, "x=1")
+		id := int64(pick(4))
 		if p, known := l.Producer(id); kind == "transactional" && known && p.TxnFirstOffset >= 0 && pick(2) == 0 {
 			b = marker(id, pick(2) == 0)
 		} else if kind == "transactional" {
@@ -96,7 +99,8 @@ func sampleLog(t *testing.T, kind string, seed uint64) (*vfs.Mem, Config) {
 // checkNothingWrong demands that all that l gives out is what its twin does, and returns how many batches it refuses.
 func checkNothingWrong(t tb, l, twin *Log) (refused int) {
 	t.Helper()
-	o, want := l.Offsets(), twin.Offsets()
+	o := l.Offsets()
+	want := twin.Offsets()
 	if o.Start != want.Start || o.End != want.End || o.LastStable > want.LastStable {
 		t.Fatalf("offsets = %+v, want %+v", o, want)
 	}
@@ -153,7 +157,8 @@ func checkEqual(t tb, l, twin *Log) {
 // chooseBit favours segments, and in them the fields that the CRC leaves out.
 func chooseBit(files map[string][]byte, pick func(int) int) (path string, bit int64) {
 	paths := slices.DeleteFunc(slices.Sorted(maps.Keys(files)), func(path string) bool { return len(files[path]) == 0 })
-	if path = paths[pick(len(paths))]; pick(2) == 0 {
+	path = paths[pick(len(paths))]
+	if pick(2) == 0 {
 		paths = slices.DeleteFunc(paths, func(path string) bool { return !strings.HasSuffix(path, logSuffix) })
 		path = paths[max(pick(len(paths)), pick(len(paths)))]
 	}
@@ -168,7 +173,8 @@ func chooseBit(files map[string][]byte, pick func(int) int) (path string, bit in
 func TestAFlippedBitIsFoundNeverServedAndMended(t *testing.T) {
 	for seed, kind := range []string{"plain", "gapped", "transactional", "compacted"} {
 		sound, cfg := sampleLog(t, kind, uint64(seed))
-		twin, pick := openLog(t, sound.Clone(), cfg), picker(uint64(seed))
+		twin := openLog(t, sound.Clone(), cfg)
+		pick := picker(uint64(seed))
 		files := filesUnder(t, sound, dataDir)
 		for i := range 2 * *flips {
 			path, bit := chooseBit(files, pick)
@@ -437,7 +443,8 @@ func TestFormatOneOpensWholeAndGainsSumsAsItIsScrubbed(t *testing.T) {
 
 	second := int64(8 * len(readAll(t, twin)[0]))
 	for _, bit := range []int64{-1, second + 7*8, second + 11*8, second + 15*8 + 3, second + 26*8, second + 70*8} {
-		c, mem := prefixed{t, fmt.Sprint("bit ", bit)}, old.Clone()
+		c := prefixed{t, fmt.Sprint("bit ", bit)}
+		mem := old.Clone()
 		l := openLog(c, mem, cfg)
 		if bit >= 0 {
 			must(c, mem.FlipBit(l.segments[0].file.path, bit))
@@ -494,8 +501,10 @@ func TestADamagedStateFileNeedsAnotherReplicaOrSalvage(t *testing.T) {
 
 func TestReadersNeverSeeAMixtureWhileALogIsMended(t *testing.T) {
 	mem, cfg := sampleLog(t, "transactional", 1)
-	twin, l := openLog(t, mem.Clone(), cfg), openLog(t, mem, cfg)
-	all, files := readAll(t, twin), filesUnder(t, mem, l.path(""))
+	twin := openLog(t, mem.Clone(), cfg)
+	l := openLog(t, mem, cfg)
+	all := readAll(t, twin)
+	files := filesUnder(t, mem, l.path(""))
 	maps.DeleteFunc(files, func(path string, _ []byte) bool { return !strings.HasSuffix(path, logSuffix) })
 	ctx, stop := context.WithCancel(t.Context())
 	defer stop()
@@ -541,14 +550,17 @@ func TestAMendThatFailsCanBeRepeated(t *testing.T) {
 			for n, failed := 0, true; failed; n++ {
 				c := prefixed{t, fmt.Sprintf("summary %v, %q from operation %d on", summary, cause, n)}
 				mem, segment := threeSegments(c)
-				twin, fs := openLog(c, mem.Clone(), Config{}), vfs.NewFaulty(mem)
+				twin := openLog(c, mem.Clone(), Config{})
+				fs := vfs.NewFaulty(mem)
 				edit(c, mem, segment(2), func(b []byte) []byte { return b[:30] })
 				if !summary {
 					must(c, mem.RemoveAll(strings.TrimSuffix(segment(2), logSuffix)+summarySuffix))
 				}
-				l, spared := openLog(c, fs, Config{}), n
+				l := openLog(c, fs, Config{})
+				spared := n
 				fs.Inject(func(vfs.Op, string) error {
-					if spared--; spared < 0 {
+					spared--
+					if spared < 0 {
 						return cause
 					}
 					return nil

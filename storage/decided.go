@@ -39,14 +39,16 @@ func (c *compaction) findMarkers(ctx context.Context) (end int64, err error) {
 		}
 		if end < c.log.Offsets().Start {
 			return 0, errOvertaken
-		} else if err != nil || len(buf) == 0 {
+		}
+		if err != nil || len(buf) == 0 {
 			return end, err
 		}
 		for b := range batch.All(buf) {
 			if b.Control() {
 				c.track(b)
 			}
-			if end = b.EndOffset(); len(c.undecided) == 0 {
+			end = b.EndOffset()
+			if len(c.undecided) == 0 {
 				break
 			}
 		}

@@ -95,7 +95,8 @@ func (h *handle) pinpoint(from, to point) ([]hole, error) {
 	}
 	if isDamage(err) || err == nil && p.header == nil {
 		return nil, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	second, err := h.survey(from, to, p)
@@ -203,7 +204,8 @@ func (s *scanner) soundAt(pos, end int64, known *point) (_ point, ok bool, err e
 	} else if err != nil {
 		return point{}, false, err
 	}
-	at, after := point{pos: pos, end: header.BaseOffset()}, pos+int64(header.Size())
+	at := point{pos: pos, end: header.BaseOffset()}
+	after := pos + int64(header.Size())
 	if known != nil && after == known.pos {
 		return at, header.EndOffset() == known.end, nil
 	}

@@ -130,7 +130,8 @@ func (d *Dir) open() (err error) {
 	}
 	if d.lock, err = d.fs.Lock(d.join(lockName)); errors.Is(err, vfs.ErrLocked) {
 		return fmt.Errorf("another broker is using it; stop that one, or set another log.dirs: %w", err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	entries, err := d.fs.ReadDir(d.path)
@@ -186,7 +187,8 @@ func (d *Dir) discover(id LogID, m mark) error {
 				return err
 			}
 			return nil // It is tried again if a log of that name is written to.
-		} else if ls.incarnation != m.incarnation {
+		}
+		if ls.incarnation != m.incarnation {
 			m = mark{localID: ls.localID}
 		}
 	}
@@ -200,7 +202,8 @@ func (d *Dir) setAside(name string) error {
 	entries, err := d.fs.ReadDir(d.join(name))
 	if err != nil {
 		return err
-	} else if len(entries) == 0 {
+	}
+	if len(entries) == 0 {
 		return d.fs.RemoveAll(d.join(name))
 	}
 	return d.moveAside(name, "it has no .id file")

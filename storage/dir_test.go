@@ -40,7 +40,8 @@ func TestForeignDirectoriesAreRefused(t *testing.T) {
 		"read " + identityName: {identityName, "{"},
 		"holds orders-0":       {"orders-0/x", ""},
 	} {
-		fs, path := vfs.NewMem(), filepath.Join(dataDir, file[0])
+		fs := vfs.NewMem()
+		path := filepath.Join(dataDir, file[0])
 		must(t, vfs.MkdirAll(fs, filepath.Dir(path)))
 		must(t, vfs.WriteFile(fs, path, []byte(file[1])))
 		for range 2 { // A refusal leaves no lock behind.
@@ -56,7 +57,8 @@ func TestLogsComeAndGoByLocalID(t *testing.T) {
 	put(t, l, plain("a=1"))
 	must(t, l.dir.Close())
 
-	d, newer := openDir(t, l.dir.fs), LogID{testID.Topic, testID.Partition, 8}
+	d := openDir(t, l.dir.fs)
+	newer := LogID{testID.Topic, testID.Partition, 8}
 	_, err := d.Open(newer, Config{})
 	errorHolds(t, err, "local id 0000000000000007")
 	must(t, d.Remove(newer))
@@ -100,7 +102,8 @@ func TestRemovalIsWholeAtEveryPowerCut(t *testing.T) {
 }
 
 func TestManyLogsCostOneSync(t *testing.T) {
-	mem, syncs := vfs.NewMem(), 0
+	mem := vfs.NewMem()
+	syncs := 0
 	d := openDir(t, beforeEachChange(mem, func(op vfs.Op) {
 		if op == vfs.OpSync {
 			syncs++
@@ -186,7 +189,8 @@ func TestDamageToSyncedDataIsNamedAndStaysUntilMendedOrSalvaged(t *testing.T) {
 		for _, summaries := range []bool{true, false} {
 			t.Run(fmt.Sprint(name, ", summaries ", summaries), func(t *testing.T) {
 				fs, segment := threeSegments(t)
-				twin, dir := openLog(t, fs.Clone(), Config{}), filepath.Dir(segment(0))
+				twin := openLog(t, fs.Clone(), Config{})
+				dir := filepath.Dir(segment(0))
 				if tc.change == nil {
 					must(t, fs.RemoveAll(segment(tc.base)))
 				} else {

@@ -72,7 +72,8 @@ func (h *handle) acquire(flag int) (vfs.File, error) {
 	c.mu.Unlock()
 	if f != nil {
 		return f, nil
-	} else if retired {
+	}
+	if retired {
 		return nil, fmt.Errorf("read %s: %w", h.path, errGone)
 	}
 	f, err := c.fs.OpenFile(h.path, flag)
@@ -168,7 +169,8 @@ func (c *fileCache) unlockAndTrimTo(limit int, changed *handle) {
 	surplus := make([]vfs.File, 0, 2)
 	evict := func(h *handle) {
 		c.unlist(h)
-		surplus, h.file = append(surplus, h.file), nil
+		surplus = append(surplus, h.file)
+		h.file = nil
 		h.stale = false
 		c.open--
 	}

@@ -52,7 +52,8 @@ func FuzzSectionDecoders(f *testing.F) {
 	f.Fuzz(func(t *testing.T, body []byte) {
 		l := openLog(t, vfs.NewMem(), Config{})
 		put(t, l, plain("a"))
-		fs, s := l.dir.fs, *l.segments[0]
+		fs := l.dir.fs
+		s := *l.segments[0]
 		for _, data := range [][]byte{body, bytes.Repeat(appendSection(nil, body, 0), 5)} {
 			for _, path := range []string{s.summaryPath(), l.path(stateName), l.path(damageName), l.dir.join(checkpointName)} {
 				must(t, vfs.WriteFile(fs, path, data))

@@ -155,7 +155,8 @@ func contents(t tb, l *Log) string {
 		if m, ok := b.Marker(); ok {
 			words = append(words, fmt.Sprintf("%d:%s", b.BaseOffset(), map[bool]string{true: "commit", false: "abort"}[m.Commit]))
 			continue
-		} else if b.Count() == 0 {
+		}
+		if b.Count() == 0 {
 			words = append(words, fmt.Sprintf("(%d)", b.LastOffset()))
 		}
 		for _, r := range recordsOf(t, b) {

@@ -92,12 +92,14 @@ func (h *history) abortedIn(from, to int64) []abortedTxn {
 // of their markers.
 func (l *Log) Aborted(from, to int64) ([]AbortedTxn, error) {
 	l.mu.Lock()
-	later, closed := l.abortedIn(from, l.end), l.closed
+	later := l.abortedIn(from, l.end)
+	closed := l.closed
 	unknown := l.blind != nil && to > max(from, l.blind.stable, l.start)
 	l.mu.Unlock()
 	if closed {
 		return nil, l.closedError()
-	} else if unknown {
+	}
+	if unknown {
 		return nil, l.storageError(fmt.Errorf("%w: the fate of transactions below offset %d is unknown", ErrDamaged, to))
 	}
 	var found []AbortedTxn

@@ -147,7 +147,8 @@ func (d *Dir) loadIdentity(entries []vfs.Entry) error {
 	data, err := vfs.ReadFile(d.fs, d.join(identityName))
 	if errors.Is(err, os.ErrNotExist) {
 		return d.format(entries)
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	d.identity, err = parseIdentity(data)
@@ -163,7 +164,8 @@ func (d *Dir) loadIdentity(entries []vfs.Entry) error {
 	if d.identity.Version > FormatVersion {
 		return fmt.Errorf("it has format version %d, but this kmirror reads only up to %d; run a newer kmirror",
 			d.identity.Version, FormatVersion)
-	} else if err != nil {
+	}
+	if err != nil {
 		return fmt.Errorf("read %s: %w: %w; restore it from a backup", identityName, ErrDamaged, err)
 	}
 	return nil

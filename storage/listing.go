@@ -69,7 +69,8 @@ func (ls *listing) parseID(name string) {
 	a, errA := strconv.ParseUint(id, 16, 64)
 	b, errB := strconv.ParseUint(incarnation, 16, 63)
 	if isID && errA == nil && errB == nil {
-		ls.localID, ls.incarnation = a, int64(b)
+		ls.localID = a
+		ls.incarnation = int64(b)
 	}
 }
 

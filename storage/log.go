@@ -225,7 +225,8 @@ func (l *Log) close(removed bool) {
 	defer l.appending.Unlock()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.closed, l.removed = true, l.removed || removed
+	l.closed = true
+	l.removed = l.removed || removed
 }
 
 func retire(segments []*segment, readable bool) {

@@ -146,7 +146,8 @@ func (m *mending) eachCopied(from, to int64, visit func(batch.Batch) error) erro
 			}
 			if b.BaseOffset() >= to {
 				return nil
-			} else if b.EndOffset() <= from {
+			}
+			if b.EndOffset() <= from {
 				continue
 			}
 			if err := visit(b); err != nil {
@@ -175,7 +176,9 @@ func (m *mending) fetch() error {
 	}
 	defer m.fetched.release()
 	w := bufio.NewWriter(l.copyWriter(io.NewOffsetWriter(f, 0)))
-	m.got, m.stampedSum, m.gapless = m.from, m.from.sum, true
+	m.got = m.from
+	m.stampedSum = m.from.sum
+	m.gapless = true
 	err = m.eachCopied(max(m.from.end, m.start), m.to.end, func(b batch.Batch) error {
 		if b.EndOffset() > m.to.end || checkOffsets(b, m.got.end, m.got.pos == 0) != nil {
 			return m.mismatch("its batch of offsets %d to %d does not fit", b.BaseOffset(), b.LastOffset())
@@ -203,7 +206,8 @@ func (m *mending) fetch() error {
 
 // stamp gives a batch of the copy the epoch that it had here.
 func (m *mending) stamp(b batch.Batch) {
-	own, next := m.epochs.of(b), m.epochs.before(m.to.end+1).last()
+	own := m.epochs.of(b)
+	next := m.epochs.before(m.to.end + 1).last()
 	switch {
 	case m.keepEpochs:
 	case m.header != nil:
@@ -228,7 +232,8 @@ func (m *mending) judge() (exact bool, err error) {
 	if sameSize && m.got.end == m.to.end && !m.guessed {
 		if m.unsummed || m.stampedSum == m.to.sum {
 			return true, nil
-		} else if m.got.sum == m.to.sum {
+		}
+		if m.got.sum == m.to.sum {
 			m.keepEpochs = true
 			return true, nil
 		}
@@ -263,7 +268,8 @@ func (m *mending) saveDamagedBytes() error {
 	size, err := fileSize(l.dir.fs, m.path)
 	if errors.Is(err, os.ErrNotExist) || err == nil && size <= m.from.pos {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	damaged := discard{path: m.path, pos: m.from.pos, size: min(m.size(), size-m.from.pos)}

@@ -86,7 +86,8 @@ func (m *mending) checkNoKeyComesBack() error {
 	})
 	if err != nil || len(orphans) == 0 {
 		return err
-	} else if len(orphans) > maxOrphanedKeys {
+	}
+	if len(orphans) > maxOrphanedKeys {
 		return m.mismatch("it has compacted away more than %d keys that this log has", maxOrphanedKeys)
 	}
 	err = m.fetched.scan(0, m.got.pos-m.from.pos, bulkWindow, func(sc *scanner, b batch.Batch) (_ bool, err error) {
@@ -127,7 +128,8 @@ func (m *mending) eachLiveRecord(b batch.Batch, visit func(batch.Record)) error 
 		aborted, err := m.log.Aborted(b.BaseOffset(), b.EndOffset())
 		if err != nil {
 			return m.mismatch("it differs, and %v", err)
-		} else if slices.ContainsFunc(aborted, func(a AbortedTxn) bool { return a.ProducerID == b.ProducerID() }) {
+		}
+		if slices.ContainsFunc(aborted, func(a AbortedTxn) bool { return a.ProducerID == b.ProducerID() }) {
 			return nil
 		}
 	}

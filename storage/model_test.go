@@ -32,7 +32,8 @@ func (m model) appended(b batch.Batch) model {
 	if n := len(m.epochs); n == 0 || m.epochs[n-1].epoch < b.LeaderEpoch() {
 		m.epochs = append(slices.Clip(m.epochs), epochStart{b.LeaderEpoch(), m.end})
 	}
-	m.batches, m.end = append(slices.Clip(m.batches), b), b.EndOffset()
+	m.batches = append(slices.Clip(m.batches), b)
+	m.end = b.EndOffset()
 	return m
 }
 
@@ -42,21 +43,24 @@ func (m model) truncated(offset int64) model {
 	}
 	m.start = min(m.start, offset)
 	m.batches = slices.DeleteFunc(slices.Clone(m.batches), func(b batch.Batch) bool { return b.EndOffset() > offset })
-	if m.end = m.start; len(m.batches) > 0 {
+	m.end = m.start
+	if len(m.batches) > 0 {
 		m.end = max(m.start, m.batches[len(m.batches)-1].EndOffset())
 	}
 	if m.end == m.start {
 		m.batches = nil
 	}
 	m.epochs = slices.DeleteFunc(slices.Clone(m.epochs), func(e epochStart) bool { return e.start >= m.end })
-	m.synced, m.cleanedTo = min(m.synced, m.end), min(m.cleanedTo, m.end)
+	m.synced = min(m.synced, m.end)
+	m.cleanedTo = min(m.cleanedTo, m.end)
 	return m
 }
 
 func (m model) advanced(offset int64) model {
 	if offset <= m.start {
 		return m
-	} else if offset > m.end {
+	}
+	if offset > m.end {
 		m.batches, m.end = nil, offset
 	}
 	m.start = offset
@@ -159,7 +163,8 @@ func (d *driver) step() error {
 
 func (d *driver) append(produced bool) error {
 	d.epoch += int32(d.pick(5) / 4)
-	b, m := d.newBatch(), d.model
+	b := d.newBatch()
+	m := d.model
 	b.SetLeaderEpoch(d.epoch)
 	if produced {
 		d.model = m.appended(at(m.end, b))
@@ -205,11 +210,13 @@ func (m model) checkRecords(t tb, got []batch.Batch) {
 			have[r.Offset] = r
 		}
 	}
-	replaced, deleted := map[string]bool{}, map[string]bool{}
+	replaced := map[string]bool{}
+	deleted := map[string]bool{}
 	for _, b := range slices.Backward(m.batches) {
 		for _, want := range slices.Backward(recordsOf(t, b)) {
 			r, ok := have[want.Offset]
-			key, counts := string(want.Key), !b.Control() && !aborts(b)
+			key := string(want.Key)
+			counts := !b.Control() && !aborts(b)
 			switch {
 			case want.Offset < m.start:
 			case ok && (r.Timestamp != want.Timestamp || string(r.Key) != key || !bytes.Equal(r.Value, want.Value)):
@@ -244,12 +251,17 @@ func (m model) checkEpochs(t tb, l *Log) {
 // checkProducers demands the state that the batches in the log imply.
 func (m model) checkProducers(t tb, l *Log, got []batch.Batch) {
 	t.Helper()
-	open, last := map[int64]int64{}, map[int64]batch.Batch{}
+	open := map[int64]int64{}
+	last := map[int64]batch.Batch{}
 	for _, b := range got {
 		id := b.ProducerID()
-		if _, isOpen := open[id]; b.Control() {
+		_, isOpen := open[id]
+		if b.Control() {
 			delete(open, id)
-		} else if last[id] = b; b.Transactional() && !isOpen {
+			continue
+		}
+		last[id] = b
+		if b.Transactional() && !isOpen {
 			open[id] = b.BaseOffset()
 		}
 	}
@@ -372,7 +384,8 @@ func TestLogAgreesWithAModel(t *testing.T) {
 			switch d.pick(30) {
 			case 0:
 				highWatermark := d.log.Offsets().HighWatermark
-				d.log, d.model.synced = restart(t, d.log), d.model.end
+				d.log = restart(t, d.log)
+				d.model.synced = d.model.end
 				equal(t, "high watermark after a restart", d.log.Offsets().HighWatermark, highWatermark)
 			case 1:
 				fs = fs.Clone()

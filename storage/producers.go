@@ -90,9 +90,12 @@ func (ps *producers) touch(b batch.Batch, nowMs int64) *producer {
 		ps.add(p)
 	}
 	if p.Epoch != b.ProducerEpoch() {
-		p.Epoch, p.LastSequence, p.recent = b.ProducerEpoch(), -1, p.recent[:0]
+		p.Epoch = b.ProducerEpoch()
+		p.LastSequence = -1
+		p.recent = p.recent[:0]
 	}
-	p.LastTimestamp, p.seenMs = b.MaxTimestamp(), nowMs
+	p.LastTimestamp = b.MaxTimestamp()
+	p.seenMs = nowMs
 	return p
 }
 
@@ -119,7 +122,9 @@ func (ps *producers) applyData(b batch.Batch, nowMs int64) {
 // applyMarker returns the first offset of the transaction that ends, or -1.
 func (ps *producers) applyMarker(b batch.Batch, m batch.Marker, nowMs int64) (firstOffset int64) {
 	p := ps.touch(b, nowMs)
-	firstOffset, p.TxnFirstOffset, p.CoordinatorEpoch = p.TxnFirstOffset, -1, m.CoordinatorEpoch
+	firstOffset = p.TxnFirstOffset
+	p.TxnFirstOffset = -1
+	p.CoordinatorEpoch = m.CoordinatorEpoch
 	if i, ok := slices.BinarySearch(ps.open, firstOffset); ok {
 		ps.open = slices.Delete(ps.open, i, i+1)
 	}

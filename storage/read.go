@@ -28,11 +28,13 @@ func (l *Log) retrying(read func() error) error {
 			return nil
 		}
 		l.mu.Lock()
-		changed, closed := l.reshapes != before, l.closed
+		changed := l.reshapes != before
+		closed := l.closed
 		l.mu.Unlock()
 		if closed {
 			return l.closedError()
-		} else if !changed || attempt == maxReadAttempts {
+		}
+		if !changed || attempt == maxReadAttempts {
 			return l.storageError(err)
 		}
 	}
@@ -118,7 +120,8 @@ func (v *view) slice(offset, limit, maxBytes int64, atLeastOne bool) (Slice, err
 		hole: func(h hole) (bool, error) {
 			if out.size > 0 {
 				return false, nil
-			} else if h.to.end <= offset {
+			}
+			if h.to.end <= offset {
 				return true, nil
 			}
 			return false, h.err()
@@ -169,7 +172,8 @@ func (l *Log) OffsetForTime(ms, limit int64) (found Found, ok bool, err error) {
 	err = l.search(ms, limit, func(start int64, views []view) (err error) {
 		if found, ok, err = l.firstSince(views, ms, start, limit); err != nil {
 			return err
-		} else if ok {
+		}
+		if ok {
 			return l.timesKnown(found.Offset)
 		}
 		return l.timesKnown(limit)
@@ -221,7 +225,8 @@ func (l *Log) firstSince(views []view, ms, start, limit int64) (found Found, ok 
 			}
 			err = sc.skim(b, l.dir.memory, func(r batch.Record) bool {
 				if r.Offset >= start && r.Offset < limit && r.Timestamp >= ms {
-					found, ok = Found{r.Offset, r.Timestamp, b.LeaderEpoch()}, true
+					found = Found{r.Offset, r.Timestamp, b.LeaderEpoch()}
+					ok = true
 				}
 				return !ok
 			})
@@ -264,7 +269,8 @@ func (l *Log) maxTimestampIn(v *view, start, limit int64) (int64, error) {
 	best := from.maxTimestamp
 	if start > 0 && v.base <= start {
 		// The index's running maximum may be that of a deleted record.
-		from, best = v.floor(func(p point) bool { return p.end > start }), math.MinInt64
+		from = v.floor(func(p point) bool { return p.end > start })
+		best = math.MinInt64
 	}
 	look := func(sc *scanner, b batch.Batch, _ point) (_ bool, err error) {
 		switch {

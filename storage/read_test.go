@@ -158,7 +158,9 @@ func TestASlowDiskBlocksNoReader(t *testing.T) {
 		fs := vfs.NewFaulty(vfs.NewMem())
 		l := openLog(t, fs, Config{SegmentBytes: 1})
 		put(t, l, plain("a=1"))
-		stuck, resume, done := make(chan struct{}), make(chan struct{}), make(chan error)
+		stuck := make(chan struct{})
+		resume := make(chan struct{})
+		done := make(chan error)
 		block := sync.OnceFunc(func() { close(stuck); <-resume })
 		fs.Inject(func(op vfs.Op, _ string) error {
 			if op == slow {
@@ -207,7 +209,8 @@ func TestEverythingAtOnce(t *testing.T) {
 	}
 	for i := range 3000 {
 		put(t, l, inTxn(int64(i), 0, fmt.Sprintf("%d=%0500d", i%20, i)), marker(int64(i), i%3 > 0))
-		if o := l.Offsets(); i%400 == 399 {
+		o := l.Offsets()
+		if i%400 == 399 {
 			must(t, errors.Join(l.TruncateTo(o.End-10), l.AdvanceStart(o.End-300)))
 		}
 	}

@@ -60,7 +60,8 @@ func (l *Log) recover(m mark) error {
 	if isFull(err) {
 		_ = r.fail(err) // The log can be read meanwhile, and writers get the error.
 		return nil
-	} else if err != nil || !r.listing.salvage {
+	}
+	if err != nil || !r.listing.salvage {
 		return err
 	}
 	return r.salvage()
@@ -92,12 +93,15 @@ func (r *recovery) loadState(m mark) (err error) {
 		return err
 	}
 	if m.generation == f.generation {
-		f.highWatermark, f.synced = max(f.highWatermark, m.highWatermark), max(f.synced, m.synced)
+		f.highWatermark = max(f.highWatermark, m.highWatermark)
+		f.synced = max(f.synced, m.synced)
 		r.anchors = m.anchors
 	}
 	r.state = f.state
 	r.epochs = f.epochs
-	r.highWatermark, r.synced, r.end = f.highWatermark, f.synced, f.firstBase
+	r.highWatermark = f.highWatermark
+	r.synced = f.synced
+	r.end = f.firstBase
 	return nil
 }
 
@@ -269,7 +273,8 @@ func (r *recovery) loadUnsummarized(s *segment, size int64, later []int64) error
 	err := r.viewing(s, func(v *view) error { return v.replay(from, v.tip, &r.history, nil) })
 	if changed, ok := errors.AsType[*suspicion](err); ok {
 		return changed.cause // It was sound a moment ago.
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	if len(s.holes) > 0 {
@@ -297,7 +302,8 @@ func (r *recovery) chooseAnchor(s *segment, size int64) error {
 	if i < 0 || i+1 == len(r.anchors) || r.anchors[i+1].base != s.base {
 		return nil
 	}
-	before, after := r.anchors[i].tip, r.anchors[i+1].tip
+	before := r.anchors[i].tip
+	after := r.anchors[i+1].tip
 	replaced := size == after.pos
 	if replaced && size == before.pos {
 		found, err := s.file.survey(s.origin(), after, patch{})
@@ -321,7 +327,8 @@ func (r *recovery) readLaterSummaries() error {
 		sum, err := r.summary(r.newSegment(base))
 		if err != nil {
 			return err
-		} else if sum != nil {
+		}
+		if sum != nil {
 			r.synced = max(r.synced, sum.tip.end)
 		}
 	}
@@ -353,7 +360,9 @@ func (r *recovery) finish() {
 		plan.next.generation = r.generation + 1
 		r.state = plan.next.state
 		r.history = plan.history
-		r.end, r.synced, r.highWatermark = r.start, r.start, r.start
+		r.end = r.start
+		r.synced = r.start
+		r.highWatermark = r.start
 		r.setSegments(nil)
 		r.generationUnsaved = true
 		r.stateInDoubt = true // Once it is saved, the files are leftovers.

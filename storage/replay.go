@@ -140,7 +140,8 @@ func (l *Log) restoreHistory() error {
 // replayFromBlindSpot needs maintaining and appending.
 func (l *Log) replayFromBlindSpot() error {
 	l.mu.Lock()
-	due, old := l.canSeeAgain(), l.history
+	due := l.canSeeAgain()
+	old := l.history
 	l.mu.Unlock()
 	if !due {
 		return nil

@@ -119,7 +119,8 @@ func readWhatCanBe(f vfs.File, p []byte, pos int64) error {
 			_, _ = f.ReadAt(p[at:min(at+pageBytes, len(p))], pos+int64(at)) // A page that fails stays zero.
 		}
 		return nil
-	} else if errors.Is(err, io.EOF) {
+	}
+	if errors.Is(err, io.EOF) {
 		return nil
 	}
 	return err

@@ -140,7 +140,8 @@ func (s *scanner) fill(at int64, need, want int) error {
 			break
 		}
 	}
-	s.buf, s.bufPos = s.buf[:n], at
+	s.buf = s.buf[:n]
+	s.bufPos = at
 	switch {
 	case n >= need:
 		return nil

@@ -89,7 +89,8 @@ func needsRewriting(err error) bool { return isUnsound(err) || errors.Is(err, sy
 func (l *Log) scrubSummary(s *segment, p *pacer) error {
 	return l.maintain(func() error {
 		l.mu.Lock()
-		present, copied := l.has(s), *s
+		present := l.has(s)
+		copied := *s
 		l.mu.Unlock()
 		if !present || copied.summarized == 0 {
 			return nil
@@ -99,7 +100,8 @@ func (l *Log) scrubSummary(s *segment, p *pacer) error {
 		addsSums := copied.unsummed && len(copied.holes) == 0
 		if err == nil && !addsSums || err != nil && !needsRewriting(err) {
 			return err
-		} else if err != nil {
+		}
+		if err != nil {
 			l.dir.logger.Warn("writing a damaged summary again", "file", s.summaryPath(), "cause", err.Error())
 		}
 		if err := l.rewriteSummary(s, addsSums); err != nil {
@@ -220,7 +222,8 @@ func (d *Dir) scrubIdentity() error {
 	stored, err := parseIdentity(data)
 	if err == nil && stored == d.identity && stored.Checksum != "" {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		d.logger.Warn("writing a damaged file again", "file", d.join(identityName), "cause", err.Error())
 	}
 	return d.saveIdentity(d.identity)
@@ -230,7 +233,8 @@ func (d *Dir) scrubCheckpoint() error {
 	_, hasAnchors, err := d.readCheckpoint()
 	if err == nil && hasAnchors || err != nil && !needsRewriting(err) {
 		return err
-	} else if err != nil && !errors.Is(err, os.ErrNotExist) {
+	}
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		d.logger.Warn("writing a damaged file again", "file", d.join(checkpointName), "cause", err.Error())
 	}
 	d.changed.Store(true)

@@ -149,7 +149,8 @@ func TestACutDoesNotFillTheDisk(t *testing.T) {
 		"the middle of one segment": {1 << 30, 70, false},
 	} {
 		t.Run(name, func(t *testing.T) {
-			mem, cfg := diskOf(220_000), Config{SegmentBytes: tc.segmentBytes}
+			mem := diskOf(220_000)
+			cfg := Config{SegmentBytes: tc.segmentBytes}
 			var disks []*vfs.Mem
 			watching := false
 			l := openLog(t, beforeEachChange(mem, func(vfs.Op) {
@@ -161,7 +162,8 @@ func TestACutDoesNotFillTheDisk(t *testing.T) {
 				put(t, l, batchOf(1000))
 			}
 			must(t, l.Sync())
-			all, used := readAll(t, l), mem.Used()
+			all := readAll(t, l)
+			used := mem.Used()
 			watching = true
 			saved, err := l.Cut(tc.offset, t0)
 			watching = false
@@ -232,7 +234,8 @@ func (f forgetfulFile) Sync() error {
 	if f.fs.failing {
 		f.fs.dropped[f.path] += owed
 		return syscall.EIO
-	} else if f.fs.dropped[f.path] > 0 {
+	}
+	if f.fs.dropped[f.path] > 0 {
 		return nil
 	}
 	return f.File.Sync()
@@ -268,7 +271,9 @@ func TestEveryShortagePassesWithoutHarm(t *testing.T) {
 
 // runShortages runs a workload in which one kind of call fails now and then, and returns how many did.
 func runShortages(t tb, failing vfs.Op, cause error, seed uint64) (failures int) {
-	mem, cfg, luck := vfs.NewMem(), modelConfig([]int64{300, 12_000}[seed%2]), picker(seed+500)
+	mem := vfs.NewMem()
+	cfg := modelConfig([]int64{300, 12_000}[seed%2])
+	luck := picker(seed + 500)
 	fs := vfs.NewFaulty(mem)
 	d := &driver{pick: picker(seed), log: openLog(t, fs, cfg), now: t0}
 	other := LogID{Topic: "other", LocalID: 1}
@@ -278,7 +283,8 @@ func runShortages(t tb, failing vfs.Op, cause error, seed uint64) (failures int)
 			if op != failing {
 				return nil
 			}
-			if spared--; spared >= 0 {
+			spared--
+			if spared >= 0 {
 				return nil
 			}
 			failures++
@@ -324,12 +330,14 @@ func runShortages(t tb, failing vfs.Op, cause error, seed uint64) (failures int)
 // openDespite recovers a log while one kind of call fails, and again once it works.
 func openDespite(t tb, mem *vfs.Mem, m model, cfg Config, failing vfs.Op, cause error, luck func(int) int) (failures int) {
 	fs := vfs.NewFaulty(mem)
-	dir, spared := openDir(t, fs), luck(20)
+	dir := openDir(t, fs)
+	spared := luck(20)
 	fs.Inject(func(op vfs.Op, _ string) error {
 		if op != failing {
 			return nil
 		}
-		if spared--; spared >= 0 {
+		spared--
+		if spared >= 0 {
 			return nil
 		}
 		failures++

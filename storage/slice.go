@@ -98,7 +98,8 @@ func (s Slice) WriteTo(w io.Writer) (written int64, err error) {
 				return err
 			}
 			n, err := w.Write(chunk)
-			if written += int64(n); err != nil {
+			written += int64(n)
+			if err != nil {
 				return err
 			}
 		}

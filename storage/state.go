@@ -87,7 +87,8 @@ func (l *Log) changeState(next stateFile) error {
 	err := l.saveState(next)
 	if l.stateInDoubt {
 		return l.fail(err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return l.refuse(err)
 	}
 	return nil
@@ -99,7 +100,8 @@ func readStateFile(fs vfs.FS, path string) (body []byte, intact bool, err error)
 	if err != nil {
 		return nil, false, err
 	}
-	first, second := data[:len(data)/2], data[len(data)/2:]
+	first := data[:len(data)/2]
+	second := data[len(data)/2:]
 	for _, section := range [][]byte{first, second, data} {
 		body = section[min(sectionHeaderSize, len(section)):]
 		if bytes.Equal(section, appendSection(nil, body, 0)) {
@@ -114,7 +116,8 @@ func loadState(fs vfs.FS, path string) (f stateFile, err error) {
 	if err == nil {
 		d := decoder{rest: body}
 		d.ints(f.fields()...)
-		f.snapshot, f.epochs = d.bytes(), decodeEpochs(&d)
+		f.snapshot = d.bytes()
+		f.epochs = decodeEpochs(&d)
 		if len(d.rest) > 0 {
 			f.cut = &cut{d.int(), d.int()}
 		}
@@ -122,7 +125,8 @@ func loadState(fs vfs.FS, path string) (f stateFile, err error) {
 	}
 	if errors.Is(err, errBadSection) {
 		return f, fmt.Errorf("read %s: %w: %w", path, ErrDamaged, err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return f, fmt.Errorf("read %s: %w", path, err)
 	}
 	return f, nil
@@ -133,7 +137,8 @@ func (l *Log) createDir() error {
 	if l.incarnation != 0 {
 		return nil
 	}
-	fs, incarnation := l.dir.fs, 1+rand.Int64N(1<<62)
+	fs := l.dir.fs
+	incarnation := 1 + rand.Int64N(1<<62)
 	err := fs.Mkdir(l.path(""))
 	if errors.Is(err, os.ErrExist) { // An earlier attempt, or the start, failed to clear it away.
 		if err = l.dir.setAside(l.id.String()); err == nil {

@@ -31,7 +31,8 @@ func (d *decoder) point() point { return point{pos: d.int(), end: d.int(), maxTi
 
 // write saves the summary under a new salt. The bytes it describes must be synced.
 func (s *summary) write(fs vfs.FS) error {
-	s.salt, s.summarized = rand.Uint32(), s.tip.pos
+	s.salt = rand.Uint32()
+	s.summarized = s.tip.pos
 	var outline, index encoder
 	outline.ints(int64(s.salt), s.createdMs, s.writtenMs, s.firstTimestamp)
 	outline.point(s.tip)
@@ -68,21 +69,25 @@ func readSummary(fs vfs.FS, blank *segment) (_ *summary, err error) {
 	if err != nil {
 		return nil, err
 	}
-	s, d := &summary{segment: *blank}, decoder{rest: body}
+	s := &summary{segment: *blank}
+	d := decoder{rest: body}
 	s.salt = uint32(d.int())
 	d.ints(&s.createdMs, &s.writtenMs, &s.firstTimestamp)
-	s.tip, s.last = d.point(), d.point()
+	s.tip = d.point()
+	s.last = d.point()
 	s.epochs = decodeEpochs(&d)
 	for range d.count() {
 		s.aborted = append(s.aborted, abortedTxn{AbortedTxn{d.int(), d.int(), d.int()}, d.int()})
 	}
-	s.summarized, s.unloaded = s.tip.pos, s.tip.pos > indexInterval
+	s.summarized = s.tip.pos
+	s.unloaded = s.tip.pos > indexInterval
 	if err := d.finish(); err != nil {
 		return nil, err
 	}
 	points := []point{s.tip, s.last}
 	err = readSums(f, sumsSection, s.salt, points)
-	s.tip, s.last = points[0], points[1]
+	s.tip = points[0]
+	s.last = points[1]
 	s.unsummed = isUnsound(err)
 	if err != nil && !s.unsummed {
 		return nil, err
@@ -104,7 +109,8 @@ func readSums(f vfs.File, section int, salt uint32, into []point) error {
 	body, err := readSection(f, section, salt)
 	if err != nil {
 		return err
-	} else if len(body) != sumSize*len(into) {
+	}
+	if len(body) != sumSize*len(into) {
 		return errBadSection
 	}
 	for i := range into {

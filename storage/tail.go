@@ -77,7 +77,8 @@ func (t *tailReader) readSound(size int64) (*damageError, error) {
 // readToAnchor extends the segment up to the anchor, with the holes that its sum proves. If it proves nothing, the
 // segment stays as it is.
 func (t *tailReader) readToAnchor() error {
-	s, before := t.segment, *t.segment
+	s := t.segment
+	before := *t.segment
 	bad, err := t.readSound(t.anchor.pos)
 	t.lastHadGap = false
 	if err != nil || s.tip == *t.anchor {
@@ -87,7 +88,8 @@ func (t *tailReader) readToAnchor() error {
 	holes, err := s.file.pinpoint(s.tip, *t.anchor)
 	if err != nil || len(holes) == 0 && bad != nil {
 		return err
-	} else if len(holes) == 0 {
+	}
+	if len(holes) == 0 {
 		holes = []hole{s.file.newHole(s.tip, *t.anchor, errHeaderChanged)}
 	}
 	proven := view{segment: segment{file: s.file, base: s.base, tip: *t.anchor, last: s.tip}}
@@ -112,7 +114,8 @@ func (t *tailReader) readToAnchor() error {
 func (t *tailReader) isLostTail(at point, short bool) (bool, error) {
 	if err := t.readLaterSummaries(); err != nil || at.end < t.synced {
 		return false, err
-	} else if at.end >= t.highWatermark || at.pos >= t.size {
+	}
+	if at.end >= t.highWatermark || at.pos >= t.size {
 		return true, nil
 	}
 	if _, found, err := t.segment.file.nextSound(at.pos, t.size, at.end, t.anchor); err != nil || found {
@@ -154,9 +157,11 @@ func (t *tailReader) passDamage(bad *damageError) (more bool, err error) {
 	case more:
 		h.to.pos, h.to.end = sound.pos, sound.end
 	case a != nil && a.pos >= t.size && a.end > s.tip.end && a.end <= next && !s.hasGuess():
-		h.to, h.guessed = *a, false
+		h.to = *a
+		h.guessed = false
 	default:
-		h.to.pos, h.to.end = max(t.size, s.tip.pos+1), next
+		h.to.pos = max(t.size, s.tip.pos+1)
+		h.to.end = next
 		h.unsized = true
 	}
 	s.skip(h)
@@ -218,11 +223,14 @@ func (r *recovery) planRepairs() error {
 		d, err := r.discardAfter(c)
 		if err != nil {
 			return err
-		} else if d.size > 0 {
+		}
+		if d.size > 0 {
 			discards = append(discards, d)
 		}
 	}
-	l, torn, end := r.Log, r.torn, r.end
+	l := r.Log
+	torn := r.torn
+	end := r.end
 	var saved string
 	r.owed = func() (err error) {
 		if saved == "" {
@@ -247,7 +255,8 @@ func (r *recovery) discardAfter(c cut) (discard, error) {
 	size, err := fileSize(r.dir.fs, d.path)
 	if errors.Is(err, os.ErrNotExist) {
 		return d, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return d, err
 	}
 	zeroes, _, err := file.zeroRuns(c.size, size)

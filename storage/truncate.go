@@ -23,7 +23,8 @@ func (l *Log) AdvanceStart(offset int64) error {
 			return nil
 		}
 		n := holding(l.segments, offset)
-		gone, kept := l.segments[:n], slices.Clone(l.segments[n:])
+		gone := l.segments[:n]
+		kept := slices.Clone(l.segments[n:])
 		next, err := l.stateFrom(offset, gone, kept)
 		if err != nil {
 			return l.storageError(err)
@@ -36,8 +37,11 @@ func (l *Log) AdvanceStart(offset int64) error {
 			l.producers = producers{}
 		}
 		l.aborted = slices.Clone(l.abortedIn(offset, l.end))
-		l.state, l.epochs, l.synced = next.state, next.epochs, max(l.synced, next.synced)
-		l.end, l.highWatermark = max(l.end, offset), max(l.highWatermark, offset)
+		l.state = next.state
+		l.epochs = next.epochs
+		l.synced = max(l.synced, next.synced)
+		l.end = max(l.end, offset)
+		l.highWatermark = max(l.highWatermark, offset)
 		l.settle(l.highWatermark)
 		l.setSegments(kept)
 		l.mu.Unlock()
@@ -51,9 +55,13 @@ func (l *Log) AdvanceStart(offset int64) error {
 // stateFrom returns the state for a log that starts at offset.
 func (l *Log) stateFrom(offset int64, gone, kept []*segment) (stateFile, error) {
 	next := l.currentState()
-	next.start, next.epochs = offset, next.epochs.from(offset)
+	next.start = offset
+	next.epochs = next.epochs.from(offset)
 	if len(kept) == 0 {
-		next.firstBase, next.synced, next.snapshotAt, next.snapshot = offset, offset, offset, nil
+		next.firstBase = offset
+		next.synced = offset
+		next.snapshotAt = offset
+		next.snapshot = nil
 		if offset == l.end && l.blind == nil {
 			next.snapshot = l.producers.encode()
 		}
@@ -65,7 +73,8 @@ func (l *Log) stateFrom(offset int64, gone, kept []*segment) (stateFile, error) 
 		if err != nil {
 			return next, err
 		}
-		next.snapshotAt, next.snapshot = next.firstBase, h.producers.encode()
+		next.snapshotAt = next.firstBase
+		next.snapshot = h.producers.encode()
 	}
 	return next, nil
 }
@@ -117,7 +126,8 @@ func (l *Log) planTruncation(offset int64) (cutPlan, error) {
 	i, at, err := l.locateCut(offset)
 	if err != nil {
 		return cutPlan{}, l.storageError(err)
-	} else if at.end <= l.start {
+	}
+	if at.end <= l.start {
 		return l.planEmpty(l.start, l.epochs.before(l.start)), nil
 	}
 	return l.planCutAt(i, at)
@@ -194,24 +204,29 @@ func (l *Log) planCutAt(i int, at point) (cutPlan, error) {
 		return cutPlan{}, l.storageError(err)
 	}
 	h := &plan.history
-	h.epochs, h.aborted = l.epochs.before(at.end), l.abortedIn(0, at.end)
+	h.epochs = l.epochs.before(at.end)
+	h.aborted = l.abortedIn(0, at.end)
 	if l.blind != nil && l.blind.offset < at.end {
 		h.blind = earlier(h.blind, l.blind)
 	}
 
 	next := l.currentState()
-	next.cleanedTo, next.dirtyFrom = min(next.cleanedTo, at.end), min(next.dirtyFrom, at.end)
+	next.cleanedTo = min(next.cleanedTo, at.end)
+	next.dirtyFrom = min(next.dirtyFrom, at.end)
 	next.decidedTo = min(next.decidedTo, at.end)
 	if h.blind == nil {
-		next.snapshotAt, next.snapshot = at.end, h.producers.encode()
+		next.snapshotAt = at.end
+		next.snapshot = h.producers.encode()
 		if at.pos > 0 {
 			plan.kept[i].producers = next.snapshot
 		}
 	} else if next.snapshotAt > at.end {
 		next.snapshotAt, next.snapshot = next.firstBase, nil
 	}
-	next.highWatermark, next.synced = min(next.highWatermark, at.end), at.end
-	next.epochs, next.cut = h.epochs, &cut{l.segments[i].base, at.pos}
+	next.highWatermark = min(next.highWatermark, at.end)
+	next.synced = at.end
+	next.epochs = h.epochs
+	next.cut = &cut{l.segments[i].base, at.pos}
 	plan.next = next
 	return plan, nil
 }

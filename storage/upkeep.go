@@ -35,7 +35,9 @@ func (l *Log) syncTo(offset int64) error {
 		if reached >= offset {
 			break
 		}
-		files, reached, newNames = append(files, *s), s.tip.end, newNames || s.base >= l.synced
+		files = append(files, *s)
+		reached = s.tip.end
+		newNames = newNames || s.base >= l.synced
 	}
 	generation := l.generation
 	l.mu.Unlock()
@@ -187,7 +189,8 @@ func (l *Log) summarize(minGrowth int64) error {
 		if !s.sealed {
 			sum.producers = l.producers.encode()
 		}
-		due, originals = append(due, sum), append(originals, s)
+		due = append(due, sum)
+		originals = append(originals, s)
 	}
 	l.unsummarized = false
 	l.mu.Unlock()
@@ -197,10 +200,14 @@ func (l *Log) summarize(minGrowth int64) error {
 			err = l.storageError(l.dir.noteFull(sum.write(l.dir.fs))) // It is only a cache, so the log stays healthy.
 		}
 		l.mu.Lock()
-		if s := originals[i]; err != nil {
+		s := originals[i]
+		if err != nil {
 			l.unsummarized = true
-		} else if s.summarized, s.salt = sum.summarized, sum.salt; s.summarized == s.tip.pos {
-			s.producers = nil
+		} else {
+			s.summarized, s.salt = sum.summarized, sum.salt
+			if s.summarized == s.tip.pos {
+				s.producers = nil
+			}
 		}
 		l.mu.Unlock()
 		if err != nil {
@@ -250,7 +257,9 @@ func (l *Log) epochsOf(s *segment) epochs { return l.epochs.before(s.tip.end).fr
 func (l *Log) RetainedFrom(now time.Time) int64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	from, size, cfg := l.start, l.size, &l.cfg
+	from := l.start
+	size := l.size
+	cfg := &l.cfg
 	for _, s := range l.segments {
 		newestMs := s.newestMs()
 		tooOld := cfg.RetentionAge >= 0 && newestMs >= 0 && now.UnixMilli()-newestMs > cfg.RetentionAge.Milliseconds()
@@ -258,7 +267,8 @@ func (l *Log) RetainedFrom(now time.Time) int64 {
 		if !cfg.Delete || s.tip.end > l.highWatermark || !tooOld && !tooMuch {
 			break
 		}
-		from, size = s.tip.end, size-s.tip.pos
+		from = s.tip.end
+		size = size - s.tip.pos
 	}
 	return from
 }

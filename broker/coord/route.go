@@ -74,5 +74,6 @@ func AllShards(broker Broker, topic string) []int32 {
 
 // IsRetriable reports whether an error of a Runtime's means that the caller should find the shard's leader and try again.
 func IsRetriable(err error) bool {
-	return errors.Is(err, kerr.NotCoordinator) || errors.Is(err, kerr.CoordinatorNotAvailable) || errors.Is(err, kerr.CoordinatorLoadInProgress)
+	return errors.Is(err, kerr.NotCoordinator) || errors.Is(err, kerr.CoordinatorNotAvailable) ||
+		errors.Is(err, kerr.CoordinatorLoadInProgress)
 }

@@ -52,7 +52,8 @@ func (r *Runtime[S]) Run(ctx context.Context) {
 	var retry <-chan time.Time
 	for {
 		image, newer := r.broker.Watch()
-		if retry = nil; r.reconcile(ctx, image, &wg) {
+		retry = nil
+		if r.reconcile(ctx, image, &wg) {
 			retry = time.After(reloadPause)
 		}
 		select {
@@ -76,7 +77,8 @@ func (r *Runtime[S]) reconcile(ctx context.Context, image *metadata.Image, wg *s
 			if p.Leader != r.broker.ID() {
 				continue
 			}
-			if leading = true; r.shards[index] != nil {
+			leading = true
+			if r.shards[index] != nil {
 				continue
 			}
 			if log, err := r.broker.CoordinatorLog(t.Name, index); err == nil {
@@ -152,11 +154,14 @@ func (r *Runtime[S]) loaded(ctx context.Context, partition int32) (*slot[S], err
 	defer cancel()
 	for {
 		r.mu.Lock()
-		s, current, wait := r.shards[partition], r.seen >= image.Index, r.changed.Changed()
+		s := r.shards[partition]
+		current := r.seen >= image.Index
+		wait := r.changed.Changed()
 		r.mu.Unlock()
 		if current && s == nil {
 			return nil, protocol.Errorf(kerr.CoordinatorNotAvailable, "the log of %s-%d is offline", r.opts.Topic, partition)
-		} else if current {
+		}
+		if current {
 			wait = s.ready
 		}
 		select {

@@ -106,7 +106,8 @@ func (s *slot[S]) load() error {
 		batches, err := s.log.ReadBatches(offset, loadChunkBytes)
 		if err != nil {
 			return err
-		} else if len(batches) == 0 {
+		}
+		if len(batches) == 0 {
 			break
 		}
 		for b := range batch.All(batches) {

@@ -59,7 +59,8 @@ func (m *Mem) Clone() *Mem {
 func (n *node) clone(seen map[*node]*node) *node {
 	if seen[n] == nil {
 		c := &node{data: bytes.Clone(n.data), syncedData: bytes.Clone(n.syncedData)}
-		c.names, c.syncedNames = maps.Clone(n.names), maps.Clone(n.syncedNames)
+		c.names = maps.Clone(n.names)
+		c.syncedNames = maps.Clone(n.syncedNames)
 		seen[n] = c
 		for _, names := range []map[string]*node{c.names, c.syncedNames} {
 			for name, child := range names {
@@ -107,7 +108,9 @@ func (n *node) crash(rng *rand.Rand, share float64) *node {
 }
 
 func (n *node) sync() {
-	n.syncedData, n.shared, n.syncedNames = n.data, true, maps.Clone(n.names)
+	n.syncedData = n.data
+	n.shared = true
+	n.syncedNames = maps.Clone(n.names)
 }
 
 func (n *node) syncTree() {
@@ -120,7 +123,8 @@ func (n *node) syncTree() {
 // willChange keeps syncedData apart from a change to data at or after at.
 func (n *node) willChange(at int64) {
 	if n.shared && at < int64(len(n.syncedData)) {
-		n.syncedData, n.shared = bytes.Clone(n.syncedData), false
+		n.syncedData = bytes.Clone(n.syncedData)
+		n.shared = false
 	}
 }
 
@@ -144,7 +148,8 @@ func (m *Mem) find(op, path string, mustExist bool) (place, error) {
 	for name := range strings.FieldsFuncSeq(filepath.ToSlash(filepath.Join("/", path)), func(r rune) bool { return r == '/' }) {
 		if p.node == nil {
 			return p, &os.PathError{Op: op, Path: path, Err: syscall.ENOENT}
-		} else if p.node.names == nil {
+		}
+		if p.node.names == nil {
 			return p, &os.PathError{Op: op, Path: path, Err: syscall.ENOTDIR}
 		}
 		p = place{p.node, name, p.node.names[name]}
@@ -183,7 +188,8 @@ func (m *Mem) Mkdir(path string) error {
 	p, err := m.find("mkdir", path, false)
 	if err != nil {
 		return err
-	} else if p.node != nil {
+	}
+	if p.node != nil {
 		return &os.PathError{Op: "mkdir", Path: path, Err: syscall.EEXIST}
 	}
 	p.dir.names[p.name] = newDir()
@@ -197,7 +203,8 @@ func (m *Mem) ReadDir(path string) ([]Entry, error) {
 	p, err := m.find("readdir", path, true)
 	if err != nil {
 		return nil, err
-	} else if p.node.names == nil {
+	}
+	if p.node.names == nil {
 		return nil, &os.PathError{Op: "readdir", Path: path, Err: syscall.ENOTDIR}
 	}
 	var entries []Entry
@@ -218,7 +225,8 @@ func (m *Mem) Rename(from, to string) error {
 	dst, err := m.find("rename", to, false)
 	if err != nil {
 		return err
-	} else if src.dir == nil || dst.node != nil && dst.node.names != nil {
+	}
+	if src.dir == nil || dst.node != nil && dst.node.names != nil {
 		return &os.PathError{Op: "rename", Path: to, Err: syscall.EEXIST}
 	}
 	delete(src.dir.names, src.name)
@@ -237,7 +245,8 @@ func (m *Mem) Link(from, to string) error {
 	dst, err := m.find("link", to, false)
 	if err != nil {
 		return err
-	} else if dst.node != nil {
+	}
+	if dst.node != nil {
 		return &os.PathError{Op: "link", Path: to, Err: syscall.EEXIST}
 	}
 	dst.dir.names[dst.name] = src.node
@@ -253,7 +262,8 @@ func (m *Mem) FlipBit(path string, bit int64) error {
 	if err != nil {
 		return err
 	}
-	at, mask := bit/8, byte(1)<<(bit&7)
+	at := bit / 8
+	mask := byte(1) << (bit & 7)
 	if bit < 0 || at >= int64(len(p.node.data)) {
 		return &os.PathError{Op: "flip", Path: path, Err: syscall.EINVAL}
 	}

@@ -136,7 +136,8 @@ func MkdirAll(fs FS, path string) error {
 	}
 	if errors.Is(err, os.ErrExist) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	return fs.SyncDir(parent)

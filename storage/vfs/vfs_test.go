@@ -22,7 +22,8 @@ func TestMemBehavesLikeTheOS(t *testing.T) {
 	for name, fs := range map[string]FS{"os": OS(), "mem": NewMem(), "faulty": NewFaulty(OS())} {
 		t.Run(name, func(t *testing.T) {
 			dir := filepath.Join(t.TempDir(), "x")
-			a, b := filepath.Join(dir, "a"), filepath.Join(dir, "b")
+			a := filepath.Join(dir, "a")
+			b := filepath.Join(dir, "b")
 			expect(t, WriteFile(fs, a, nil), os.ErrNotExist)
 			expect(t, MkdirAll(fs, filepath.Join(dir, "sub")), nil)
 			expect(t, fs.Mkdir(dir), os.ErrExist)
@@ -57,7 +58,8 @@ func TestMemBehavesLikeTheOS(t *testing.T) {
 }
 
 func TestACrashKeepsWhatWasSyncedAndAnyShareOfTheRest(t *testing.T) {
-	fs, ones := NewMem(), bytes.Repeat([]byte{1}, 1000)
+	fs := NewMem()
+	ones := bytes.Repeat([]byte{1}, 1000)
 	f, err := fs.OpenFile("synced", os.O_RDWR|os.O_CREATE)
 	expect(t, err, nil)
 	_, err = f.WriteAt(ones, 0)

@@ -44,7 +44,9 @@ func (h *handlers) addConfigResources() {
 			if err := h.checkTopicSettings(own, edit); err != nil {
 				return err
 			}
-			return h.Controller().Change(ctx, metadata.Change{AlterTopic: &metadata.AlterTopic{Name: name, Edit: edit}, ValidateOnly: validateOnly})[0]
+			return h.Controller().Change(ctx, metadata.Change{
+				AlterTopic: &metadata.AlterTopic{Name: name, Edit: edit}, ValidateOnly: validateOnly,
+			})[0]
 		},
 	}
 	h.ConfigResources[kmsg.ConfigResourceTypeBroker] = h.brokerResource()

@@ -55,12 +55,12 @@ func (c *Controller) notController() error {
 	return protocol.Errorf(kerr.NotController, "node %d is not the controller", c.opts.NodeID)
 }
 
-// Run takes office whenever this node is elected, until ctx ends.
+// Run makes this node the active controller whenever it is elected, until ctx ends.
 func (c *Controller) Run(ctx context.Context) {
 	for ctx.Err() == nil {
 		term := c.quorum.Term()
 		if term.Leader == c.opts.NodeID {
-			if err := c.takeOffice(term); err != nil {
+			if err := c.activate(term); err != nil {
 				c.opts.Logger.Debug("could not take over as controller", "error", err)
 				select {
 				case <-time.After(50 * time.Millisecond):
@@ -78,7 +78,7 @@ func (c *Controller) Run(ctx context.Context) {
 	}
 }
 
-func (c *Controller) takeOffice(term quorum.Term) error {
+func (c *Controller) activate(term quorum.Term) error {
 	c.deciding.Lock()
 	defer c.deciding.Unlock()
 	if err := c.quorum.Barrier(); err != nil {

@@ -18,22 +18,22 @@ import (
 	"github.com/kmirror/kmirror/protocol"
 )
 
-// An office is the controller of a quorum of one, node 1.
-type office struct {
+// A testController is the controller of a quorum of one, node 1.
+type testController struct {
 	*Controller
 	t     *testing.T
 	store *quorum.Store
 	stop  func()
 }
 
-func (o *office) must(err error) {
+func (o *testController) must(err error) {
 	o.t.Helper()
 	if err != nil {
 		o.t.Fatal(err)
 	}
 }
 
-func (o *office) await(what string, done func() bool) {
+func (o *testController) await(what string, done func() bool) {
 	o.t.Helper()
 	for deadline := time.Now().Add(time.Minute); !done(); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
@@ -42,9 +42,9 @@ func (o *office) await(what string, done func() bool) {
 	}
 }
 
-// openOffice starts a controller that knows only what is in the store.
-func openOffice(t *testing.T, store *quorum.Store) *office {
-	o := &office{t: t, store: store}
+// startController starts a controller that knows only what is in the store.
+func startController(t *testing.T, store *quorum.Store) *testController {
+	o := &testController{t: t, store: store}
 	logger := slog.New(slog.DiscardHandler)
 	q, err := quorum.Open(quorum.Options{NodeID: 1, Voters: map[int32]string{1: ""}, Store: store, Logger: logger, Dial: unreachable})
 	o.must(err)
@@ -67,31 +67,31 @@ func unreachable(context.Context, int32, string, string) (net.Conn, error) {
 	return nil, errors.New("down")
 }
 
-func (o *office) successor() *office {
+func (o *testController) successor() *testController {
 	o.stop()
-	return openOffice(o.t, o.store)
+	return startController(o.t, o.store)
 }
 
-func (o *office) change(change metadata.Change) error {
+func (o *testController) change(change metadata.Change) error {
 	o.t.Helper()
 	_, outcomes, err := o.Propose(Attempt{}, []metadata.Change{change})
 	o.must(err)
 	return outcomes[0]
 }
 
-func (o *office) register(id int32, format int) error {
+func (o *testController) register(id int32, format int) error {
 	broker := metadata.Broker{ID: id, Incarnation: protocol.NewUUID()}
 	return o.change(metadata.Change{Register: &metadata.Register{Broker: broker, NewestFormat: format}})
 }
 
-func (o *office) setState(id int32, state metadata.BrokerState) {
+func (o *testController) setState(id int32, state metadata.BrokerState) {
 	epoch := o.quorum.Image().Brokers[id].Epoch
 	o.must(o.change(metadata.Change{SetBrokerState: &metadata.SetBrokerState{Broker: id, Epoch: epoch, State: state}}))
 }
 
-// oldOffice has a cluster as an older release left it, with brokers 1 to 3.
-func oldOffice(t *testing.T) *office {
-	o := openOffice(t, quorum.NewMemoryStore())
+// oldCluster has a cluster as an older release left it, with brokers 1 to 3.
+func oldCluster(t *testing.T) *testController {
+	o := startController(t, quorum.NewMemoryStore())
 	cluster := o.quorum.Image().Cluster
 	if cluster.Format != metadata.NewestFormat {
 		t.Errorf("a new cluster has format %d", cluster.Format)
@@ -105,7 +105,7 @@ func oldOffice(t *testing.T) *office {
 	return o
 }
 
-func (o *office) wantHeldBackBy(want ...int32) {
+func (o *testController) wantHeldBackBy(want ...int32) {
 	o.t.Helper()
 	got, err := o.raiseFormat()
 	o.must(err)
@@ -115,7 +115,7 @@ func (o *office) wantHeldBackBy(want ...int32) {
 }
 
 func TestFormatRisesWithTheLastNodesRegistration(t *testing.T) {
-	o := oldOffice(t)
+	o := oldCluster(t)
 	o.must(o.register(1, metadata.NewestFormat))
 	o.must(o.register(2, metadata.NewestFormat))
 	o.wantHeldBackBy(3)
@@ -134,7 +134,7 @@ func TestFormatRisesWithTheLastNodesRegistration(t *testing.T) {
 }
 
 func TestNewControllerLearnsFormatsFromHeartbeats(t *testing.T) {
-	o := oldOffice(t)
+	o := oldCluster(t)
 	o.must(o.register(1, metadata.NewestFormat))
 	o = o.successor()
 	o.wantHeldBackBy(1, 2, 3)
@@ -155,7 +155,7 @@ func TestVoterThatNeverRegisteredHoldsTheFormatBack(t *testing.T) {
 }
 
 func TestRepeatedChangesTakeEffectOnceUnderAnyController(t *testing.T) {
-	o := openOffice(t, quorum.NewMemoryStore())
+	o := startController(t, quorum.NewMemoryStore())
 	o.must(o.register(1, metadata.NewestFormat))
 	o.setState(1, metadata.Active)
 	for _, name := range []string{"grown", "deleted"} {
@@ -215,7 +215,7 @@ func TestRepeatedChangesTakeEffectOnceUnderAnyController(t *testing.T) {
 }
 
 func TestEditOfSettingsThatHaveChangedConflicts(t *testing.T) {
-	o := openOffice(t, quorum.NewMemoryStore())
+	o := startController(t, quorum.NewMemoryStore())
 	edit := metadata.Edit{Set: map[string]string{"a": "1"}, Base: metadata.Digest(nil)}
 	change := metadata.Change{SetConfigs: &metadata.SetConfigs{Resource: metadata.Resource{Type: kmsg.ConfigResourceTypeBroker}, Edit: edit}}
 	o.must(o.change(change))

@@ -32,7 +32,8 @@ func (c *Coordinator) listGroups(ctx context.Context, who *protocol.Caller, req 
 		})
 		if errors.Is(err, kerr.NotCoordinator) {
 			continue // They are another broker's to list now.
-		} else if err != nil {
+		}
+		if err != nil {
 			return &kmsg.ListGroupsResponse{ErrorCode: protocol.Code(err)}
 		}
 		resp.Groups = append(resp.Groups, found...)
@@ -55,7 +56,9 @@ func (c *Coordinator) deleteGroups(ctx context.Context, who *protocol.Caller, re
 }
 
 // describe shows one group of a type to look, and returns the field AuthorizedOperations.
-func (c *Coordinator) describe(ctx context.Context, who *protocol.Caller, id, groupType string, withOperations bool, look func(*shard, *group) error) (int32, error) {
+func (c *Coordinator) describe(
+	ctx context.Context, who *protocol.Caller, id, groupType string, withOperations bool, look func(*shard, *group) error,
+) (int32, error) {
 	err := c.runAs(ctx, who, kmsg.ACLOperationDescribe, id, func(s *shard) error {
 		g, err := s.typed(id, groupType)
 		if err != nil {
@@ -66,7 +69,8 @@ func (c *Coordinator) describe(ctx context.Context, who *protocol.Caller, id, gr
 	if err != nil || !withOperations {
 		return math.MinInt32, err
 	}
-	return c.node.Access().Operations(who, kmsg.ACLResourceTypeGroup, id, kmsg.ACLOperationRead, kmsg.ACLOperationDelete, kmsg.ACLOperationDescribe,
+	return c.node.Access().Operations(who, kmsg.ACLResourceTypeGroup, id, kmsg.ACLOperationRead, kmsg.ACLOperationDelete,
+		kmsg.ACLOperationDescribe,
 		kmsg.ACLOperationDescribeConfigs, kmsg.ACLOperationAlterConfigs), nil
 }
 
@@ -83,7 +87,8 @@ func (c *Coordinator) describeGroups(ctx context.Context, who *protocol.Caller, 
 			d = kmsg.DescribeGroupsResponseGroup{ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)}
 		}
 		if errors.Is(err, kerr.GroupIDNotFound) {
-			if d.State = "Dead"; req.Version < 6 {
+			d.State = "Dead"
+			if req.Version < 6 {
 				d.ErrorCode = 0
 			}
 		}
@@ -96,10 +101,14 @@ func (c *Coordinator) describeGroups(ctx context.Context, who *protocol.Caller, 
 func (g *group) describeClassic() kmsg.DescribeGroupsResponseGroup {
 	d := kmsg.DescribeGroupsResponseGroup{State: g.state(), ProtocolType: g.ProtocolType}
 	for _, m := range g.classic.inOrder() {
-		shown := kmsg.DescribeGroupsResponseGroupMember{MemberID: m.ID, InstanceID: orNil(m.Instance), ClientID: m.ClientID, ClientHost: "/" + m.Host}
+		shown := kmsg.DescribeGroupsResponseGroupMember{
+			MemberID: m.ID, InstanceID: orNil(m.Instance), ClientID: m.ClientID, ClientHost: "/" + m.Host,
+		}
 		if g.classic.state == stable {
 			o, _ := m.offer(g.Protocol)
-			d.Protocol, shown.ProtocolMetadata, shown.MemberAssignment = g.Protocol, o.Metadata, m.Assignment
+			d.Protocol = g.Protocol
+			shown.ProtocolMetadata = o.Metadata
+			shown.MemberAssignment = m.Assignment
 		}
 		d.Members = append(d.Members, shown)
 	}
@@ -120,12 +129,17 @@ func (s *shard) named(who *protocol.Caller, partitions slots, hidden *error) (to
 }
 
 // consumerGroupDescribe serves ConsumerGroupDescribe v0-1. v1 tells classic members (0) from the others (1).
-func (c *Coordinator) consumerGroupDescribe(ctx context.Context, who *protocol.Caller, req *kmsg.ConsumerGroupDescribeRequest) kmsg.Response {
+func (c *Coordinator) consumerGroupDescribe(
+	ctx context.Context, who *protocol.Caller, req *kmsg.ConsumerGroupDescribeRequest,
+) kmsg.Response {
 	resp := &kmsg.ConsumerGroupDescribeResponse{}
 	for _, id := range req.Groups {
 		var d kmsg.ConsumerGroupDescribeResponseGroup
 		operations, err := c.describe(ctx, who, id, consumerType, req.IncludeAuthorizedOperations, func(s *shard, g *group) (hidden error) {
-			d.State, d.Epoch, d.AssignmentEpoch, d.AssignorName = g.state(), g.Epoch, g.Epoch, g.Protocol
+			d.State = g.state()
+			d.Epoch = g.Epoch
+			d.AssignmentEpoch = g.Epoch
+			d.AssignorName = g.Protocol
 			for _, m := range g.modern.inOrder() {
 				memberType := int8(1)
 				if m.Guest != nil {
@@ -155,12 +169,16 @@ func (c *Coordinator) shareGroupDescribe(ctx context.Context, who *protocol.Call
 	for _, id := range req.GroupIDs {
 		var d kmsg.ShareGroupDescribeResponseGroup
 		operations, err := c.describe(ctx, who, id, shareType, req.IncludeAuthorizedOperations, func(s *shard, g *group) (hidden error) {
-			d.GroupState, d.GroupEpoch, d.AssignmentEpoch, d.Assignor = g.state(), g.Epoch, g.Epoch, "simple"
+			d.GroupState = g.state()
+			d.GroupEpoch = g.Epoch
+			d.AssignmentEpoch = g.Epoch
+			d.Assignor = "simple"
 			for _, m := range g.modern.inOrder() {
 				shown := kmsg.ShareGroupDescribeResponseGroupMember{MemberID: m.id, RackID: orNil(m.Rack), MemberEpoch: m.Epoch,
 					ClientID: m.ClientID, ClientHost: "/" + m.Host, SubscribedTopicNames: m.Topics}
 				for _, t := range s.named(who, m.Assigned, &hidden) {
-					shown.Assignment.TopicPartitions = append(shown.Assignment.TopicPartitions, kmsg.ShareGroupDescribeResponseGroupMemberAssignmentTopicPartition(t))
+					shown.Assignment.TopicPartitions = append(shown.Assignment.TopicPartitions,
+						kmsg.ShareGroupDescribeResponseGroupMemberAssignmentTopicPartition(t))
 				}
 				d.Members = append(d.Members, shown)
 			}

@@ -83,13 +83,16 @@ func (c *Coordinator) leaveGroup(ctx context.Context, who *protocol.Caller, req 
 	err := c.asMember(ctx, who, req.Group, func(s *shard) error {
 		for _, m := range leavers {
 			err := s.leave(s.group(req.Group), m.MemberID, orEmpty(m.InstanceID))
-			resp.Members = append(resp.Members, kmsg.LeaveGroupResponseMember{MemberID: m.MemberID, InstanceID: m.InstanceID, ErrorCode: protocol.Code(err)})
+			resp.Members = append(resp.Members, kmsg.LeaveGroupResponseMember{
+				MemberID: m.MemberID, InstanceID: m.InstanceID, ErrorCode: protocol.Code(err),
+			})
 		}
 		return nil
 	})
 	if err != nil {
 		return &kmsg.LeaveGroupResponse{ErrorCode: protocol.Code(err)}
-	} else if req.Version < 3 {
+	}
+	if req.Version < 3 {
 		resp.ErrorCode = resp.Members[0].ErrorCode
 	}
 	return resp
@@ -114,7 +117,9 @@ func (c *Coordinator) pulse(ctx context.Context, p *pulse) (v verdict, err error
 }
 
 // consumerGroupHeartbeat serves ConsumerGroupHeartbeat v0-1. In v1 the client chooses its member id, and may subscribe by pattern.
-func (c *Coordinator) consumerGroupHeartbeat(ctx context.Context, who *protocol.Caller, req *kmsg.ConsumerGroupHeartbeatRequest) kmsg.Response {
+func (c *Coordinator) consumerGroupHeartbeat(
+	ctx context.Context, who *protocol.Caller, req *kmsg.ConsumerGroupHeartbeatRequest,
+) kmsg.Response {
 	p := &pulse{who: who, groupType: consumerType, group: req.Group, member: req.MemberID, epoch: req.MemberEpoch,
 		instance: req.InstanceID, rack: req.RackID, pattern: req.SubscribedTopicRegex, assignor: req.ServerAssignor,
 		rebalanceTimeoutMillis: req.RebalanceTimeoutMillis, topics: req.SubscribedTopicNames}
@@ -136,7 +141,8 @@ func (c *Coordinator) consumerGroupHeartbeat(ctx context.Context, who *protocol.
 		resp.Assignment = &kmsg.ConsumerGroupHeartbeatResponseAssignment{}
 	}
 	v.assigned.byTopic(func(topic protocol.UUID, indexes []int32) {
-		resp.Assignment.Topics = append(resp.Assignment.Topics, kmsg.ConsumerGroupHeartbeatResponseAssignmentTopic{TopicID: topic, Partitions: indexes})
+		resp.Assignment.Topics = append(resp.Assignment.Topics,
+			kmsg.ConsumerGroupHeartbeatResponseAssignmentTopic{TopicID: topic, Partitions: indexes})
 	})
 	return resp
 }

@@ -54,7 +54,9 @@ func (in *intake) fail(err error) {
 }
 
 // findTopic authorizes the use of a topic that a request names, or gives by id. An unknown name is nil and no error.
-func (c *Coordinator) findTopic(image *metadata.Image, who *protocol.Caller, op kmsg.ACLOperation, name string, byID *protocol.UUID) (*metadata.Topic, error) {
+func (c *Coordinator) findTopic(
+	image *metadata.Image, who *protocol.Caller, op kmsg.ACLOperation, name string, byID *protocol.UUID,
+) (*metadata.Topic, error) {
 	if byID != nil {
 		t := image.TopicByID(*byID)
 		if t == nil {
@@ -86,14 +88,18 @@ func (c *Coordinator) offsetCommit(ctx context.Context, who *protocol.Caller, re
 		take := in.topic(t.Topic, idFrom10(req.Version, t.TopicID))
 		for i, p := range t.Partitions {
 			answers[i].Partition = p.Partition
-			take(p.Partition, offset{offset: p.Offset, leaderEpoch: p.LeaderEpoch, metadata: orEmpty(p.Metadata), expires: expires}, &answers[i].ErrorCode)
+			take(p.Partition, offset{
+				offset: p.Offset, leaderEpoch: p.LeaderEpoch, metadata: orEmpty(p.Metadata), expires: expires,
+			}, &answers[i].ErrorCode)
 		}
 		resp.Topics = append(resp.Topics, kmsg.OffsetCommitResponseTopic{Topic: t.Topic, TopicID: t.TopicID, Partitions: answers})
 	}
 	if len(in.commits) > 0 {
 		ctx, cancel := context.WithTimeout(ctx, c.env.config.Offsets.CommitTimeout)
 		defer cancel()
-		from := committer{group: req.Group, member: req.MemberID, instance: orEmpty(req.InstanceID), epoch: req.Generation, knowsEpochs: req.Version >= 9}
+		from := committer{
+			group: req.Group, member: req.MemberID, instance: orEmpty(req.InstanceID), epoch: req.Generation, knowsEpochs: req.Version >= 9,
+		}
 		in.fail(c.run(ctx, req.Group, func(s *shard) error { return s.commit(from, in.commits) }))
 	}
 	return resp
@@ -108,7 +114,8 @@ func (c *Coordinator) TxnOffsetCommit(guard TxnGuard) protocol.API {
 	return protocol.Serve(0, 5, func(ctx context.Context, who *protocol.Caller, req *kmsg.TxnOffsetCommitRequest) kmsg.Response {
 		resp := &kmsg.TxnOffsetCommitResponse{}
 		in := c.intake(who, kmsg.ACLOperationRead, req.Group)
-		in.refusal = cmp.Or(c.node.Access().Authorize(who, kmsg.ACLOperationWrite, kmsg.ACLResourceTypeTransactionalId, req.TransactionalID), in.refusal)
+		in.refusal = cmp.Or(c.node.Access().Authorize(who, kmsg.ACLOperationWrite, kmsg.ACLResourceTypeTransactionalId,
+			req.TransactionalID), in.refusal)
 		for _, t := range req.Topics {
 			answers := make([]kmsg.TxnOffsetCommitResponseTopicPartition, len(t.Partitions))
 			take := in.topic(t.Topic, nil)
@@ -129,7 +136,8 @@ func (c *Coordinator) commitInTxn(ctx context.Context, req *kmsg.TxnOffsetCommit
 	index := c.runtime.Partition(req.Group)
 	if !slices.Contains(c.runtime.Led(), index) {
 		return kerr.NotCoordinator
-	} else if req.ProducerID < 0 {
+	}
+	if req.ProducerID < 0 {
 		return kerr.InvalidProducerIDMapping
 	}
 	from := committer{group: req.Group, member: req.MemberID, instance: orEmpty(req.InstanceID), epoch: req.Generation, transactional: true}
@@ -190,7 +198,9 @@ func refusedTopic(t kmsg.OffsetFetchRequestGroupTopic, err error) kmsg.OffsetFet
 	return answer
 }
 
-func (c *Coordinator) fetchGroup(ctx context.Context, who *protocol.Caller, req *kmsg.OffsetFetchRequest, asked kmsg.OffsetFetchRequestGroup) kmsg.OffsetFetchResponseGroup {
+func (c *Coordinator) fetchGroup(
+	ctx context.Context, who *protocol.Caller, req *kmsg.OffsetFetchRequest, asked kmsg.OffsetFetchRequestGroup,
+) kmsg.OffsetFetchResponseGroup {
 	resp := kmsg.OffsetFetchResponseGroup{Group: asked.Group}
 	err := c.runAs(ctx, who, kmsg.ACLOperationDescribe, asked.Group, func(s *shard) error {
 		g, err := s.fetchable(asked)
@@ -215,7 +225,8 @@ func (c *Coordinator) fetchGroup(ctx context.Context, who *protocol.Caller, req 
 		return nil
 	})
 	if err != nil {
-		resp.ErrorCode, resp.Topics = protocol.Code(err), nil
+		resp.ErrorCode = protocol.Code(err)
+		resp.Topics = nil
 	}
 	return resp
 }
@@ -224,7 +235,8 @@ func (c *Coordinator) fetchGroup(ctx context.Context, who *protocol.Caller, req 
 func (s *shard) visible(who *protocol.Caller, sorted []partition) func(yield func(string, []int32) bool) {
 	return func(yield func(string, []int32) bool) {
 		for rest := sorted; len(rest) > 0; {
-			topic, indexes := rest[0].topic, []int32(nil)
+			topic := rest[0].topic
+			indexes := []int32(nil)
 			for ; len(rest) > 0 && rest[0].topic == topic; rest = rest[1:] {
 				indexes = append(indexes, rest[0].index)
 			}

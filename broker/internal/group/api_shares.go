@@ -16,7 +16,9 @@ import (
 const lagWait = 5 * time.Second
 
 // describeShareOffsets serves DescribeShareGroupOffsets v0-1. Null topics mean all, and v1 adds the lag.
-func (c *Coordinator) describeShareOffsets(ctx context.Context, who *protocol.Caller, req *kmsg.DescribeShareGroupOffsetsRequest) kmsg.Response {
+func (c *Coordinator) describeShareOffsets(
+	ctx context.Context, who *protocol.Caller, req *kmsg.DescribeShareGroupOffsetsRequest,
+) kmsg.Response {
 	resp := &kmsg.DescribeShareGroupOffsetsResponse{}
 	for _, asked := range req.Groups {
 		d := kmsg.DescribeShareGroupOffsetsResponseGroup{GroupID: asked.GroupID}
@@ -35,7 +37,9 @@ func (c *Coordinator) describeShareOffsets(ctx context.Context, who *protocol.Ca
 			}
 			return nil
 		})
-		if d.ErrorCode, d.ErrorMessage = protocol.Code(err), protocol.Message(err); err == nil {
+		d.ErrorCode = protocol.Code(err)
+		d.ErrorMessage = protocol.Message(err)
+		if err == nil {
 			var ends map[partition]int64
 			if req.Version >= 1 {
 				ends = c.endOffsets(ctx, sortedPartitions(states))
@@ -87,7 +91,9 @@ func (c *Coordinator) endOffsets(ctx context.Context, partitions []partition) ma
 			req.Topics = append(req.Topics, kmsg.ListOffsetsRequestTopic{Topic: p.topic})
 		}
 		last := &req.Topics[len(req.Topics)-1]
-		last.Partitions = append(last.Partitions, kmsg.ListOffsetsRequestTopicPartition{Partition: p.index, CurrentLeaderEpoch: -1, Timestamp: -1})
+		last.Partitions = append(last.Partitions, kmsg.ListOffsetsRequestTopicPartition{
+			Partition: p.index, CurrentLeaderEpoch: -1, Timestamp: -1,
+		})
 		asks[meta.Leader] = req
 	}
 	ends := map[partition]int64{}
@@ -112,8 +118,11 @@ func (c *Coordinator) alterShareOffsets(ctx context.Context, who *protocol.Calle
 	resp := &kmsg.AlterShareGroupOffsetsResponse{}
 	in := c.intake(who, kmsg.ACLOperationRead, req.GroupID)
 	for _, t := range req.Topics {
-		answer := kmsg.AlterShareGroupOffsetsResponseTopic{Topic: t.Topic, Partitions: make([]kmsg.AlterShareGroupOffsetsResponseTopicPartition, len(t.Partitions))}
-		take, before := in.topic(t.Topic, nil), len(in.commits)
+		answer := kmsg.AlterShareGroupOffsetsResponseTopic{
+			Topic: t.Topic, Partitions: make([]kmsg.AlterShareGroupOffsetsResponseTopicPartition, len(t.Partitions)),
+		}
+		take := in.topic(t.Topic, nil)
+		before := len(in.commits)
 		for i, p := range t.Partitions {
 			answer.Partitions[i].Partition = p.Partition
 			take(p.Partition, offset{offset: max(p.StartOffset, -1)}, &answer.Partitions[i].ErrorCode)
@@ -134,15 +143,20 @@ func (c *Coordinator) alterShareOffsets(ctx context.Context, who *protocol.Calle
 }
 
 // deleteShareOffsets serves DeleteShareGroupOffsets v0. The group must have no members.
-func (c *Coordinator) deleteShareOffsets(ctx context.Context, who *protocol.Caller, req *kmsg.DeleteShareGroupOffsetsRequest) kmsg.Response {
+func (c *Coordinator) deleteShareOffsets(
+	ctx context.Context, who *protocol.Caller, req *kmsg.DeleteShareGroupOffsetsRequest,
+) kmsg.Response {
 	resp := &kmsg.DeleteShareGroupOffsetsResponse{}
-	topics, image := map[string]bool{}, c.env.image()
+	topics := map[string]bool{}
+	image := c.env.image()
 	for _, asked := range req.Topics {
 		t, err := c.findTopic(image, who, kmsg.ACLOperationRead, asked.Topic, nil)
 		if err == nil && t == nil {
 			err = metadata.UnknownTopic(asked.Topic)
 		}
-		answer := kmsg.DeleteShareGroupOffsetsResponseTopic{Topic: asked.Topic, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)}
+		answer := kmsg.DeleteShareGroupOffsetsResponseTopic{
+			Topic: asked.Topic, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err),
+		}
 		if err == nil {
 			answer.TopicID, topics[t.Name] = t.ID, true
 		}

@@ -59,7 +59,9 @@ func assign(assignor string, subscribers []subscriber) []slots {
 // assignRanges gives each subscriber a run of each topic, so that topics of equal size stay co-partitioned.
 func assignRanges(topics []*audience, targets []slots) {
 	for _, t := range topics {
-		each, extra, next := len(t.Partitions)/len(t.members), len(t.Partitions)%len(t.members), int32(0)
+		each := len(t.Partitions) / len(t.members)
+		extra := len(t.Partitions) % len(t.members)
+		next := int32(0)
 		for rank, i := range t.members {
 			n := each
 			if rank < extra {
@@ -107,7 +109,8 @@ func (u *uniform) keep(subscribers []subscriber) map[slot]bool {
 	for i, sub := range subscribers {
 		for _, p := range sub.had.sorted() {
 			if !kept[p] && u.mayTake(i, p) {
-				u.held[i], kept[p] = append(u.held[i], p), true
+				u.held[i] = append(u.held[i], p)
+				kept[p] = true
 			}
 		}
 	}

@@ -104,7 +104,8 @@ func (c *classic) find(id, instance string) (*classicMember, error) {
 	}
 	if m == nil {
 		return nil, kerr.UnknownMemberID
-	} else if m.ID != id {
+	}
+	if m.ID != id {
 		return nil, kerr.FencedInstanceID
 	}
 	return m, nil
@@ -119,7 +120,8 @@ func (s *shard) current(groupID, id, instance string, generation int32) (*group,
 	m, err := g.classic.find(id, instance)
 	if err != nil {
 		return nil, nil, err
-	} else if generation != g.Epoch {
+	}
+	if generation != g.Epoch {
 		return nil, nil, kerr.IllegalGeneration
 	}
 	m.expires = s.now.Add(m.SessionTimeout)
@@ -186,7 +188,8 @@ func (s *shard) sync(req *kmsg.SyncGroupRequest, reply chan<- *kmsg.SyncGroupRes
 func (s *shard) answerSync(g *group, m *classicMember) {
 	if m.syncing != nil {
 		m.syncing <- &kmsg.SyncGroupResponse{ProtocolType: new(g.ProtocolType), Protocol: new(g.Protocol), MemberAssignment: m.Assignment}
-		m.syncing, m.expires = nil, s.now.Add(m.SessionTimeout)
+		m.syncing = nil
+		m.expires = s.now.Add(m.SessionTimeout)
 	}
 }
 

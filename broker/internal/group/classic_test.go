@@ -29,7 +29,9 @@ func (j *joiner) join() error {
 	req := &kmsg.JoinGroupRequest{Version: 9, Group: "g", MemberID: j.id, InstanceID: orNil(j.instance), ProtocolType: "consumer",
 		SessionTimeoutMillis: 10_000, RebalanceTimeoutMillis: 30_000}
 	for _, name := range j.protocols {
-		req.Protocols = append(req.Protocols, kmsg.JoinGroupRequestProtocol{Name: name, Metadata: (&kmsg.ConsumerMemberMetadata{Topics: []string{"t"}}).AppendTo(nil)})
+		req.Protocols = append(req.Protocols, kmsg.JoinGroupRequestProtocol{
+			Name: name, Metadata: (&kmsg.ConsumerMemberMetadata{Topics: []string{"t"}}).AppendTo(nil),
+		})
 	}
 	j.joins = make(chan *kmsg.JoinGroupResponse, 1)
 	err := j.do(func(s *shard) error { return s.join(client, req, j.joins) })
@@ -50,10 +52,13 @@ func (j *joiner) sync() {
 	}
 	j.joined = <-j.joins
 	j.expect(kerr.ErrorForCode(j.joined.ErrorCode), nil)
-	j.id, j.syncs = j.joined.MemberID, make(chan *kmsg.SyncGroupResponse, 1)
+	j.id = j.joined.MemberID
+	j.syncs = make(chan *kmsg.SyncGroupResponse, 1)
 	req := &kmsg.SyncGroupRequest{Group: "g", MemberID: j.id, InstanceID: orNil(j.instance), Generation: j.joined.Generation}
 	for _, m := range j.joined.Members {
-		req.GroupAssignment = append(req.GroupAssignment, kmsg.SyncGroupRequestGroupAssignment{MemberID: m.MemberID, MemberAssignment: []byte(m.MemberID)})
+		req.GroupAssignment = append(req.GroupAssignment, kmsg.SyncGroupRequestGroupAssignment{
+			MemberID: m.MemberID, MemberAssignment: []byte(m.MemberID),
+		})
 	}
 	j.expect(j.do(func(s *shard) error { return s.sync(req, j.syncs) }), nil)
 }
@@ -98,7 +103,8 @@ func TestMembersGetTheLeadersAssignmentUnderTheProtocolThatMostPrefer(t *testing
 
 func TestANewGroupGathersMembersBeforeItsFirstGeneration(t *testing.T) {
 	r := newRig(t, "group.initial.rebalance.delay.ms=3000", "group.max.size=2")
-	a, b := r.joiner(""), r.joiner("")
+	a := r.joiner("")
+	b := r.joiner("")
 	r.expect(a.join(), nil)
 	r.wait(2 * time.Second)
 	r.expect(b.join(), nil)
@@ -106,7 +112,8 @@ func TestANewGroupGathersMembersBeforeItsFirstGeneration(t *testing.T) {
 	r.wait(2 * time.Second)
 	r.expectState("PreparingRebalance")
 	r.wait(time.Second)
-	if a.sync(); a.joined.Generation != 1 || len(a.joined.Members) != 2 {
+	a.sync()
+	if a.joined.Generation != 1 || len(a.joined.Members) != 2 {
 		t.Errorf("first generation = %+v", a.joined)
 	}
 }
@@ -140,7 +147,8 @@ func TestStragglersAreRemoved(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
-			a, b := r.joiner(""), r.joiner("")
+			a := r.joiner("")
+			b := r.joiner("")
 			r.form(a, b)
 			straggle(r, a, b)
 			r.expect(b.beat(), kerr.UnknownMemberID)
@@ -154,7 +162,9 @@ func TestStragglersAreRemoved(t *testing.T) {
 
 func TestARestartedStaticLeaderKeepsItsAssignmentAndFencesItsOldSelf(t *testing.T) {
 	r := newRig(t)
-	old, other, next := r.joiner("a"), r.joiner("b"), r.joiner("a")
+	old := r.joiner("a")
+	other := r.joiner("b")
+	next := r.joiner("a")
 	r.form(old, other)
 	r.expect(next.join(), nil)
 	next.sync()
@@ -171,7 +181,8 @@ func TestARestartedStaticLeaderKeepsItsAssignmentAndFencesItsOldSelf(t *testing.
 
 func TestOnlyThePresentGenerationCommits(t *testing.T) {
 	r := newRig(t)
-	a, b := r.joiner(""), r.joiner("")
+	a := r.joiner("")
+	b := r.joiner("")
 	r.expect(r.commit(committer{member: "x", epoch: 1}, -1, "t", 1), kerr.IllegalGeneration)
 	r.form(a)
 	r.expect(r.commit(admin, -1, "t", 1), kerr.UnknownMemberID)

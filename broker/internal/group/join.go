@@ -49,11 +49,13 @@ func applicant(who *protocol.Caller, req *kmsg.JoinGroupRequest) *classicMember 
 
 // join sends the member's generation to reply, now or when it has formed. After an error it sends nothing.
 func (s *shard) join(who *protocol.Caller, req *kmsg.JoinGroupRequest, reply chan<- *kmsg.JoinGroupResponse) error {
-	g, next := s.group(req.Group), applicant(who, req)
+	g := s.group(req.Group)
+	next := applicant(who, req)
 	defer s.file(g)
 	if err := s.checkApplicant(next, req.ProtocolType); err != nil {
 		return err
-	} else if g.Type == consumerType && g.hasMembers() {
+	}
+	if g.Type == consumerType && g.hasMembers() {
 		resp, err := s.joinAsGuest(g, who, next, req)
 		if err == nil {
 			reply <- resp
@@ -96,7 +98,8 @@ func (s *shard) join(who *protocol.Caller, req *kmsg.JoinGroupRequest, reply cha
 func (s *shard) checkApplicant(m *classicMember, protocolType string) error {
 	if m.SessionTimeout < s.env.config.Groups.MinSessionTimeout || m.SessionTimeout > s.env.config.Groups.MaxSessionTimeout {
 		return kerr.InvalidSessionTimeout
-	} else if len(m.Protocols) > maxProtocols || max(len(m.ID), len(m.Instance), len(protocolType)) > maxNameBytes {
+	}
+	if len(m.Protocols) > maxProtocols || max(len(m.ID), len(m.Instance), len(protocolType)) > maxNameBytes {
 		return kerr.InvalidRequest
 	}
 	return nil
@@ -138,14 +141,21 @@ func (c *classic) allOffer(name string) bool {
 
 // rejoin puts next in the place of old: the same member, or an earlier run of a static one.
 func (s *shard) rejoin(g *group, old, next *classicMember, version int16) {
-	c, restarted, leader := &g.classic, old.ID != next.ID, g.Leader
-	unchanged := slices.EqualFunc(old.Protocols, next.Protocols, func(a, b offer) bool { return a.Name == b.Name && bytes.Equal(a.Metadata, b.Metadata) })
+	c := &g.classic
+	restarted := old.ID != next.ID
+	leader := g.Leader
+	unchanged := slices.EqualFunc(old.Protocols, next.Protocols, func(a, b offer) bool {
+		return a.Name == b.Name && bytes.Equal(a.Metadata, b.Metadata)
+	})
 	if restarted {
 		old.refuse(kerr.FencedInstanceID)
 	} else {
 		old.refuse(kerr.RebalanceInProgress)
 	}
-	next.Instance, next.Assignment, next.rank, next.owesSync = old.Instance, old.Assignment, old.rank, old.owesSync
+	next.Instance = old.Instance
+	next.Assignment = old.Assignment
+	next.rank = old.rank
+	next.owesSync = old.owesSync
 	delete(c.members, old.ID)
 	c.members[next.ID] = next
 	if next.Instance != "" {
@@ -172,16 +182,21 @@ func (s *shard) rejoin(g *group, old, next *classicMember, version int16) {
 
 func (s *shard) answerJoin(m *classicMember, resp *kmsg.JoinGroupResponse) {
 	m.joining <- resp
-	m.joining, m.expires = nil, s.now.Add(m.SessionTimeout)
+	m.joining = nil
+	m.expires = s.now.Add(m.SessionTimeout)
 }
 
 // generation describes the present generation to a member. Only the leader is told of the others.
 func (g *group) generation(to *classicMember) *kmsg.JoinGroupResponse {
-	resp := &kmsg.JoinGroupResponse{Generation: g.Epoch, ProtocolType: new(g.ProtocolType), Protocol: new(g.Protocol), LeaderID: g.Leader, MemberID: to.ID}
+	resp := &kmsg.JoinGroupResponse{
+		Generation: g.Epoch, ProtocolType: new(g.ProtocolType), Protocol: new(g.Protocol), LeaderID: g.Leader, MemberID: to.ID,
+	}
 	if to.ID == g.Leader {
 		for _, m := range g.classic.inOrder() {
 			o, _ := m.offer(g.Protocol)
-			resp.Members = append(resp.Members, kmsg.JoinGroupResponseMember{MemberID: m.ID, InstanceID: orNil(m.Instance), ProtocolMetadata: o.Metadata})
+			resp.Members = append(resp.Members, kmsg.JoinGroupResponseMember{
+				MemberID: m.ID, InstanceID: orNil(m.Instance), ProtocolMetadata: o.Metadata,
+			})
 		}
 	}
 	return resp
@@ -193,7 +208,8 @@ func (s *shard) rebalance(g *group) {
 	if c.state != preparing {
 		c.state, c.deadline = preparing, s.now.Add(c.rebalanceTimeout())
 		for _, m := range c.members {
-			if m.owesSync = false; m.syncing != nil {
+			m.owesSync = false
+			if m.syncing != nil {
 				m.refuse(kerr.RebalanceInProgress)
 				m.expires = s.now.Add(m.SessionTimeout)
 			}
@@ -261,8 +277,10 @@ func (c *classic) chooseProtocol() (winner string) {
 	for _, m := range members {
 		for _, o := range m.Protocols {
 			if n, common := votes[o.Name]; common {
-				if votes[o.Name] = n + 1; n+1 > most {
-					winner, most = o.Name, n+1
+				votes[o.Name] = n + 1
+				if n+1 > most {
+					winner = o.Name
+					most = n + 1
 				}
 				break
 			}

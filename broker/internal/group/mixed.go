@@ -51,7 +51,8 @@ func (s *shard) upgrade(g *group) error {
 	for _, old := range g.classic.inOrder() {
 		p, ok := s.asPulse(nil, old, g.Epoch)
 		var given kmsg.ConsumerMemberAssignment
-		if !ok || g.ProtocolType != consumerType || len(old.Assignment) > 0 && (given.ReadFrom(old.Assignment) != nil || len(given.UserData) > 0) {
+		if !ok || g.ProtocolType != consumerType ||
+			len(old.Assignment) > 0 && (given.ReadFrom(old.Assignment) != nil || len(given.UserData) > 0) {
 			return protocol.Errorf(kerr.GroupIDNotFound, "group %q is a classic group whose members are not plain consumers; stop them first", g.id)
 		}
 		if len(old.Assignment) > 0 { // Otherwise a rebalance is under way, and it has what it said when it joined.
@@ -69,7 +70,8 @@ func (s *shard) upgrade(g *group) error {
 	for _, old := range g.classic.members {
 		old.refuse(kerr.RebalanceInProgress)
 	}
-	g.header, g.classic = header{Type: consumerType, ProtocolType: consumerType, Epoch: g.Epoch}, classic{}
+	g.header = header{Type: consumerType, ProtocolType: consumerType, Epoch: g.Epoch}
+	g.classic = classic{}
 	for _, m := range members {
 		g.modern.index(m)
 		s.write(memberKey(g.id, m.id), m)
@@ -84,14 +86,17 @@ func (s *shard) downgrade(g *group) bool {
 	if len(members) == 0 || slices.ContainsFunc(members, func(m *member) bool { return m.Guest == nil }) {
 		return false
 	}
-	g.header, g.modern = header{Type: classicType, ProtocolType: consumerType, Epoch: g.Epoch, Leader: members[0].id}, modern{}
+	g.header = header{Type: classicType, ProtocolType: consumerType, Epoch: g.Epoch, Leader: members[0].id}
+	g.modern = modern{}
 	for _, m := range members {
 		s.erase(memberKey(g.id, m.id))
 		g.classic.add(&classicMember{ID: m.id, Instance: m.Instance, ClientID: m.ClientID, Host: m.Host, Protocols: m.Guest.Protocols,
 			SessionTimeout: m.Guest.SessionTimeout, RebalanceTimeout: m.RebalanceTimeout, Assignment: s.encode(m.Assigned), expires: m.expires})
 	}
 	// A generation that no member has, so that all join again even if the coordinator moves first.
-	g.Epoch, g.Protocol, g.classic.state = g.Epoch+1, g.classic.chooseProtocol(), stable
+	g.Epoch = g.Epoch + 1
+	g.Protocol = g.classic.chooseProtocol()
+	g.classic.state = stable
 	s.writeHeader(g)
 	g.Epoch--
 	s.rebalance(g)
@@ -120,7 +125,9 @@ func (d *modern) guestsOffer(o offer) bool {
 }
 
 // joinAsGuest answers a JoinGroup for a consumer group at once. The member is never the leader.
-func (s *shard) joinAsGuest(g *group, who *protocol.Caller, next *classicMember, req *kmsg.JoinGroupRequest) (*kmsg.JoinGroupResponse, error) {
+func (s *shard) joinAsGuest(
+	g *group, who *protocol.Caller, next *classicMember, req *kmsg.JoinGroupRequest,
+) (*kmsg.JoinGroupResponse, error) {
 	p, ok := s.asPulse(who, next, 0)
 	if !ok || req.ProtocolType != consumerType || !slices.ContainsFunc(next.Protocols, g.modern.guestsOffer) {
 		return nil, kerr.InconsistentGroupProtocol
@@ -146,8 +153,11 @@ func (s *shard) joinAsGuest(g *group, who *protocol.Caller, next *classicMember,
 	s.plan(g)
 	s.reconcile(g, m, p.owned)
 	s.write(memberKey(g.id, m.id), m)
-	m.expires, m.rejoinBy = s.now.Add(next.SessionTimeout), time.Time{}
-	return &kmsg.JoinGroupResponse{Generation: m.Epoch, ProtocolType: new(consumerType), Protocol: new(next.Protocols[0].Name), MemberID: m.id}, nil
+	m.expires = s.now.Add(next.SessionTimeout)
+	m.rejoinBy = time.Time{}
+	return &kmsg.JoinGroupResponse{
+		Generation: m.Epoch, ProtocolType: new(consumerType), Protocol: new(next.Protocols[0].Name), MemberID: m.id,
+	}, nil
 }
 
 // currentGuest is shard.current for a consumer group.
@@ -164,7 +174,8 @@ func (s *shard) currentGuest(g *group, id, instance string, generation int32) (*
 	case m.Epoch != generation:
 		return nil, kerr.IllegalGeneration
 	}
-	if m.expires = s.now.Add(m.Guest.SessionTimeout); g.modern.planned != s.image.Index {
+	m.expires = s.now.Add(m.Guest.SessionTimeout)
+	if g.modern.planned != s.image.Index {
 		s.plan(g)
 	}
 	return m, nil
@@ -175,7 +186,9 @@ func (s *shard) syncAsGuest(g *group, req *kmsg.SyncGroupRequest) (*kmsg.SyncGro
 	if err != nil {
 		return nil, err
 	}
-	return &kmsg.SyncGroupResponse{ProtocolType: new(consumerType), Protocol: new(m.Guest.Protocols[0].Name), MemberAssignment: s.encode(m.Assigned)}, nil
+	return &kmsg.SyncGroupResponse{
+		ProtocolType: new(consumerType), Protocol: new(m.Guest.Protocols[0].Name), MemberAssignment: s.encode(m.Assigned),
+	}, nil
 }
 
 // heartbeatAsGuest tells a member to join again when that would move it towards its target.
@@ -190,7 +203,8 @@ func (s *shard) heartbeatAsGuest(g *group, req *kmsg.HeartbeatRequest) error {
 	}
 	if !due {
 		return nil
-	} else if m.rejoinBy.IsZero() {
+	}
+	if m.rejoinBy.IsZero() {
 		m.rejoinBy = s.now.Add(m.RebalanceTimeout)
 	}
 	return kerr.RebalanceInProgress

@@ -115,7 +115,8 @@ func (a slots) sorted() []slot {
 // byTopic calls f for each topic in order, with its partitions in order.
 func (a slots) byTopic(f func(topic protocol.UUID, indexes []int32)) {
 	for rest := a.sorted(); len(rest) > 0; {
-		topic, indexes := rest[0].topic, []int32(nil)
+		topic := rest[0].topic
+		indexes := []int32(nil)
 		for ; len(rest) > 0 && rest[0].topic == topic; rest = rest[1:] {
 			indexes = append(indexes, rest[0].index)
 		}
@@ -146,7 +147,9 @@ func (d *modern) unindex(m *member) {
 }
 
 func (d *modern) inOrder() []*member {
-	return slices.SortedFunc(maps.Values(d.members), func(a, b *member) int { return cmp.Or(cmp.Compare(a.name(), b.name()), cmp.Compare(a.id, b.id)) })
+	return slices.SortedFunc(maps.Values(d.members), func(a, b *member) int {
+		return cmp.Or(cmp.Compare(a.name(), b.name()), cmp.Compare(a.id, b.id))
+	})
 }
 
 // admit checks a commit. As in KIP-1251, an epoch that a heartbeat has just overtaken is good
@@ -160,7 +163,8 @@ func (d *modern) admit(who committer, commits []commit) error {
 		return kerr.UnsupportedVersion
 	case who.epoch == m.Epoch:
 		return nil
-	case who.epoch < m.Epoch && !slices.ContainsFunc(commits, func(c commit) bool { return !m.heldSince(slot{c.topicID, c.index}, who.epoch) }):
+	case who.epoch < m.Epoch &&
+		!slices.ContainsFunc(commits, func(c commit) bool { return !m.heldSince(slot{c.topicID, c.index}, who.epoch) }):
 		return nil
 	case who.transactional || m.Guest != nil:
 		return kerr.IllegalGeneration
@@ -184,7 +188,8 @@ func (s *shard) evict(g *group, id, instance string) error {
 	}
 	if m == nil || g.Type != consumerType {
 		return kerr.UnknownMemberID
-	} else if id != "" && id != m.id {
+	}
+	if id != "" && id != m.id {
 		return kerr.FencedInstanceID
 	}
 	s.removeModern(g, m, "it left, or an admin removed it")
@@ -267,7 +272,8 @@ func (s *shard) match(m *member) (names []string) {
 // plan starts a new epoch with new targets, if members, subscriptions or topics have changed.
 func (s *shard) plan(g *group) {
 	g.modern.planned = s.image.Index
-	members, topics := g.modern.inOrder(), s.resolve(g)
+	members := g.modern.inOrder()
+	topics := s.resolve(g)
 	assignor := s.chooseAssignor(g, members)
 	digest := fnv.New64a()
 	line := []byte(assignor)
@@ -284,7 +290,10 @@ func (s *shard) plan(g *group) {
 	if digest.Sum64() == g.Digest {
 		return
 	}
-	g.Epoch, g.Digest, g.Protocol, g.EmptySince = g.Epoch+1, digest.Sum64(), assignor, 0
+	g.Epoch = g.Epoch + 1
+	g.Digest = digest.Sum64()
+	g.Protocol = assignor
+	g.EmptySince = 0
 	if len(members) == 0 {
 		g.EmptySince = s.now.UnixMilli()
 	}
@@ -315,7 +324,8 @@ func (s *shard) chooseAssignor(g *group, members []*member) string {
 func (g *group) state() string {
 	if g.Type == classicType {
 		return g.classic.state.String()
-	} else if !g.hasMembers() {
+	}
+	if !g.hasMembers() {
 		return "Empty"
 	}
 	for _, m := range g.modern.members {

@@ -40,7 +40,8 @@ func (c *consumer) send(epoch int32) (v verdict, err error) {
 
 func (c *consumer) beat() error {
 	v, err := c.send(c.epoch)
-	if c.epoch = v.epoch; err != nil {
+	c.epoch = v.epoch
+	if err != nil {
 		c.owned = slots{}
 	} else if v.assigned != nil {
 		c.owned = v.assigned
@@ -49,7 +50,8 @@ func (c *consumer) beat() error {
 }
 
 func (c *consumer) leave(epoch int32) error {
-	c.owned, c.epoch = slots{}, 0
+	c.owned = slots{}
+	c.epoch = 0
 	_, err := c.send(epoch)
 	return err
 }
@@ -84,8 +86,12 @@ func TestNoPartitionHasTwoOwnersWhateverHappens(t *testing.T) {
 		all[0].instance = "static"
 		pick := func(t *rapid.T) *consumer { return rapid.SampledFrom(all).Draw(t, "member") }
 		t.Repeat(map[string]func(*rapid.T){
-			"beat":       func(t *rapid.T) { _ = pick(t).beat() },
-			"beat twice": func(t *rapid.T) { c := pick(t); _, _ = c.beat(), c.beat() },
+			"beat": func(t *rapid.T) { _ = pick(t).beat() },
+			"beat twice": func(t *rapid.T) {
+				c := pick(t)
+				_ = c.beat()
+				_ = c.beat()
+			},
 			"lose reply": func(t *rapid.T) { c := pick(t); _, _ = c.send(c.epoch) },
 			"leave":      func(t *rapid.T) { _ = pick(t).leave(leaveEpoch) },
 			"restart":    func(*rapid.T) { _ = all[0].leave(awayEpoch); all[0].id += "+" },
@@ -96,7 +102,8 @@ func TestNoPartitionHasTwoOwnersWhateverHappens(t *testing.T) {
 			"move": func(t *rapid.T) {
 				before := r.membership()
 				r.compact()
-				if r.reload(); r.membership() != before {
+				r.reload()
+				if r.membership() != before {
 					t.Fatalf("the log gives\n%s\nbut the coordinator had\n%s", r.membership(), before)
 				}
 			},
@@ -147,7 +154,8 @@ func (r *rig) membership() string {
 
 func TestAMemberThatKeepsRevokedPartitionsIsRemoved(t *testing.T) {
 	r := newRig(t)
-	a, b := r.consumer("a", "t"), r.consumer("b", "t")
+	a := r.consumer("a", "t")
+	b := r.consumer("b", "t")
 	r.settle(a)
 	r.expect(b.beat(), nil)
 	for range 3 {
@@ -164,14 +172,17 @@ func TestAMemberThatKeepsRevokedPartitionsIsRemoved(t *testing.T) {
 
 func TestAStaticConsumerKeepsItsPartitionsWhileAway(t *testing.T) {
 	r := newRig(t)
-	old, other, next := r.consumer("z", "t"), r.consumer("m", "t"), r.consumer("a", "t")
+	old := r.consumer("z", "t")
+	other := r.consumer("m", "t")
+	next := r.consumer("a", "t")
 	old.instance, next.instance = "i", "i"
 	r.settle(old, other)
 	had, epoch := old.owned, other.epoch
 	r.expect(next.beat(), kerr.UnreleasedInstanceID)
 	r.expect(old.leave(awayEpoch), nil)
 	r.expect(other.beat(), nil)
-	if r.settle(next, other); !next.owned.same(had) || other.epoch != epoch {
+	r.settle(next, other)
+	if !next.owned.same(had) || other.epoch != epoch {
 		t.Errorf("it came back to %v at epoch %d, want %v at %d", next.owned, other.epoch, had, epoch)
 	}
 	_, err := old.send(epoch)
@@ -214,7 +225,8 @@ func TestAnEmptyGroupChangesProtocolAndKeepsItsOffsets(t *testing.T) {
 	r := newRig(t)
 	r.apply(metadata.Record{Configs: &metadata.ConfigsRecord{Values: map[string]string{"consumer.session.timeout.ms": "60000"},
 		Resource: metadata.Resource{Type: kmsg.ConfigResourceTypeGroupConfig, Name: "g"}}})
-	j, c := r.joiner(""), r.consumer("a", "t")
+	j := r.joiner("")
+	c := r.consumer("a", "t")
 	r.form(j)
 	r.expect(r.commit(j.as(), -1, "t", 9), nil)
 	r.expect(c.beat(), kerr.GroupIDNotFound) // The joiner's assignment is not a consumer's.
@@ -262,8 +274,11 @@ func TestRangesAreCoPartitionedAndSharesLeaveNobodyOut(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		topics, total := drawTopics(t)
 		subscribers := slices.Repeat([]subscriber{{topics: topics}}, rapid.IntRange(1, 15).Draw(t, "members"))
-		ranged, shared, handedOut := assign("range", subscribers), assign("simple", subscribers), 0
-		inRanges, inShares := slots{}, slots{}
+		ranged := assign("range", subscribers)
+		shared := assign("simple", subscribers)
+		handedOut := 0
+		inRanges := slots{}
+		inShares := slots{}
 		for i := range subscribers {
 			bySize := map[int][]int32{}
 			ranged[i].byTopic(func(id protocol.UUID, indexes []int32) {

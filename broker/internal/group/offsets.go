@@ -173,13 +173,17 @@ func (s *shard) fetch(g *group, p partition, requireStable bool) kmsg.OffsetFetc
 	if requireStable && g.unsettled(p) {
 		answer.ErrorCode = kerr.UnstableOffsetCommit.Code
 	} else if o, ok := s.committed(g, p); ok {
-		answer.Offset, answer.LeaderEpoch, answer.Metadata = o.offset, o.leaderEpoch, &o.metadata
+		answer.Offset = o.offset
+		answer.LeaderEpoch = o.leaderEpoch
+		answer.Metadata = &o.metadata
 	}
 	return answer
 }
 
 func noOffset(index int32, err error) kmsg.OffsetFetchResponseGroupTopicPartition {
-	return kmsg.OffsetFetchResponseGroupTopicPartition{Partition: index, Offset: -1, LeaderEpoch: -1, Metadata: new(""), ErrorCode: protocol.Code(err)}
+	return kmsg.OffsetFetchResponseGroupTopicPartition{
+		Partition: index, Offset: -1, LeaderEpoch: -1, Metadata: new(""), ErrorCode: protocol.Code(err),
+	}
 }
 
 // subscriptions returns the topics that a group's members read. It reports false if there is
@@ -211,7 +215,8 @@ func (s *shard) deleteOffsets(id string, targets []commit) error {
 	}
 	subscribed, known := s.subscriptions(g)
 	for _, t := range targets {
-		if _, ok := g.offsets[t.partition]; !known || subscribed[t.topic] {
+		_, ok := g.offsets[t.partition]
+		if !known || subscribed[t.topic] {
 			*t.code = kerr.GroupSubscribedToTopic.Code
 		} else if ok || g.unsettled(t.partition) {
 			s.erase(partitionKey(offsetKind, id, t.partition))
@@ -225,7 +230,8 @@ func (s *shard) deleteGroup(id string) error {
 	g := s.groups[id]
 	if g == nil {
 		return notFound(id)
-	} else if g.hasMembers() {
+	}
+	if g.hasMembers() {
 		return notEmpty(id)
 	}
 	for _, offsets := range append(slices.Collect(maps.Values(g.pending)), g.offsets) {
@@ -245,7 +251,9 @@ func (s *shard) forget(g *group) {
 	if g.stored {
 		s.erase(groupKey(headerKind, g.id))
 	}
-	g.header, g.stored, g.classic = header{Type: classicType}, false, classic{}
+	g.header = header{Type: classicType}
+	g.stored = false
+	g.classic = classic{}
 	s.file(g)
 }
 
@@ -273,7 +281,8 @@ func (s *shard) expire(g *group) (kept int) {
 	if len(g.offsets) == 0 {
 		return 0
 	}
-	now, retention := s.now.UnixMilli(), s.env.config.Offsets.Retention.Milliseconds()
+	now := s.now.UnixMilli()
+	retention := s.env.config.Offsets.Retention.Milliseconds()
 	subscribed, known := s.subscriptions(g)
 	for p, o := range g.offsets {
 		t := s.liveTopic(p.topic, o.localID)

@@ -48,7 +48,8 @@ func TestOffsetsExpireOnceNobodyReadsTheirTopic(t *testing.T) {
 	r.expectOffset("t", 1)
 	r.wait(time.Hour)
 	r.expectState("Dead")
-	if r.compact(); len(r.log) > 0 {
+	r.compact()
+	if len(r.log) > 0 {
 		t.Errorf("%d records outlive the group", len(r.log))
 	}
 }
@@ -100,7 +101,8 @@ func TestAnOwnerGivesWayToClients(t *testing.T) {
 	r.expectOwned(OwnedOffset{Offset: 50, Since: since}, Applied)
 	r.expectOwned(OwnedOffset{Offset: 40, Since: since}, Applied)
 	written := len(r.log)
-	if r.expectOwned(OwnedOffset{Offset: 40, Since: since}, Applied); len(r.log) > written {
+	r.expectOwned(OwnedOffset{Offset: 40, Since: since}, Applied)
+	if len(r.log) > written {
 		t.Error("an unchanged offset was written again")
 	}
 	c := r.consumer("a", "t")
@@ -149,7 +151,9 @@ func TestShareStateIsFencedByLeadersAndByResets(t *testing.T) {
 	first := call(false, ShareState{LeaderEpoch: 1}, nil)
 	early, late := first, first
 	early.Sequence, early.Start = 1, 6
-	late.Sequence, late.Start, late.Spans = 2, 8, []ShareSpan{{First: 9, End: 20, Done: true}}
+	late.Sequence = 2
+	late.Start = 8
+	late.Spans = []ShareSpan{{First: 9, End: 20, Done: true}}
 	call(true, late, nil)
 	call(true, early, nil)
 	r.expectOwned(OwnedOffset{Share: true, Offset: 5, Since: r.now}, Moved)

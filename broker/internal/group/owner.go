@@ -61,10 +61,12 @@ func (s *shard) commitAsOwner(owner string, c OwnedOffset) (Outcome, error) {
 	t, err := s.topicOf(c.Partition)
 	if err != nil {
 		return Failed, err
-	} else if err := checkLength(c.Group); err != nil {
+	}
+	if err := checkLength(c.Group); err != nil {
 		return Failed, err
 	}
-	g, p := s.group(c.Group), partition{t.Name, c.Partition.Index}
+	g := s.group(c.Group)
+	p := partition{t.Name, c.Partition.Index}
 	defer s.file(g)
 	switch {
 	case c.Offset < 0:
@@ -79,11 +81,14 @@ func (s *shard) commitAsOwner(owner string, c OwnedOffset) (Outcome, error) {
 	old, ok := s.committed(g, p)
 	if ok && old.owner == "" && old.time >= c.Since.UnixMilli() {
 		return Moved, nil
-	} else if ok && old.owner == owner && c.predates(old.time, s.now) {
+	}
+	if ok && old.owner == owner && c.predates(old.time, s.now) {
 		return Overtaken, nil
 	}
 	if !ok || old.owner != owner || old.offset != c.Offset || old.metadata != c.Metadata {
-		s.writeOffset(g.id, p, offset{offset: c.Offset, leaderEpoch: -1, metadata: c.Metadata, time: s.now.UnixMilli(), owner: owner, localID: t.LocalID})
+		s.writeOffset(g.id, p, offset{
+			offset: c.Offset, leaderEpoch: -1, metadata: c.Metadata, time: s.now.UnixMilli(), owner: owner, localID: t.LocalID,
+		})
 	}
 	return Applied, nil
 }
@@ -95,7 +100,8 @@ func (s *shard) startAsOwner(g *group, p partition, t *metadata.Topic, owner str
 	old := s.shareState(g, p)
 	if old != nil && old.Owner == "" && old.Time >= c.Since.UnixMilli() {
 		return Moved, nil
-	} else if old != nil && old.Owner == owner && c.predates(old.Time, s.now) {
+	}
+	if old != nil && old.Owner == owner && c.predates(old.Time, s.now) {
 		return Overtaken, nil
 	}
 	if old == nil || old.Owner != owner || old.Start != c.Offset {

@@ -34,7 +34,8 @@ type verdict struct {
 // check refuses a heartbeat that is wrong whatever the state of its group.
 func (p *pulse) check(assignors []string) error {
 	invalid := func(why string) error { return protocol.Errorf(kerr.InvalidRequest, "%s", why) }
-	consumer, joining := p.groupType == consumerType, p.epoch == joinEpoch
+	consumer := p.groupType == consumerType
+	joining := p.epoch == joinEpoch
 	switch {
 	case p.group == "" || p.member == "":
 		return invalid("the group id and the member id cannot be empty")
@@ -97,7 +98,8 @@ func (s *shard) groupFor(p *pulse) (*group, error) {
 	g := s.groups[p.group]
 	if p.epoch == joinEpoch && (g == nil || g.Type == classicType && p.groupType == consumerType && !g.hasMembers()) {
 		g = s.group(p.group)
-		g.header, g.classic = header{Type: p.groupType, ProtocolType: p.groupType}, classic{}
+		g.header = header{Type: p.groupType, ProtocolType: p.groupType}
+		g.classic = classic{}
 	} else if p.epoch == joinEpoch && g.Type == classicType && p.groupType == consumerType {
 		return g, s.upgrade(g)
 	}
@@ -106,7 +108,8 @@ func (s *shard) groupFor(p *pulse) (*group, error) {
 
 // identify returns the member that sent a heartbeat, or the static one that it takes over from, or nil for a new one.
 func (s *shard) identify(g *group, p *pulse) (*member, error) {
-	m, namesake := g.modern.members[p.member], g.modern.static[orEmpty(p.instance)]
+	m := g.modern.members[p.member]
+	namesake := g.modern.static[orEmpty(p.instance)]
 	switch {
 	case namesake != nil && namesake != m && p.epoch != joinEpoch:
 		return nil, protocol.Errorf(kerr.FencedInstanceID, "another member has taken instance id %q", *p.instance)
@@ -123,7 +126,8 @@ func (s *shard) identify(g *group, p *pulse) (*member, error) {
 	case p.epoch == m.PreviousEpoch && m.Epoch != awayEpoch && (g.Type == shareType || p.owned != nil && p.owned.within(m.Assigned)):
 		return m, nil // It missed the reply that gave it its epoch.
 	}
-	return nil, protocol.Errorf(kerr.FencedMemberEpoch, "the member is at epoch %d, not %d; it must give up its partitions and join again", m.Epoch, p.epoch)
+	return nil, protocol.Errorf(kerr.FencedMemberEpoch,
+		"the member is at epoch %d, not %d; it must give up its partitions and join again", m.Epoch, p.epoch)
 }
 
 func (s *shard) checkRoom(g *group) error {
@@ -155,12 +159,24 @@ func (s *shard) update(g *group, old *member, p *pulse) (*member, bool) {
 		old = &member{}
 	}
 	m := *old
-	m.id, m.ClientID, m.Host, m.Principal, m.Guest = p.member, p.who.ClientID, p.who.Host, p.who.Principal, p.guest
+	m.id = p.member
+	m.ClientID = p.who.ClientID
+	m.Host = p.who.Host
+	m.Principal = p.who.Principal
+	m.Guest = p.guest
 	if p.epoch == joinEpoch { // It says all there is, and has given up all that it held.
-		m.Instance, m.Rack, m.Pattern, m.Assignor, m.Topics = orEmpty(p.instance), "", "", "", nil
-		m.Epoch, m.Revoking, m.rejoinBy = joinEpoch, nil, time.Time{}
+		m.Instance = orEmpty(p.instance)
+		m.Rack = ""
+		m.Pattern = ""
+		m.Assignor = ""
+		m.Topics = nil
+		m.Epoch = joinEpoch
+		m.Revoking = nil
+		m.rejoinBy = time.Time{}
 	}
-	m.Rack, m.Pattern, m.Assignor = *cmp.Or(p.rack, &m.Rack), *cmp.Or(p.pattern, &m.Pattern), *cmp.Or(p.assignor, &m.Assignor)
+	m.Rack = *cmp.Or(p.rack, &m.Rack)
+	m.Pattern = *cmp.Or(p.pattern, &m.Pattern)
+	m.Assignor = *cmp.Or(p.assignor, &m.Assignor)
 	if p.rebalanceTimeoutMillis >= 0 {
 		m.RebalanceTimeout = millis(p.rebalanceTimeoutMillis)
 	}
@@ -201,7 +217,8 @@ func (s *shard) reconcile(g *group, m *member, owned slots) bool {
 		m.revokeBy = s.now.Add(m.RebalanceTimeout)
 		return true
 	}
-	if m.Revoking = nil; m.Epoch != g.Epoch {
+	m.Revoking = nil
+	if m.Epoch != g.Epoch {
 		m.PreviousEpoch, m.Epoch = m.Epoch, g.Epoch
 	}
 	for p := range m.Target {

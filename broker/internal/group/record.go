@@ -95,7 +95,8 @@ func readOffset(value []byte) (offset, error) {
 // Replay implements coord.Shard.
 func (s *shard) Replay(rec coord.Record, origin coord.Origin) error {
 	key := kbin.Reader{Src: rec.Key}
-	kind, id := key.Int16(), key.String()
+	kind := key.Int16()
+	id := key.String()
 	var p partition
 	var memberID string
 	switch kind {
@@ -132,7 +133,8 @@ func (g *group) replayHeader(value []byte) error {
 			return err
 		}
 	}
-	g.header, g.classic = h.header, classic{}
+	g.header = h.header
+	g.classic = classic{}
 	for _, m := range h.Members {
 		if m == nil {
 			return errors.New("a group's member is null")

@@ -48,7 +48,8 @@ func newRig(t failer, overrides ...string) *rig {
 	}
 	r := &rig{t: t, image: &metadata.Image{}, now: time.UnixMilli(1_800_000_000_000)}
 	mayDescribe := func(_ *protocol.Caller, topic string) bool { return topic != "secret" }
-	r.env = newEnvironment(settings.Broker().Values(given), func() *metadata.Image { return r.image }, mayDescribe, slog.New(slog.DiscardHandler))
+	r.env = newEnvironment(settings.Broker().Values(given), func() *metadata.Image { return r.image },
+		mayDescribe, slog.New(slog.DiscardHandler))
 	r.create("t", 4)
 	r.reload()
 	return r
@@ -149,7 +150,8 @@ func (r *rig) expectState(want string) {
 
 // commit commits an offset of partition 0 for group g, in a transaction if producer is not -1.
 func (r *rig) commit(who committer, producer int64, topic string, at int64) error {
-	who.group, who.transactional = "g", producer >= 0
+	who.group = "g"
+	who.transactional = producer >= 0
 	t := r.image.Topics[topic]
 	c := commit{partition{topic, 0}, offset{offset: at, localID: t.LocalID}, t.ID, new(int16)}
 	return r.doAs(producer, func(s *shard) error { return s.commit(who, []commit{c}) })

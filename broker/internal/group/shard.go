@@ -135,7 +135,8 @@ func newShard(env *environment) *shard {
 
 // step runs one decision, and returns the records that it wrote.
 func (s *shard) step(now time.Time, decide func(*shard) error) ([]coord.Record, error) {
-	s.now, s.image = now, s.env.image()
+	s.now = now
+	s.image = s.env.image()
 	err := decide(s)
 	records := s.records
 	s.image, s.records = nil, nil
@@ -175,7 +176,8 @@ func (s *shard) Start(ctx context.Context, now time.Time) {
 		}
 		session, _ := s.env.timing(image, g)
 		for _, m := range g.modern.members {
-			m.expires, m.revokeBy = now.Add(session), now.Add(m.RebalanceTimeout)
+			m.expires = now.Add(session)
+			m.revokeBy = now.Add(m.RebalanceTimeout)
 			if m.Guest != nil {
 				m.expires = now.Add(m.Guest.SessionTimeout)
 			}

@@ -89,7 +89,8 @@ func (s *shard) becomeShare(g *group) error {
 func (s *shard) resetShare(g *group, p partition, state shareState) ShareState {
 	state.Epoch = s.now.UnixNano()
 	if old := s.shareState(g, p); old != nil {
-		state.Epoch, state.LeaderEpoch = max(state.Epoch, old.Epoch+1), max(state.LeaderEpoch, old.LeaderEpoch)
+		state.Epoch = max(state.Epoch, old.Epoch+1)
+		state.LeaderEpoch = max(state.LeaderEpoch, old.LeaderEpoch)
 	}
 	s.write(partitionKey(shareKind, g.id, p), state)
 	return state.ShareState
@@ -116,7 +117,8 @@ func (s *shard) serveLeader(c *shareCall) (ShareState, error) {
 	old := s.shareState(g, p)
 	switch {
 	case old != nil && c.State.LeaderEpoch < old.LeaderEpoch:
-		return ShareState{}, protocol.Errorf(kerr.FencedLeaderEpoch, "%s has had a newer leader than that of epoch %d", c.Partition, c.State.LeaderEpoch)
+		return ShareState{}, protocol.Errorf(kerr.FencedLeaderEpoch,
+			"%s has had a newer leader than that of epoch %d", c.Partition, c.State.LeaderEpoch)
 	case c.Save && (old == nil || old.Epoch != c.State.Epoch):
 		return ShareState{}, protocol.Errorf(kerr.FencedStateEpoch, "the offsets of group %q in %s have been altered", g.id, c.Partition)
 	case c.Save:
@@ -141,7 +143,8 @@ func (s *shard) alterShare(id string, starts []commit) error {
 	defer s.file(g)
 	if err := s.becomeShare(g); err != nil {
 		return err
-	} else if g.hasMembers() {
+	}
+	if g.hasMembers() {
 		return notEmpty(id)
 	}
 	for _, c := range starts {
@@ -155,7 +158,8 @@ func (s *shard) deleteShare(id string, topics map[string]bool) (map[string]bool,
 	g, err := s.typed(id, shareType)
 	if err != nil {
 		return nil, err
-	} else if g.hasMembers() {
+	}
+	if g.hasMembers() {
 		return nil, notEmpty(id)
 	}
 	had := map[string]bool{}

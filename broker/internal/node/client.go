@@ -46,7 +46,9 @@ const controllerPause = 50 * time.Millisecond
 
 // toController calls try on one voter after another until the controller has answered. try gets an empty
 // address for this node. An attempt ends after its time, or when another voter is elected.
-func (c *ControllerClient) toController(ctx context.Context, attempt time.Duration, try func(ctx context.Context, address string) error) error {
+func (c *ControllerClient) toController(
+	ctx context.Context, attempt time.Duration, try func(ctx context.Context, address string) error,
+) error {
 	voters := slices.Sorted(maps.Keys(c.voters))
 	for turn := 0; ; turn++ {
 		term := c.quorum.Term()
@@ -62,7 +64,8 @@ func (c *ControllerClient) toController(ctx context.Context, attempt time.Durati
 		if _, coded := errors.AsType[*kerr.Error](err); err == nil || coded && !errors.Is(err, kerr.NotController) {
 			c.lastError.Store(nil)
 			return err
-		} else if ctx.Err() != nil {
+		}
+		if ctx.Err() != nil {
 			return fmt.Errorf("no controller: %v: %w", err, ctx.Err()) //nolint:errorlint // The code is the timeout's, not the last voter's.
 		}
 		c.lastError.Store(err)
@@ -91,7 +94,8 @@ func (c *ControllerClient) attempt(ctx context.Context, timeout time.Duration, t
 				return
 			}
 			term := c.quorum.Term()
-			if ended = term.Ended; term.Leader >= 0 && term.Leader != target {
+			ended = term.Ended
+			if term.Leader >= 0 && term.Leader != target {
 				cancel()
 			}
 		}

@@ -52,7 +52,8 @@ func (s controllerServer) serveChange(_ context.Context, req changeRequest) (ans
 	// controller that is becoming active, and a stranger that registers deletes all its logs as strays.
 	if !s.controller.Active() {
 		return answer, protocol.Errorf(kerr.NotController, "node %d is not the controller", s.nodeID)
-	} else if err := checkCluster(req.ClusterID, s.quorum.Image().ClusterID); err != nil {
+	}
+	if err := checkCluster(req.ClusterID, s.quorum.Image().ClusterID); err != nil {
 		return answer, err
 	}
 	var outcomes []error
@@ -69,7 +70,8 @@ func (s controllerServer) serveHeartbeat(_ context.Context, who *protocol.Caller
 	if err == nil {
 		resp.IsFenced, err = s.controller.Heartbeat(req.BrokerID, req.BrokerEpoch, formatOf(req))
 	}
-	resp.ErrorCode, resp.IsCaughtUp = protocol.Code(err), req.CurrentMetadataOffset >= req.BrokerEpoch
+	resp.ErrorCode = protocol.Code(err)
+	resp.IsCaughtUp = req.CurrentMetadataOffset >= req.BrokerEpoch
 	return resp
 }
 

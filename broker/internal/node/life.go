@@ -152,11 +152,13 @@ func (n *Node) watchQuorum(joined <-chan struct{}) {
 // register returns an image that holds this start of the node.
 func (n *Node) register() (*metadata.Image, error) {
 	r := &metadata.Register{CleanEpoch: n.opts.Store.CleanEpoch(), Lost: n.lostLogs(), Broker: metadata.Broker{
-		ID: n.ID(), Incarnation: protocol.NewUUID(), Rack: n.opts.Rack, Endpoints: n.opts.Endpoints, PeerAddress: n.opts.Endpoints[n.opts.InterBroker],
+		ID: n.ID(), Incarnation: protocol.NewUUID(), Rack: n.opts.Rack, Endpoints: n.opts.Endpoints,
+		PeerAddress: n.opts.Endpoints[n.opts.InterBroker],
 	}}
 	r.NewestFormat = metadata.NewestFormat
 	for _, dir := range n.dirs {
-		if r.Dirs = append(r.Dirs, dir.ID()); !dir.WasClean() {
+		r.Dirs = append(r.Dirs, dir.ID())
+		if !dir.WasClean() {
 			r.CleanEpoch = 0
 		}
 	}
@@ -234,7 +236,9 @@ func (n *Node) setState(ctx context.Context, state metadata.BrokerState) error {
 	if state == metadata.Active && n.stopping.Load() {
 		return nil
 	}
-	return n.client.Change(ctx, metadata.Change{SetBrokerState: &metadata.SetBrokerState{Broker: n.ID(), Epoch: n.client.epoch, State: state}})[0]
+	return n.client.Change(ctx, metadata.Change{
+		SetBrokerState: &metadata.SetBrokerState{Broker: n.ID(), Epoch: n.client.epoch, State: state},
+	})[0]
 }
 
 func (n *Node) heartbeats() {

@@ -24,7 +24,8 @@ func Open(opts Options) (*Node, error) {
 	n := &Node{opts: opts, config: props.Decode[settings.BrokerConfig](opts.BrokerSchema.Values(opts.Given))}
 	if err := n.secure(); err != nil {
 		return nil, err
-	} else if len(opts.Voters) == 0 {
+	}
+	if len(opts.Voters) == 0 {
 		n.opts.Voters = map[int32]string{opts.ID: ""}
 	}
 	n.Registry = Registry{

@@ -88,7 +88,8 @@ func (n *Node) exchange(ctx context.Context, address string, req kmsg.Request) (
 			return resp, nil
 		}
 		_ = conn.Close()
-		if n.peers.forget(address); !kept || ctx.Err() != nil {
+		n.peers.forget(address)
+		if !kept || ctx.Err() != nil {
 			return nil, err
 		}
 	}

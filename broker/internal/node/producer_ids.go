@@ -27,7 +27,8 @@ func (c *ControllerClient) NextProducerID(ctx context.Context) (int64, error) {
 		first := c.published.Load().NextProducerID
 		err := c.Change(ctx, metadata.Change{ClaimProducerIDs: &metadata.ClaimProducerIDs{First: first, Count: producerIDBlock}})[0]
 		if err == nil {
-			ids.next, ids.end = first, first+producerIDBlock
+			ids.next = first
+			ids.end = first + producerIDBlock
 		} else if protocol.Code(err) != metadata.ErrConflict.Code {
 			return -1, err
 		}

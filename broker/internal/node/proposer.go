@@ -132,7 +132,8 @@ func (q *proposer) take() (batch []*proposal, changes []metadata.Change) {
 	defer q.mu.Unlock()
 	for len(q.queue) > 0 && len(changes)+len(q.queue[0].changes) <= maxBatchChanges {
 		if p := q.queue[0]; p.ctx.Err() == nil {
-			batch, changes = append(batch, p), append(changes, p.changes...)
+			batch = append(batch, p)
+			changes = append(changes, p.changes...)
 		}
 		q.queue[0], q.queue = nil, q.queue[1:]
 	}
@@ -163,11 +164,14 @@ func (c *ControllerClient) runProposer() {
 			c.proposer.queue = append(batch, c.proposer.queue...)
 			c.proposer.mu.Unlock()
 			continue
-		} else if err != nil {
+		}
+		if err != nil {
 			outcomes = slices.Repeat([]error{fmt.Errorf("%w: %w", metadata.ErrUndecided, err)}, len(changes))
 		}
 		for _, p := range batch {
-			p.index, p.outcomes, outcomes = index, outcomes[:len(p.changes)], outcomes[len(p.changes):]
+			p.index = index
+			p.outcomes = outcomes[:len(p.changes)]
+			outcomes = outcomes[len(p.changes):]
 			close(p.done)
 		}
 	}

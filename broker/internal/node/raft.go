@@ -23,7 +23,8 @@ type raftRequest struct {
 func (n *Node) RaftAPI() protocol.API {
 	api := raftCall.API(n, func(_ context.Context, req raftRequest) (struct{}, error) {
 		if req.To != n.ID() {
-			return struct{}{}, protocol.Errorf(kerr.InconsistentVoterSet, "this is node %d, not node %d; check controller.quorum.voters", n.ID(), req.To)
+			return struct{}{}, protocol.Errorf(kerr.InconsistentVoterSet,
+				"this is node %d, not node %d; check controller.quorum.voters", n.ID(), req.To)
 		}
 		return struct{}{}, checkCluster(req.ClusterID, cmp.Or(n.storedClusterID, n.quorum.Image().ClusterID))
 	})

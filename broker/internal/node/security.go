@@ -11,7 +11,9 @@ import (
 
 // Endpoint returns the security settings of a listener name, which need not be one of this node's listeners.
 func (n *Node) Endpoint(name string) security.Endpoint {
-	return security.Endpoint{Name: name, Protocol: n.opts.Protocols[name], Settings: n.opts.Given, Dialer: n.opts.Dialer, Logger: n.opts.Logger}
+	return security.Endpoint{
+		Name: name, Protocol: n.opts.Protocols[name], Settings: n.opts.Given, Dialer: n.opts.Dialer, Logger: n.opts.Logger,
+	}
 }
 
 // secure sets up how the node proves itself to the others, unless it is a cluster of one.

@@ -67,7 +67,8 @@ func (c *Coordinator) abortHere(ctx context.Context, order abortOrder) (aborted 
 			for id, t := range s.transactions {
 				if t.state == ongoing && slices.ContainsFunc(t.partitions, named.has) {
 					c.node.Logger().Warn("aborting a transaction that wrote to a partition that is now read-only", "transactional_id", id)
-					aborted, records = append(aborted, id), append(records, t.abandon(time.Now()).record(id))
+					aborted = append(aborted, id)
+					records = append(records, t.abandon(time.Now()).record(id))
 				}
 			}
 			return records, nil

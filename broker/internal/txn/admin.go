@@ -18,11 +18,14 @@ import (
 func (c *Coordinator) describeProducers(_ context.Context, who *protocol.Caller, req *kmsg.DescribeProducersRequest) kmsg.Response {
 	resp := &kmsg.DescribeProducersResponse{}
 	for _, t := range req.Topics {
-		out, denied := kmsg.DescribeProducersResponseTopic{Topic: t.Topic}, c.node.Access().AuthorizeTopic(who, kmsg.ACLOperationRead, t.Topic)
+		out := kmsg.DescribeProducersResponseTopic{Topic: t.Topic}
+		denied := c.node.Access().AuthorizeTopic(who, kmsg.ACLOperationRead, t.Topic)
 		for _, index := range t.Partitions {
 			lead, err := c.node.Replicas().Lead(t.Topic, index, replica.AnyEpoch)
 			err = cmp.Or(denied, err)
-			answer := kmsg.DescribeProducersResponseTopicPartition{Partition: index, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)}
+			answer := kmsg.DescribeProducersResponseTopicPartition{
+				Partition: index, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err),
+			}
 			if err == nil {
 				answer.ActiveProducers = activeProducers(lead)
 			}
@@ -57,7 +60,9 @@ func (c *Coordinator) describeTransactions(ctx context.Context, who *protocol.Ca
 		}
 		out := kmsg.DescribeTransactionsResponseTransactionState{TransactionalID: id, ErrorCode: protocol.Code(err)}
 		if err == nil {
-			out.State, out.TimeoutMillis, out.StartTimestamp = t.state.String(), t.timeoutMs, t.startedMs
+			out.State = t.state.String()
+			out.TimeoutMillis = t.timeoutMs
+			out.StartTimestamp = t.startedMs
 			out.ProducerID, out.ProducerEpoch = t.producer.id, t.producer.epoch
 			for topic, indexes := range byTopic(t.partitions) {
 				if c.node.Access().AuthorizeTopic(who, kmsg.ACLOperationDescribe, topic) == nil {

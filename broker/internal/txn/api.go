@@ -88,7 +88,9 @@ func (c *Coordinator) addPartitions(ctx context.Context, who *protocol.Caller, r
 		out := kmsg.AddPartitionsToTxnResponseTopic{Topic: t.Topic}
 		for _, index := range t.Partitions {
 			err := cmp.Or(denied, refusals[partition{t.Topic, index}], outcome)
-			out.Partitions = append(out.Partitions, kmsg.AddPartitionsToTxnResponseTopicPartition{Partition: index, ErrorCode: code(err, req.Version >= 2)})
+			out.Partitions = append(out.Partitions, kmsg.AddPartitionsToTxnResponseTopicPartition{
+				Partition: index, ErrorCode: code(err, req.Version >= 2),
+			})
 		}
 		resp.Topics = append(resp.Topics, out)
 	}

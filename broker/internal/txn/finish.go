@@ -38,7 +38,9 @@ func (c *Coordinator) finish(s *shard, id string, t transaction) {
 		ProducerID: t.producer.id, ProducerEpoch: t.producer.epoch, Committed: t.state == prepareCommit,
 		CoordinatorEpoch: s.epoch, TransactionVersion: t.version(),
 	}
-	owed, began, warned := t.partitions, time.Now(), false
+	owed := t.partitions
+	began := time.Now()
+	warned := false
 	if persist(ctx, func() (err error) {
 		if owed, err = c.sendMarkers(ctx, marker, owed); err != nil && !warned && time.Since(began) > slowMarkers {
 			c.node.Logger().Warn("a transaction cannot end until its markers are written; still trying", "transactional_id", id, "error", err)
@@ -59,7 +61,9 @@ func (c *Coordinator) finish(s *shard, id string, t transaction) {
 }
 
 // sendMarkers asks each partition's leader once, and returns the partitions that still lack the marker, with a cause.
-func (c *Coordinator) sendMarkers(ctx context.Context, m kmsg.WriteTxnMarkersRequestMarker, owed []partition) (left []partition, cause error) {
+func (c *Coordinator) sendMarkers(
+	ctx context.Context, m kmsg.WriteTxnMarkersRequestMarker, owed []partition,
+) (left []partition, cause error) {
 	byLeader, err := c.route(ctx, owed)
 	if err != nil {
 		return owed, err
@@ -76,7 +80,8 @@ func (c *Coordinator) sendMarkers(ctx context.Context, m kmsg.WriteTxnMarkersReq
 					// The log has seen a later epoch, so this transaction is over there, and no retry could change that.
 					c.node.Logger().Warn("a partition is past a transaction's marker", "partition", p.String(), "producer_id", m.ProducerID)
 				} else if err != nil {
-					left, cause = append(left, p), fmt.Errorf("%s: %w", p, err)
+					left = append(left, p)
+					cause = fmt.Errorf("%s: %w", p, err)
 				}
 			}
 		})
@@ -87,7 +92,8 @@ func (c *Coordinator) sendMarkers(ctx context.Context, m kmsg.WriteTxnMarkersReq
 
 // route groups partitions by leader, and leaves out those that have been deleted.
 func (c *Coordinator) route(ctx context.Context, partitions []partition) (map[int32][]partition, error) {
-	byLeader, caughtUp := map[int32][]partition{}, false
+	byLeader := map[int32][]partition{}
+	caughtUp := false
 	for _, p := range partitions {
 		_, meta, err := c.node.Image().Partition(p.Topic, p.Index)
 		if err != nil && !caughtUp { // It may as well be too new for our image.
@@ -104,7 +110,9 @@ func (c *Coordinator) route(ctx context.Context, partitions []partition) (map[in
 	return byLeader, nil
 }
 
-func (c *Coordinator) sendTo(ctx context.Context, broker int32, m kmsg.WriteTxnMarkersRequestMarker, partitions []partition) func(partition) error {
+func (c *Coordinator) sendTo(
+	ctx context.Context, broker int32, m kmsg.WriteTxnMarkersRequestMarker, partitions []partition,
+) func(partition) error {
 	for topic, indexes := range byTopic(partitions) {
 		m.Topics = append(m.Topics, kmsg.WriteTxnMarkersRequestMarkerTopic{Topic: topic, Partitions: indexes})
 	}

@@ -34,7 +34,8 @@ func (gs *gates) use(key gateKey) (g *gate, done func()) {
 	return g, func() {
 		gs.mu.Lock()
 		defer gs.mu.Unlock()
-		if g.users--; g.users == 0 {
+		g.users--
+		if g.users == 0 {
 			delete(gs.inUse, key)
 		}
 	}

@@ -41,7 +41,8 @@ func (c *Coordinator) GuardProduce(ctx context.Context, who *protocol.Caller, re
 	} else {
 		refusal = c.authorize(who, kmsg.ACLOperationWrite, *req.TransactionID)
 	}
-	adds, from := req.Version >= 12, producer{writes[0].Batch.ProducerID(), writes[0].Batch.ProducerEpoch()}
+	adds := req.Version >= 12
+	from := producer{writes[0].Batch.ProducerID(), writes[0].Batch.ProducerEpoch()}
 	var attempts []*attempt
 	for _, w := range writes {
 		_, known := w.Lead.Log().Producer(from.id)
@@ -52,7 +53,8 @@ func (c *Coordinator) GuardProduce(ctx context.Context, who *protocol.Caller, re
 			*w.Err = protocol.Errorf(kerr.InvalidProducerIDMapping, "the transactional batches of one request must have one producer id and epoch")
 		case adds && !known && w.Batch.BaseSequence() != 0:
 			// Each transaction starts from zero, so an earlier batch is missing.
-			*w.Err = protocol.Errorf(kerr.OutOfOrderSequenceNumber, "producer %d begins a transaction with sequence number %d", from.id, w.Batch.BaseSequence())
+			*w.Err = protocol.Errorf(kerr.OutOfOrderSequenceNumber,
+				"producer %d begins a transaction with sequence number %d", from.id, w.Batch.BaseSequence())
 		default:
 			attempts = append(attempts, &attempt{lead: w.Lead, do: w.Do, err: w.Err})
 		}
@@ -72,7 +74,8 @@ func (c *Coordinator) guardOffsets(ctx context.Context, req *kmsg.TxnOffsetCommi
 	if err != nil {
 		return kerr.NotCoordinator
 	}
-	c.guard(ctx, req.TransactionalID, producer{req.ProducerID, req.ProducerEpoch}, req.Version >= 5, []*attempt{{lead: lead, do: write, err: &err}})
+	c.guard(ctx, req.TransactionalID, producer{req.ProducerID, req.ProducerEpoch},
+		req.Version >= 5, []*attempt{{lead: lead, do: write, err: &err}})
 	if errors.Is(err, kerr.NotLeaderForPartition) {
 		return kerr.NotCoordinator
 	}
@@ -110,10 +113,12 @@ func (c *Coordinator) guard(ctx context.Context, id string, from producer, add b
 		a.gate, done = c.gates.use(gateKey{a.partition(), from.id})
 		defer done()
 		a.gate.Lock()
-		if state, known := a.lead.Log().Producer(from.id); known && state.TxnFirstOffset >= 0 && state.Epoch == from.epoch || !add && !c.verifies {
+		if state, known := a.lead.Log().Producer(from.id); known && state.TxnFirstOffset >= 0 &&
+			state.Epoch == from.epoch || !add && !c.verifies {
 			*a.err = a.do()
 		} else {
-			a.markers, opening = a.gate.markers, append(opening, a)
+			a.markers = a.gate.markers
+			opening = append(opening, a)
 		}
 		a.gate.Unlock()
 	}
@@ -159,7 +164,8 @@ func (c *Coordinator) verify(ctx context.Context, id string, from producer, add 
 		case err == nil:
 			return nil
 		case errors.Is(err, kerr.ProducerFenced):
-			return protocol.Errorf(kerr.InvalidProducerEpoch, "epoch %d of %q is over: its transaction ended or timed out, or another producer has the id", from.epoch, id)
+			return protocol.Errorf(kerr.InvalidProducerEpoch,
+				"epoch %d of %q is over: its transaction ended or timed out, or another producer has the id", from.epoch, id)
 		case errors.Is(err, kerr.TransactionAbortable):
 			return protocol.Errorf(kerr.TransactionAbortable, "%s is not part of an open transaction of %q", p, id)
 		case errors.Is(err, kerr.InvalidProducerIDMapping) || errors.Is(err, kerr.InvalidRequest):
@@ -180,7 +186,8 @@ func (c *Coordinator) askCoordinator(ctx context.Context, asked kmsg.AddPartitio
 	if err != nil {
 		return nil, err
 	}
-	resp, codes := answer.(*kmsg.AddPartitionsToTxnResponse), verdicts{}
+	resp := answer.(*kmsg.AddPartitionsToTxnResponse)
+	codes := verdicts{}
 	for _, txn := range resp.Transactions {
 		for _, t := range txn.Topics {
 			for _, p := range t.Partitions {

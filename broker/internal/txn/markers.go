@@ -26,7 +26,9 @@ func (c *Coordinator) writeMarkers(ctx context.Context, who *protocol.Caller, re
 	waits := map[*int16]func() error{}
 	for _, m := range req.Markers {
 		out := kmsg.WriteTxnMarkersResponseMarker{ProducerID: m.ProducerID}
-		marker := batch.Marker{ProducerID: m.ProducerID, ProducerEpoch: m.ProducerEpoch, CoordinatorEpoch: m.CoordinatorEpoch, Commit: m.Committed}
+		marker := batch.Marker{
+			ProducerID: m.ProducerID, ProducerEpoch: m.ProducerEpoch, CoordinatorEpoch: m.CoordinatorEpoch, Commit: m.Committed,
+		}
 		for _, t := range m.Topics {
 			answers := make([]kmsg.WriteTxnMarkersResponseMarkerTopicPartition, len(t.Partitions))
 			for i, index := range t.Partitions {
@@ -35,7 +37,8 @@ func (c *Coordinator) writeMarkers(ctx context.Context, who *protocol.Caller, re
 				if err == nil {
 					wait, err = c.writeMarker(ctx, partition{t.Topic, index}, marker, m.TransactionVersion >= raisingVersion)
 				}
-				if answers[i].Partition, answers[i].ErrorCode = index, protocol.Code(err); wait != nil {
+				answers[i].Partition, answers[i].ErrorCode = index, protocol.Code(err)
+				if wait != nil {
 					waits[&answers[i].ErrorCode] = wait
 				}
 			}
@@ -72,7 +75,8 @@ func (c *Coordinator) writeMarker(ctx context.Context, p partition, m batch.Mark
 	offset, err := lead.AppendOwn(batch.BuildMarker(m, time.Now().UnixMilli()))
 	if err == nil {
 		return func() error { return lead.AwaitReplicated(ctx, offset+1) }, nil
-	} else if !lead.Fenced() {
+	}
+	if !lead.Fenced() {
 		return nil, err
 	}
 	// A fenced log belongs to the fence's owner, who settles its transactions, so the marker is dropped. But only
@@ -80,7 +84,8 @@ func (c *Coordinator) writeMarker(ctx context.Context, p partition, m batch.Mark
 	return func() error {
 		if err := c.node.Controller().CatchUp(ctx); err != nil {
 			return err
-		} else if !lead.Fenced() {
+		}
+		if !lead.Fenced() {
 			return kerr.NotLeaderForPartition
 		}
 		return lead.Err()

@@ -35,8 +35,14 @@ func tombstone(id string) coord.Record {
 
 func (t transaction) record(id string) coord.Record {
 	v := kmsg.NewTxnMetadataValue()
-	v.Version, v.ProducerID, v.ProducerEpoch, v.PreviousProducerID = valueVersion, t.producer.id, t.producer.epoch, t.previous.id
-	v.State, v.TimeoutMillis, v.StartTimestamp, v.LastUpdateTimestamp = t.state, t.timeoutMs, t.startedMs, t.updatedMs
+	v.Version = valueVersion
+	v.ProducerID = t.producer.id
+	v.ProducerEpoch = t.producer.epoch
+	v.PreviousProducerID = t.previous.id
+	v.State = t.state
+	v.TimeoutMillis = t.timeoutMs
+	v.StartTimestamp = t.startedMs
+	v.LastUpdateTimestamp = t.updatedMs
 	v.ClientTransactionVersion = int16(t.version())
 	v.UnknownTags.Set(previousEpochTag, binary.BigEndian.AppendUint16(nil, uint16(t.previous.epoch)))
 	for topic, indexes := range byTopic(t.partitions) {
@@ -56,7 +62,8 @@ func parse(r coord.Record) (id string, t transaction, err error) {
 	var v kmsg.TxnMetadataValue
 	if err := v.ReadFrom(r.Value); err != nil {
 		return "", t, err
-	} else if k.Version != 0 || v.Version != valueVersion || v.State < empty || v.State > completeAbort {
+	}
+	if k.Version != 0 || v.Version != valueVersion || v.State < empty || v.State > completeAbort {
 		return "", t, errors.New("the transaction record is from a newer kmirror")
 	}
 	t = transaction{
@@ -80,7 +87,8 @@ func Describe(key, value []byte) (string, bool) {
 	id, t, err := parse(coord.Record{Key: key, Value: value})
 	if err != nil {
 		return "", false
-	} else if !t.exists() {
+	}
+	if !t.exists() {
 		return fmt.Sprintf("transaction=%q expired", id), true
 	}
 	return fmt.Sprintf("transaction=%q state=%s producer=%d epoch=%d timeoutMs=%d partitions=%v",
@@ -101,7 +109,8 @@ func byTopic(partitions []partition) iter.Seq2[string, []int32] {
 	return func(yield func(string, []int32) bool) {
 		var run []int32
 		for i, p := range partitions {
-			if run = append(run, p.Index); i+1 < len(partitions) && partitions[i+1].Topic == p.Topic {
+			run = append(run, p.Index)
+			if i+1 < len(partitions) && partitions[i+1].Topic == p.Topic {
 				continue
 			}
 			if !yield(p.Topic, run) {

@@ -35,7 +35,8 @@ func (s *shard) Replay(r coord.Record, _ coord.Origin) error {
 	if err != nil {
 		return err
 	}
-	if s.transactions[id] = t; !t.exists() {
+	s.transactions[id] = t
+	if !t.exists() {
 		delete(s.transactions, id)
 	}
 	if s.ctx != nil {

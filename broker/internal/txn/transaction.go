@@ -84,7 +84,8 @@ func (t transaction) has(p partition) bool {
 func (t transaction) checkOwner(p producer) error {
 	if !t.exists() || p.id != t.producer.id {
 		return kerr.InvalidProducerIDMapping
-	} else if p.epoch != t.producer.epoch || p.epoch == math.MaxInt16 {
+	}
+	if p.epoch != t.producer.epoch || p.epoch == math.MaxInt16 {
 		return kerr.ProducerFenced
 	}
 	return nil
@@ -119,18 +120,22 @@ func (t transaction) initialize(claim producer, timeoutMs int32, freshID int64, 
 func (t transaction) add(p producer, partitions []partition, now time.Time) (transaction, error) {
 	if err := t.checkOwner(p); err != nil {
 		return t, err
-	} else if t.ending() {
+	}
+	if t.ending() {
 		return t, kerr.ConcurrentTransactions
 	}
 	if !slices.ContainsFunc(partitions, func(p partition) bool { return !t.has(p) }) {
 		return t, nil
 	}
 	if t.state != ongoing {
-		t.state, t.previous, t.startedMs = ongoing, nobody(), now.UnixMilli()
+		t.state = ongoing
+		t.previous = nobody()
+		t.startedMs = now.UnixMilli()
 	}
 	all := slices.Concat(t.partitions, partitions)
 	slices.SortFunc(all, comparePartitions)
-	t.partitions, t.updatedMs = slices.Compact(all), now.UnixMilli()
+	t.partitions = slices.Compact(all)
+	t.updatedMs = now.UnixMilli()
 	return t, nil
 }
 
@@ -155,7 +160,8 @@ func (t transaction) end(p producer, commit, raise bool, freshID int64, now time
 	case repeats && freshID < 0:
 		return t, errNeedID
 	case repeats:
-		t.producer, t.updatedMs = producer{freshID, 0}, now.UnixMilli()
+		t.producer = producer{freshID, 0}
+		t.updatedMs = now.UnixMilli()
 		return t, nil
 	case commit || !raise:
 		return t, kerr.InvalidTxnState
@@ -171,7 +177,10 @@ func (t transaction) end(p producer, commit, raise bool, freshID int64, now time
 }
 
 func (t transaction) prepare(commit, raise bool, previous producer, now time.Time) transaction {
-	t.state, t.raised, t.previous, t.updatedMs = prepareAbort, raise, previous, now.UnixMilli()
+	t.state = prepareAbort
+	t.raised = raise
+	t.previous = previous
+	t.updatedMs = now.UnixMilli()
 	if commit {
 		t.state = prepareCommit
 	}
@@ -192,7 +201,9 @@ func (t transaction) complete(now time.Time) transaction {
 	if t.state == prepareCommit {
 		next = completeCommit
 	}
-	t.state, t.partitions, t.updatedMs = next, nil, now.UnixMilli()
+	t.state = next
+	t.partitions = nil
+	t.updatedMs = now.UnixMilli()
 	return t
 }
 

@@ -46,8 +46,13 @@ func TestTransitions(t *testing.T) {
 			return func(t transaction) (transaction, error) { return t.end(producer{1, epoch}, commit, raise, fresh, now) }
 		}
 	}
-	newcomer, commit, abort, commit2, abort2 := claim(-1, -1), end(true, false), end(false, false), end(true, true), end(false, true)
-	committed, committed2 := ended(5, true, false).complete(now), ended(5, true, true).complete(now)
+	newcomer := claim(-1, -1)
+	commit := end(true, false)
+	abort := end(false, false)
+	commit2 := end(true, true)
+	abort2 := end(false, true)
+	committed := ended(5, true, false).complete(now)
+	committed2 := ended(5, true, true).complete(now)
 	timedOut := open(5).abandon(now).complete(now)
 	evicted, _ := newcomer(open(5))
 	for name, tc := range map[string]struct {
@@ -94,9 +99,11 @@ func TestADecisionIsNeverRevised(t *testing.T) {
 		txn := idle(rapid.SampledFrom([]int16{0, math.MaxInt16 - 3}).Draw(t, "epoch"))
 		given := []producer{txn.producer}
 		for freshID := range int64(60) {
-			p, next := given[max(0, len(given)-1-rapid.IntRange(0, 2).Draw(t, "age"))], txn
+			p := given[max(0, len(given)-1-rapid.IntRange(0, 2).Draw(t, "age"))]
+			next := txn
 			var err error
-			op, commit := rapid.IntRange(0, 6).Draw(t, "op"), rapid.Bool().Draw(t, "commit")
+			op := rapid.IntRange(0, 6).Draw(t, "op")
+			commit := rapid.Bool().Draw(t, "commit")
 			switch {
 			case op == 0:
 				next, err = txn.initialize(rapid.SampledFrom([]producer{p, nobody()}).Draw(t, "claim"), 1000, freshID+2, now)
