@@ -14,7 +14,8 @@ import (
 
 // BenchmarkFetch has one answer of 1 MiB as its operation. The allocations include the source's.
 func BenchmarkFetch(b *testing.B) {
-	source := kfake.MustCluster(kfake.NumBrokers(1), kfake.SeedTopics(1, "t"), kfake.SyntheticFetch(kfake.SyntheticBatch{Records: 128, RecordBytes: 1000}))
+	synthetic := kfake.SyntheticFetch(kfake.SyntheticBatch{Records: 128, RecordBytes: 1000})
+	source := kfake.MustCluster(kfake.NumBrokers(1), kfake.SeedTopics(1, "t"), synthetic)
 	defer source.Close()
 	f := New(Config{Dial: func(ctx context.Context) (*protocol.Conn, error) {
 		return protocol.Dial(ctx, source.ListenAddrs()[0], protocol.ConnOptions{})
@@ -40,7 +41,8 @@ func BenchmarkFetch(b *testing.B) {
 func BenchmarkIdleRound(b *testing.B) {
 	for _, partitions := range []int32{100, 100_000} {
 		b.Run(fmt.Sprint(partitions), func(b *testing.B) {
-			p, now := newPlan(Limits{}.withDefaults(), false), time.Now()
+			p := newPlan(Limits{}.withDefaults(), false)
+			now := time.Now()
 			for i := range partitions {
 				p.add(Partition{Topic: "t", Index: i}, at(0), nil, now)
 			}

@@ -19,14 +19,14 @@ import (
 type connection struct {
 	*Fetcher
 	conn     *protocol.Conn
-	dialCost time.Duration
-	rounds   int
+	dialCost time.Duration // How long conn took to open.
+	rounds   int           // Responses accepted on conn.
 	gauge    gauge
 
 	buffers    [2][]byte // One is read into while the handlers work on the other.
 	resp       kmsg.FetchResponse
-	deliveries []delivery
-	delivering sync.WaitGroup
+	deliveries []delivery     // Of the last response.
+	delivering sync.WaitGroup // The goroutine, if any, that gives deliveries to the handlers.
 }
 
 func (f *Fetcher) dial(ctx context.Context) (*protocol.Conn, error) {
@@ -62,12 +62,13 @@ func (c *connection) round(ctx context.Context) error {
 	}
 	maxBytes := c.cfg.Limits.MaxBytes
 	if c.cfg.Spare != nil {
-		maxBytes = c.gauge.size(maxBytes)
+		maxBytes = c.gauge.requestBytes(maxBytes)
 	}
 	grant := c.cfg.pace(ctx, maxBytes)
 	began := time.Now()
 	round, err := c.exchange(buf, grant)
-	if grant.Spend(round.Bytes); err != nil {
+	grant.Spend(round.Bytes)
+	if err != nil {
 		return err
 	}
 	took := time.Since(began)
@@ -75,41 +76,43 @@ func (c *connection) round(ctx context.Context) error {
 	clear(c.deliveries)
 	c.mu.Lock()
 	c.deliveries, err = c.plan.response(&c.resp, round.AsOf, c.deliveries[:0])
-	spread := c.cfg.Spare != nil && c.needsHelp(round, took, grant)
+	useRanges := c.cfg.Spare != nil && c.needsSpares(round, took, grant)
 	c.mu.Unlock()
 	if err != nil {
 		return err
 	}
 	c.rounds++
-	for i := 0; spread && i < len(c.deliveries); i++ {
+	for i := 0; useRanges && i < len(c.deliveries); i++ {
 		c.deliveries[i].result.Ranged = len(c.deliveries[i].result.Batches) > 0
 	}
-	// After an error the handlers will change the plan, so it pays to hear them first.
-	if c.cfg.Replica != nil || spread || len(c.deliveries) == 0 || slices.ContainsFunc(c.deliveries, func(d delivery) bool { return d.result.Err != nil }) {
+	// After an error the handlers will change the plan, so the next request waits for them.
+	failed := func(d delivery) bool { return d.result.Err != nil }
+	if c.cfg.Replica != nil || useRanges || len(c.deliveries) == 0 || slices.ContainsFunc(c.deliveries, failed) {
 		c.deliver(ctx, round, false)
 	} else {
 		c.delivering.Go(func() { c.deliver(ctx, round, true) })
 	}
-	if spread {
+	if useRanges {
 		c.mu.Lock()
-		c.plan.spread(time.Now())
-		c.staff(ctx)
+		c.plan.startRanges(time.Now())
+		c.dispatch(ctx)
 		c.mu.Unlock()
 	}
 	obeyThrottle(ctx, &c.resp)
 	return nil
 }
 
-// needsHelp reports whether spare connections should take over the partitions that keep the session busy. It needs mu.
-func (c *connection) needsHelp(round Round, took time.Duration, grant Grant) bool {
+// needsSpares reports whether spare connections should take over the partitions that keep the session busy. The caller holds mu.
+func (c *connection) needsSpares(round Round, took time.Duration, grant Grant) bool {
 	free := !grant.binds(took) && round.Throttle == 0
-	strained, behind := free && round.strained, free && c.plan.behind
-	slow := c.gauge.observe(round.Bytes, took, strained, behind)
+	saturated := free && round.saturated
+	behind := free && c.plan.behind
+	slow := c.gauge.observe(round.Bytes, took, saturated, behind)
 	if slow > 0 {
 		c.plan.tails.begin(slow)
 	}
-	following := c.plan.stitched > 0 && c.plan.tails.wanted
-	return (slow > 0 || behind && c.crew.size > 0 || strained && following) && time.Now().After(c.crew.restUntil)
+	followingTails := c.plan.ranged > 0 && c.plan.tails.wanted
+	return (slow > 0 || behind && c.pool.size > 0 || saturated && followingTails) && time.Now().After(c.pool.suspendedUntil)
 }
 
 func throttleOf(resp *kmsg.FetchResponse) time.Duration {
@@ -140,12 +143,12 @@ func (f *Fetcher) roundTrip(conn *protocol.Conn, req *kmsg.FetchRequest, resp *k
 	if err != nil {
 		return round, err
 	}
-	strained := time.Since(conn.FirstByteAt()) >= max(strainTime, time.Since(sent)/3)
+	saturated := time.Since(conn.FirstByteAt()) >= max(saturationTime, time.Since(sent)/3)
 	*resp = kmsg.FetchResponse{Version: req.Version, Topics: resp.Topics[:0]}
 	if err := resp.ReadFrom(body); err != nil {
 		return round, fmt.Errorf("%w: the fetch response does not parse: %w", protocol.ErrFrame, err)
 	}
-	round = Round{AsOf: sent, Bytes: len(body), Throttle: throttleOf(resp), strained: strained}
+	round = Round{AsOf: sent, Bytes: len(body), Throttle: throttleOf(resp), saturated: saturated}
 	if len(resp.Topics) == 0 && time.Now().After(ends) { // The broker sat out the whole wait.
 		round.AsOf = ends
 	}
@@ -161,7 +164,8 @@ func (c *connection) exchange(buf *[]byte, grant Grant) (Round, error) {
 	round, err := c.roundTrip(c.conn, req, &c.resp, buf)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.poll = nil; p.timer != nil {
+	c.poll = nil
+	if p.timer != nil {
 		p.timer.Stop()
 	}
 	if p.interrupted {
@@ -170,6 +174,7 @@ func (c *connection) exchange(buf *[]byte, grant Grant) (Round, error) {
 	return round, err
 }
 
+// begin makes the session's next request, and registers it as the poll in flight.
 func (c *connection) begin(grant Grant) (*kmsg.FetchRequest, *poll, error) {
 	replica := c.cfg.Replica
 	brokerEpoch := int64(-1)
@@ -181,14 +186,17 @@ func (c *connection) begin(grant Grant) (*kmsg.FetchRequest, *poll, error) {
 	version, err := c.conn.Version(kmsg.Fetch.Int16(), c.plan.versionLimit())
 	if err != nil {
 		return nil, nil, err
-	} else if version < oldestVersion {
-		return nil, nil, protocol.Errorf(kerr.UnsupportedVersion, "the broker serves Fetch only up to version %d, and %d is needed", version, oldestVersion)
+	}
+	if version < oldestVersion {
+		return nil, nil, protocol.Errorf(kerr.UnsupportedVersion,
+			"the broker serves Fetch only up to version %d, and %d is needed", version, oldestVersion)
 	}
 	now := time.Now()
 	c.plan.paced = grant.Waited > 0
 	req := c.plan.request(version, grant.MaxBytes, now)
 	if replica != nil {
-		req.ClusterID, req.ReplicaID = &replica.ClusterID, replica.ID
+		req.ClusterID = &replica.ClusterID
+		req.ReplicaID = replica.ID
 		req.ReplicaState.ID, req.ReplicaState.Epoch = replica.ID, brokerEpoch
 	}
 	c.poll = &poll{conn: c.conn, ends: now.Add(time.Duration(req.MaxWaitMillis) * time.Millisecond), dialCost: c.dialCost}
@@ -219,7 +227,7 @@ func (c *connection) handle(d delivery, overlapped bool) {
 	next := d.handler(d.result)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.plan.settle(d, next, overlapped, time.Now()) {
-		c.hurry()
+	if c.plan.applyNext(d, next, overlapped, time.Now()) {
+		c.interruptPoll()
 	}
 }

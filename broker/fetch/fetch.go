@@ -9,8 +9,8 @@
 //   - Within a fetch session, a round costs in proportion to the partitions that changed.
 //   - A partition in trouble leaves the session while it waits, so that it never delays another.
 //
-// plan.go decides what the session asks for, stitch.go and tail.go what spare connections do, and climb.go
-// how many of those there are. None does I/O: fetcher.go and spare.go drive the connections.
+// plan.go, request.go and response.go decide what the fetch session asks for, ranges.go and tail.go what spare connections
+// do, and sizing.go how many of those there are. None does I/O: fetcher.go, connection.go and pool.go drive the connections.
 package fetch
 
 import (
@@ -43,13 +43,13 @@ type Config struct {
 
 // A Grant lets one request go.
 type Grant struct {
-	MaxBytes int32
-	Waited   time.Duration
+	MaxBytes int32         // The most that the request may ask for.
+	Waited   time.Duration // How long Pace held it back.
 	// Spend is told the size of the response, or 0 if there was none.
 	Spend func(bytes int)
 }
 
-// binds reports whether the pace, and not the link, set the speed of a request that took so long once granted.
+// binds reports whether Pace, and not the network, limited a request. took is its duration from the grant on.
 func (g Grant) binds(took time.Duration) bool { return 2*g.Waited > took }
 
 func (c *Config) pace(ctx context.Context, maxBytes int32) Grant {
@@ -154,10 +154,11 @@ type Handler func(r Result) Next
 
 // A Round sums up one response. Unless it was throttled or ranged, a partition that it leaves out had no news as of AsOf.
 type Round struct {
-	AsOf     time.Time
+	AsOf time.Time
+	// Bytes is the size of the response, and Throttle how long the broker asks us to wait.
 	Bytes    int
 	Throttle time.Duration
 	Ranged   bool
 
-	strained bool // See strainTime.
+	saturated bool // The response had to wait for the network: see saturationTime.
 }

@@ -20,23 +20,24 @@ var errInterrupted = errors.New("poll interrupted")
 type Fetcher struct {
 	cfg    Config
 	cancel context.CancelFunc
-	done   chan struct{}
-	wake   chan struct{}
+	done   chan struct{} // Closed when run has returned.
+	wake   chan struct{} // Tells awaitWork that the plan has changed.
 
+	// mu guards the fields below, with the plan's entries. An entry's handling lock is taken before it.
 	mu   sync.Mutex
 	plan *plan
 	poll *poll // The session's request in flight.
-	crew crew
+	pool pool
 }
 
-// A poll is a request that the broker may be sitting on. A broker answers in order, so the only way
-// to get a word in is a new connection.
+// A poll is a request that the broker may hold until its MaxWait is over. A broker answers in order, so the only way
+// to send another request sooner is a new connection.
 type poll struct {
 	conn        *protocol.Conn
-	ends        time.Time
-	dialCost    time.Duration
-	timer       *time.Timer
-	interrupted bool
+	ends        time.Time     // When MaxWait is over.
+	dialCost    time.Duration // How long conn took to open.
+	timer       *time.Timer   // Closes conn. It is nil until interruptPoll sets it.
+	interrupted bool          // The timer has closed conn, so the request's failure is no outage.
 }
 
 // New starts a Fetcher with no partitions.
@@ -44,8 +45,11 @@ func New(cfg Config) *Fetcher {
 	cfg.Limits = cfg.Limits.withDefaults()
 	ctx, cancel := context.WithCancel(context.Background())
 	f := &Fetcher{
-		cfg: cfg, cancel: cancel, done: make(chan struct{}), wake: make(chan struct{}, 1),
-		plan: newPlan(cfg.Limits, cfg.Replica != nil),
+		cfg:    cfg,
+		cancel: cancel,
+		done:   make(chan struct{}),
+		wake:   make(chan struct{}, 1),
+		plan:   newPlan(cfg.Limits, cfg.Replica != nil),
 	}
 	if cfg.Spare != nil {
 		f.plan.memory = cfg.Spare.Memory
@@ -58,7 +62,7 @@ func New(cfg Config) *Fetcher {
 func (f *Fetcher) Add(p Partition, pos Position, h Handler) {
 	f.mu.Lock()
 	old := f.plan.add(p, pos, h, time.Now())
-	f.hurry()
+	f.interruptPoll()
 	f.mu.Unlock()
 	awaitHandler(old)
 }
@@ -92,8 +96,9 @@ func (f *Fetcher) Close() {
 	<-f.done
 }
 
-// hurry gets a change sent soon: it ends the poll in flight once waiting has cost as much as a new connection would.
-func (f *Fetcher) hurry() {
+// interruptPoll gets a change sent soon: it ends the poll in flight once waiting has cost as much as a new connection would.
+// The caller holds mu.
+func (f *Fetcher) interruptPoll() {
 	select {
 	case f.wake <- struct{}{}:
 	default:
@@ -102,8 +107,8 @@ func (f *Fetcher) hurry() {
 	if p == nil || p.timer != nil {
 		return
 	}
-	if patience := f.plan.patience() + 2*p.dialCost; time.Until(p.ends) > 2*patience {
-		p.timer = time.AfterFunc(patience, func() {
+	if delay := f.plan.shortWait() + 2*p.dialCost; time.Until(p.ends) > 2*delay {
+		p.timer = time.AfterFunc(delay, func() {
 			f.mu.Lock()
 			defer f.mu.Unlock()
 			if f.poll == p {
@@ -116,7 +121,7 @@ func (f *Fetcher) hurry() {
 
 func (f *Fetcher) run(ctx context.Context) {
 	defer close(f.done)
-	defer f.dismissCrew()
+	defer f.closePool()
 	backoff := f.cfg.Limits.ReconnectBackoff
 	for f.awaitWork(ctx, false) {
 		c := connection{Fetcher: f}
@@ -145,7 +150,9 @@ func (f *Fetcher) awaitWork(ctx context.Context, connected bool) bool {
 	for ctx.Err() == nil {
 		f.mu.Lock()
 		ready := f.plan.ready(time.Now())
-		empty, waiting, due := len(f.plan.entries) == 0, len(f.plan.waiting) > 0, f.plan.nextDue
+		empty := len(f.plan.entries) == 0
+		waiting := len(f.plan.waiting) > 0
+		due := f.plan.nextDue
 		f.mu.Unlock()
 		var backoffOver <-chan time.Time
 		switch {

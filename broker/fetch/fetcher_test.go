@@ -36,7 +36,9 @@ func newRig(t *testing.T, partitions int32, opts ...kfake.Opt) *rig {
 	r := &rig{t: t, Cluster: kfake.MustCluster(append(opts, kfake.NumBrokers(1), kfake.SeedTopics(partitions, "t"))...)}
 	t.Cleanup(r.Close)
 	var err error
-	if r.producer, err = kgo.NewClient(kgo.SeedBrokers(r.ListenAddrs()...), kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.ProducerLinger(0)); err != nil {
+	r.producer, err = kgo.NewClient(kgo.SeedBrokers(r.ListenAddrs()...),
+		kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.ProducerLinger(0))
+	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(r.producer.Close)
@@ -58,7 +60,8 @@ func (r *rig) partition(i int32) Partition { return Partition{"t", r.TopicInfo("
 // produce writes n batches of one record.
 func (r *rig) produce(partition int32, n int) {
 	for range n {
-		if err := r.producer.ProduceSync(r.t.Context(), &kgo.Record{Topic: "t", Partition: partition, Value: []byte("v")}).FirstErr(); err != nil {
+		record := &kgo.Record{Topic: "t", Partition: partition, Value: []byte("v")}
+		if err := r.producer.ProduceSync(r.t.Context(), record).FirstErr(); err != nil {
 			r.t.Fatal(err)
 		}
 	}
@@ -212,7 +215,8 @@ func TestRewindVoidsTheOverlappedAnswer(t *testing.T) {
 	r.fetcher(Config{Limits: Limits{MaxBytes: 1}}).Add(r.partition(0), at(0), func(res Result) Next {
 		next := s.handle(res)
 		if res.Position.Offset == 2 && !rewound {
-			rewound, next.Position.Offset = true, 0
+			rewound = true
+			next.Position.Offset = 0
 		}
 		return next
 	})
@@ -236,7 +240,8 @@ func TestBrokenConnectionAndLostSessionLoseNothing(t *testing.T) {
 	r := newRig(t, 1)
 	fetches := 0
 	r.onFetch(func(req *kmsg.FetchRequest) (kmsg.Response, error) {
-		switch fetches++; fetches {
+		fetches++
+		switch fetches {
 		case 2:
 			return nil, errors.New("hang up")
 		case 4:
@@ -301,7 +306,8 @@ func TestReplicaSendsWhatItsHandlerReturnedAndNothingBefore(t *testing.T) {
 	<-requests
 	req := <-requests
 	rp := req.Topics[0].Partitions[0]
-	if got, want := (Position{rp.FetchOffset, rp.CurrentLeaderEpoch, rp.LastFetchedEpoch, rp.LogStartOffset}), (Position{0, 5, 2, 1}); got != want {
+	got := Position{rp.FetchOffset, rp.CurrentLeaderEpoch, rp.LastFetchedEpoch, rp.LogStartOffset}
+	if want := (Position{0, 5, 2, 1}); got != want {
 		t.Errorf("second request is at %+v, want %+v", got, want)
 	}
 	if req.ReplicaState.ID != 3 || req.ReplicaState.Epoch != 9 || *req.ClusterID != "c" {

@@ -1,27 +1,21 @@
 package fetch
 
 import (
-	"cmp"
-	"errors"
-	"fmt"
-	"math"
 	"slices"
 	"sync"
 	"time"
 
-	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
-
-	"github.com/kmirror/kmirror/protocol/batch"
 )
 
 const (
 	oldestVersion = 4  // The first with format v2.
 	lastByName    = 12 // Later versions take topic ids.
 	firstBackoff  = 20 * time.Millisecond
-	mostRotated   = 128
-	// hurryFor is how long polls stay short after an Add, so that the Adds that follow need no new connection.
-	hurryFor = time.Second
+	// maxRotated is how many partitions a round, on average, may be sent again only to rotate the session's order.
+	maxRotated = 128
+	// shortPollsFor is how long polls stay short after an Add, so that the Adds that follow need no new connection.
+	shortPollsFor = time.Second
 )
 
 // An entry is a partition from one Add until its removal.
@@ -30,26 +24,28 @@ type entry struct {
 	handler  Handler
 	handling sync.Mutex // Held while handler runs.
 
-	pos       Position
+	// The fields below are guarded by Fetcher.mu.
+
+	pos       Position  // Where the next fetch begins. It moves past a response's batches before the handler sees them.
 	turn      uint64    // Entries with a lower turn come first in a full request.
-	due       time.Time // Set while it backs off.
-	failures  int
-	moves     int // How often the handler has chosen a position of its own, or backed off.
-	removed   bool
-	dirty     bool // In plan.dirty.
-	inSession bool
-	// outdated voids the answer in flight. The entry then leaves the session for a round, because the
-	// broker takes that answer as delivered and would not repeat its news.
+	due       time.Time // When its backoff ends, or zero if it is not backing off.
+	failures  int       // Backoffs in a row.
+	moves     int       // How often the handler has chosen a position of its own, or backed off.
+	removed   bool      // Never cleared: another Add makes another entry.
+	dirty     bool      // In plan.dirty.
+	inSession bool      // In plan.session.
+	// outdated means that the answer in flight is to be ignored. The entry then leaves the session for a round, because
+	// the broker takes that answer as delivered and would not repeat it.
 	outdated bool
 
 	sourceEnd int64  // The high watermark, as last seen.
-	servedIn  uint64 // The last of the session's rounds to bring it batches.
+	servedIn  uint64 // plan.lastRound as of the last session response that brought it batches.
 	density   density
-	stitch    *stitch // Set while spare connections fetch it, and the session does not.
+	reorder   *reorderBuffer // Set while spare connections fetch it, and the session does not.
 }
 
 // active reports whether the session is to fetch e.
-func (e *entry) active() bool { return !e.removed && e.due.IsZero() && e.stitch == nil }
+func (e *entry) active() bool { return !e.removed && e.due.IsZero() && e.reorder == nil }
 
 // A key names a partition by topic name or by topic id.
 type key struct {
@@ -62,7 +58,7 @@ type key struct {
 type delivery struct {
 	*entry
 	result Result
-	after  int // The entry's moves when the result was made. One more voids it.
+	after  int // The entry's moves when the result was made. The result is dropped if they have changed.
 }
 
 // A plan holds the wanted partitions and what the broker's fetch session believes, and makes the
@@ -71,20 +67,20 @@ type plan struct {
 	limits  Limits
 	replica bool
 
-	entries    map[key]*entry // By name.
-	active     int
-	withoutID  int
-	turns      uint64
-	lastRound  uint64 // The turn at which the last response came.
-	dirty      []*entry
-	waiting    []*entry
-	nextDue    time.Time // The earliest in waiting.
-	hurryUntil time.Time
-	behind     bool // The last response left data to fetch.
-	paced      bool // The last request had to wait for its Grant.
+	entries         map[key]*entry // By name.
+	active          int            // How many entries are active.
+	withoutID       int            // How many have no topic id.
+	turns           uint64         // The last turn given out, to an entry or to a response.
+	lastRound       uint64         // The turn at which the last response came.
+	dirty           []*entry       // Changed since the broker was last told of them.
+	waiting         []*entry       // Backing off. Removed entries stay until ready next goes through the list.
+	nextDue         time.Time      // No later than the earliest due in waiting.
+	shortPollsUntil time.Time      // See shortPollsFor.
+	behind          bool           // The last response left data to fetch.
+	paced           bool           // The last request had to wait for its Grant.
 
-	version      int16
-	session      map[key]*entry // As the wire names them.
+	version      int16          // Of the session's requests. Another version needs another session.
+	session      map[key]*entry // What the broker's session holds, keyed as the wire names it.
 	sessionID    int32
 	sessionEpoch int32 // 0: the next request is a full one.
 
@@ -95,8 +91,8 @@ func newPlan(limits Limits, replica bool) *plan {
 	return &plan{limits: limits, replica: replica, entries: map[key]*entry{}, session: map[key]*entry{}}
 }
 
-// patience is roughly what a full request costs, and so the longest that a change should wait for a poll to end.
-func (p *plan) patience() time.Duration {
+// shortWait is roughly what a full request costs, and so the longest that a change should wait for a poll to end.
+func (p *plan) shortWait() time.Duration {
 	return 10*time.Millisecond + time.Duration(len(p.entries))*10*time.Microsecond
 }
 
@@ -122,8 +118,8 @@ func (p *plan) add(part Partition, pos Position, h Handler, now time.Time) *entr
 	if part.TopicID == [16]byte{} {
 		p.withoutID++
 	}
-	p.touch(e)
-	p.hurryUntil = now.Add(hurryFor)
+	p.markDirty(e)
+	p.shortPollsUntil = now.Add(shortPollsFor)
 	return old
 }
 
@@ -131,7 +127,8 @@ func (p *plan) remove(e *entry) {
 	if e == nil || e.removed {
 		return
 	}
-	if p.handBack(e); e.active() {
+	p.returnToSession(e)
+	if e.active() {
 		p.active--
 	}
 	if e.TopicID == [16]byte{} {
@@ -139,10 +136,10 @@ func (p *plan) remove(e *entry) {
 	}
 	e.removed = true
 	delete(p.entries, key{topic: e.Topic, index: e.Index})
-	p.touch(e)
+	p.markDirty(e)
 }
 
-func (p *plan) touch(e *entry) {
+func (p *plan) markDirty(e *entry) {
 	if !e.dirty {
 		e.dirty = true
 		p.dirty = append(p.dirty, e)
@@ -173,7 +170,7 @@ func (p *plan) ready(now time.Time) bool {
 			default:
 				e.due = time.Time{}
 				p.active++
-				p.touch(e)
+				p.markDirty(e)
 			}
 			return true
 		})
@@ -193,218 +190,4 @@ func keyAt(version int16, topic string, id [16]byte, index int32) key {
 		return key{id: id, index: index}
 	}
 	return key{topic: topic, index: index}
-}
-
-// request makes the next request, at a version no greater than versionLimit.
-func (p *plan) request(version int16, maxBytes int32, now time.Time) *kmsg.FetchRequest {
-	// Not every broker rotates a session. When the pace leaves room for few partitions, we see to it with a full
-	// request, as often as costs no more than mostRotated partitions a round.
-	if version != p.version || p.behind && p.paced && p.active > 1 && p.active <= mostRotated*int(p.sessionEpoch) {
-		p.version = version
-		p.restart()
-	}
-	req := kmsg.NewPtrFetchRequest()
-	req.Version, req.ReplicaID = version, -1
-	req.MinBytes, req.MaxBytes = min(p.limits.MinBytes, maxBytes), maxBytes
-	req.SessionID, req.SessionEpoch = p.sessionID, p.sessionEpoch
-	if p.sessionEpoch == 0 {
-		p.askForAll(req)
-	} else {
-		p.askForChanges(req)
-	}
-	wait := p.limits.MaxWait
-	if p.behind || p.stitched > 0 || now.Before(p.hurryUntil) {
-		wait = min(wait, p.patience())
-	}
-	if len(p.waiting) > 0 {
-		wait = min(wait, max(p.nextDue.Sub(now), p.patience()))
-	}
-	if len(p.dirty) > 0 {
-		wait = 0
-	}
-	req.MaxWaitMillis = int32(wait.Milliseconds())
-	return req
-}
-
-// askForAll puts last the partitions that were served last. Within a session, the broker does that itself.
-func (p *plan) askForAll(req *kmsg.FetchRequest) {
-	p.restart()
-	clear(p.session)
-	for _, e := range p.entries {
-		e.inSession, e.outdated = false, false
-	}
-	for _, e := range p.inTurn((*entry).active) {
-		p.ask(req, e)
-	}
-}
-
-func (p *plan) inTurn(wanted func(*entry) bool) (entries []*entry) {
-	for _, e := range p.entries {
-		if wanted(e) {
-			entries = append(entries, e)
-		}
-	}
-	slices.SortFunc(entries, func(a, b *entry) int { return cmp.Compare(a.turn, b.turn) })
-	return entries
-}
-
-func (p *plan) askForChanges(req *kmsg.FetchRequest) {
-	var forgotten map[key]bool
-	for _, e := range p.dirty {
-		if e.inSession && (e.outdated || !e.active()) {
-			k := p.wireKey(e.Topic, e.TopicID, e.Index)
-			if forgotten == nil {
-				forgotten = map[key]bool{}
-			}
-			forgotten[k], e.inSession = true, false
-			delete(p.session, k)
-			if n := len(req.ForgottenTopics); n == 0 || req.ForgottenTopics[n-1].Topic != e.Topic || req.ForgottenTopics[n-1].TopicID != e.TopicID {
-				req.ForgottenTopics = append(req.ForgottenTopics, kmsg.FetchRequestForgottenTopic{Topic: e.Topic, TopicID: e.TopicID})
-			}
-			t := &req.ForgottenTopics[len(req.ForgottenTopics)-1]
-			t.Partitions = append(t.Partitions, e.Index)
-		}
-		e.outdated = false
-	}
-	p.dirty = slices.DeleteFunc(p.dirty, func(e *entry) bool {
-		if e.active() {
-			if forgotten[p.wireKey(e.Topic, e.TopicID, e.Index)] {
-				return false // A broker forgets after it adds, so this takes a second request.
-			}
-			p.ask(req, e)
-		}
-		e.dirty = false
-		return true
-	})
-}
-
-func (p *plan) ask(req *kmsg.FetchRequest, e *entry) {
-	if !e.inSession {
-		e.inSession = true
-		p.session[p.wireKey(e.Topic, e.TopicID, e.Index)] = e
-	}
-	rp := appendPartition(req, e, e.pos.Offset, p.limits.PartitionMaxBytes)
-	if p.replica {
-		rp.LastFetchedEpoch, rp.LogStartOffset = e.pos.LastFetchedEpoch, e.pos.LogStartOffset
-	}
-}
-
-func appendPartition(req *kmsg.FetchRequest, e *entry, offset int64, maxBytes int32) *kmsg.FetchRequestTopicPartition {
-	if n := len(req.Topics); n == 0 || req.Topics[n-1].Topic != e.Topic || req.Topics[n-1].TopicID != e.TopicID {
-		req.Topics = append(req.Topics, kmsg.FetchRequestTopic{Topic: e.Topic, TopicID: e.TopicID})
-	}
-	rp := kmsg.NewFetchRequestTopicPartition()
-	rp.Partition, rp.PartitionMaxBytes, rp.FetchOffset, rp.CurrentLeaderEpoch = e.Index, maxBytes, offset, e.pos.CurrentLeaderEpoch
-	t := &req.Topics[len(req.Topics)-1]
-	t.Partitions = append(t.Partitions, rp)
-	return &t.Partitions[len(t.Partitions)-1]
-}
-
-// errSessionLost means that the broker dropped the session, and the next request makes another.
-var errSessionLost = errors.New("fetch session lost")
-
-// response appends to out what resp holds for the handlers, and moves each position past its batches.
-// Every earlier delivery must have been settled.
-func (p *plan) response(resp *kmsg.FetchResponse, asOf time.Time, out []delivery) ([]delivery, error) {
-	if err := kerr.ErrorForCode(resp.ErrorCode); err != nil {
-		incremental := p.sessionEpoch != 0
-		p.restart()
-		if incremental {
-			return out, errSessionLost // Whatever else is wrong will be wrong with the full request too.
-		}
-		return out, fmt.Errorf("fetch refused: %w", err)
-	}
-	p.sessionID, p.sessionEpoch = resp.SessionID, p.sessionEpoch%math.MaxInt32+1
-	if resp.SessionID == 0 {
-		p.sessionEpoch = 0
-	}
-	p.behind = false
-	p.turns++
-	p.lastRound = p.turns
-	for i := range resp.Topics {
-		t := &resp.Topics[i]
-		for j := range t.Partitions {
-			e := p.session[p.wireKey(t.Topic, t.TopicID, t.Partitions[j].Partition)]
-			if e == nil || !e.active() || e.outdated || e.turn > p.lastRound {
-				continue
-			}
-			r := resultOf(&t.Partitions[j], e.pos, asOf)
-			if r.Throttled = resp.ThrottleMillis > 0; r.Err == nil {
-				e.sourceEnd = r.HighWatermark
-			}
-			if len(r.Batches) > 0 {
-				if r.Position.Offset < r.HighWatermark {
-					e.density.observe(r.Batches)
-				}
-				p.turns++
-				e.pos, e.turn, e.servedIn = r.Position, p.turns, p.lastRound
-				p.touch(e)
-			}
-			p.behind = p.behind || r.Err == nil && e.pos.Offset < r.HighWatermark
-			out = append(out, delivery{e, r, e.moves})
-		}
-	}
-	return out, nil
-}
-
-func resultOf(rp *kmsg.FetchResponseTopicPartition, asked Position, asOf time.Time) Result {
-	r := Result{
-		Position: asked, HighWatermark: rp.HighWatermark, LogStartOffset: rp.LogStartOffset,
-		AsOf: asOf, Err: kerr.ErrorForCode(rp.ErrorCode),
-	}
-	if d := rp.DivergingEpoch; d.EndOffset >= 0 {
-		r.Diverging = &Divergence{d.Epoch, d.EndOffset}
-	}
-	if r.Err != nil || r.Diverging != nil || len(rp.RecordBatches) == 0 {
-		return r
-	}
-	var last batch.Batch
-	b, rest, err := batch.Next(rp.RecordBatches)
-	for ; err == nil; b, rest, err = batch.Next(rest) {
-		if last = b; len(rest) == 0 {
-			break
-		}
-	}
-	switch {
-	case last == nil && !errors.Is(err, batch.ErrPartial): // After whole batches, the next fetch meets the error again.
-		r.Err = fmt.Errorf("at offset %d: %w", asked.Offset, err)
-	case last == nil:
-	case last.EndOffset() <= asked.Offset:
-		r.Err = fmt.Errorf("%w: the answer for offset %d ends at offset %d", batch.ErrCorrupt, asked.Offset, last.LastOffset())
-	default:
-		r.Batches, r.Position.Offset = rp.RecordBatches[:len(rp.RecordBatches)-len(rest)], last.EndOffset()
-	}
-	return r
-}
-
-// settle takes a handler's answer. With overlapped set, a request may already have gone out with the
-// position that response foresaw. It reports whether that request is now wrong.
-func (p *plan) settle(d delivery, next Next, overlapped bool, now time.Time) bool {
-	e := d.entry
-	if next.Drop || e.removed {
-		p.remove(e)
-		return false
-	}
-	moved := next.Position != d.result.Position
-	backoff := next.Backoff || d.result.Err != nil && !moved
-	if moved || backoff || e.pos.Offset >= e.sourceEnd && !p.tails.wanted {
-		p.handBack(e)
-	}
-	if backoff {
-		e.due = now.Add(min(p.limits.Backoff, firstBackoff<<min(e.failures, 16)))
-		e.failures++
-		p.active--
-		if len(p.waiting) == 0 || e.due.Before(p.nextDue) {
-			p.nextDue = e.due
-		}
-		p.waiting = append(p.waiting, e)
-	} else if d.result.Err == nil {
-		e.failures = 0
-	}
-	if !moved && !backoff {
-		return false
-	}
-	e.pos, e.outdated, e.moves = next.Position, e.outdated || overlapped || backoff || d.result.Ranged, e.moves+1
-	p.touch(e)
-	return overlapped
 }

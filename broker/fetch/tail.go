@@ -14,10 +14,10 @@ const (
 
 // A tailGauge tells whether live partitions bring enough to be worth keeping from the session.
 type tailGauge struct {
-	wanted      bool
-	sessionRate float64 // Bytes a second.
-	since       time.Time
-	bytes       int
+	wanted      bool      // Partitions that have caught up are to stay with the spare connections.
+	sessionRate float64   // What the session's connection carried, in bytes a second.
+	since       time.Time // The start of the sample, or zero before the first answer.
+	bytes       int       // What live partitions have brought since then.
 }
 
 // begin takes in that the session has been found slow.
@@ -27,25 +27,29 @@ func (g *tailGauge) begin(sessionRate float64) {
 
 // observe takes in what a live partition has brought. The time until the first has connected does not count.
 func (g *tailGauge) observe(bytes int, now time.Time) {
-	if g.bytes += bytes; g.since.IsZero() {
+	g.bytes += bytes
+	if g.since.IsZero() {
 		g.since = now
 	}
 	if took := now.Sub(g.since); took >= quietFor {
-		g.wanted, g.since, g.bytes = float64(g.bytes) > g.sessionRate/2*took.Seconds(), now, 0
+		g.wanted = float64(g.bytes) > g.sessionRate/2*took.Seconds()
+		g.since = now
+		g.bytes = 0
 	}
 }
 
 // atTail reports whether all that the source is known to hold has arrived, and nothing more has been asked for.
-func (e *entry) atTail() bool { return e.pos.Offset >= e.sourceEnd && len(e.stitch.spans) == 0 }
+func (e *entry) atTail() bool { return e.pos.Offset >= e.sourceEnd && len(e.reorder.spans) == 0 }
 
 // claimTail needs no memory from the budget, because a tail is its partition's only span.
 func (e *entry) claimTail() claim {
 	sp := &span{from: e.pos.Offset, to: e.pos.Offset + 1}
-	e.stitch.spans, e.stitch.live = append(e.stitch.spans, sp), true
-	return claim{entry: e, of: e.stitch, span: sp, tail: true}
+	e.reorder.spans = append(e.reorder.spans, sp)
+	e.reorder.live = true
+	return claim{entry: e, buffer: e.reorder, span: sp, tail: true}
 }
 
 // keepsTail reports whether a partition whose tail was empty stays with the spare connections.
 func (p *plan) keepsTail(c claim, asOf time.Time) bool {
-	return p.tails.wanted && asOf.Sub(c.of.busyAt) < quietFor
+	return p.tails.wanted && asOf.Sub(c.buffer.busyAt) < quietFor
 }

@@ -12,7 +12,8 @@ import (
 func (l *modelLog) write(bytes int) {
 	b := batch.Build(batch.NoProducer(), []batch.Record{{Value: make([]byte, bytes)}})
 	b.SetBaseOffset(l.end)
-	l.batches, l.end = append(l.batches, b), b.EndOffset()
+	l.batches = append(l.batches, b)
+	l.end = b.EndOffset()
 }
 
 // live returns partitions that a session of 100 KB a second has caught up with and handed over.
@@ -26,32 +27,33 @@ func live(t *testing.T, partitions int32) *model {
 	}
 	m.sessionRound(t, 1<<20)
 	m.tails.begin(100_000)
-	m.spread(m.now)
+	m.startRanges(m.now)
 	return m
 }
 
 func TestTailsAreFollowedOnlyWhileTheSessionCouldNotCarryThem(t *testing.T) {
-	for name, tc := range map[string]struct{ bytesPerRound, wantStitched int }{
+	for name, tc := range map[string]struct{ bytesPerRound, wantRanged int }{
 		"heavy traffic keeps the busy partition and returns the quiet one": {20_000, 1},
 		"light traffic returns both":                                       {1000, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
 			m := live(t, 2)
 			busy := m.logs[0]
-			for start := m.now; m.now.Sub(start) < 5*quietFor && m.stitched > 0; {
+			for start := m.now; m.now.Sub(start) < 5*quietFor && m.ranged > 0; {
 				busy.write(tc.bytesPerRound)
-				for m.launch(firstBytes); len(m.flights) < m.stitched; {
-					m.launch(firstBytes)
+				m.send(firstBytes)
+				for len(m.flights) < m.ranged {
+					m.send(firstBytes)
 				}
 				for len(m.flights) > 0 {
-					m.land(0)
+					m.receive(0)
 				}
 				if busy.next != busy.end {
 					t.Fatalf("copied up to offset %d of %d", busy.next, busy.end)
 				}
 			}
-			if m.stitched != tc.wantStitched {
-				t.Errorf("spare connections keep %d partitions, want %d", m.stitched, tc.wantStitched)
+			if m.ranged != tc.wantRanged {
+				t.Errorf("spare connections keep %d partitions, want %d", m.ranged, tc.wantRanged)
 			}
 		})
 	}
@@ -63,11 +65,12 @@ func TestABacklogKeepsNoTrickleFromTheSession(t *testing.T) {
 		m.logs[0].write(10_000)
 	}
 	m.find(Partition{Topic: "t"}).sourceEnd = m.logs[0].end
-	for m.find(Partition{Topic: "t", Index: 1}).stitch != nil {
+	for m.find(Partition{Topic: "t", Index: 1}).reorder != nil {
 		m.logs[1].write(10)
-		m.launch(100_000)
-		for m.launch(100_000); len(m.flights) > 0; {
-			m.land(0)
+		m.send(100_000)
+		m.send(100_000)
+		for len(m.flights) > 0 {
+			m.receive(0)
 		}
 	}
 	if backlog := m.logs[0]; backlog.next == backlog.end {
@@ -86,8 +89,8 @@ func TestConnectionsShareTheTailsEvenly(t *testing.T) {
 
 func TestOneBurstIsNotSteadyTraffic(t *testing.T) {
 	var g gauge
-	for round, strained := range []bool{true, false, true, true, false, true, true, true} {
-		if slow := g.observe(1e6, time.Second, strained, false); (slow == 1e6) != (round == 7) {
+	for round, saturated := range []bool{true, false, true, true, false, true, true, true} {
+		if slow := g.observe(1e6, time.Second, saturated, false); (slow == 1e6) != (round == 7) {
 			t.Errorf("round %d gave the rate %v", round, slow)
 		}
 	}

@@ -33,28 +33,37 @@ func (l *modelLog) grow(t *rapid.T, batches int) {
 		records[0].Value = make([]byte, rapid.SampledFrom([]int{0, 10, 10, 300, 5000}).Draw(t, "bytes"))
 		b := batch.Build(batch.NoProducer(), records)
 		b.SetBaseOffset(l.end + rapid.SampledFrom([]int64{0, 0, 0, 1, 7, 100_000}).Draw(t, "gap"))
-		l.batches, l.end = append(l.batches, b), b.EndOffset()
+		l.batches = append(l.batches, b)
+		l.end = b.EndOffset()
 	}
 }
 
 // serve answers as Kafka does: the first batch of the response is whole, and later ones are cut at the limit.
 func serve(logs []*modelLog, req *kmsg.FetchRequest) map[int32]*kmsg.FetchResponseTopicPartition {
-	answers, room, first := map[int32]*kmsg.FetchResponseTopicPartition{}, int(req.MaxBytes), true
+	answers := map[int32]*kmsg.FetchResponseTopicPartition{}
+	room := int(req.MaxBytes)
+	first := true
 	for _, t := range req.Topics {
 		for _, p := range t.Partitions {
-			l, rp := logs[p.Partition], answer(nil)
-			rp.Partition, rp.HighWatermark, rp.LogStartOffset, answers[p.Partition] = p.Partition, l.end, l.start, &rp
+			l := logs[p.Partition]
+			rp := answer(nil)
+			rp.Partition = p.Partition
+			rp.HighWatermark = l.end
+			rp.LogStartOffset = l.start
+			answers[p.Partition] = &rp
+			from := sort.Search(len(l.batches), func(i int) bool { return l.batches[i].EndOffset() > p.FetchOffset })
 			if p.CurrentLeaderEpoch != l.epoch {
 				rp.ErrorCode = kerr.FencedLeaderEpoch.Code
 			} else if p.FetchOffset < l.start {
 				rp.ErrorCode = kerr.OffsetOutOfRange.Code
-			} else if rest := l.batches[sort.Search(len(l.batches), func(i int) bool { return l.batches[i].EndOffset() > p.FetchOffset }):]; len(rest) > 0 {
+			} else if rest := l.batches[from:]; len(rest) > 0 {
 				limit := max(0, min(room, int(p.PartitionMaxBytes)))
 				if first {
 					limit = max(limit, len(rest[0]))
 				}
 				all := slices.Concat(rest...)
-				rp.RecordBatches, first = all[:min(limit, len(all))], false
+				rp.RecordBatches = all[:min(limit, len(all))]
+				first = false
 				room -= len(rp.RecordBatches)
 			}
 		}
@@ -65,11 +74,13 @@ func serve(logs []*modelLog, req *kmsg.FetchRequest) map[int32]*kmsg.FetchRespon
 func (l *modelLog) handle(r Result) Next {
 	if r.Err != nil {
 		if l.start > l.next {
-			l.skipped, l.next = append(l.skipped, [2]int64{l.next, l.start}), l.start
+			l.skipped = append(l.skipped, [2]int64{l.next, l.start})
+			l.next = l.start
 		}
 		return Next{Position: Position{Offset: l.next, CurrentLeaderEpoch: l.epoch}}
 	}
-	l.copied, l.next = append(l.copied, r.Batches...), r.Position.Offset
+	l.copied = append(l.copied, r.Batches...)
+	l.next = r.Position.Offset
 	return Next{Position: r.Position}
 }
 
@@ -89,7 +100,8 @@ type model struct {
 
 // sessionRound uses no fetch session, whose workings have tests of their own.
 func (m *model) sessionRound(t rapid.TB, maxBytes int32) {
-	if m.now = m.now.Add(m.limits.Backoff); !m.ready(m.now) {
+	m.now = m.now.Add(m.limits.Backoff)
+	if !m.ready(m.now) {
 		return
 	}
 	resp := &kmsg.FetchResponse{Topics: []kmsg.FetchResponseTopic{{Topic: "t"}}}
@@ -104,27 +116,29 @@ func (m *model) sessionRound(t rapid.TB, maxBytes int32) {
 		t.Fatal(err)
 	}
 	for _, d := range deliveries {
-		m.settle(d, d.handler(d.result), false, m.now)
+		m.applyNext(d, d.handler(d.result), false, m.now)
 	}
 }
 
-func (m *model) launch(size int32) {
+func (m *model) send(size int32) {
 	if req, claims := m.claim(lastByName, size, 1<<20, 2); len(claims) > 0 {
 		m.flights = append(m.flights, &flight{req: req, claims: claims})
 	}
 }
 
-func (m *model) land(i int) {
+func (m *model) receive(i int) {
 	f := m.flights[i]
-	if m.flights = slices.Delete(m.flights, i, i+1); f.answers == nil {
+	m.flights = slices.Delete(m.flights, i, i+1)
+	if f.answers == nil {
 		f.answers = serve(m.logs, f.req)
 	}
 	for j, c := range f.claims {
-		if m.now = m.now.Add(100 * time.Millisecond); !m.fill(c, f.answers[c.Index], m.now, j == 0) {
-			m.handBack(c.entry)
+		m.now = m.now.Add(100 * time.Millisecond)
+		if !m.fill(c, f.answers[c.Index], m.now, j == 0) {
+			m.returnToSession(c.entry)
 		}
 		for d, ok := m.pop(c.entry); ok; d, ok = m.pop(c.entry) {
-			m.settle(d, d.handler(d.result), false, m.now)
+			m.applyNext(d, d.handler(d.result), false, m.now)
 		}
 	}
 }
@@ -134,15 +148,15 @@ func (m *model) act(t *rapid.T) {
 	flight := rapid.IntRange(0, max(0, len(m.flights)-1)).Draw(t, "flight")
 	switch n := rapid.IntRange(0, 39).Draw(t, "action"); {
 	case n < 16:
-		m.launch(rapid.SampledFrom([]int32{1, 200, 3000}).Draw(t, "size"))
+		m.send(rapid.SampledFrom([]int32{1, 200, 3000}).Draw(t, "size"))
 	case n < 26 && len(m.flights) > 0:
-		m.land(flight)
+		m.receive(flight)
 	case n < 29 && len(m.flights) > 0:
 		m.flights[flight].answers = serve(m.logs, m.flights[flight].req)
 	case n < 35:
 		m.sessionRound(t, 200)
 		m.tails.begin(rapid.SampledFrom([]float64{1, 1e9}).Draw(t, "rate"))
-		m.spread(m.now)
+		m.startRanges(m.now)
 	case n == 35 || n == 39:
 		l.grow(t, rapid.SampledFrom([]int{1, 5}).Draw(t, "batches"))
 	case n == 36:
@@ -151,11 +165,11 @@ func (m *model) act(t *rapid.T) {
 		l.epoch++
 	case n == 38 && len(m.flights) > 0: // Its connection fails.
 		m.flights = slices.Delete(m.flights, flight, flight+1)
-		m.handBackAll()
+		m.returnAllToSession()
 	}
 }
 
-func TestStitchedRangesEqualASequentialCopy(t *testing.T) {
+func TestReorderedRangesEqualASequentialCopy(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		budget := rapid.SampledFrom([]int64{0, 20_000, 1 << 30}).Draw(t, "budget")
 		m := model{plan: newPlan(Limits{}.withDefaults(), false)}
@@ -169,11 +183,13 @@ func TestStitchedRangesEqualASequentialCopy(t *testing.T) {
 		for range 150 {
 			m.act(t)
 		}
-		for steps := 0; m.stitched > 0 || slices.ContainsFunc(m.logs, func(l *modelLog) bool { return l.next < l.end }); steps++ {
-			if m.launch(3000); steps > 2000 {
+		for steps := 0; m.ranged > 0 || slices.ContainsFunc(m.logs, func(l *modelLog) bool { return l.next < l.end }); steps++ {
+			m.send(3000)
+			if steps > 2000 {
 				t.Fatal("the copy is stuck")
-			} else if len(m.flights) > 0 {
-				m.land(0)
+			}
+			if len(m.flights) > 0 {
+				m.receive(0)
 			} else {
 				m.sessionRound(t, 10_000)
 			}
@@ -193,32 +209,4 @@ func TestStitchedRangesEqualASequentialCopy(t *testing.T) {
 			t.Fatal("some of the memory budget was never given back")
 		}
 	})
-}
-
-// climb returns the width at which a link settles whose connections each bring perConnection, and all together at most total.
-func climb(perConnection, total float64, most int, paced bool) int {
-	c, now := climber{width: firstWidth}, time.Time{}
-	for now.Sub(time.Time{}) < 12*time.Second && c.width > 1 {
-		n := min(c.width, most)
-		took := time.Duration(float64(firstBytes) / min(perConnection, total/float64(n)) * float64(time.Second))
-		began := now
-		now = now.Add(took)
-		for range n {
-			c.observe(began, now, firstBytes, n, paced)
-		}
-	}
-	return min(c.width, most)
-}
-
-func TestConnectionsGrowOnlyWhileTheyBringMoreBytes(t *testing.T) {
-	for name, tc := range map[string]struct{ got, want int }{
-		"a long link takes all that are allowed": {climb(1.7e6, 50e6, 31, false), 31},
-		"a narrow link takes what fills it":      {climb(1.7e6, 12e6, 31, false), 8},
-		"a full link takes no more":              {climb(30e6, 30e6, 31, false), firstWidth},
-		"a throttle sends them home":             {climb(1.7e6, 50e6, 31, true), 1},
-	} {
-		if tc.got != tc.want {
-			t.Errorf("%s: %d connections, want %d", name, tc.got, tc.want)
-		}
-	}
 }

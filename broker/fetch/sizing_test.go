@@ -1,0 +1,35 @@
+package fetch
+
+import (
+	"testing"
+	"time"
+)
+
+// steadyWidth returns the width at which a link settles whose connections each bring perConnection, and all together at most total.
+func steadyWidth(perConnection, total float64, most int, paced bool) int {
+	c := poolSizer{width: firstWidth}
+	now := time.Time{}
+	for now.Sub(time.Time{}) < 12*time.Second && c.width > 1 {
+		n := min(c.width, most)
+		took := time.Duration(float64(firstBytes) / min(perConnection, total/float64(n)) * float64(time.Second))
+		began := now
+		now = now.Add(took)
+		for range n {
+			c.observe(began, now, firstBytes, n, paced)
+		}
+	}
+	return min(c.width, most)
+}
+
+func TestConnectionsGrowOnlyWhileTheyBringMoreBytes(t *testing.T) {
+	for name, tc := range map[string]struct{ got, want int }{
+		"a long link takes all that are allowed": {steadyWidth(1.7e6, 50e6, 31, false), 31},
+		"a narrow link takes what fills it":      {steadyWidth(1.7e6, 12e6, 31, false), 8},
+		"a full link takes no more":              {steadyWidth(30e6, 30e6, 31, false), firstWidth},
+		"a throttle closes them":                 {steadyWidth(1.7e6, 50e6, 31, true), 1},
+	} {
+		if tc.got != tc.want {
+			t.Errorf("%s: %d connections, want %d", name, tc.got, tc.want)
+		}
+	}
+}
