@@ -18,29 +18,30 @@ import (
 )
 
 const (
-	// maxWait caps a fetch's long poll. It is below idleLimit, so a window outlasts the fetch that waits on it.
+	// maxWait caps a fetch's long poll. It is below idleLimit, so a partition outlasts the fetch that waits on it.
 	maxWait = 30 * time.Second
-	// maxPlaces bounds the partitions of a session.
-	maxPlaces = 100_000
+	// maxSessionPartitions bounds the partitions of a session.
+	maxSessionPartitions = 100_000
 	// recordLimitMode is the ShareAcquireMode in which MaxRecords is a strict limit.
 	recordLimitMode = 1
 )
 
-// An exchange is one ShareFetch or ShareAcknowledge in progress.
-type exchange struct {
+// A request is one ShareFetch or ShareAcknowledge in progress.
+type request struct {
 	*service
 	who     *protocol.Caller
 	session *session
-	rules   rules
-	answers map[place]*answer
+	config  groupConfig
+	answers map[topicIDPartition]*answer // The partitions that the response names.
 }
 
+// An answer is what the response says of one partition.
 type answer struct {
 	delivery
 	fetchErr, ackErr error
 }
 
-func (x *exchange) answer(at place) *answer {
+func (x *request) answer(at topicIDPartition) *answer {
 	if x.answers[at] == nil {
 		x.answers[at] = &answer{}
 	}
@@ -50,17 +51,18 @@ func (x *exchange) answer(at place) *answer {
 // shareFetch serves ShareFetch v1-2. v2 adds renewing locks and a strict record limit.
 func (s *service) shareFetch(ctx context.Context, who *protocol.Caller, req *kmsg.ShareFetchRequest) kmsg.Response {
 	if req.IsRenewAck && (req.MaxBytes != 0 || req.MinBytes != 0 || req.MaxRecords != 0 || req.MaxWaitMillis != 0) {
-		return refusal(protocol.Errorf(kerr.InvalidRequest, "a request that renews locks must have 0 for MaxBytes, MinBytes, MaxRecords and MaxWaitMs"))
+		return refusal(protocol.Errorf(kerr.InvalidRequest,
+			"a request that renews locks must have 0 for MaxBytes, MinBytes, MaxRecords and MaxWaitMs"))
 	}
 	return s.serve(ctx, who, req)
 }
 
 // shareAcknowledge serves ShareAcknowledge v1-2, as a fetch of nothing that leaves the session's partitions alone.
 func (s *service) shareAcknowledge(ctx context.Context, who *protocol.Caller, req *kmsg.ShareAcknowledgeRequest) kmsg.Response {
-	acks := map[place][]ackBatch{}
+	acks := map[topicIDPartition][]ackBatch{}
 	for _, t := range req.Topics {
 		for _, p := range t.Partitions {
-			at := place{t.TopicID, p.Partition}
+			at := topicIDPartition{t.TopicID, p.Partition}
 			acks[at] = slices.Grow(acks[at], len(p.AcknowledgementBatches))
 			for _, b := range p.AcknowledgementBatches {
 				acks[at] = append(acks[at], ackBatch(b))
@@ -71,9 +73,14 @@ func (s *service) shareAcknowledge(ctx context.Context, who *protocol.Caller, re
 	if req.ShareSessionEpoch == openEpoch {
 		full = refusal(protocol.Errorf(kerr.InvalidShareSessionEpoch, "only ShareFetch can open a session"))
 	} else {
-		full = s.exchange(ctx, who, req.GroupID, req.MemberID, req.ShareSessionEpoch, acks, req.IsRenewAck, func(*exchange) error { return nil })
+		fetchNothing := func(*request) error { return nil }
+		full = s.inSession(ctx, who, req.GroupID, req.MemberID, req.ShareSessionEpoch, acks, req.IsRenewAck, fetchNothing)
 	}
-	resp := &kmsg.ShareAcknowledgeResponse{ErrorCode: full.ErrorCode, ErrorMessage: full.ErrorMessage, AcquisitionLockTimeoutMillis: full.AcquisitionLockTimeoutMillis}
+	resp := &kmsg.ShareAcknowledgeResponse{
+		ErrorCode:                    full.ErrorCode,
+		ErrorMessage:                 full.ErrorMessage,
+		AcquisitionLockTimeoutMillis: full.AcquisitionLockTimeoutMillis,
+	}
 	for _, t := range full.Topics {
 		topic := kmsg.ShareAcknowledgeResponseTopic{TopicID: t.TopicID}
 		for _, p := range t.Partitions {
@@ -95,10 +102,11 @@ func refusal(err error) *kmsg.ShareFetchResponse {
 }
 
 func (s *service) serve(ctx context.Context, who *protocol.Caller, req *kmsg.ShareFetchRequest) *kmsg.ShareFetchResponse {
-	acks := map[place][]ackBatch{}
+	acks := map[topicIDPartition][]ackBatch{}
 	for _, t := range req.Topics {
 		for _, p := range t.Partitions {
-			if at := (place{t.TopicID, p.Partition}); len(p.AcknowledgementBatches) > 0 {
+			if len(p.AcknowledgementBatches) > 0 {
+				at := topicIDPartition{t.TopicID, p.Partition}
 				acks[at] = append(acks[at], p.AcknowledgementBatches...)
 			}
 		}
@@ -106,8 +114,8 @@ func (s *service) serve(ctx context.Context, who *protocol.Caller, req *kmsg.Sha
 	if req.ShareSessionEpoch == openEpoch && len(acks) > 0 {
 		return refusal(protocol.Errorf(kerr.InvalidRequest, "a request that opens a session cannot acknowledge"))
 	}
-	return s.exchange(ctx, who, req.GroupID, req.MemberID, req.ShareSessionEpoch, acks, req.IsRenewAck, func(x *exchange) error {
-		if err := x.amend(req); err != nil || req.ShareSessionEpoch == closeEpoch || req.IsRenewAck {
+	return s.inSession(ctx, who, req.GroupID, req.MemberID, req.ShareSessionEpoch, acks, req.IsRenewAck, func(x *request) error {
+		if err := x.updateSession(req); err != nil || req.ShareSessionEpoch == closeEpoch || req.IsRenewAck {
 			return err
 		}
 		x.poll(ctx, req)
@@ -115,12 +123,13 @@ func (s *service) serve(ctx context.Context, who *protocol.Caller, req *kmsg.Sha
 	})
 }
 
-// exchange is what both requests do: step the session, acknowledge, do the rest, and close the session if asked.
-func (s *service) exchange(ctx context.Context, who *protocol.Caller, groupID, memberID *string, epoch int32,
-	acks map[place][]ackBatch, renewing bool, rest func(*exchange) error) *kmsg.ShareFetchResponse {
+// inSession is what both requests do: advance the session's epoch, acknowledge, call fetch, and close the session if asked.
+func (s *service) inSession(ctx context.Context, who *protocol.Caller, groupID, memberID *string, epoch int32,
+	acks map[topicIDPartition][]ackBatch, renewing bool, fetch func(*request) error) *kmsg.ShareFetchResponse {
 	if groupID == nil || memberID == nil || *groupID == "" || *memberID == "" {
 		return refusal(protocol.Errorf(kerr.InvalidRequest, "the group id and the member id cannot be empty"))
-	} else if err := s.node.Access().Authorize(who, kmsg.ACLOperationRead, kmsg.ACLResourceTypeGroup, *groupID); err != nil {
+	}
+	if err := s.node.Access().Authorize(who, kmsg.ACLOperationRead, kmsg.ACLResourceTypeGroup, *groupID); err != nil {
 		return refusal(err)
 	}
 	current, err := s.enter(sessionKey{*groupID, *memberID}, epoch)
@@ -131,151 +140,84 @@ func (s *service) exchange(ctx context.Context, who *protocol.Caller, groupID, m
 	if epoch == closeEpoch {
 		defer s.close(current)
 	}
-	x := &exchange{s, who, current, rulesOf(s.groups.Settings(*groupID)), map[place]*answer{}}
+	config := configOf(s.groups.Settings(*groupID))
+	x := &request{service: s, who: who, session: current, config: config, answers: map[topicIDPartition]*answer{}}
 	x.acknowledge(ctx, acks, renewing)
-	if err := rest(x); err != nil {
+	if err := fetch(x); err != nil {
 		return refusal(err)
 	}
 	return x.response()
 }
 
-func (x *exchange) acknowledge(ctx context.Context, batches map[place][]ackBatch, renewing bool) {
+func (x *request) acknowledge(ctx context.Context, batches map[topicIDPartition][]ackBatch, renewing bool) {
 	var changed []*partition
 	var answers []*answer
 	for at, wire := range batches {
 		a := x.answer(at)
 		p, err := x.partition(x.who, x.session.group, at)
-		if a.ackErr = err; err != nil || len(wire) == 0 {
+		a.ackErr = err
+		if err != nil || len(wire) == 0 {
 			continue
 		}
 		acks, err := parseAcks(wire, renewing)
 		if err == nil {
-			err = p.update(func(w *window) error { return w.acknowledge(acks, x.session.member, x.rules, time.Now()) })
+			err = p.update(func(records *inFlight) error {
+				return records.acknowledge(acks, x.session.member, x.config, time.Now())
+			})
 		}
-		if a.ackErr = err; err == nil {
-			changed, answers = append(changed, p), append(answers, a)
+		a.ackErr = err
+		if err == nil {
+			changed = append(changed, p)
+			answers = append(answers, a)
 		}
 	}
 	concurrently(ctx, len(changed), func(ctx context.Context, i int) { answers[i].ackErr = changed[i].save(ctx) })
 }
 
-// amend adds and forgets the session's partitions. A request that opens a session is answered for all of them.
-func (x *exchange) amend(req *kmsg.ShareFetchRequest) error {
+// updateSession adds and forgets the session's partitions. A request that opens a session is answered for all of them.
+func (x *request) updateSession(req *kmsg.ShareFetchRequest) error {
 	se := x.session
 	se.mu.Lock()
 	defer se.mu.Unlock()
 	for _, t := range req.Topics {
 		for _, p := range t.Partitions {
-			at := place{t.TopicID, p.Partition}
-			if _, known := se.places[at]; known {
+			at := topicIDPartition{t.TopicID, p.Partition}
+			if _, known := se.partitions[at]; known {
 				continue
-			} else if len(se.places) >= maxPlaces {
-				return protocol.Errorf(kerr.InvalidRequest, "a session can have at most %d partitions", maxPlaces)
 			}
-			se.places[at] = nil
+			if len(se.partitions) >= maxSessionPartitions {
+				return protocol.Errorf(kerr.InvalidRequest, "a session can have at most %d partitions", maxSessionPartitions)
+			}
+			se.partitions[at] = nil
 			x.answer(at)
 		}
 	}
 	for _, t := range req.ForgottenTopicsData {
 		for _, index := range t.Partitions {
-			delete(se.places, place{t.TopicID, index})
+			delete(se.partitions, topicIDPartition{t.TopicID, index})
 		}
 	}
 	return nil
 }
 
-// poll locks records for the member, waiting until there are some, a partition fails, or the time is up.
-// It does not wait for MinBytes: a locked record is better in its member's hands.
-func (x *exchange) poll(ctx context.Context, req *kmsg.ShareFetchRequest) {
-	q := quota{records: int64(req.MaxRecords), bytes: min(int(req.MaxBytes), x.maxBytes), strict: req.ShareAcquireMode == recordLimitMode}
-	timeout := time.NewTimer(min(time.Duration(req.MaxWaitMillis)*time.Millisecond, maxWait))
-	defer timeout.Stop()
-	places, partitions, failed := x.open(ctx)
-	wake := make(chan struct{}, 1)
-	defer func() {
-		for _, p := range partitions {
-			p.notify(wake, false)
-		}
-	}()
-	for {
-		x.session.mu.Lock()
-		for i := 0; i < len(partitions) && !q.spent() && !x.session.isClosed(); i++ {
-			partitions[i].notify(wake, true)
-			d, err := partitions[i].fetch(x.session.member, &q, x.rules, time.Now())
-			if len(d.acquired) > 0 { // An error beside records will come again with the next fetch.
-				x.answer(places[i]).delivery = d
-			} else if err = cmp.Or(partitions[i].lead.Err(), err); err != nil {
-				x.answer(places[i]).fetchErr, failed = err, true
-			}
-		}
-		x.session.mu.Unlock()
-		if failed || q.taken || q.spent() || len(partitions) == 0 && len(x.answers) > 0 {
-			return
-		}
-		select {
-		case <-wake:
-		case <-timeout.C:
-			return
-		case <-x.session.closed:
-			return
-		case <-ctx.Done():
-			return
-		}
-	}
-}
-
-// open returns the session's partitions that this broker leads, in this fetch's order, and reports whether there are others.
-// One whose state cannot be loaded yields nothing for now, since clients take a coordinator's errors here for fatal.
-func (x *exchange) open(ctx context.Context) (places []place, partitions []*partition, failed bool) {
-	se := x.session
-	se.mu.Lock()
-	checked := maps.Clone(se.places)
-	se.turn++
-	turn := se.turn
-	se.mu.Unlock()
-	all := sortedPlaces(checked)
-	var unchecked []int
-	for i := range all {
-		at := all[(i+turn)%len(all)]
-		p, err := x.partition(x.who, se.group, at)
-		if err != nil {
-			x.answer(at).fetchErr, failed = err, true
-			continue
-		}
-		if checked[at] != p || !p.ready() {
-			unchecked = append(unchecked, len(partitions))
-		}
-		places, partitions = append(places, at), append(partitions, p)
-	}
-	concurrently(ctx, len(unchecked), func(ctx context.Context, n int) {
-		at, p := places[unchecked[n]], partitions[unchecked[n]]
-		if err := p.load(ctx); err != nil {
-			x.logger.Debug("share state is not available", "group", se.group, "topic", p.lead.ID().Topic, "partition", at.index, "error", err)
-			return
-		}
-		se.mu.Lock()
-		defer se.mu.Unlock()
-		if _, wanted := se.places[at]; wanted {
-			se.places[at] = p
-		}
-	})
-	return places, partitions, failed
-}
-
-func sortedPlaces[V any](m map[place]V) []place {
-	return slices.SortedFunc(maps.Keys(m), func(a, b place) int {
+func sortedIDs[V any](m map[topicIDPartition]V) []topicIDPartition {
+	return slices.SortedFunc(maps.Keys(m), func(a, b topicIDPartition) int {
 		return cmp.Or(bytes.Compare(a.topic[:], b.topic[:]), cmp.Compare(a.index, b.index))
 	})
 }
 
-func (x *exchange) response() *kmsg.ShareFetchResponse {
-	resp := &kmsg.ShareFetchResponse{AcquisitionLockTimeoutMillis: int32(x.rules.lock.Milliseconds())}
-	for _, at := range sortedPlaces(x.answers) {
+func (x *request) response() *kmsg.ShareFetchResponse {
+	resp := &kmsg.ShareFetchResponse{AcquisitionLockTimeoutMillis: int32(x.config.lock.Milliseconds())}
+	for _, at := range sortedIDs(x.answers) {
 		a := x.answers[at]
 		p := kmsg.ShareFetchResponseTopicPartition{
-			Partition: at.index, Records: a.batches, AcquiredRecords: a.acquired,
-			ErrorCode: protocol.Code(a.fetchErr), ErrorMessage: protocol.Message(a.fetchErr),
-			AcknowledgeErrorCode: protocol.Code(a.ackErr), AcknowledgeErrorMessage: protocol.Message(a.ackErr),
+			Partition:               at.index,
+			Records:                 a.batches,
+			AcquiredRecords:         a.acquired,
+			ErrorCode:               protocol.Code(a.fetchErr),
+			ErrorMessage:            protocol.Message(a.fetchErr),
+			AcknowledgeErrorCode:    protocol.Code(a.ackErr),
+			AcknowledgeErrorMessage: protocol.Message(a.ackErr),
 		}
 		if p.Records == nil {
 			p.Records = []byte{} // The field is not nullable from v1 on.
@@ -293,7 +235,7 @@ func (x *exchange) response() *kmsg.ShareFetchResponse {
 }
 
 // redirect tells the client which other broker leads a partition, if one is known to, and where that broker is.
-func (x *exchange) redirect(resp *kmsg.ShareFetchResponse, at place, leader *kmsg.ShareFetchResponseTopicPartitionCurrentLeader) {
+func (x *request) redirect(resp *kmsg.ShareFetchResponse, at topicIDPartition, leader *kmsg.ShareFetchResponseTopicPartitionCurrentLeader) {
 	leader.LeaderID, leader.LeaderEpoch = -1, -1
 	image := x.node.Image()
 	t := image.TopicByID(at.topic)

@@ -31,7 +31,7 @@ import (
 const (
 	// tick is how often locks are checked, beyond each fetch.
 	tick = 250 * time.Millisecond
-	// idleLimit is how long a session or a window is kept without a request, beyond the longest lock.
+	// idleLimit is how long a session or a partition is kept without a request, beyond the longest lock.
 	idleLimit = time.Minute
 	// storeWait bounds one request's wait for the coordinator, well below a client's request timeout.
 	storeWait = 10 * time.Second
@@ -45,9 +45,11 @@ type service struct {
 	groups *group.Coordinator
 	logger *slog.Logger
 
-	maxSessions, maxBytes int
-	maxIdle               time.Duration
+	maxSessions int
+	maxBytes    int           // The most that one fetch returns, unless its first batch is larger.
+	maxIdle     time.Duration // How long a session or a partition is kept without a request.
 
+	// mu guards the two maps. It is taken before a partition's mu.
 	mu         sync.Mutex
 	sessions   map[sessionKey]*session
 	partitions map[partitionKey]*partition
@@ -62,26 +64,32 @@ type partitionKey struct {
 func Attach(n *node.Node, groups *group.Coordinator) {
 	v := n.Config()
 	s := &service{
-		node: n, groups: groups, logger: n.Logger(),
-		maxSessions: v.Groups.MaxShareSessions, maxBytes: v.Network.FetchMaxBytes,
-		maxIdle:  idleLimit + max(v.Groups.MaxLockDuration, v.Groups.LockDuration),
-		sessions: map[sessionKey]*session{}, partitions: map[partitionKey]*partition{},
+		node:        n,
+		groups:      groups,
+		logger:      n.Logger(),
+		maxSessions: v.Groups.MaxShareSessions,
+		maxBytes:    v.Network.FetchMaxBytes,
+		maxIdle:     idleLimit + max(v.Groups.MaxLockDuration, v.Groups.LockDuration),
+		sessions:    map[sessionKey]*session{},
+		partitions:  map[partitionKey]*partition{},
 	}
 	n.Features["share.version"] = 1
 	n.Handle(protocol.Serve(1, 2, s.shareFetch), protocol.Serve(1, 2, s.shareAcknowledge))
 	n.Go(s.run)
 }
 
-func rulesOf(v settings.GroupConfig) rules {
-	return rules{
-		lock: v.LockDuration, maxDeliveries: int16(v.DeliveryLimit),
-		maxInFlight: v.MaxLocks, readCommitted: v.ShareIsolationLevel == "read_committed",
-		mayRenew: v.ShareRenew,
+func configOf(v settings.GroupConfig) groupConfig {
+	return groupConfig{
+		lock:          v.LockDuration,
+		maxDeliveries: int16(v.DeliveryLimit),
+		maxInFlight:   v.MaxLocks,
+		readCommitted: v.ShareIsolationLevel == "read_committed",
+		mayRenew:      v.ShareRenew,
 	}
 }
 
-// partition returns a group's window on a partition that this broker leads and the caller may read. It may not be loaded yet.
-func (s *service) partition(who *protocol.Caller, groupID string, at place) (*partition, error) {
+// partition returns a group's state in a partition that this broker leads and the caller may read. It may not be loaded yet.
+func (s *service) partition(who *protocol.Caller, groupID string, at topicIDPartition) (*partition, error) {
 	t, err := s.node.Access().TopicWithID(s.node.Image(), who, kmsg.ACLOperationRead, at.topic)
 	if err != nil {
 		return nil, err
@@ -93,7 +101,8 @@ func (s *service) partition(who *protocol.Caller, groupID string, at place) (*pa
 	lead, err := r.Lead(replica.AnyEpoch)
 	if err != nil {
 		return nil, err
-	} else if lead.ID().LocalID != t.LocalID {
+	}
+	if lead.ID().LocalID != t.LocalID {
 		return nil, protocol.Errorf(kerr.NotLeaderForPartition, "topic %q is being created again", t.Name)
 	}
 	s.mu.Lock()
@@ -127,12 +136,15 @@ func concurrently(ctx context.Context, n int, f func(ctx context.Context, i int)
 	var calls errgroup.Group
 	calls.SetLimit(maxStores)
 	for i := range n {
-		calls.Go(func() error { f(ctx, i); return nil })
+		calls.Go(func() error {
+			f(ctx, i)
+			return nil
+		})
 	}
 	_ = calls.Wait() // None fails.
 }
 
-// run expires locks, sessions and windows, and saves what that changes, until ctx ends.
+// run expires locks, sessions and partitions, and saves what that changes, until ctx ends.
 func (s *service) run(ctx context.Context) {
 	var wg sync.WaitGroup
 	defer wg.Wait()
@@ -178,13 +190,13 @@ func (s *service) expire(now time.Time) {
 	for _, se := range abandoned {
 		s.close(se)
 	}
-	byGroup := map[string]rules{}
+	byGroup := map[string]groupConfig{}
 	for _, p := range s.list(func(*partition) bool { return true }) {
 		if _, ok := byGroup[p.group]; !ok {
-			byGroup[p.group] = rulesOf(s.groups.Settings(p.group))
+			byGroup[p.group] = configOf(s.groups.Settings(p.group))
 		}
-		_ = p.update(func(w *window) error { // One that is not loaded holds nothing.
-			w.expire(byGroup[p.group], now)
+		_ = p.update(func(records *inFlight) error { // One that is not loaded holds nothing.
+			records.expire(byGroup[p.group], now)
 			return nil
 		})
 	}

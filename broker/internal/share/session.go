@@ -18,8 +18,8 @@ const (
 
 type sessionKey struct{ group, member string }
 
-// A place is a partition as share requests name it.
-type place struct {
+// A topicIDPartition is a partition as share requests name it.
+type topicIDPartition struct {
 	topic protocol.UUID
 	index int32
 }
@@ -28,17 +28,18 @@ type place struct {
 type session struct {
 	sessionKey
 	// Guarded by the service's mu.
-	epoch    int32 // That of the next request.
-	used     time.Time
-	requests int // In progress.
+	epoch    int32     // That of the next request.
+	used     time.Time // When its last request ended.
+	requests int       // In progress.
 
-	// mu is held while records are locked for the member, so that none is once closed is.
+	// mu guards the fields below. It is held while records are locked for the member, so none is locked after closed is closed.
 	mu     sync.Mutex
 	closed chan struct{}
-	// places gives the partition that the session last checked against the coordinator, or nil. An admin
+	// partitions gives the share-partition that the session last checked against the coordinator, or nil. An admin
 	// can alter offsets only while a group is empty, so checking whenever a member arrives catches it.
-	places map[place]*partition
-	turn   int // Rotates the partition that is read first.
+	partitions map[topicIDPartition]*partition
+	ids        map[topicIDPartition]*partition
+	turn       int // Rotates the partition that is read first.
 }
 
 // enter finds, opens or closes the session of a request, and moves its epoch on. The caller must leave it.
@@ -49,9 +50,10 @@ func (s *service) enter(key sessionKey, epoch int32) (*session, error) {
 	var err error
 	switch {
 	case epoch == openEpoch && old == nil && len(s.sessions) >= s.maxSessions:
-		err = protocol.Errorf(kerr.ShareSessionLimitReached, "this broker has the %d sessions that group.share.max.share.sessions allows", s.maxSessions)
+		err = protocol.Errorf(kerr.ShareSessionLimitReached,
+			"this broker has the %d sessions that group.share.max.share.sessions allows", s.maxSessions)
 	case epoch == openEpoch:
-		current = &session{sessionKey: key, closed: make(chan struct{}), places: map[place]*partition{}}
+		current = &session{sessionKey: key, closed: make(chan struct{}), partitions: map[topicIDPartition]*partition{}}
 		s.sessions[key] = current
 	case old == nil:
 		err = protocol.Errorf(kerr.ShareSessionNotFound, "member %q has no session on this broker", key.member)
@@ -86,10 +88,10 @@ func (s *service) close(ended *session) {
 	ended.mu.Lock()
 	close(ended.closed)
 	ended.mu.Unlock()
-	r := rulesOf(s.groups.Settings(ended.group))
+	r := configOf(s.groups.Settings(ended.group))
 	for _, p := range s.list(func(p *partition) bool { return p.group == ended.group }) {
-		_ = p.update(func(w *window) error { // One that is not loaded holds nothing.
-			w.release(r, func(f fate) bool { return f.holder == ended.member })
+		_ = p.update(func(records *inFlight) error { // One that is not loaded holds nothing.
+			records.release(r, func(f recordState) bool { return f.holder == ended.member })
 			return nil
 		})
 	}
