@@ -33,43 +33,48 @@ const maxSASLSteps = 8
 // A Client protects outgoing connections. A nil one leaves them in plain text. It is safe for
 // concurrent use, starts no goroutine, and renews its tokens and tickets when it next needs them.
 type Client struct {
-	tls       *tls.Config // Nil without TLS.
-	keyring   *keyring
-	checkHost bool
+	tls       *tls.Config    // Nil without TLS.
+	keyring   *keyring       // Nil without TLS.
+	checkHost bool           // Whether the broker's certificate must name the host that was dialed.
 	mechanism sasl.Mechanism // Nil without SASL.
 }
 
-// NewClient checks the security settings among those of a Kafka client, which must name no file. It calls a token URL, later, through dialer.
+// NewClient checks the security settings among those of a Kafka client, which must name no file.
+// It calls a token URL, later, through dialer.
 func NewClient(settings map[string]string, dialer protocol.Dialer) (*Client, error) {
 	schema := props.NewSchema(ClientDefs())
 	v := schema.Values(settings)
 	if err := cmp.Or(checkCovered(schema, settings), checkIntent(v, settings)); err != nil {
 		return nil, err
 	}
+	parsed := props.Decode[clientSettings](v)
 	c := &Client{}
 	var err error
-	if usesTLS(v.String("security.protocol")) {
-		if c.keyring, err = newKeyring(v, nil); err == nil { // With no files it has nothing to log.
-			err = c.useTLS(v)
+	if usesTLS(parsed.Protocol) {
+		stores := loader{inline: props.Decode[storeSettings](v)}
+		if c.keyring, err = newKeyring(stores, nil); err == nil { // With no files it has nothing to log.
+			err = c.useTLS(props.Decode[tlsSettings](v))
 		}
 	}
-	if err == nil && usesSASL(v.String("security.protocol")) {
-		c.mechanism, err = newMechanism(v.String("sasl.mechanism"), v, dialer)
+	if err == nil && usesSASL(parsed.Protocol) {
+		c.mechanism, err = newMechanism(parsed.Mechanism, v, dialer)
 	}
 	return c, err
 }
 
-func (c *Client) useTLS(v props.Values) (err error) {
-	c.checkHost = v.String("ssl.endpoint.identification.algorithm") == "https"
-	c.tls, err = baseTLS(v, false)
+func (c *Client) useTLS(settings tlsSettings) (err error) {
+	c.checkHost = settings.HostCheck == "https"
+	c.tls, err = baseTLS(settings, false)
 	return err
 }
 
 func newMechanism(name string, v props.Values, dialer protocol.Dialer) (sasl.Mechanism, error) {
 	if !v.IsSet("sasl.mechanism") && name == kerberosName && !v.IsSet(keytabSetting) {
-		return nil, errors.New("sasl.mechanism is not set, and so is GSSAPI, but there is no keytab; set it, for example to PLAIN or SCRAM-SHA-512")
+		return nil, errors.New("sasl.mechanism is not set, and so is GSSAPI, but there is no keytab; " +
+			"set it, for example to PLAIN or SCRAM-SHA-512")
 	}
-	l, err := loginFor(name, v.String("sasl.jaas.config"))
+	settings := props.Decode[loginSettings](v)
+	l, err := loginFor(name, settings.JAAS)
 	switch {
 	case err != nil:
 		return nil, err
@@ -84,12 +89,15 @@ func newMechanism(name string, v props.Values, dialer protocol.Dialer) (sasl.Mec
 		l.refuse("give static keys in sasl.username and sasl.password", "awsRole*", "awsProfileName")); err != nil {
 		return nil, err
 	}
-	user, password := cmp.Or(v.String("sasl.username"), l.options["username"]), cmp.Or(v.String("sasl.password"), l.options["password"])
+	user := cmp.Or(settings.Username, l.options["username"])
+	password := cmp.Or(settings.Password, l.options["password"])
 	switch {
 	case name == awsName && (user == "" || password == ""):
-		return nil, errors.New("AWS_MSK_IAM needs keys: set sasl.username and sasl.password, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for the tool")
+		return nil, errors.New("AWS_MSK_IAM needs keys: set sasl.username and sasl.password, " +
+			"or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for the tool")
 	case name == awsName:
-		return aws.Auth{AccessKey: user, SecretKey: password, SessionToken: v.String("sasl.aws.session.token"), UserAgent: "kmirror"}.AsManagedStreamingIAMMechanism(), nil
+		keys := aws.Auth{AccessKey: user, SecretKey: password, SessionToken: settings.AWSSessionToken, UserAgent: "kmirror"}
+		return keys.AsManagedStreamingIAMMechanism(), nil
 	case user == "" || password == "":
 		return nil, fmt.Errorf("%s needs a username and a password, in sasl.jaas.config or as sasl.username and sasl.password", name)
 	case name == scram256Name:
@@ -136,7 +144,8 @@ func (c *Client) Dialer(dial protocol.Dialer) protocol.Dialer {
 
 // Protect adds the client's TLS and SASL to the options of a connection.
 func (c *Client) Protect(o protocol.ConnOptions) protocol.ConnOptions {
-	if o.Dialer = c.Dialer(o.Dialer); c != nil && c.mechanism != nil {
+	o.Dialer = c.Dialer(o.Dialer)
+	if c != nil && c.mechanism != nil {
 		o.Handshake = func(ctx context.Context, conn *protocol.Conn) error {
 			if err := c.authenticate(ctx, conn); err != nil {
 				return fmt.Errorf("%w: %w", ErrSASL, err)
@@ -157,10 +166,13 @@ func (c *Client) authenticate(ctx context.Context, conn *protocol.Conn) error {
 	answer, err := conn.Request(ctx, &kmsg.SASLHandshakeRequest{Mechanism: name})
 	if err != nil {
 		return err
-	} else if resp := answer.(*kmsg.SASLHandshakeResponse); resp.ErrorCode == kerr.UnsupportedSaslMechanism.Code {
-		return protocol.Errorf(kerr.UnsupportedSaslMechanism, "the listener takes %v, not %s", resp.SupportedMechanisms, name)
-	} else if resp.ErrorCode != 0 {
-		return fmt.Errorf("the listener does not seem to use SASL: %w", kerr.ErrorForCode(resp.ErrorCode))
+	}
+	handshake := answer.(*kmsg.SASLHandshakeResponse)
+	if handshake.ErrorCode == kerr.UnsupportedSaslMechanism.Code {
+		return protocol.Errorf(kerr.UnsupportedSaslMechanism, "the listener takes %v, not %s", handshake.SupportedMechanisms, name)
+	}
+	if handshake.ErrorCode != 0 {
+		return fmt.Errorf("the listener does not seem to use SASL: %w", kerr.ErrorForCode(handshake.ErrorCode))
 	}
 	done := false
 	for range maxSASLSteps {
@@ -171,7 +183,8 @@ func (c *Client) authenticate(ctx context.Context, conn *protocol.Conn) error {
 		if err = protocol.ErrorFor(resp.ErrorCode, resp.ErrorMessage); err != nil {
 			return err
 		}
-		if message = nil; !done { // Kerberos is done before it has sent its last message.
+		message = nil
+		if !done { // Kerberos is done before it has sent its last message.
 			if done, message, err = session.Challenge(resp.SASLAuthBytes); err != nil {
 				return err
 			}
@@ -185,19 +198,3 @@ func (c *Client) authenticate(ctx context.Context, conn *protocol.Conn) error {
 	}
 	return fmt.Errorf("%s did not finish in %d steps", name, maxSASLSteps)
 }
-
-// A turn is a mutex for work that may be slow, whose waiters can give up.
-type turn chan struct{}
-
-func newTurn() turn { return make(turn, 1) }
-
-func (t turn) take(ctx context.Context) error {
-	select {
-	case t <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-func (t turn) end() { <-t }

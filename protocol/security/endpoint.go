@@ -24,7 +24,8 @@ type Endpoint struct {
 func BaseName(name string) (listener, base string, ok bool) {
 	rest, ok := strings.CutPrefix(name, "listener.name.")
 	listener, base, _ = strings.Cut(rest, ".")
-	if mechanism, after, _ := strings.Cut(base, "."); slices.Contains([]string{plainName, scram256Name, scram512Name, bearerName}, strings.ToUpper(mechanism)) {
+	mechanism, after, _ := strings.Cut(base, ".")
+	if slices.Contains([]string{plainName, scram256Name, scram512Name, bearerName}, strings.ToUpper(mechanism)) {
 		base = after
 	}
 	return strings.ToUpper(listener), base, ok
@@ -32,7 +33,8 @@ func BaseName(name string) (listener, base string, ok bool) {
 
 // under returns the settings with a prefix, in any case, without it.
 func (e Endpoint) under(parts ...string) map[string]string {
-	prefix, found := strings.ToLower("listener.name."+strings.Join(parts, ".")+"."), map[string]string{}
+	prefix := strings.ToLower("listener.name." + strings.Join(parts, ".") + ".")
+	found := map[string]string{}
 	for name, value := range e.Settings {
 		if base, ok := strings.CutPrefix(strings.ToLower(name), prefix); ok {
 			found[base] = value
@@ -41,16 +43,20 @@ func (e Endpoint) under(parts ...string) map[string]string {
 	return found
 }
 
+// endpointSchema has a client's settings too, since a broker is also a client of the same listener on other brokers.
+func endpointSchema() *props.Schema { return props.NewSchema(ClientDefs(), ListenerDefs()) }
+
 // values layers the settings of one mechanism, if it is not empty, over the listener's, and those over the broker's.
 func (e Endpoint) values(mechanism string) props.Values {
-	return props.NewSchema(ListenerDefs()).Values(e.under(e.Name, mechanism), e.under(e.Name), e.Settings)
+	return endpointSchema().Values(e.under(e.Name, mechanism), e.under(e.Name), e.Settings)
 }
 
 // loginValues is values with the trust store of the JAAS options read in, and the login.
 func (e Endpoint) loginValues(mechanism string) (props.Values, login, error) {
-	schema, own := props.NewSchema(ListenerDefs()), e.under(e.Name, mechanism)
+	schema := endpointSchema()
+	own := e.under(e.Name, mechanism)
 	v := schema.Values(own, e.under(e.Name), e.Settings)
-	l, err := loginFor(mechanism, v.String("sasl.jaas.config"))
+	l, err := loginFor(mechanism, props.Decode[loginSettings](v).JAAS)
 	if err == nil {
 		err = inlineTokenRoots(schema, l, own)
 	}
@@ -63,12 +69,13 @@ func (e Endpoint) Client(mechanismSetting string) (c *Client, err error) {
 	c = &Client{}
 	v := e.values("")
 	if usesTLS(e.Protocol) {
-		if c.keyring, err = newKeyring(v, e.Logger); err == nil {
-			err = c.useTLS(v)
+		if c.keyring, err = newKeyring(newLoader(v), e.Logger); err == nil {
+			err = c.useTLS(props.Decode[tlsSettings](v))
 		}
 	}
 	if err == nil && usesSASL(e.Protocol) {
-		name := cmp.Or(append([]string{v.String(mechanismSetting)}, v.List("sasl.enabled.mechanisms")...)...)
+		enabled := props.Decode[listenerSettings](v).Mechanisms
+		name := cmp.Or(append([]string{v.String(mechanismSetting)}, enabled...)...)
 		if name == "" {
 			err = fmt.Errorf("%s is not set", mechanismSetting)
 		} else if v, _, err = e.loginValues(name); err == nil {

@@ -21,8 +21,11 @@ const keytabPathSetting = "sasl.kerberos.keytab"
 // aliases maps librdkafka's names to Kafka's.
 func aliases() map[string]string {
 	return map[string]string{
-		"sasl.mechanisms": "sasl.mechanism", "ssl.ca.location": "ssl.truststore.location", "ssl.ca.pem": "ssl.truststore.certificates",
-		"ssl.key.pem": "ssl.keystore.key", "ssl.certificate.pem": "ssl.keystore.certificate.chain",
+		"sasl.mechanisms":                "sasl.mechanism",
+		"ssl.ca.location":                "ssl.truststore.location",
+		"ssl.ca.pem":                     "ssl.truststore.certificates",
+		"ssl.key.pem":                    "ssl.keystore.key",
+		"ssl.certificate.pem":            "ssl.keystore.certificate.chain",
 		"sasl.oauthbearer.client.id":     "sasl.oauthbearer.client.credentials.client.id",
 		"sasl.oauthbearer.client.secret": "sasl.oauthbearer.client.credentials.client.secret",
 	}
@@ -48,16 +51,17 @@ func Inline(given map[string]string) (map[string]string, error) {
 	if err := checkCovered(schema, settings); err != nil {
 		return nil, err
 	}
-	l := loader{schema.Values(settings), props.ReadFile}
-	options, err := parseJAAS(l.String("sasl.jaas.config"))
+	v := schema.Values(settings)
+	options, err := parseJAAS(props.Decode[loginSettings](v).JAAS)
 	if err == nil {
-		err = errors.Join(inlineStores(l, settings), inlineKerberos(l, options, settings), inlineTokenRoots(schema, options, settings))
+		err = errors.Join(inlineStores(newLoader(v), settings), inlineKerberos(v, options, settings), inlineTokenRoots(schema, options, settings))
 	}
 	if err != nil {
 		return nil, err
 	}
-	if l.String("sasl.mechanism") == awsName && !l.IsSet("sasl.username") && os.Getenv("AWS_ACCESS_KEY_ID") != "" {
-		settings["sasl.username"], settings["sasl.password"] = os.Getenv("AWS_ACCESS_KEY_ID"), os.Getenv("AWS_SECRET_ACCESS_KEY")
+	if props.Decode[clientSettings](v).Mechanism == awsName && !v.IsSet("sasl.username") && os.Getenv("AWS_ACCESS_KEY_ID") != "" {
+		settings["sasl.username"] = os.Getenv("AWS_ACCESS_KEY_ID")
+		settings["sasl.password"] = os.Getenv("AWS_SECRET_ACCESS_KEY")
 		settings["sasl.aws.session.token"] = os.Getenv("AWS_SESSION_TOKEN")
 	}
 	return settings, nil
@@ -67,11 +71,12 @@ func inlineStores(l loader, settings map[string]string) error {
 	roots, err := l.roots()
 	if err != nil {
 		return err
-	} else if l.String("ssl.truststore.location") != "" {
+	}
+	if l.paths.TrustStore != "" {
 		settings["ssl.truststore.certificates"] = encodeCertificates(roots)
 		delete(settings, "ssl.truststore.password")
 	}
-	if l.String("ssl.keystore.location")+l.String("ssl.key.location")+l.String("ssl.certificate.location") != "" {
+	if l.paths.KeyStore != "" || l.paths.Key != "" || l.paths.Certificate != "" {
 		identity, err := l.identity()
 		if err != nil {
 			return err
@@ -92,19 +97,21 @@ func inlineStores(l loader, settings map[string]string) error {
 }
 
 // inlineKerberos reads the keytab, and the krb5.conf that Java's own property, or else MIT's variable, names.
-func inlineKerberos(l loader, jaas login, settings map[string]string) error {
+func inlineKerberos(v props.Values, jaas login, settings map[string]string) error {
 	const confProperty = "java.security.krb5.conf"
-	path, confPath := cmp.Or(l.String(keytabPathSetting), jaas.options["keyTab"]), cmp.Or(l.String(confProperty), os.Getenv("KRB5_CONFIG"), "/etc/krb5.conf")
+	path := cmp.Or(v.String(keytabPathSetting), jaas.options["keyTab"])
+	confPath := cmp.Or(v.String(confProperty), os.Getenv("KRB5_CONFIG"), "/etc/krb5.conf")
 	delete(settings, keytabPathSetting)
 	delete(settings, confProperty)
-	if path == "" || l.IsSet(keytabSetting) {
+	if path == "" || v.IsSet(keytabSetting) {
 		return nil
 	}
 	keytab, err := props.ReadFile(strings.TrimPrefix(path, "file:"))
 	if err != nil {
 		return fmt.Errorf("read the keytab: %w", err)
 	}
-	if settings[keytabSetting] = base64.StdEncoding.EncodeToString(keytab); l.IsSet(krb5Setting) {
+	settings[keytabSetting] = base64.StdEncoding.EncodeToString(keytab)
+	if v.IsSet(krb5Setting) {
 		return nil
 	}
 	conf, err := props.ReadFile(confPath)
@@ -117,10 +124,11 @@ func inlineKerberos(l loader, jaas login, settings map[string]string) error {
 
 // inlineTokenRoots reads the trust store for the token URL, which Kafka takes from the JAAS options.
 func inlineTokenRoots(schema *props.Schema, jaas login, settings map[string]string) error {
-	roots, err := loader{schema.Values(jaas.options), props.ReadFile}.roots()
+	roots, err := newLoader(schema.Values(jaas.options)).roots()
 	if err != nil {
 		return fmt.Errorf("sasl.jaas.config: %w", err)
-	} else if roots != nil {
+	}
+	if roots != nil {
 		settings[tokenRootsSetting] = encodeCertificates(roots)
 	}
 	return nil
@@ -135,9 +143,10 @@ func Of(settings map[string]string) map[string]string {
 
 // checkIntent refuses settings that plainly ask for protection which security.protocol does not give.
 func checkIntent(v props.Values, settings map[string]string) error {
-	protocol := v.String("security.protocol")
+	protocol := props.Decode[clientSettings](v).Protocol
 	for entry := range strings.SplitSeq(strings.ToUpper(settings["bootstrap.servers"]), ",") {
-		if named, _, ok := strings.Cut(strings.TrimSpace(entry), "://"); ok && slices.Contains(Protocols()[1:], named) && protocol == "PLAINTEXT" {
+		named, _, ok := strings.Cut(strings.TrimSpace(entry), "://")
+		if ok && slices.Contains(Protocols()[1:], named) && protocol == "PLAINTEXT" {
 			return fmt.Errorf("bootstrap.servers names a %s listener; add security.protocol=%[1]s", named)
 		}
 	}

@@ -18,19 +18,22 @@ type login struct {
 // A jaasReader reads the value of sasl.jaas.config. Its errors give a position, since any text may be part of a secret.
 type jaasReader struct {
 	text string
-	at   int
-	err  error
+	at   int   // The index in text of the next byte to read.
+	err  error // The first error. Reading goes on after it, to no effect.
 }
 
 // parseJAAS reads `module flag key=value ... ;`, where a value may be in single or double quotes. Empty text is an empty login.
 func parseJAAS(text string) (login, error) {
-	r, l := &jaasReader{text: text}, login{options: map[string]string{}}
-	if r.skip(); r.at == len(text) {
+	r := &jaasReader{text: text}
+	l := login{options: map[string]string{}}
+	r.skip()
+	if r.at == len(text) {
 		return l, r.err
 	}
 	l.module = r.word("=;", "the class of a login module")
 	start := r.at
-	if flag := r.word("=;", "a flag such as required"); !slices.Contains([]string{"required", "requisite", "sufficient", "optional"}, strings.ToLower(flag)) {
+	flag := r.word("=;", "a flag such as required")
+	if !slices.Contains([]string{"required", "requisite", "sufficient", "optional"}, strings.ToLower(flag)) {
 		r.fail(start, "expected a flag such as required")
 	}
 	for r.err == nil && !r.take(';') {
@@ -110,7 +113,8 @@ func (r *jaasReader) value(stops, what string) string {
 			r.at = i + 1
 			r.skip()
 			return string(value)
-		} else if c == '\\' && i+1 < len(r.text) {
+		}
+		if c == '\\' && i+1 < len(r.text) {
 			i++
 			if c = r.text[i]; strings.IndexByte("abfnrtv", c) >= 0 {
 				c = "\a\b\f\n\r\t\v"[strings.IndexByte("abfnrtv", c)]
@@ -151,7 +155,8 @@ func loginFor(mechanism, text string) (login, error) {
 func (l login) refuse(instead string, names ...string) error {
 	for key, value := range l.options {
 		for _, name := range names {
-			if prefix, wild := strings.CutSuffix(name, "*"); (key == name || wild && strings.HasPrefix(key, prefix)) && !strings.EqualFold(value, "false") {
+			prefix, wild := strings.CutSuffix(name, "*")
+			if (key == name || wild && strings.HasPrefix(key, prefix)) && !strings.EqualFold(value, "false") {
 				return fmt.Errorf("sasl.jaas.config: the option %s is not supported; %s", key, instead)
 			}
 		}

@@ -25,37 +25,37 @@ const (
 
 // A tokenChecker checks OAuth tokens against the keys of a JWKS.
 type tokenChecker struct {
-	settings props.Values
+	settings tokenCheckerSettings
 	url      *url.URL
 	http     *http.Client
 	parser   *jwt.Parser
 
-	turn           turn
-	keys           keyfunc.Keyfunc // The last that could be read.
-	failure        error
-	fetched, tried time.Time
+	mu      contextMutex    // Guards the fields below, and is held while the JWKS is read.
+	keys    keyfunc.Keyfunc // The last that could be read, or nil.
+	fetched time.Time       // When keys were read.
+	tried   time.Time       // When the last attempt to read them ended.
+	failure error           // Of that attempt.
 }
 
-func newTokenChecker(v props.Values, dialer protocol.Dialer) (c *tokenChecker, err error) {
-	c = &tokenChecker{settings: v, turn: newTurn()}
-	if c.url, err = url.Parse(v.String(jwksSetting)); err != nil || c.url.Scheme != "https" && c.url.Scheme != "http" && c.url.Scheme != "file" {
+func newTokenChecker(settings tokenCheckerSettings, dialer protocol.Dialer) (c *tokenChecker, err error) {
+	c = &tokenChecker{settings: settings, mu: newContextMutex()}
+	c.url, err = url.Parse(settings.URL)
+	if err != nil || c.url.Scheme != "https" && c.url.Scheme != "http" && c.url.Scheme != "file" {
 		return nil, fmt.Errorf("OAUTHBEARER needs %s, as an https, http or file URL: unsigned tokens are never taken", jwksSetting)
 	}
 	options := []jwt.ParserOption{
 		// Only public-key algorithms: a JWKS is no secret, so anyone could compute an HMAC from it.
 		jwt.WithValidMethods([]string{"RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"}),
-		jwt.WithExpirationRequired(), jwt.WithLeeway(c.skew()), jwt.WithIssuer(v.String("sasl.oauthbearer.expected.issuer")),
+		jwt.WithExpirationRequired(),
+		jwt.WithLeeway(settings.ClockSkew),
+		jwt.WithIssuer(settings.Issuer),
 	}
-	if audiences := v.List("sasl.oauthbearer.expected.audience"); len(audiences) > 0 {
-		options = append(options, jwt.WithAudience(audiences...))
+	if len(settings.Audiences) > 0 {
+		options = append(options, jwt.WithAudience(settings.Audiences...))
 	}
 	c.parser = jwt.NewParser(options...)
-	c.http, err = httpClient(v.String(tokenRootsSetting), dialer)
+	c.http, err = httpClient(settings.TrustedPEM, dialer)
 	return c, err
-}
-
-func (c *tokenChecker) skew() time.Duration {
-	return time.Duration(c.settings.Long("sasl.oauthbearer.clock.skew.seconds")) * time.Second
 }
 
 var bearerMessage = regexp.MustCompile(`^[ny],(?:a=([^,]*))?,\x01(?:[^\x01]*\x01)*?auth=(?i:bearer) +([^\x01]+)\x01`)
@@ -70,29 +70,30 @@ func (c *tokenChecker) step(ctx context.Context, a *Attempt, message []byte) ([]
 	if err != nil {
 		return nil, err
 	}
-	claim := c.settings.String("sasl.oauthbearer.sub.claim.name")
-	switch a.user, _ = claims[claim].(string); {
+	claim := c.settings.SubjectClaim
+	a.user, _ = claims[claim].(string)
+	switch {
 	case a.user == "":
 		return nil, fmt.Errorf("the token has no %s claim", claim)
 	case m[1] != "" && m[1] != a.user:
 		return nil, errImpersonation
-	case claims["aud"] != nil && len(c.settings.List("sasl.oauthbearer.expected.audience")) == 0:
+	case claims["aud"] != nil && len(c.settings.Audiences) == 0:
 		return nil, errors.New("the token is for an audience, and sasl.oauthbearer.expected.audience is not set")
 	}
 	expires, _ := claims.GetExpirationTime() // The parser has required it.
 	if a.expires = expires.Time; time.Until(a.expires) < time.Second {
-		a.expires = a.expires.Add(c.skew())
+		a.expires = a.expires.Add(c.settings.ClockSkew)
 	}
 	return nil, nil
 }
 
 // key finds a token's key. It reads the JWKS again when that is old or lacks the key, but not more often than retryPause.
 func (c *tokenChecker) key(ctx context.Context, token *jwt.Token) (key any, err error) {
-	if c.turn.take(ctx) != nil {
+	if c.mu.lock(ctx) != nil {
 		return nil, ErrUndecided
 	}
-	defer c.turn.end()
-	if c.keys != nil && time.Since(c.fetched) < c.settings.Millis("sasl.oauthbearer.jwks.endpoint.refresh.ms") {
+	defer c.mu.unlock()
+	if c.keys != nil && time.Since(c.fetched) < c.settings.Refresh {
 		if key, err = c.keys.Keyfunc(token); err == nil {
 			return key, nil
 		}
@@ -119,7 +120,8 @@ func (c *tokenChecker) fetch(ctx context.Context) error {
 	}
 	keys, err := keyfunc.NewJWKSetJSON(data)
 	if err == nil {
-		c.keys, c.fetched = keys, time.Now()
+		c.keys = keys
+		c.fetched = time.Now()
 	}
 	return err
 }
@@ -128,7 +130,7 @@ func (c *tokenChecker) read(ctx context.Context) ([]byte, error) {
 	if c.url.Scheme == "file" {
 		return props.ReadFile(c.url.Path + c.url.Opaque)
 	}
-	ctx, cancel := context.WithTimeout(ctx, c.settings.Millis("sasl.login.read.timeout.ms"))
+	ctx, cancel := context.WithTimeout(ctx, c.settings.ReadTimeout)
 	defer cancel()
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, c.url.String(), nil)
 	if err != nil {

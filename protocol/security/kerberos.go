@@ -29,34 +29,42 @@ type kerberos struct {
 	user, realm, service string
 	keytab               *keytab.Keytab
 	config               *config.Config
-	reuse                time.Duration
+	reuse                time.Duration // How long a ticket is used.
 
-	turn    turn
+	mu      contextMutex             // Guards tickets, and is held while the KDC is asked.
 	tickets map[string]serviceTicket // By host.
 }
 
+// A serviceTicket is the outcome of asking the KDC for one broker's ticket.
 type serviceTicket struct {
 	ticket  messages.Ticket
 	key     types.EncryptionKey
-	failure error
-	until   time.Time
+	failure error     // If set, there is no ticket.
+	until   time.Time // When to ask again.
 }
 
 func newKerberos(v props.Values, l login) (sasl.Mechanism, error) {
-	k := &kerberos{service: cmp.Or(v.String("sasl.kerberos.service.name"), l.options["serviceName"]), keytab: keytab.New(),
-		reuse: v.Millis("sasl.kerberos.min.time.before.relogin"), turn: newTurn(), tickets: map[string]serviceTicket{}}
-	k.user, k.realm, _ = strings.Cut(cmp.Or(v.String("sasl.kerberos.principal"), l.options["principal"]), "@")
-	data, err := base64.StdEncoding.DecodeString(v.String(keytabSetting))
+	settings := props.Decode[kerberosSettings](v)
+	k := &kerberos{
+		service: cmp.Or(settings.Service, l.options["serviceName"]),
+		keytab:  keytab.New(),
+		reuse:   time.Duration(settings.ReloginMillis) * time.Millisecond,
+		mu:      newContextMutex(),
+		tickets: map[string]serviceTicket{},
+	}
+	k.user, k.realm, _ = strings.Cut(cmp.Or(settings.Principal, l.options["principal"]), "@")
+	data, err := base64.StdEncoding.DecodeString(settings.KeytabBase64)
 	switch {
 	case len(data) == 0 || !v.IsSet(krb5Setting):
 		return nil, cmp.Or(l.refuse("name a keytab with the option keyTab", "useTicketCache"),
-			fmt.Errorf("GSSAPI needs %s and %s, which kafka-mirrors.sh fills in from the JAAS option keyTab and krb5.conf", keytabSetting, krb5Setting))
+			fmt.Errorf("GSSAPI needs %s and %s, which kafka-mirrors.sh fills in from the JAAS option keyTab and krb5.conf",
+				keytabSetting, krb5Setting))
 	case err != nil || k.keytab.Unmarshal(data) != nil: // Its errors quote the keys.
 		return nil, errors.New("the keytab is damaged, or is no keytab")
 	case k.user == "" || k.service == "":
 		return nil, errors.New("GSSAPI needs the JAAS option principal, and sasl.kerberos.service.name")
 	}
-	if k.config, err = config.NewFromString(v.String(krb5Setting)); err != nil && !errors.As(err, new(config.UnsupportedDirective)) {
+	if k.config, err = config.NewFromString(settings.Krb5Conf); err != nil && !errors.As(err, new(config.UnsupportedDirective)) {
 		return nil, fmt.Errorf("krb5.conf: %w", err)
 	}
 	k.realm = cmp.Or(k.realm, k.config.LibDefaults.DefaultRealm)
@@ -72,10 +80,10 @@ func (k *kerberos) client() *client.Client {
 
 // Authenticate implements sasl.Mechanism. The library gives each KDC five seconds, and cannot be interrupted.
 func (k *kerberos) Authenticate(ctx context.Context, address string) (sasl.Session, []byte, error) {
-	if err := k.turn.take(ctx); err != nil {
+	if err := k.mu.lock(ctx); err != nil {
 		return nil, nil, err
 	}
-	defer k.turn.end()
+	defer k.mu.unlock()
 	host, _, _ := net.SplitHostPort(address)
 	t := k.tickets[host]
 	if !time.Now().Before(t.until) {
@@ -99,8 +107,10 @@ func (k *kerberos) obtain(service string) (t serviceTicket) {
 	if t.failure = c.Login(); t.failure == nil {
 		t.ticket, t.key, t.failure = c.GetServiceTicket(service)
 	}
-	if t.until = time.Now().Add(k.reuse); t.failure != nil {
-		t.failure, t.until = fmt.Errorf("get a ticket for %s as %s@%s: %w", service, k.user, k.realm, t.failure), time.Now().Add(retryPause)
+	t.until = time.Now().Add(k.reuse)
+	if t.failure != nil {
+		t.failure = fmt.Errorf("get a ticket for %s as %s@%s: %w", service, k.user, k.realm, t.failure)
+		t.until = time.Now().Add(retryPause)
 	}
 	return t
 }
@@ -112,7 +122,8 @@ func (s kerberosSession) Challenge(challenge []byte) (bool, []byte, error) {
 	var offer gssapi.WrapToken
 	if err := offer.Unmarshal(challenge, true); err != nil {
 		return false, nil, err
-	} else if _, err := offer.Verify(s.key, keyusage.GSSAPI_ACCEPTOR_SEAL); err != nil {
+	}
+	if _, err := offer.Verify(s.key, keyusage.GSSAPI_ACCEPTOR_SEAL); err != nil {
 		return false, nil, err
 	}
 	const noLayer = 1

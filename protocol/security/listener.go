@@ -40,25 +40,28 @@ type Listener struct {
 	// FailureDelay is to pass before a client hears that it has failed.
 	FailureDelay time.Duration
 
-	tls        *tls.Config // Nil without TLS.
-	keyring    *keyring
-	rules      []rule
-	mechanisms map[string]step // Empty without SASL.
-	maxSession time.Duration
+	tls        *tls.Config     // Nil without TLS.
+	keyring    *keyring        // Nil without TLS.
+	rules      []rule          // From ssl.principal.mapping.rules.
+	mechanisms map[string]step // The first step of each. Empty without SASL.
+	maxSession time.Duration   // How soon a client must authenticate again, or 0 for never.
 }
 
 // NewListener reads an endpoint's stores and checks its settings. users may be nil.
 func NewListener(e Endpoint, users *Users) (l *Listener, err error) {
 	v := e.values("")
+	settings := props.Decode[listenerSettings](v)
 	l = &Listener{
-		MaxUnauthenticatedBytes: v.Int("sasl.server.max.receive.size"), FailureDelay: v.Millis("connection.failed.authentication.delay.ms"),
-		mechanisms: map[string]step{}, maxSession: v.Millis("connections.max.reauth.ms"),
+		MaxUnauthenticatedBytes: settings.MaxUnauthenticatedBytes,
+		FailureDelay:            settings.FailureDelay,
+		mechanisms:              map[string]step{},
+		maxSession:              settings.MaxSession,
 	}
 	if usesTLS(e.Protocol) {
-		err = l.useTLS(e, v)
+		err = l.useTLS(e, v, settings)
 	}
 	if err == nil && usesSASL(e.Protocol) {
-		err = l.useSASL(e, v.List("sasl.enabled.mechanisms"), users)
+		err = l.useSASL(e, settings.Mechanisms, users)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("listener %s: %w", e.Name, err)
@@ -66,23 +69,31 @@ func NewListener(e Endpoint, users *Users) (l *Listener, err error) {
 	return l, nil
 }
 
-func (l *Listener) useTLS(e Endpoint, v props.Values) (err error) {
-	if l.keyring, err = newKeyring(v, e.Logger); err != nil {
+func (l *Listener) useTLS(e Endpoint, v props.Values, settings listenerSettings) (err error) {
+	if l.keyring, err = newKeyring(newLoader(v), e.Logger); err != nil {
 		return err
-	} else if l.tls, err = baseTLS(v, true); err != nil {
+	}
+	if l.tls, err = baseTLS(props.Decode[tlsSettings](v), true); err != nil {
 		return err
 	}
 	// As in Kafka, a SASL listener asks for certificates only if that is set for it by name.
 	if _, own := e.under(e.Name)["ssl.client.auth"]; own || !usesSASL(e.Protocol) {
-		l.tls.ClientAuth = map[string]tls.ClientAuthType{"required": tls.RequireAndVerifyClientCert, "requested": tls.VerifyClientCertIfGiven}[v.String("ssl.client.auth")]
+		switch settings.ClientAuth {
+		case "required":
+			l.tls.ClientAuth = tls.RequireAndVerifyClientCert
+		case "requested":
+			l.tls.ClientAuth = tls.VerifyClientCertIfGiven
+		}
 	}
 	l.tls.SessionTicketsDisabled = true // Each connection is checked against the trust store as it is now.
-	if k := l.keyring.keys; k.identity == nil {
+	k := l.keyring.keys
+	if k.identity == nil {
 		return errors.New("TLS needs a key and certificate: set ssl.keystore.location, or ssl.keystore.key and ssl.keystore.certificate.chain")
-	} else if l.tls.ClientAuth != tls.NoClientCert && k.roots == nil {
+	}
+	if l.tls.ClientAuth != tls.NoClientCert && k.roots == nil {
 		return errors.New("ssl.client.auth needs ssl.truststore.location or ssl.truststore.certificates, or any public certificate would get in")
 	}
-	l.rules, err = parseRules(v.String("ssl.principal.mapping.rules"))
+	l.rules, err = parseRules(settings.MappingRules)
 	return err
 }
 
@@ -96,14 +107,15 @@ func (l *Listener) useSASL(e Endpoint, mechanisms []string, users *Users) error 
 		case err != nil:
 		case name == bearerName:
 			var checker *tokenChecker
-			checker, err = newTokenChecker(v, e.Dialer)
+			checker, err = newTokenChecker(props.Decode[tokenCheckerSettings](v), e.Dialer)
 			l.mechanisms[name] = checker.step
 		case name != plainName:
 			var server *scramServer
 			server, err = newSCRAMServer(name, jaas, users)
 			l.mechanisms[name] = server.step
 		case len(jaas.passwords()) == 0:
-			err = fmt.Errorf(`there are no users; add user_NAME="password" options to listener.name.%s.plain.sasl.jaas.config`, strings.ToLower(e.Name))
+			err = fmt.Errorf(`there are no users; add user_NAME="password" options to listener.name.%s.plain.sasl.jaas.config`,
+				strings.ToLower(e.Name))
 		default:
 			l.mechanisms[name] = plainStep(jaas.passwords())
 		}
@@ -130,7 +142,8 @@ func plainStep(passwords map[string]string) step {
 		fields := strings.Split(string(message), "\x00")
 		if len(fields) != 3 {
 			return nil, errors.New("the PLAIN message is malformed")
-		} else if fields[0] != "" && fields[0] != fields[1] {
+		}
+		if fields[0] != "" && fields[0] != fields[1] {
 			return nil, errImpersonation
 		}
 		a.user = fields[1]
@@ -143,13 +156,16 @@ func plainStep(passwords map[string]string) step {
 	}
 }
 
-// Accept does the TLS handshake, if the listener has TLS. It returns the connection to use, and who the client is unless SASL says otherwise.
+// Accept does the TLS handshake, if the listener has TLS. It returns the connection to use,
+// and who the client is unless SASL says otherwise.
 func (l *Listener) Accept(ctx context.Context, conn net.Conn) (_ net.Conn, principal string, err error) {
 	if l.tls == nil {
 		return conn, anonymous, nil
 	}
-	k, cfg := l.keyring.current(), l.tls.Clone()
-	cfg.Certificates, cfg.ClientCAs = []tls.Certificate{*k.identity}, k.roots
+	k := l.keyring.current()
+	cfg := l.tls.Clone()
+	cfg.Certificates = []tls.Certificate{*k.identity}
+	cfg.ClientCAs = k.roots
 	secured := tls.Server(conn, cfg)
 	if err := secured.HandshakeContext(ctx); err != nil {
 		return nil, "", fmt.Errorf("%w: %w", ErrTLS, err)
@@ -167,7 +183,7 @@ func (l *Listener) Mechanisms() []string { return slices.Sorted(maps.Keys(l.mech
 
 // An Attempt is one SASL exchange.
 type Attempt struct {
-	next       step
+	next       step      // Takes the next message. Nil once the exchange is over.
 	user       string    // Only claimed until the last step has succeeded.
 	expires    time.Time // Of the credential, if it does.
 	maxSession time.Duration

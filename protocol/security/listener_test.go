@@ -67,7 +67,8 @@ func serve(ctx context.Context, l *Listener, conn net.Conn) string {
 			reply, session, err := attempt.Step(ctx, req.SASLAuthBytes)
 			if err != nil {
 				return &kmsg.SASLAuthenticateResponse{ErrorCode: kerr.SaslAuthenticationFailed.Code, ErrorMessage: new(err.Error())}
-			} else if session != nil {
+			}
+			if session != nil {
 				principal = session.Principal
 			}
 			return &kmsg.SASLAuthenticateResponse{SASLAuthBytes: reply}
@@ -89,9 +90,10 @@ func serve(ctx context.Context, l *Listener, conn net.Conn) string {
 
 func listen(t testing.TB, protocol string, given ...settings) *Listener {
 	t.Helper()
-	l, err := NewListener(Endpoint{Name: "L", Protocol: protocol, Settings: merge(given...), Logger: slog.New(slog.DiscardHandler)}, &Users{
-		Ready: func() chan struct{} { c := make(chan struct{}); close(c); return c }(), Lookup: func(string, string) (Credential, bool) { return Credential{}, false },
-	})
+	ready := make(chan struct{})
+	close(ready)
+	noUsers := &Users{Ready: ready, Lookup: func(string, string) (Credential, bool) { return Credential{}, false }}
+	l, err := NewListener(Endpoint{Name: "L", Protocol: protocol, Settings: merge(given...), Logger: slog.New(slog.DiscardHandler)}, noUsers)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -113,7 +115,8 @@ func wantOutcome(t *testing.T, l *Listener, host, want string, given ...settings
 	if err != nil {
 		t.Fatal(err)
 	}
-	if got, err := connect(t, c, l, host); !strings.HasPrefix(want, "User:") {
+	got, err := connect(t, c, l, host)
+	if !strings.HasPrefix(want, "User:") {
 		wantError(t, err, want)
 	} else if got != want {
 		t.Errorf("connected as %q, %v; want %s", got, err, want)
@@ -139,11 +142,13 @@ func TestTLSChecksBothEnds(t *testing.T) {
 	wantOutcome(t, open, "other.test", anonymous, trusts(ca), anyHost)
 	wantOutcome(t, open, here, "is not trusted", trusts(stranger), anyHost)
 	wantOutcome(t, open, here, "is not trusted", settings{"security.protocol": "SSL"})
-	wantOutcome(t, open, here, anonymous, trusts(ca), settings{"ssl.cipher.suites": "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,TLS_OF_THE_FUTURE"})
+	wantOutcome(t, open, here, anonymous, trusts(ca),
+		settings{"ssl.cipher.suites": "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,TLS_OF_THE_FUTURE"})
 	wantOutcome(t, listen(t, "SSL", shows(ca.Issue("broker.test", func(c *x509.Certificate) { c.DNSNames = []string{"real.test"} }))),
 		"broker.test", "not broker.test", trusts(ca))
 	wantOutcome(t, listen(t, "SSL", shows(ca.Issue("b", securitytest.Expired))), here, "expired", trusts(ca))
-	wantOutcome(t, listen(t, "SSL", shows(ca.Issue("b")), settings{"ssl.enabled.protocols": "TLSv1.3"}), here, "protocol version", trusts(ca), settings{"ssl.protocol": "TLSv1.2"})
+	wantOutcome(t, listen(t, "SSL", shows(ca.Issue("b")), settings{"ssl.enabled.protocols": "TLSv1.3"}),
+		here, "protocol version", trusts(ca), settings{"ssl.protocol": "TLSv1.2"})
 
 	mutual := listen(t, "SSL", shows(ca.Issue("b")), trusts(ca), settings{"listener.name.l.ssl.client.auth": "required"})
 	wantOutcome(t, mutual, here, "User:CN=dr,O=test", trusts(ca), shows(ca.Issue("dr")))
@@ -189,7 +194,8 @@ func TestPasswords(t *testing.T) {
 
 func TestTokens(t *testing.T) {
 	issuer := securitytest.NewIssuer(t, time.Hour)
-	l := listen(t, "SASL_PLAINTEXT", settings{"sasl.enabled.mechanisms": "OAUTHBEARER", jwksSetting: issuer.JWKSURL, "sasl.oauthbearer.expected.audience": "kafka"})
+	l := listen(t, "SASL_PLAINTEXT", settings{"sasl.enabled.mechanisms": "OAUTHBEARER", jwksSetting: issuer.JWKSURL,
+		"sasl.oauthbearer.expected.audience": "kafka"})
 	as := func(secret string) settings {
 		return settings{"security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "OAUTHBEARER", TokenURLSetting: issuer.TokenURL,
 			"sasl.jaas.config": securitytest.Login("OAuthBearer", `clientId=dr extension_pool=p clientSecret="`+secret+`"`)}
@@ -201,13 +207,15 @@ func TestTokens(t *testing.T) {
 	c, _ := NewClient(as(securitytest.ClientSecret), nil)
 	before := issuer.Issued.Load()
 	for range 2 {
-		if _, message, err := c.mechanism.Authenticate(t.Context(), ""); err != nil || !strings.Contains(string(message), "\x01pool=p\x01") || issuer.Issued.Load() != before+1 {
+		_, message, err := c.mechanism.Authenticate(t.Context(), "")
+		if err != nil || !strings.Contains(string(message), "\x01pool=p\x01") || issuer.Issued.Load() != before+1 {
 			t.Errorf("sent %q, %v, having got %d tokens", message, err, issuer.Issued.Load()-before)
 		}
 	}
 
 	soon := time.Now().Add(time.Hour).Unix()
-	unsigned, _ := jwt.NewWithClaims(jwt.SigningMethodNone, jwt.MapClaims{"sub": "dr", "aud": "kafka", "exp": soon}).SignedString(jwt.UnsafeAllowNoneSignatureType)
+	claims := jwt.MapClaims{"sub": "dr", "aud": "kafka", "exp": soon}
+	unsigned, _ := jwt.NewWithClaims(jwt.SigningMethodNone, claims).SignedString(jwt.UnsafeAllowNoneSignatureType)
 	for want, token := range map[string]string{
 		"expired":          issuer.Sign(jwt.MapClaims{"sub": "dr", "aud": "kafka", "exp": soon - 7200}),
 		"exp claim":        issuer.Sign(jwt.MapClaims{"sub": "dr", "aud": "kafka"}),

@@ -63,7 +63,8 @@ func readKey(block *pem.Block, password string) (crypto.Signer, error) {
 	case block.Type == "ENCRYPTED PRIVATE KEY":
 		return decryptPKCS8(der, password)
 	case block.Headers["DEK-Info"] != "":
-		plain, _ := x509.DecryptPEMBlock(block, []byte(password)) //nolint:staticcheck // Weak, but it is what openssl genrsa -aes256 used to write.
+		// Weak, but it is what openssl genrsa -aes256 used to write.
+		plain, _ := x509.DecryptPEMBlock(block, []byte(password)) //nolint:staticcheck // See above.
 		if key, err := parseKey(plain); err == nil {
 			return key, nil
 		}
@@ -75,7 +76,8 @@ func readKey(block *pem.Block, password string) (crypto.Signer, error) {
 func parseKey(der []byte) (crypto.Signer, error) {
 	if key, err := x509.ParsePKCS1PrivateKey(der); err == nil {
 		return key, nil
-	} else if key, err := x509.ParseECPrivateKey(der); err == nil {
+	}
+	if key, err := x509.ParseECPrivateKey(der); err == nil {
 		return key, nil
 	}
 	key, _ := x509.ParsePKCS8PrivateKey(der)
@@ -106,7 +108,9 @@ func decryptPKCS8(der []byte, password string) (key crypto.Signer, err error) {
 		Data []byte
 	}
 	// PBE-SHA1-3DES is what guides to Kafka prescribe, since older JVMs read nothing newer. The library lacks it.
-	if _, err := asn1.Unmarshal(der, &legacy); err == nil && legacy.Scheme.ID.String() == "1.2.840.113549.1.12.1.3" && legacy.Scheme.Params.Iterations <= 10_000_000 {
+	const pbeSHA13DES = "1.2.840.113549.1.12.1.3"
+	_, err = asn1.Unmarshal(der, &legacy)
+	if err == nil && legacy.Scheme.ID.String() == pbeSHA13DES && legacy.Scheme.Params.Iterations <= 10_000_000 {
 		p := legacy.Scheme.Params
 		block, _ := des.NewTripleDESCipher(pkcs12Key(1, 24, password, p.Salt, p.Iterations))
 		cipher.NewCBCDecrypter(block, pkcs12Key(2, 8, password, p.Salt, p.Iterations)).CryptBlocks(legacy.Data, legacy.Data)
@@ -118,7 +122,8 @@ func decryptPKCS8(der []byte, password string) (key crypto.Signer, err error) {
 	parsed, _, err := pkcs8.ParsePrivateKey(der, []byte(password))
 	if err != nil && (password == "" || strings.Contains(err.Error(), "incorrect password")) {
 		return nil, errKeyPassword
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fmt.Errorf("cannot decrypt the private key (convert it with openssl pkcs8 -topk8 -v2 aes256): %w", err)
 	}
 	return signer(parsed)
@@ -143,7 +148,8 @@ func pkcs12Key(purpose byte, size int, password string, salt []byte, iterations 
 		for block := range slices.Chunk(input[v:], v) {
 			for i, carry := v-1, 1; i >= 0; i-- {
 				carry += int(block[i]) + int(addend[i])
-				block[i], carry = byte(carry), carry>>8
+				block[i] = byte(carry)
+				carry >>= 8
 			}
 		}
 	}

@@ -13,8 +13,9 @@ import (
 
 // A rule turns the subjects that it matches into a user's name. The zero rule is DEFAULT, which keeps any subject as it is.
 type rule struct {
-	pattern               *regexp.Regexp
-	replacement, caseFlag string
+	pattern     *regexp.Regexp
+	replacement string // In the syntax of regexp.Expand.
+	caseFlag    string // L for lower case, U for upper case, or empty.
 }
 
 var (
@@ -30,12 +31,14 @@ func parseRules(text string) (rules []rule, err error) {
 			return nil, fmt.Errorf("rule %d is neither DEFAULT nor RULE:pattern/replacement/ with an optional L or U", len(rules)+1)
 		}
 		var r rule
-		if text = text[len(m[0]):]; strings.HasPrefix(strings.TrimSpace(m[0]), "RULE:") {
+		text = text[len(m[0]):]
+		if strings.HasPrefix(strings.TrimSpace(m[0]), "RULE:") {
 			if r.pattern, err = regexp.Compile("^(?:" + m[1] + ")$"); err != nil {
 				return nil, fmt.Errorf("rule %d: %w", len(rules)+1, err)
 			}
+			r.caseFlag = m[3]
 			// To Go, $1x would be a group named 1x.
-			r.caseFlag, r.replacement = m[3], replacePart.ReplaceAllStringFunc(m[2], func(part string) string {
+			r.replacement = replacePart.ReplaceAllStringFunc(m[2], func(part string) string {
 				if part[0] == '$' {
 					return "${" + part[1:] + "}"
 				}
@@ -55,7 +58,8 @@ func userOf(rules []rule, subject string) (string, error) {
 	for _, r := range rules {
 		if r.pattern == nil {
 			return subject, nil
-		} else if !r.pattern.MatchString(subject) {
+		}
+		if !r.pattern.MatchString(subject) {
 			continue
 		}
 		name := r.pattern.ReplaceAllString(subject, r.replacement)

@@ -68,9 +68,9 @@ func NewCredential(mechanism string, salt, saltedPassword []byte, iterations int
 // It is not a library's because librdkafka before 2.6.1 repeats its nonce, which Kafka lets pass and they do not.
 type scramServer struct {
 	name   string
-	users  *Users // Nil on a listener that must work before there is any metadata.
-	static map[string]Credential
-	decoy  []byte // Gives an unknown user a steady salt, so that it looks like a known one.
+	users  *Users                // Nil on a listener that must work before there is any metadata.
+	static map[string]Credential // The users in the JAAS options.
+	decoy  []byte                // Gives an unknown user a steady salt, so that it looks like a known one.
 }
 
 func newSCRAMServer(name string, l login, users *Users) (*scramServer, error) {
@@ -80,7 +80,8 @@ func newSCRAMServer(name string, l login, users *Users) (*scramServer, error) {
 		passwords[l.options["username"]] = l.options["password"]
 	}
 	for user, password := range passwords {
-		salt, h := s.saltOf(user), hashOf(name)
+		salt := s.saltOf(user)
+		h := hashOf(name)
 		salted, err := pbkdf2.Key(h, password, salt, MinIterations, h().Size())
 		if err != nil {
 			return nil, err
@@ -116,7 +117,9 @@ func (s *scramServer) credential(ctx context.Context, user string) (Credential, 
 }
 
 var (
+	// scramFirst captures the GS2 header, the authorization id, the bare message, the user and the client's nonce.
 	scramFirst = regexp.MustCompile(`^([ny],(?:a=([^,]*))?,)(n=([^,]+),r=([^,]+)(?:,.*)?)$`)
+	// scramFinal captures the message without its proof, the encoded GS2 header, the nonce and the proof.
 	scramFinal = regexp.MustCompile(`^(c=([^,]+),r=([^,]+)(?:,.*)?),p=([^,]+)$`)
 )
 
@@ -125,7 +128,8 @@ func (s *scramServer) step(ctx context.Context, a *Attempt, message []byte) ([]b
 	first := scramFirst.FindStringSubmatch(string(message))
 	if first == nil {
 		return nil, errors.New("the first SCRAM message is malformed")
-	} else if first[2] != "" && first[2] != first[4] {
+	}
+	if first[2] != "" && first[2] != first[4] {
 		return nil, errImpersonation
 	}
 	a.user = strings.NewReplacer("=2C", ",", "=3D", "=").Replace(first[4])
@@ -133,7 +137,9 @@ func (s *scramServer) step(ctx context.Context, a *Attempt, message []byte) ([]b
 	if err != nil {
 		return nil, err
 	}
-	nonce, h, encode := first[5]+rand.Text(), hashOf(s.name), base64.StdEncoding.EncodeToString
+	nonce := first[5] + rand.Text()
+	h := hashOf(s.name)
+	encode := base64.StdEncoding.EncodeToString
 	challenge := fmt.Sprintf("r=%s,s=%s,i=%d", nonce, encode(c.Salt), c.Iterations)
 	a.next = func(_ context.Context, _ *Attempt, message []byte) ([]byte, error) {
 		final := scramFinal.FindStringSubmatch(string(message))
@@ -146,7 +152,8 @@ func (s *scramServer) step(ctx context.Context, a *Attempt, message []byte) ([]b
 		if len(proof) != len(key) {
 			return nil, errCredentials
 		}
-		if subtle.XORBytes(key, key, proof); !hmac.Equal(h.sum(key), c.StoredKey) {
+		subtle.XORBytes(key, key, proof)
+		if !hmac.Equal(h.sum(key), c.StoredKey) {
 			return nil, errCredentials
 		}
 		return []byte("v=" + encode(h.mac(c.ServerKey, transcript))), nil

@@ -90,7 +90,8 @@ const kafkaSecurity = "org.apache.kafka.common.security."
 func tlsDefs() []props.Def {
 	storeTypes := []string{"JKS", "PKCS12", "PEM"}
 	return append(jvmOnly("ssl.secure.random.implementation"), []props.Def{
-		{Name: "ssl.protocol", Default: "TLSv1.3", OneOf: []string{"TLS", "TLSv1.2", "TLSv1.3"}, Doc: "The newest version of TLS that a client offers."},
+		{Name: "ssl.protocol", Default: "TLSv1.3", OneOf: []string{"TLS", "TLSv1.2", "TLSv1.3"},
+			Doc: "The newest version of TLS that a client offers."},
 		{Name: "ssl.enabled.protocols", Type: props.List, Default: "TLSv1.2,TLSv1.3", OneOf: []string{"TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"},
 			Doc: "The versions of TLS allowed. Those before 1.2 are never used."},
 		{Name: "ssl.cipher.suites", Type: props.List, Doc: "The cipher suites allowed, by their IANA names."},
@@ -174,27 +175,38 @@ func storeDefs() []props.Def {
 func ListenerDefs() []props.Def {
 	const oauth = kafkaSecurity + "oauthbearer."
 	mechanisms := []string{plainName, scram256Name, scram512Name, bearerName}
-	return slices.Concat(tlsDefs(), storeDefs(), loginDefs(), jvmOnly("ssl.allow.dn.changes", "ssl.allow.san.changes", "sasl.kerberos.principal.to.local.rules",
+	return slices.Concat(tlsDefs(), storeDefs(), loginDefs(), jvmOnly("ssl.allow.dn.changes", "ssl.allow.san.changes",
+		"sasl.kerberos.principal.to.local.rules",
 		"sasl.oauthbearer.jwks.endpoint.retry.backoff.ms", "sasl.oauthbearer.jwks.endpoint.retry.backoff.max.ms",
 	), []props.Def{
-		{Name: "ssl.client.auth", Default: "none", OneOf: []string{"required", "requested", "none"}, Doc: "Whether clients must show a certificate."},
+		{Name: "ssl.client.auth", Default: "none", OneOf: []string{"required", "requested", "none"},
+			Doc: "Whether clients must show a certificate."},
 		{Name: "ssl.principal.mapping.rules", Default: "DEFAULT", Doc: "How a certificate's subject becomes a user's name.",
-			Check: func(rules string) error { _, err := parseRules(rules); return err }},
+			Check: checkRules},
 		class("principal.builder.class", kafkaSecurity+"authenticator.DefaultKafkaPrincipalBuilder"),
 		{Name: "sasl.enabled.mechanisms", Type: props.List, OneOf: mechanisms, Doc: "The mechanisms that a SASL listener takes."},
-		{Name: "sasl.mechanism.inter.broker.protocol", OneOf: mechanisms, Doc: "The mechanism between brokers. The default is the first enabled."},
-		{Name: "sasl.mechanism.controller.protocol", OneOf: mechanisms, Doc: "The mechanism towards controllers. The default is the first enabled."},
+		{Name: "sasl.mechanism.inter.broker.protocol", OneOf: mechanisms,
+			Doc: "The mechanism between brokers. The default is the first enabled."},
+		{Name: "sasl.mechanism.controller.protocol", OneOf: mechanisms,
+			Doc: "The mechanism towards controllers. The default is the first enabled."},
 		class("sasl.server.callback.handler.class", kafkaSecurity+"plain.internals.PlainServerCallbackHandler",
 			oauth+"OAuthBearerValidatorCallbackHandler", oauth+"secured.OAuthBearerValidatorCallbackHandler"),
 		{Name: "sasl.oauthbearer.jwks.endpoint.url", Doc: "The https, http or file URL of the keys that sign tokens."},
 		count("sasl.oauthbearer.jwks.endpoint.refresh.ms", "3600000", "How long the keys that sign tokens are kept before they are read again."),
-		{Name: "sasl.oauthbearer.expected.audience", Type: props.List, Doc: "A token must be for one of these. With none, it must name no audience."},
+		{Name: "sasl.oauthbearer.expected.audience", Type: props.List,
+			Doc: "A token must be for one of these. With none, it must name no audience."},
 		{Name: "sasl.oauthbearer.expected.issuer", Doc: "If set, a token must come from this issuer."},
 		count("sasl.oauthbearer.clock.skew.seconds", "30", "How far the issuer's clock may be from ours."),
-		{Name: "connections.max.reauth.ms", Type: props.Long, Default: "0", Max: math.MaxInt64, Doc: "If not 0, SASL clients must authenticate again this often."},
+		{Name: "connections.max.reauth.ms", Type: props.Long, Default: "0", Max: math.MaxInt64,
+			Doc: "If not 0, SASL clients must authenticate again this often."},
 		count("connection.failed.authentication.delay.ms", "100", "The pause before a failed authentication is answered."),
 		count("sasl.server.max.receive.size", "524288", "The largest request before a client has authenticated."),
 	})
+}
+
+func checkRules(text string) error {
+	_, err := parseRules(text)
+	return err
 }
 
 // checkCovered checks the settings that Covers picks, and refuses any that the schema lacks.

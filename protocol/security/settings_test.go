@@ -43,20 +43,25 @@ func wantError(t *testing.T, err error, part string) {
 func TestCredentialsAsPeopleWriteThem(t *testing.T) {
 	t.Setenv("KMIRROR_TEST_PASSWORD", "from env")
 	dir := filepath.Dir(securitytest.WriteFile(t, "secrets", []byte("password=from file\n")))
-	const jaas, provider = "sasl.mechanism=PLAIN\nsasl.jaas.config=" + plainModule, "org.apache.kafka.common.config.provider."
+	const jaas = "sasl.mechanism=PLAIN\nsasl.jaas.config=" + plainModule
+	const provider = "org.apache.kafka.common.config.provider."
+	const connectionString = "Endpoint=sb://x/;Key=a/b="
 	for file, want := range map[string]string{
-		jaas + ` required username="dr" password="x";`:                                                       "dr x",
-		jaas + ` REQUIRED \` + "\r\n  username = dr \\\r\n  password = 'a;b=c' ;  ":                          "dr a;b=c",
-		jaas + ` required /* who */ username=dr password=ab/c+d==;`:                                          "dr ab/c+d==",
-		jaas + ` required username="dr" password="a\\"b\\\\c";`:                                              `dr a"b\c`,
-		jaas + ` required username="$ConnectionString" password="Endpoint=sb://x/;Key=a/b=";`:                "$ConnectionString Endpoint=sb://x/;Key=a/b=",
+		jaas + ` required username="dr" password="x";`:                              "dr x",
+		jaas + ` REQUIRED \` + "\r\n  username = dr \\\r\n  password = 'a;b=c' ;  ": "dr a;b=c",
+		jaas + ` required /* who */ username=dr password=ab/c+d==;`:                 "dr ab/c+d==",
+		jaas + ` required username="dr" password="a\\"b\\\\c";`:                     `dr a"b\c`,
+
+		jaas + ` required username="$ConnectionString" password="` + connectionString + `";`: "$ConnectionString " + connectionString,
+
 		jaas + ` required username="dr" password="x${HOME}${env:HOME}";`:                                     "dr x${HOME}${env:HOME}",
 		"sasl.mechanism plain\nsasl.jaas.config:shaded." + plainModule + " required username=dr password=x;": "dr x",
 		"sasl.mechanisms=PLAIN\nsasl.username=dr\nsasl.password=x\nacks=all":                                 "dr x",
 		jaas + ` required username=dr password="${env:KMIRROR_TEST_PASSWORD}";` +
 			"\nconfig.providers=env\nconfig.providers.env.class=" + provider + "EnvVarConfigProvider": "dr from env",
 		jaas + ` required username="${d:` + dir + `:secrets}" password="${f:` + dir + `/secrets:password}";` + "\nconfig.providers=f, d" +
-			"\nconfig.providers.f.class=" + provider + "FileConfigProvider\nconfig.providers.d.class=" + provider + "DirectoryConfigProvider": "password=from file from file",
+			"\nconfig.providers.f.class=" + provider + "FileConfigProvider" +
+			"\nconfig.providers.d.class=" + provider + "DirectoryConfigProvider": "password=from file from file",
 	} {
 		_, c, err := resolve("security.protocol=sasl_plaintext \n" + file)
 		if err != nil {
@@ -71,7 +76,9 @@ func TestCredentialsAsPeopleWriteThem(t *testing.T) {
 }
 
 func TestWhatCannotBeObeyedIsRefusedByName(t *testing.T) {
-	const sasl, jaas = "security.protocol=SASL_SSL\n", "security.protocol=SASL_SSL\nsasl.mechanism=PLAIN\nsasl.jaas.config="
+	const sasl = "security.protocol=SASL_SSL\n"
+	const jaas = sasl + "sasl.mechanism=PLAIN\nsasl.jaas.config="
+	const kerberosModule = "com.sun.security.auth.module.Krb5LoginModule"
 	const env = "config.providers=env\nconfig.providers.env.class=org.apache.kafka.common.config.provider.EnvVarConfigProvider\n"
 	for file, want := range map[string]string{
 		jaas + plainModule + ` required username="dr" password="s3cret"`:  "at character 97: expected an option, or the final ;",
@@ -93,7 +100,9 @@ func TestWhatCannotBeObeyedIsRefusedByName(t *testing.T) {
 		sasl + "ssl.truststore.certificates=s3cret":                          "holds no certificate",
 		sasl + "sasl.username=dr":                                            "sasl.mechanism is not set",
 		sasl + "sasl.mechanism=OAUTHBEARER\n" + TokenURLSetting + "=file:/t": "https or http URL",
-		sasl + "sasl.mechanism=GSSAPI\nsasl.jaas.config=com.sun.security.auth.module.Krb5LoginModule required useTicketCache=true;": "useTicketCache",
+
+		sasl + "sasl.mechanism=GSSAPI\nsasl.jaas.config=" + kerberosModule + " required useTicketCache=true;": "useTicketCache",
+
 		"sasl.password=s3cret":                                                              "security.protocol is not",
 		"bootstrap.servers=SASL_SSL://127.0.0.1:1":                                          "add security.protocol=SASL_SSL",
 		env + "sasl.password=${env:KMIRROR_NOT_SET}":                                        "the variable is not set",
@@ -106,7 +115,9 @@ func TestWhatCannotBeObeyedIsRefusedByName(t *testing.T) {
 }
 
 func TestSettingsFromTheWireNameNoFile(t *testing.T) {
-	for _, name := range []string{"ssl.truststore.location", "ssl.keystore.location", "ssl.ca.location", "ssl.key.location", "sasl.kerberos.keytab", "config.providers"} {
+	for _, name := range []string{
+		"ssl.truststore.location", "ssl.keystore.location", "ssl.ca.location", "ssl.key.location", "sasl.kerberos.keytab", "config.providers",
+	} {
 		_, err := NewClient(map[string]string{"security.protocol": "SSL", name: "testdata/certificate.pem"}, nil)
 		wantError(t, err, name+" names a file")
 	}
@@ -117,16 +128,20 @@ func TestEveryFormOfAStoreGivesTheSameKeys(t *testing.T) {
 	id := ca.Issue("dr")
 	inline := func(lineEnd string) string {
 		return strings.NewReplacer("\n", lineEnd, "\t", "\n").Replace(
-			"ssl.keystore.key=" + id.KeyPEM() + " \tssl.keystore.certificate.chain=" + id.CertificatePEM() + " \tssl.truststore.certificates=" + ca.CertificatePEM())
+			"ssl.keystore.key=" + id.KeyPEM() + " \tssl.keystore.certificate.chain=" + id.CertificatePEM() +
+				" \tssl.truststore.certificates=" + ca.CertificatePEM())
 	}
 	files := map[string]string{
 		"escapes": inline(`\n`), "doubled escapes": inline(`\\n`), "continuations": inline(" \\\n  "), "one line": inline(" "),
 		"librdkafka": fmt.Sprintf("ssl.ca.location=%s\nssl.key.location=%s\nssl.certificate.location=%s", ca.Store("PEM", ""),
-			securitytest.WriteFile(t, "key", []byte(id.KeyPEM())), securitytest.WriteFile(t, "chain", []byte(ca.CertificatePEM()+id.CertificatePEM()))),
-		"JKS trust store without its password": fmt.Sprintf("ssl.truststore.location=%s\nssl.keystore.location=%s", ca.Store("JKS", "s3cret"), id.Store("PEM", "")),
+			securitytest.WriteFile(t, "key", []byte(id.KeyPEM())),
+			securitytest.WriteFile(t, "chain", []byte(ca.CertificatePEM()+id.CertificatePEM()))),
+		"JKS trust store without its password": fmt.Sprintf("ssl.truststore.location=%s\nssl.keystore.location=%s",
+			ca.Store("JKS", "s3cret"), id.Store("PEM", "")),
 	}
 	for _, storeType := range []string{"JKS", "PKCS12", "PEM"} {
-		files[storeType] = fmt.Sprintf("ssl.keystore.type=jks\nssl.keystore.location=%s\nssl.keystore.password=s3cret\nssl.truststore.location=%s\nssl.truststore.password=s3cret",
+		files[storeType] = fmt.Sprintf("ssl.keystore.type=jks\nssl.keystore.location=%s\nssl.keystore.password=s3cret\n"+
+			"ssl.truststore.location=%s\nssl.truststore.password=s3cret",
 			id.Store(storeType, "s3cret"), ca.Store(storeType, "s3cret"))
 	}
 	for name, file := range files {
@@ -135,7 +150,9 @@ func TestEveryFormOfAStoreGivesTheSameKeys(t *testing.T) {
 			t.Errorf("%s: %v", name, err)
 			continue
 		}
-		if k := c.keyring.keys; !id.Key.Equal(k.identity.PrivateKey) || !k.identity.Leaf.Equal(id.Certificate) || !k.roots.Equal(poolOf([]*x509.Certificate{ca.Certificate})) {
+		k := c.keyring.keys
+		if !id.Key.Equal(k.identity.PrivateKey) || !k.identity.Leaf.Equal(id.Certificate) ||
+			!k.roots.Equal(poolOf([]*x509.Certificate{ca.Certificate})) {
 			t.Errorf("%s gives other keys", name)
 		}
 		if again, err := Inline(settings); err != nil || !cmp.Equal(again, settings) {
@@ -143,12 +160,14 @@ func TestEveryFormOfAStoreGivesTheSameKeys(t *testing.T) {
 		}
 	}
 	for file, want := range map[string]string{
-		"ssl.keystore.password=wrong\nssl.keystore.location=" + id.Store("PKCS12", "s3cret"):                              "password is wrong",
-		"ssl.keystore.password=wrong\nssl.keystore.location=" + id.Store("JKS", "s3cret"):                                 "password is wrong",
-		"ssl.keystore.password=s3cret\nssl.key.password=wrong\nssl.keystore.location=" + id.Store("JKS", "s3cret"):        "ssl.key.password",
-		"ssl.keystore.location=" + ca.Store("PEM", ""):                                                                    "no private key",
-		"ssl.certificate.location=" + ca.Store("PEM", "") + "\nssl.key.pem=" + strings.ReplaceAll(id.KeyPEM(), "\n", " "): "no certificate was given",
-		"ssl.truststore.location=" + securitytest.WriteFile(t, "empty", nil):                                              "not a JKS, PKCS12 or PEM store",
+		"ssl.keystore.password=wrong\nssl.keystore.location=" + id.Store("PKCS12", "s3cret"):                       "password is wrong",
+		"ssl.keystore.password=wrong\nssl.keystore.location=" + id.Store("JKS", "s3cret"):                          "password is wrong",
+		"ssl.keystore.password=s3cret\nssl.key.password=wrong\nssl.keystore.location=" + id.Store("JKS", "s3cret"): "ssl.key.password",
+		"ssl.keystore.location=" + ca.Store("PEM", ""):                                                             "no private key",
+
+		"ssl.certificate.location=" + ca.Store("PEM", "") +
+			"\nssl.key.pem=" + strings.ReplaceAll(id.KeyPEM(), "\n", " "): "no certificate was given",
+		"ssl.truststore.location=" + securitytest.WriteFile(t, "empty", nil): "not a JKS, PKCS12 or PEM store",
 	} {
 		_, _, err := resolve(file)
 		wantError(t, err, want)
@@ -158,7 +177,8 @@ func TestEveryFormOfAStoreGivesTheSameKeys(t *testing.T) {
 // The keys in testdata are one key as openssl encrypts it.
 func TestEncryptedKeys(t *testing.T) {
 	for _, name := range []string{"pbes2", "pbe-sha1-3des", "traditional"} {
-		file := "ssl.certificate.location=testdata/certificate.pem\nssl.key.location=testdata/key-" + name + ".pem\nsecurity.protocol=SSL\nssl.key.password="
+		file := "ssl.certificate.location=testdata/certificate.pem\nssl.key.location=testdata/key-" + name + ".pem\n" +
+			"security.protocol=SSL\nssl.key.password="
 		if _, c, err := resolve(file + "s3cret"); err != nil || c.keyring.keys.identity == nil {
 			t.Errorf("%s: %v", name, err)
 		}
@@ -189,11 +209,11 @@ func TestSubjectsBecomeUsersAsInJava(t *testing.T) {
 }
 
 func TestTokensAreReplacedWithinTheirWindow(t *testing.T) {
-	v := props.NewSchema(ClientDefs()).Values()
+	defaults := props.Decode[tokenSourceSettings](props.NewSchema(ClientDefs()).Values())
 	for life, want := range map[time.Duration]time.Duration{
 		time.Hour: 51 * time.Minute, 10 * time.Minute: 5 * time.Minute, 100 * time.Second: 85 * time.Second,
 	} {
-		if got := renewAfter(v, life, 1).Round(time.Second); got != want {
+		if got := renewAfter(defaults, life, 1).Round(time.Second); got != want {
 			t.Errorf("a token of %v is replaced after %v, want %v", life, got, want)
 		}
 	}
@@ -203,7 +223,8 @@ func TestAWSKeysSignTheRequestForABroker(t *testing.T) {
 	t.Setenv("AWS_REGION", "eu-west-1")
 	t.Setenv("AWS_ACCESS_KEY_ID", "AKID")
 	t.Setenv("AWS_SECRET_ACCESS_KEY", "s3cret")
-	_, c, err := resolve("security.protocol=SASL_PLAINTEXT\nsasl.mechanism=AWS_MSK_IAM\nsasl.jaas.config=software.amazon.msk.auth.iam.IAMLoginModule required;\n" +
+	_, c, err := resolve("security.protocol=SASL_PLAINTEXT\nsasl.mechanism=AWS_MSK_IAM\n" +
+		"sasl.jaas.config=software.amazon.msk.auth.iam.IAMLoginModule required;\n" +
 		"sasl.client.callback.handler.class=software.amazon.msk.auth.iam.IAMClientCallbackHandler")
 	if err != nil {
 		t.Fatal(err)
@@ -215,7 +236,8 @@ func TestAWSKeysSignTheRequestForABroker(t *testing.T) {
 	if _, err := connect(t, c, l, "127.0.0.1"); err != nil {
 		t.Fatal(err)
 	}
-	if !strings.HasPrefix(signed["x-amz-credential"], "AKID/") || !strings.HasSuffix(signed["x-amz-credential"], "/eu-west-1/kafka-cluster/aws4_request") ||
+	if !strings.HasPrefix(signed["x-amz-credential"], "AKID/") ||
+		!strings.HasSuffix(signed["x-amz-credential"], "/eu-west-1/kafka-cluster/aws4_request") ||
 		len(signed["x-amz-signature"]) != 64 || net.ParseIP(signed["host"]) == nil {
 		t.Errorf("the server got %v", signed)
 	}
@@ -224,7 +246,8 @@ func TestAWSKeysSignTheRequestForABroker(t *testing.T) {
 func FuzzJAAS(f *testing.F) {
 	f.Add(plainModule+` required a=b /* c */ d='e\n' "f g"="h";`, `a"b\;`)
 	f.Fuzz(func(t *testing.T, text, password string) {
-		if _, err := parseJAAS(text); err != nil && (!strings.HasPrefix(err.Error(), "sasl.jaas.config, at character ") || len(err.Error()) > 150) {
+		_, err := parseJAAS(text)
+		if err != nil && (!strings.HasPrefix(err.Error(), "sasl.jaas.config, at character ") || len(err.Error()) > 150) {
 			t.Errorf("%q gives %v", text, err)
 		}
 		quoted := strings.NewReplacer(`\`, `\\`, `"`, `\"`).Replace(password)
@@ -239,7 +262,8 @@ func FuzzPEMAndRules(f *testing.F) {
 	f.Add(data, "RULE:(.*)/$1/L,DEFAULT")
 	f.Fuzz(func(t *testing.T, data []byte, text string) {
 		s, _ := readPEM(data, "", false)
-		if again, err := readPEM([]byte(encodeCertificates(s.certificates)), "", false); err != nil || len(again.certificates) != len(s.certificates) {
+		again, err := readPEM([]byte(encodeCertificates(s.certificates)), "", false)
+		if err != nil || len(again.certificates) != len(s.certificates) {
 			t.Errorf("%d certificates come back as %d, %v", len(s.certificates), len(again.certificates), err)
 		}
 		rules, _ := parseRules(text)

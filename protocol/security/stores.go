@@ -46,7 +46,8 @@ func readStore(data []byte, password, keyPassword string, wantKey bool) (store, 
 	key, leaf, others, err := pkcs12.DecodeChain(data, password)
 	if errors.Is(err, pkcs12.ErrIncorrectPassword) {
 		return store{}, errStorePassword
-	} else if err != nil {
+	}
+	if err != nil {
 		return store{}, fmt.Errorf("it is no PKCS12 store with one key, or with certificates that keytool marked as trusted: %w", err)
 	}
 	s := store{certificates: append(others, leaf)}
@@ -59,9 +60,11 @@ var errStorePassword = errors.New("the store's password is wrong or missing")
 func readJKS(data []byte, password, keyPassword string, wantKey bool) (s store, err error) {
 	ks := keystore.New(keystore.WithOrderedAliases(), keystore.WithCaseExactAliases())
 	// The password only guards against tampering, and Java opens a store without it.
-	if err := ks.Load(bytes.NewReader(data), []byte(password)); err != nil && !strings.Contains(err.Error(), "invalid digest") {
-		return s, fmt.Errorf("it is a damaged JKS store: %w", err)
-	} else if err != nil && password != "" {
+	loadErr := ks.Load(bytes.NewReader(data), []byte(password))
+	if loadErr != nil && !strings.Contains(loadErr.Error(), "invalid digest") {
+		return s, fmt.Errorf("it is a damaged JKS store: %w", loadErr)
+	}
+	if loadErr != nil && password != "" {
 		return s, errStorePassword
 	}
 	for _, alias := range ks.Aliases() {
@@ -74,13 +77,15 @@ func readJKS(data []byte, password, keyPassword string, wantKey bool) (s store, 
 		}
 		if notKey != nil || !wantKey {
 			continue
-		} else if s.key != nil {
+		}
+		if s.key != nil {
 			return s, errors.New("it holds several private keys; keep only the one to use")
 		}
 		entry, keyErr := ks.GetPrivateKeyEntry(alias, []byte(keyPassword))
 		if keyErr != nil {
 			return s, errKeyPassword
-		} else if s.key, keyErr = parseKey(entry.PrivateKey); keyErr != nil {
+		}
+		if s.key, keyErr = parseKey(entry.PrivateKey); keyErr != nil {
 			return s, keyErr
 		}
 	}
@@ -89,26 +94,34 @@ func readJKS(data []byte, password, keyPassword string, wantKey bool) (s store, 
 
 // A loader reads the stores that settings give inline or name.
 type loader struct {
-	props.Values
-	read func(path string) ([]byte, error)
+	inline storeSettings
+	paths  storePaths
+	read   func(path string) ([]byte, error)
 }
 
-// open reads the first of an inline setting and some paths that is set. With none, the store is empty and has no source.
-func (l loader) open(password, keyPassword string, wantKey bool, inline string, paths ...string) (s store, source string, err error) {
-	if text := l.String(inline); text != "" {
-		s, err = readPEM([]byte(text), keyPassword, wantKey)
-		source = inline
+func newLoader(v props.Values) loader {
+	return loader{inline: props.Decode[storeSettings](v), paths: props.Decode[storePaths](v), read: props.ReadFile}
+}
+
+// A setting is a value, with the name by which errors refer to it.
+type setting struct{ name, value string }
+
+// open reads the one of an inline setting and some paths that is set. With none, the store is empty and has no source.
+func (l loader) open(password, keyPassword string, wantKey bool, inline setting, paths ...setting) (s store, source string, err error) {
+	if inline.value != "" {
+		s, err = readPEM([]byte(inline.value), keyPassword, wantKey)
+		source = inline.name
 	}
-	for _, name := range paths {
-		path := l.String(name)
-		if path == "" {
+	for _, path := range paths {
+		if path.value == "" {
 			continue
-		} else if source != "" {
-			return s, source, fmt.Errorf("%s and %s are both set; remove one", source, name)
 		}
-		source = name + "=" + path
+		if source != "" {
+			return s, source, fmt.Errorf("%s and %s are both set; remove one", source, path.name)
+		}
+		source = path.name + "=" + path.value
 		var data []byte
-		if data, err = l.read(path); err == nil {
+		if data, err = l.read(path.value); err == nil {
 			s, err = readStore(data, password, keyPassword, wantKey)
 		}
 	}
@@ -120,7 +133,9 @@ func (l loader) open(password, keyPassword string, wantKey bool, inline string, 
 
 // roots returns the trusted certificates, or nil if the settings give none.
 func (l loader) roots() ([]*x509.Certificate, error) {
-	s, source, err := l.open(l.String("ssl.truststore.password"), "", false, "ssl.truststore.certificates", "ssl.truststore.location")
+	s, source, err := l.open(l.inline.TrustStorePassword, "", false,
+		setting{"ssl.truststore.certificates", l.inline.TrustedPEM},
+		setting{"ssl.truststore.location", l.paths.TrustStore})
 	if err == nil && source != "" && len(s.certificates) == 0 {
 		err = fmt.Errorf("%s holds no certificate", source)
 	}
@@ -129,25 +144,34 @@ func (l loader) roots() ([]*x509.Certificate, error) {
 
 // identity returns the private key, with its certificate and then those that issued it. It is empty if the settings give none.
 func (l loader) identity() (store, error) {
-	password := l.String("ssl.keystore.password")
-	s, source, err := l.open(password, cmp.Or(l.String("ssl.key.password"), password), true, "ssl.keystore.key", "ssl.keystore.location", "ssl.key.location")
-	chain, chainSource, chainErr := l.open("", "", false, "ssl.keystore.certificate.chain", "ssl.certificate.location")
+	password := l.inline.KeyStorePassword
+	s, source, err := l.open(password, cmp.Or(l.inline.KeyPassword, password), true,
+		setting{"ssl.keystore.key", l.inline.KeyPEM},
+		setting{"ssl.keystore.location", l.paths.KeyStore},
+		setting{"ssl.key.location", l.paths.Key})
+	chain, chainSource, chainErr := l.open("", "", false,
+		setting{"ssl.keystore.certificate.chain", l.inline.ChainPEM},
+		setting{"ssl.certificate.location", l.paths.Certificate})
 	if err = cmp.Or(err, chainErr); err != nil || source+chainSource == "" {
 		return store{}, err
-	} else if s.key == nil {
+	}
+	if s.key == nil {
 		return store{}, fmt.Errorf("%s comes with no private key", cmp.Or(source, chainSource))
 	}
 	all := slices.Concat(chain.certificates, s.certificates)
 	s.certificates = nil
-	for next := func(c *x509.Certificate) bool {
+	// next picks the key's own certificate at first, and then the issuer of the last one picked.
+	next := func(c *x509.Certificate) bool {
 		return s.key.Public().(interface{ Equal(crypto.PublicKey) bool }).Equal(c.PublicKey)
-	}; ; {
+	}
+	for {
 		i := slices.IndexFunc(all, next)
 		if i < 0 {
 			break
 		}
 		last := all[i]
-		s.certificates, all = append(s.certificates, last), slices.DeleteFunc(all, last.Equal)
+		s.certificates = append(s.certificates, last)
+		all = slices.DeleteFunc(all, last.Equal)
 		next = func(c *x509.Certificate) bool { return bytes.Equal(c.RawSubject, last.RawIssuer) }
 	}
 	if len(s.certificates) == 0 {

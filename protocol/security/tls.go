@@ -29,7 +29,8 @@ func (l loader) keys() (k keys, err error) {
 	identity, err := l.identity()
 	if err != nil {
 		return k, err
-	} else if identity.key != nil {
+	}
+	if identity.key != nil {
 		k.identity = &tls.Certificate{PrivateKey: identity.key, Leaf: identity.certificates[0]}
 	}
 	for _, c := range identity.certificates {
@@ -52,25 +53,29 @@ func poolOf(certificates []*x509.Certificate) (pool *x509.CertPool) {
 
 // A keyring holds keys, and reads them again when one of their files has changed.
 type keyring struct {
-	values props.Values
+	loader loader
 	logger *slog.Logger
 
-	mu      sync.Mutex
+	mu      sync.Mutex // Guards the fields below.
 	keys    keys
 	files   map[string][]byte // As last read, with nil for one that could not be.
-	checked time.Time
+	checked time.Time         // When the files were last compared.
 }
 
-func newKeyring(v props.Values, logger *slog.Logger) (*keyring, error) {
-	r := &keyring{values: v, logger: logger, files: map[string][]byte{}}
+func newKeyring(l loader, logger *slog.Logger) (*keyring, error) {
+	r := &keyring{loader: l, logger: logger, files: map[string][]byte{}}
+	r.loader.read = r.readFile
 	return r, r.load()
 }
 
+// readFile keeps what it reads, so that current can tell when it changes.
+func (r *keyring) readFile(path string) (data []byte, err error) {
+	r.files[path], err = props.ReadFile(path)
+	return r.files[path], err
+}
+
 func (r *keyring) load() error {
-	k, err := loader{r.values, func(path string) (data []byte, err error) {
-		r.files[path], err = props.ReadFile(path)
-		return r.files[path], err
-	}}.keys()
+	k, err := r.loader.keys()
 	if err == nil {
 		r.keys = k
 	}
@@ -102,19 +107,20 @@ func (r *keyring) current() keys {
 }
 
 // baseTLS returns a configuration with the versions and cipher suites that settings allow.
-func baseTLS(v props.Values, server bool) (*tls.Config, error) {
-	versions := v.List("ssl.enabled.protocols")
-	v12, v13 := slices.Contains(versions, "TLSv1.2"), slices.Contains(versions, "TLSv1.3") && (server || v.String("ssl.protocol") != "TLSv1.2")
+func baseTLS(settings tlsSettings, server bool) (*tls.Config, error) {
+	v12 := slices.Contains(settings.Versions, "TLSv1.2")
+	v13 := slices.Contains(settings.Versions, "TLSv1.3") && (server || settings.Protocol != "TLSv1.2")
 	if !v12 && !v13 {
 		return nil, errors.New("ssl.enabled.protocols and ssl.protocol allow neither TLSv1.2 nor TLSv1.3")
 	}
 	cfg := &tls.Config{MinVersion: tls.VersionTLS12, MaxVersion: tls.VersionTLS13}
-	if names := v.List("ssl.cipher.suites"); len(names) > 0 {
+	if names := settings.CipherSuites; len(names) > 0 {
 		var for12, for13 bool
 		for _, suite := range slices.Concat(tls.CipherSuites(), tls.InsecureCipherSuites()) {
 			if slices.Contains(names, suite.Name) {
 				cfg.CipherSuites = append(cfg.CipherSuites, suite.ID)
-				for12, for13 = for12 || suite.SupportedVersions[0] != tls.VersionTLS13, for13 || suite.SupportedVersions[0] == tls.VersionTLS13
+				for12 = for12 || suite.SupportedVersions[0] != tls.VersionTLS13
+				for13 = for13 || suite.SupportedVersions[0] == tls.VersionTLS13
 			}
 		}
 		// Go offers and prefers the suites of TLS 1.3 as it sees fit, so those can only be checked afterwards.
@@ -124,9 +130,12 @@ func baseTLS(v props.Values, server bool) (*tls.Config, error) {
 			}
 			return nil
 		}
-		if v12, v13 = v12 && for12, v13 && for13; !v12 && !v13 {
+		v12 = v12 && for12
+		v13 = v13 && for13
+		if !v12 && !v13 {
 			return nil, errors.New("ssl.cipher.suites lists no suite that kmirror has for the TLS versions allowed")
-		} else if server && v13 && !slices.Contains(names, "TLS_AES_128_GCM_SHA256") {
+		}
+		if server && v13 && !slices.Contains(names, "TLS_AES_128_GCM_SHA256") {
 			return nil, errors.New("ssl.cipher.suites of a listener must list TLS_AES_128_GCM_SHA256 if it lists any suite of TLSv1.3")
 		}
 	}
@@ -152,7 +161,8 @@ func clientTLS(base *tls.Config, k keys, host string, checkHost bool) *tls.Confi
 		leaf := *state.PeerCertificates[0]
 		if _, err := leaf.Verify(x509.VerifyOptions{Roots: k.roots, Intermediates: poolOf(state.PeerCertificates[1:])}); err != nil {
 			return fmt.Errorf("the broker's certificate (%s) is not trusted: %w", leaf.Subject, err)
-		} else if !checkHost {
+		}
+		if !checkHost {
 			return nil
 		}
 		if len(leaf.DNSNames) == 0 && net.ParseIP(host) == nil {
@@ -163,7 +173,8 @@ func clientTLS(base *tls.Config, k keys, host string, checkHost bool) *tls.Confi
 	cfg.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
 		if k.identity == nil {
 			return &tls.Certificate{}, nil
-		} else if leaf := k.identity.Leaf; time.Now().After(leaf.NotAfter) { // A broker would only say that it is unknown.
+		}
+		if leaf := k.identity.Leaf; time.Now().After(leaf.NotAfter) { // A broker would only say that it is unknown.
 			return nil, fmt.Errorf("our certificate (%s) expired on %s", leaf.Subject, leaf.NotAfter.Format(time.RFC3339))
 		}
 		return k.identity, nil

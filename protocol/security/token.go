@@ -31,15 +31,16 @@ const (
 
 // A tokenSource gets OAuth tokens by the client credentials grant.
 type tokenSource struct {
-	settings   props.Values
+	settings   tokenSourceSettings
 	grant      clientcredentials.Config
 	http       *http.Client
 	extensions map[string]string
 
-	turn             turn
-	token            string
-	failure          error
-	expires, renewAt time.Time
+	mu      contextMutex // Guards the fields below, and is held while the URL is asked.
+	token   string       // The last that was got.
+	expires time.Time    // Of token.
+	failure error        // Of the last attempt to get one.
+	renewAt time.Time    // When the next attempt is due.
 }
 
 // httpClient follows no redirect, since only the URL itself was allowed, and keeps no connection.
@@ -48,36 +49,46 @@ func httpClient(rootsPEM string, dialer protocol.Dialer) (*http.Client, error) {
 	if err != nil || rootsPEM != "" && len(roots.certificates) == 0 {
 		return nil, fmt.Errorf("%s holds no valid certificate", tokenRootsSetting)
 	}
+	tlsConfig := &tls.Config{RootCAs: poolOf(roots.certificates)}
 	return &http.Client{
-		Transport:     &http.Transport{DialContext: dialer, DisableKeepAlives: true, TLSClientConfig: &tls.Config{RootCAs: poolOf(roots.certificates)}},
+		Transport:     &http.Transport{DialContext: dialer, DisableKeepAlives: true, TLSClientConfig: tlsConfig},
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}, nil
 }
 
 func newTokenSource(v props.Values, l login, dialer protocol.Dialer) (sasl.Mechanism, error) {
-	s := &tokenSource{settings: v, turn: newTurn(), extensions: map[string]string{}, grant: clientcredentials.Config{
-		TokenURL: v.String(TokenURLSetting), AuthStyle: oauth2.AuthStyleInHeader,
-		ClientID:     cmp.Or(v.String("sasl.oauthbearer.client.credentials.client.id"), l.options["clientId"]),
-		ClientSecret: cmp.Or(v.String("sasl.oauthbearer.client.credentials.client.secret"), l.options["clientSecret"]),
-		Scopes:       strings.Fields(cmp.Or(v.String("sasl.oauthbearer.scope"), l.options["scope"])),
-	}}
-	err := cmp.Or(l.refuse("use the client credentials grant", "unsecuredLogin*", "oauth.*", "ssl.keystore.*", "ssl.key.*"))
-	if u, parseErr := url.Parse(s.grant.TokenURL); err == nil && (parseErr != nil || u.Scheme != "https" && u.Scheme != "http" || u.User != nil) {
+	settings := props.Decode[tokenSourceSettings](v)
+	s := &tokenSource{settings: settings, mu: newContextMutex(), extensions: map[string]string{}}
+	s.grant = clientcredentials.Config{
+		TokenURL:     settings.URL,
+		AuthStyle:    oauth2.AuthStyleInHeader,
+		ClientID:     cmp.Or(settings.ClientID, l.options["clientId"]),
+		ClientSecret: cmp.Or(settings.ClientSecret, l.options["clientSecret"]),
+		Scopes:       strings.Fields(cmp.Or(settings.Scope, l.options["scope"])),
+	}
+	err := l.refuse("use the client credentials grant", "unsecuredLogin*", "oauth.*", "ssl.keystore.*", "ssl.key.*")
+	if err != nil {
+		return nil, err
+	}
+	u, err := url.Parse(s.grant.TokenURL)
+	switch {
+	case err != nil || u.Scheme != "https" && u.Scheme != "http" || u.User != nil:
 		err = fmt.Errorf("OAUTHBEARER needs %s, as an https or http URL with no password in it", TokenURLSetting)
-	} else if err == nil && (s.grant.ClientID == "" || s.grant.ClientSecret == "") {
+	case s.grant.ClientID == "" || s.grant.ClientSecret == "":
 		err = errors.New("OAUTHBEARER needs the options clientId and clientSecret in sasl.jaas.config")
-	} else if err == nil && !v.IsSet(tokenRootsSetting) {
+	case !v.IsSet(tokenRootsSetting):
 		err = l.refuse("give the certificates in "+tokenRootsSetting, "ssl.truststore.location", "ssl.truststore.certificates")
 	}
 	if err != nil {
 		return nil, err
 	}
-	if s.http, err = httpClient(v.String(tokenRootsSetting), dialer); err != nil {
+	if s.http, err = httpClient(settings.TrustedPEM, dialer); err != nil {
 		return nil, err
-	} else if !v.Bool("sasl.oauthbearer.header.urlencode") {
+	}
+	if !settings.URLEncode {
 		s.http.Transport = verbatimAuth{s.http.Transport, s.grant.ClientID, s.grant.ClientSecret}
 	}
-	for _, pair := range v.List("sasl.oauthbearer.extensions") {
+	for _, pair := range settings.Extensions {
 		key, value, _ := strings.Cut(pair, "=")
 		s.extensions[key] = value
 	}
@@ -103,10 +114,10 @@ func (a verbatimAuth) RoundTrip(req *http.Request) (*http.Response, error) {
 
 // auth returns a token, and a new one if it is time. The old one serves until it expires, should the URL be down.
 func (s *tokenSource) auth(ctx context.Context) (oauth.Auth, error) {
-	if err := s.turn.take(ctx); err != nil {
+	if err := s.mu.lock(ctx); err != nil {
 		return oauth.Auth{}, err
 	}
-	defer s.turn.end()
+	defer s.mu.unlock()
 	if !time.Now().Before(s.renewAt) {
 		if s.failure = s.renew(ctx); s.failure != nil && ctx.Err() == nil {
 			s.renewAt = time.Now().Add(retryPause)
@@ -119,17 +130,19 @@ func (s *tokenSource) auth(ctx context.Context) (oauth.Auth, error) {
 }
 
 func (s *tokenSource) renew(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(context.WithValue(ctx, oauth2.HTTPClient, s.http), s.settings.Millis("sasl.login.read.timeout.ms"))
+	ctx, cancel := context.WithTimeout(context.WithValue(ctx, oauth2.HTTPClient, s.http), s.settings.ReadTimeout)
 	defer cancel()
 	now := time.Now()
 	token, err := s.grant.Token(ctx)
 	if refusal, ok := errors.AsType[*oauth2.RetrieveError](err); ok { // Its text has the body, which may repeat the secret.
 		return fmt.Errorf("%s answered HTTP %d %.40s", s.grant.TokenURL, refusal.Response.StatusCode,
 			strings.ReplaceAll(refusal.ErrorCode, s.grant.ClientSecret, ""))
-	} else if err != nil {
+	}
+	if err != nil {
 		return fmt.Errorf("get a token: %w", err)
 	}
-	s.token, s.expires = token.AccessToken, cmp.Or(token.Expiry, now.Add(defaultTokenLife))
+	s.token = token.AccessToken
+	s.expires = cmp.Or(token.Expiry, now.Add(defaultTokenLife))
 	var claims jwt.RegisteredClaims
 	if _, _, err := jwt.NewParser().ParseUnverified(s.token, &claims); err == nil && claims.ExpiresAt != nil {
 		s.expires = claims.ExpiresAt.Time // It is what the broker goes by.
@@ -139,12 +152,11 @@ func (s *tokenSource) renew(ctx context.Context) error {
 }
 
 // renewAfter is how long a token with some life is used, given a random number from 0 to 1.
-func renewAfter(v props.Values, life time.Duration, random float64) time.Duration {
-	share := min(1, v.Float("sasl.login.refresh.window.factor")+random*v.Float("sasl.login.refresh.window.jitter"))
+func renewAfter(settings tokenSourceSettings, life time.Duration, random float64) time.Duration {
+	share := min(1, settings.WindowFactor+random*settings.WindowJitter)
 	after := time.Duration(share * float64(life))
-	least := time.Duration(v.Long("sasl.login.refresh.min.period.seconds")) * time.Second
-	if buffer := time.Duration(v.Long("sasl.login.refresh.buffer.seconds")) * time.Second; least+buffer <= life {
-		return min(max(after, least), life-buffer)
+	if settings.MinPeriod+settings.Buffer <= life {
+		return min(max(after, settings.MinPeriod), life-settings.Buffer)
 	}
 	return after
 }
