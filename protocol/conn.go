@@ -44,17 +44,17 @@ type ConnOptions struct {
 type Conn struct {
 	conn           net.Conn
 	reader         *bufio.Reader
-	firstByteAt    time.Time
+	firstByteAt    time.Time // Set by Receive.
 	formatter      *kmsg.RequestFormatter
-	versions       map[int16]kmsg.ApiVersionsResponseApiKey
-	maxBytes       int
-	out            []byte
-	sent, received atomic.Int32 // Correlation ids.
+	versions       map[int16]kmsg.ApiVersionsResponseApiKey // By API key. Fixed once Dial has returned.
+	maxBytes       int                                      // The largest response that is accepted.
+	out            []byte                                   // Send's buffer.
+	sent, received atomic.Int32                             // The correlation ids of the last request and the last response. Equal when none is unanswered.
 
 	address   string
 	handshake func(context.Context, *Conn) error
-	renewAt   time.Time // Zero for never.
-	observer  Observer
+	renewAt   time.Time // When Send is to repeat the handshake, or zero for never.
+	observer  Observer  // May be nil.
 }
 
 // An Observer is told what a Conn does, on the goroutine that sends.
@@ -79,7 +79,11 @@ func Dial(ctx context.Context, address string, o ConnOptions) (*Conn, error) {
 		return nil, err
 	}
 	c := &Conn{
-		conn: conn, reader: bufio.NewReader(conn), maxBytes: maxHandshakeBytes, address: address, handshake: o.Handshake,
+		conn:      conn,
+		reader:    bufio.NewReader(conn),
+		maxBytes:  maxHandshakeBytes,
+		address:   address,
+		handshake: o.Handshake,
 		formatter: kmsg.NewRequestFormatter(kmsg.FormatterClientID(cmp.Or(o.ClientID, "kmirror"))),
 	}
 	err = SetBuffers(conn, 0, o.ReceiveBufferBytes)
@@ -159,7 +163,8 @@ func (c *Conn) Exchange(ctx context.Context, req kmsg.Request) (kmsg.Response, e
 	}
 	if !stop() {
 		return nil, fmt.Errorf("no answer from %s: %w", c.conn.RemoteAddr(), ctx.Err())
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	resp := req.ResponseKind()

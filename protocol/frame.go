@@ -20,9 +20,11 @@ const trustedBytes = 1 << 20
 // ReadFrameSize reads the size that starts a frame. It returns io.EOF if the peer closed between frames.
 func ReadFrameSize(r io.Reader, maxBytes int) (int, error) {
 	var head [4]byte
-	if n, err := io.ReadFull(r, head[:]); errors.Is(err, io.ErrUnexpectedEOF) {
+	n, err := io.ReadFull(r, head[:])
+	if errors.Is(err, io.ErrUnexpectedEOF) {
 		return 0, fmt.Errorf("%w: truncated after %d of the 4 bytes of its size", ErrFrame, n)
-	} else if err != nil {
+	}
+	if err != nil {
 		return 0, err
 	}
 	size := int(int32(binary.BigEndian.Uint32(head[:])))
@@ -41,7 +43,8 @@ func ReadFrameSize(r io.Reader, maxBytes int) (int, error) {
 
 // ReadFrameBody reads size bytes into buf, which it grows if need be.
 func ReadFrameBody(r io.Reader, size int, buf []byte) ([]byte, error) {
-	for buf = buf[:0]; len(buf) < size; {
+	buf = buf[:0]
+	for len(buf) < size {
 		if len(buf) == cap(buf) {
 			buf = slices.Grow(buf, min(size-len(buf), max(trustedBytes, 3*len(buf))))
 		}
@@ -49,7 +52,8 @@ func ReadFrameBody(r io.Reader, size int, buf []byte) ([]byte, error) {
 		buf = buf[:len(buf)+n]
 		if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 			return buf, fmt.Errorf("%w: truncated after %d of %d bytes", ErrFrame, len(buf), size)
-		} else if err != nil {
+		}
+		if err != nil {
 			return buf, err
 		}
 	}

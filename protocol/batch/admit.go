@@ -82,7 +82,8 @@ func onlyBatch(produced []byte) (Batch, error) {
 	b, rest, err := Next(produced)
 	if errors.Is(err, ErrCorrupt) {
 		return nil, protocol.Errorf(kerr.CorruptMessage, "%w", err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, protocol.Errorf(kerr.InvalidRecord, "a produce request needs one record batch per partition: %w", err)
 	}
 	if len(rest) > 0 {

@@ -201,7 +201,7 @@ func (b Batch) Check() error {
 	return nil
 }
 
-// MakeTable returns the one shared table, which selects the CPU's instruction.
+// checksum computes the CRC. MakeTable costs nothing: it returns one shared table, which selects the CPU's instruction.
 func (b Batch) checksum() uint32 {
 	return crc32.Checksum(b[atAttributes:], crc32.MakeTable(crc32.Castagnoli))
 }

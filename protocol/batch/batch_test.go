@@ -19,7 +19,8 @@ var now = time.UnixMilli(10_000)
 
 func sampleRecords() []Record {
 	return []Record{
-		{Offset: 0, Timestamp: 9000, Key: []byte("k"), Value: bytes.Repeat([]byte("v"), 70_000), Headers: []Header{{"h", []byte("x")}, {"", nil}}},
+		{Offset: 0, Timestamp: 9000, Key: []byte("k"), Value: bytes.Repeat([]byte("v"), 70_000),
+			Headers: []Header{{"h", []byte("x")}, {"", nil}}},
 		{Offset: 1, Timestamp: 9900, Key: []byte{}},
 		{Offset: 2, Timestamp: 8000, Value: []byte{}},
 	}
@@ -161,15 +162,18 @@ func TestAdmitRefusesAsKafkaDoes(t *testing.T) {
 		rule     func(*Rules)
 		want     error
 	}{
-		"nothing":                {nil, nil, kerr.InvalidRecord},
-		"two batches":            {slices.Concat(good, good), nil, kerr.InvalidRecord},
-		"an old format":          {changed(good, func(b Batch) { b[atMagic] = 1 }), nil, kerr.InvalidRecord},
-		"a bad length":           {changed(good, func(b Batch) { b.put32(atLength, 3) }), nil, kerr.CorruptMessage},
-		"a bad CRC":              {changed(good, func(b Batch) { b[100]++ }), nil, kerr.CorruptMessage},
-		"a base offset":          {changed(good, func(b Batch) { b.SetBaseOffset(1) }), nil, kerr.InvalidRecord},
-		"no records":             {Build(NoProducer(), nil), nil, kerr.InvalidRecord},
-		"a wrong count":          {resealed(func(b Batch) { b.put32(atCount, 2) }), nil, kerr.InvalidRecord},
-		"uncounted records":      {resealed(func(b Batch) { b.put32(atCount, 2); b.put32(atLastDelta, 1) }), nil, kerr.InvalidRecord},
+		"nothing":       {nil, nil, kerr.InvalidRecord},
+		"two batches":   {slices.Concat(good, good), nil, kerr.InvalidRecord},
+		"an old format": {changed(good, func(b Batch) { b[atMagic] = 1 }), nil, kerr.InvalidRecord},
+		"a bad length":  {changed(good, func(b Batch) { b.put32(atLength, 3) }), nil, kerr.CorruptMessage},
+		"a bad CRC":     {changed(good, func(b Batch) { b[100]++ }), nil, kerr.CorruptMessage},
+		"a base offset": {changed(good, func(b Batch) { b.SetBaseOffset(1) }), nil, kerr.InvalidRecord},
+		"no records":    {Build(NoProducer(), nil), nil, kerr.InvalidRecord},
+		"a wrong count": {resealed(func(b Batch) { b.put32(atCount, 2) }), nil, kerr.InvalidRecord},
+		"uncounted records": {resealed(func(b Batch) {
+			b.put32(atCount, 2)
+			b.put32(atLastDelta, 1)
+		}), nil, kerr.InvalidRecord},
 		"a gap in the offsets":   {changed(sparse, func(b Batch) { b.put32(atLastDelta, 1) }).seal(), nil, kerr.InvalidRecord},
 		"a false codec":          {resealed(func(b Batch) { b[atAttributes+1] |= byte(LZ4) }), nil, kerr.InvalidRecord},
 		"a marker":               {BuildMarker(Marker{}, 0), nil, kerr.InvalidRecord},
@@ -197,8 +201,10 @@ func TestAdmitMendsRecompressesAndStamps(t *testing.T) {
 		if err != nil || !bytes.Equal(b, produced) {
 			t.Fatalf("%s: the max timestamp was not mended: %v", produced.Codec(), err)
 		}
-		rules, want := lenient(), sampleRecords()
-		rules.Codec, rules.LogAppendTime = "lz4", true
+		rules := lenient()
+		want := sampleRecords()
+		rules.Codec = "lz4"
+		rules.LogAppendTime = true
 		if b, err = Admit(produced, rules, now); err != nil || b.Codec() != LZ4 {
 			t.Fatalf("%s was not recompressed: %v", produced.Codec(), err)
 		}

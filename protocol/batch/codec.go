@@ -113,7 +113,8 @@ func (b Batch) plain(maxBytes int) ([]byte, error) {
 func (b Batch) decompress(buf []byte) (plain []byte, err error) {
 	f := inflaters.Get().(*inflater)
 	defer f.close()
-	switch src := []byte(b[HeaderSize:]); b.Codec() {
+	src := []byte(b[HeaderSize:])
+	switch b.Codec() {
 	case Snappy:
 		plain, err = xerial.DecodeCapped(buf, src) // It reads both Java's framing and bare snappy.
 	case Zstd:

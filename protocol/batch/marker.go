@@ -48,7 +48,10 @@ func (b Batch) Marker() (m Marker, ok bool) {
 		}
 	}
 	var r Record
-	err := b.walk(plain, false, func(first Record) bool { r = first; return false })
+	err := b.walk(plain, false, func(first Record) bool {
+		r = first
+		return false
+	})
 	if err != nil || len(r.Key) < 4 || len(r.Value) < 6 {
 		return Marker{}, false
 	}

@@ -125,9 +125,9 @@ func (c *cursor) bytes() []byte {
 
 // An encoder gathers uncompressed records for the batch that header describes.
 type encoder struct {
-	header  Batch
+	header  Batch // Its count and maximum timestamp are kept up to date.
 	records []byte
-	body    []byte
+	body    []byte // Scratch space for one record, whose length must come before it.
 }
 
 func (e *encoder) add(r Record) {

@@ -51,10 +51,11 @@ func newProvider(settings map[string]string, name string) (provider, error) {
 	prefix := "config.providers." + name
 	allowed := func(path string) error {
 		dirs := split(settings[prefix+".param.allowed.paths"])
-		if len(dirs) > 0 && !slices.ContainsFunc(dirs, func(dir string) bool {
+		holdsPath := func(dir string) bool {
 			rel, err := filepath.Rel(dir, path)
 			return err == nil && filepath.IsLocal(rel)
-		}) {
+		}
+		if len(dirs) > 0 && !slices.ContainsFunc(dirs, holdsPath) {
 			return fmt.Errorf("the path is outside %s.param.allowed.paths", prefix)
 		}
 		return nil
@@ -98,7 +99,8 @@ func envProvider(listSetting string, settings map[string]string) (provider, erro
 		value, set := os.LookupEnv(key)
 		if pattern != "" && !allowed.MatchString(key) {
 			return "", fmt.Errorf("the variable does not match %s", listSetting)
-		} else if !set {
+		}
+		if !set {
 			return "", errors.New("the variable is not set")
 		}
 		return value, nil

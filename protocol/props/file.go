@@ -72,7 +72,8 @@ func Parse(data []byte) (map[string]string, error) {
 	for _, key := range parsed.Keys() {
 		if strings.ContainsRune(settings[key], '\uFFFD') {
 			return nil, fmt.Errorf("the value of %q is not UTF-8; save the file as UTF-8", key)
-		} else if strings.Contains(settings[key], "-----BEGIN ") && !strings.Contains(settings[key], "-----END ") {
+		}
+		if strings.Contains(settings[key], "-----BEGIN ") && !strings.Contains(settings[key], "-----END ") {
 			// Its other lines have become keys, which would show in warnings.
 			return nil, fmt.Errorf(`the PEM text of %q is cut short; end each of its lines but the last with a backslash`, key)
 		}

@@ -84,7 +84,8 @@ func (s *Schema) Suggest(name string) (string, bool) {
 		return "", false
 	}
 	typed := strings.NewReplacer("_", ".", "-", ".").Replace(strings.ToLower(name))
-	best, limit := "", 2
+	best := ""
+	limit := 2
 	if len(typed) < 7 {
 		limit = 1
 	}
@@ -93,7 +94,8 @@ func (s *Schema) Suggest(name string) (string, bool) {
 			continue // Too far apart, even if the extra characters take three bytes each.
 		}
 		if distance := levenshtein.ComputeDistance(typed, d.Name); distance <= limit {
-			best, limit = d.Name, distance-1
+			best = d.Name
+			limit = distance - 1
 		}
 	}
 	return best, best != ""

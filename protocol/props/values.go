@@ -78,7 +78,8 @@ func (v Values) Float(name string) float64 {
 
 // List returns the trimmed, non-empty items of a List setting. Choices are spelled as in [Def.OneOf].
 func (v Values) List(name string) []string {
-	items, d := split(v.text(name)), v.def(name)
+	items := split(v.text(name))
+	d := v.def(name)
 	for i := range items {
 		items[i], _ = d.choice(items[i])
 	}
