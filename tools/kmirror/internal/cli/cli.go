@@ -57,7 +57,8 @@ var stamp string
 func version() string {
 	if stamp != "" {
 		return stamp
-	} else if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+	}
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
 		return strings.Trim(info.Main.Version, "()")
 	}
 	return "devel"

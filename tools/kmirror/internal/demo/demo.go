@@ -26,7 +26,7 @@ const (
 	topic      = "orders"
 	partitions = 3
 	backlog    = 60_000
-	// timeout bounds the story, on a machine that may be very busy.
+	// timeout bounds all the steps, on a machine that may be very busy.
 	timeout = 2 * time.Minute
 )
 
@@ -43,12 +43,13 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	}
 	if errors.Is(err, pflag.ErrHelp) {
 		return 0
-	} else if err != nil {
+	}
+	if err != nil {
 		fmt.Fprintf(stderr, "Error: %v\nRun kmirror demo --help for usage.\n", err)
 		return 2
 	}
 	d := &demo{out: stdout}
-	if err = d.tell(ctx); err == nil && *keep {
+	if err = d.runSteps(ctx); err == nil && *keep {
 		err = d.keep(ctx)
 	}
 	if err = errors.Join(err, d.close()); err != nil {
@@ -66,7 +67,7 @@ type demo struct {
 	admin       *admin.Client
 	client      *kgo.Client // Of the destination.
 
-	cuts [partitions]int64 // Where each partition's copy ended at the failover.
+	cuts [partitions]int64 // The end offset, exclusive, of each partition's copy at the failover.
 }
 
 func (d *demo) say(format string, args ...any) { fmt.Fprintf(d.out, "   "+format+"\n", args...) }
@@ -76,7 +77,7 @@ func (d *demo) show(action string) {
 	d.say("$ bin/kafka-mirrors.sh --bootstrap-server %s %s", d.destination.Addr(), action)
 }
 
-func (d *demo) tell(ctx context.Context) error {
+func (d *demo) runSteps(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	for i, step := range []struct {
@@ -85,7 +86,7 @@ func (d *demo) tell(ctx context.Context) error {
 	}{
 		{"Start a source with a live producer, and a kmirror destination", d.start},
 		{"Mirror the topic", d.mirror},
-		{"The copy is read-only", d.refuse},
+		{"The copy is read-only", d.checkReadOnly},
 		{"The source dies", d.kill},
 		{"Fail over", d.failOver},
 		{"Write to the destination, and check every offset", d.check},
@@ -142,9 +143,12 @@ func (d *demo) mirror(ctx context.Context) error {
 		var copied, lag int64
 		var rpo time.Duration
 		for _, p := range description.Partitions {
-			copied, lag, rpo = copied+max(0, p.DestinationOffset), lag+max(0, p.Lag()), max(rpo, p.RPO)
+			copied += max(0, p.DestinationOffset)
+			lag += max(0, p.Lag())
+			rpo = max(rpo, p.RPO)
 		}
-		if state := description.Partitions[0].State; copied < backlog {
+		state := description.Partitions[0].State
+		if copied < backlog {
 			d.say("%-9v  %6d records copied", state, copied)
 		} else {
 			d.say("%-9v  %6d records copied, lag %d, RPO %v", state, copied, lag, rpo)
@@ -157,7 +161,7 @@ func (d *demo) mirror(ctx context.Context) error {
 	return nil
 }
 
-func (d *demo) refuse(ctx context.Context) error {
+func (d *demo) checkReadOnly(ctx context.Context) error {
 	err := d.client.ProduceSync(ctx, &kgo.Record{Topic: topic, Value: []byte("too early")}).FirstErr()
 	if !errors.Is(err, kerr.PolicyViolation) {
 		return errors.Join(errors.New("a write to the mirrored topic was not refused with POLICY_VIOLATION"), err)
@@ -172,10 +176,12 @@ func (d *demo) kill(ctx context.Context) error {
 		description, err := d.admin.Describe(ctx, mirrorName)
 		if err != nil {
 			return err
-		} else if causes := description.Partitions[0].Causes; len(causes) > 0 {
+		}
+		if causes := description.Partitions[0].Causes; len(causes) > 0 {
 			d.say("--describe now says: %s", causes[0].Message)
 			return nil
-		} else if !sleep.For(ctx, 50*time.Millisecond) {
+		}
+		if !sleep.For(ctx, 50*time.Millisecond) {
 			return ctx.Err()
 		}
 	}
@@ -220,7 +226,9 @@ func (d *demo) check(ctx context.Context) error {
 			if want := order(r.Partition, next[r.Partition]); r.Offset != next[r.Partition] || string(r.Value) != string(want.Value) {
 				return fmt.Errorf("offset %d of partition %d holds %s, where %s is due", r.Offset, r.Partition, r.Value, want.Value)
 			}
-			if next[r.Partition], total = r.Offset+1, total+1; r.Offset == d.cuts[r.Partition] {
+			next[r.Partition] = r.Offset + 1
+			total++
+			if r.Offset == d.cuts[r.Partition] {
 				done++
 			}
 		}

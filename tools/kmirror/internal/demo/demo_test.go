@@ -25,7 +25,14 @@ func TestDemoFailsOverAndKeepsClustersThatCanMirrorAgain(t *testing.T) {
 		told += lines.Text() + "\n"
 	}
 	t.Log(told)
-	for _, want := range []string{"POLICY_VIOLATION", "--remove --mirror dr", "no gap or duplicate", "The failover worked.", "http://127.0.0.1:", "Ctrl-C"} {
+	for _, want := range []string{
+		"POLICY_VIOLATION",
+		"--remove --mirror dr",
+		"no gap or duplicate",
+		"The failover worked.",
+		"http://127.0.0.1:",
+		"Ctrl-C",
+	} {
 		if !strings.Contains(told, want) {
 			t.Fatalf("the demo never said %q", want)
 		}
@@ -38,7 +45,8 @@ func TestDemoFailsOverAndKeepsClustersThatCanMirrorAgain(t *testing.T) {
 	if err != nil || len(result.Topics[0].Cuts) != partitions || result.Topics[0].Cuts[0].Records != 1 {
 		t.Errorf("adding again: %+v, %v; want one record cut from each partition", result, err)
 	}
-	if interrupt(); <-code != 0 {
+	interrupt()
+	if <-code != 0 {
 		t.Error("the demo did not exit 0")
 	}
 }

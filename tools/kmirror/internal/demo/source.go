@@ -16,10 +16,10 @@ import (
 // A source is a kfake cluster and a producer. It can be killed and started again, with its address and its data.
 type source struct {
 	dir     string
-	address string
+	address string // Chosen at the first start, and kept.
 
-	cluster   *kfake.Cluster
-	stop      context.CancelFunc
+	cluster   *kfake.Cluster     // Nil while it is down.
+	stop      context.CancelFunc // Ends the producer.
 	producing sync.WaitGroup
 }
 
@@ -37,7 +37,8 @@ func (s *source) start(ctx context.Context, n int) (err error) {
 	if s.address == "" {
 		s.address = "127.0.0.1:0"
 	}
-	s.cluster, err = kfake.NewCluster(kfake.NumBrokers(1), kfake.ClusterID("demo-source"), kfake.DataDir(s.dir), kfake.SeedTopics(partitions, topic),
+	s.cluster, err = kfake.NewCluster(kfake.NumBrokers(1), kfake.ClusterID("demo-source"),
+		kfake.DataDir(s.dir), kfake.SeedTopics(partitions, topic),
 		kfake.ListenFn(func(network, _ string) (net.Listener, error) { return net.Listen(network, s.address) }))
 	if err != nil {
 		return fmt.Errorf("start the source: %w", err)
@@ -72,12 +73,13 @@ func (s *source) start(ctx context.Context, n int) (err error) {
 	return nil
 }
 
-// kill stops the source under its producer's feet.
+// kill stops the cluster while its producer is still writing, and then the producer.
 func (s *source) kill() {
 	if s.cluster != nil {
 		s.cluster.Close()
 	}
-	if s.cluster = nil; s.stop != nil {
+	s.cluster = nil
+	if s.stop != nil {
 		s.stop()
 	}
 	s.producing.Wait()

@@ -59,7 +59,8 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer, decode fu
 	if errors.Is(err, pflag.ErrHelp) {
 		fmt.Fprintf(stdout, usage, flags.FlagUsagesWrapped(100))
 		return 0
-	} else if err == nil && len(paths) == 0 {
+	}
+	if err == nil && len(paths) == 0 {
 		err = errors.New("name a .log file or a directory")
 	}
 	if err != nil {
@@ -82,9 +83,10 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer, decode fu
 type dump struct {
 	out           *bufio.Writer // Its error is sticky, and reported at the end.
 	stderr        io.Writer
-	records, json bool
+	records, json bool // The flags of those names.
 	decode        func(topic string, key, value []byte) (string, bool)
 
+	// The totals so far. counted is the number of records, according to the batches' headers.
 	files, batches, counted, problems int
 }
 
@@ -103,7 +105,8 @@ func (d *dump) path(ctx context.Context, path string) {
 	if err != nil {
 		d.problem(err)
 		return
-	} else if !info.IsDir() {
+	}
+	if !info.IsDir() {
 		if err := d.file(ctx, path); err != nil {
 			d.problem(err)
 		}
@@ -220,7 +223,8 @@ func readBatch(r *bufio.Reader, buf []byte, left int64) (batch.Batch, error) {
 	size, err := batch.Peek(header)
 	if err != nil {
 		return nil, err
-	} else if int64(size) > left {
+	}
+	if int64(size) > left {
 		return nil, batch.ErrPartial
 	}
 	buf = slices.Grow(buf[:0], size)[:size]

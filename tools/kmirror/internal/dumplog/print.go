@@ -69,7 +69,8 @@ func (b data) String() string {
 func (b data) MarshalJSON() ([]byte, error) {
 	if b == nil {
 		return []byte("null"), nil
-	} else if utf8.Valid(b) {
+	}
+	if utf8.Valid(b) {
 		return json.Marshal(string(b))
 	}
 	return json.Marshal(map[string][]byte{"base64": b})
