@@ -32,10 +32,10 @@ func (b *bench) replicatedBacklog() error {
 	if err != nil {
 		return err
 	}
-	return b.turn("lz4 to three replicas", "kmirror", job{backlog: filled, nodes: 3}, nil)
+	return b.timeCopy("lz4 to three replicas", "kmirror", job{backlog: filled, nodes: 3}, nil)
 }
 
-// alternate lets the contenders take turns, so that a change in the machine's load falls on all of them.
+// alternate runs the contenders in turn, so that a change in the machine's load falls on all of them.
 func (b *bench) alternate(name string, s shape, j job, contenders []string) (err error) {
 	if j.backlog, err = b.load(s); err != nil {
 		return err
@@ -45,7 +45,7 @@ func (b *bench) alternate(name string, s shape, j job, contenders []string) (err
 			if isJava(contender) && (b.kfake || round != b.rounds/2) {
 				continue
 			}
-			if err := b.turn(name, contender, j, nil); err != nil {
+			if err := b.timeCopy(name, contender, j, nil); err != nil {
 				return fmt.Errorf("%s: %w", contender, err)
 			}
 		}
@@ -53,9 +53,9 @@ func (b *bench) alternate(name string, s shape, j job, contenders []string) (err
 	return nil
 }
 
-// turn times one contender on one backlog. Our own copy is run to its end and checked against the source,
+// timeCopy times one contender on one backlog. Our own copy is run to its end and checked against the source,
 // after finished has had the chance to add figures.
-func (b *bench) turn(name, contender string, j job, finished func(figures)) error {
+func (b *bench) timeCopy(name, contender string, j job, finished func(figures)) error {
 	var remove func()
 	j.dir, remove = b.scratch(contender)
 	defer remove()
@@ -88,12 +88,14 @@ func (b *bench) turn(name, contender string, j job, finished func(figures)) erro
 	}
 	f := figures{}
 	if size := float64(after - before); size > 0 {
-		f[rate], f["CPU s/GB"] = size/1e6/to.Sub(from).Seconds(), (used.cpuSeconds-usedBefore.cpuSeconds)/(size/1e9)
+		f[rate] = size / 1e6 / to.Sub(from).Seconds()
+		f["CPU s/GB"] = (used.cpuSeconds - usedBefore.cpuSeconds) / (size / 1e9)
 	}
 	if c.check != nil {
 		if _, _, used, err = reach(j.bytes, time.Hour); err != nil {
 			return err
-		} else if finished != nil {
+		}
+		if finished != nil {
 			finished(f)
 		}
 		if err := c.check(); err != nil {

@@ -40,8 +40,13 @@ func bareCopy(ctx context.Context, text string) error {
 	if err != nil {
 		return err
 	}
-	req, files, offsets := kmsg.NewPtrFetchRequest(), make([]*os.File, job.Partitions), make([]int64, job.Partitions)
-	req.Version, req.MinBytes, req.MaxWaitMillis, req.MaxBytes = 12, 1, 500, 10<<20
+	req := kmsg.NewPtrFetchRequest()
+	files := make([]*os.File, job.Partitions)
+	offsets := make([]int64, job.Partitions)
+	req.Version = 12
+	req.MinBytes = 1
+	req.MaxWaitMillis = 500
+	req.MaxBytes = 10 << 20
 	req.Topics = []kmsg.FetchRequestTopic{{Topic: job.Topic, Partitions: make([]kmsg.FetchRequestTopicPartition, job.Partitions)}}
 	for i := range files {
 		dir := filepath.Join(job.Dir, fmt.Sprint(job.Topic, "-", i))
@@ -58,7 +63,8 @@ func bareCopy(ctx context.Context, text string) error {
 			p := &req.Topics[0].Partitions[i]
 			p.Default()
 			p.Partition = int32((turn + i) % job.Partitions)
-			p.FetchOffset, p.PartitionMaxBytes = offsets[p.Partition], 1<<20
+			p.FetchOffset = offsets[p.Partition]
+			p.PartitionMaxBytes = 1 << 20
 		}
 		resp := req.ResponseKind().(*kmsg.FetchResponse)
 		if err = conn.Send(req); err == nil {
@@ -70,7 +76,8 @@ func bareCopy(ctx context.Context, text string) error {
 		for _, p := range resp.Topics[0].Partitions {
 			whole := 0
 			for b := range batch.All(p.RecordBatches) {
-				whole, offsets[p.Partition] = whole+len(b), b.EndOffset()
+				whole += len(b)
+				offsets[p.Partition] = b.EndOffset()
 			}
 			if _, err := files[p.Partition].Write(p.RecordBatches[:whole]); err != nil || p.ErrorCode != 0 {
 				return errors.Join(err, kerr.ErrorForCode(p.ErrorCode))

@@ -25,7 +25,8 @@ func TestRunsWithoutJavaAndWritesItsResults(t *testing.T) {
 	}
 	var got report
 	text, _ := os.ReadFile(filepath.Join(out, "results.json"))
-	if err := json.Unmarshal(text, &got); err != nil || len(got.Results) != 2 || got.Results[0].Contender != "kmirror" || got.Results[1].Contender != "bare" {
+	err := json.Unmarshal(text, &got)
+	if err != nil || len(got.Results) != 2 || got.Results[0].Contender != "kmirror" || got.Results[1].Contender != "bare" {
 		t.Errorf("results: %v\n%s", err, text)
 	}
 	if !strings.Contains(stderr.String(), "skipping longlink") {
@@ -35,7 +36,10 @@ func TestRunsWithoutJavaAndWritesItsResults(t *testing.T) {
 
 func TestChartScalesBarsAndEscapesNames(t *testing.T) {
 	var svg strings.Builder
-	err := drawChart(&svg, []result{{Case: "a<b", Contender: "kmirror", Figures: figures{rate: 900}}, {Case: "a<b", Contender: "bare", Figures: figures{rate: 450}}})
+	err := drawChart(&svg, []result{
+		{Case: "a<b", Contender: "kmirror", Figures: figures{rate: 900}},
+		{Case: "a<b", Contender: "bare", Figures: figures{rate: 450}},
+	})
 	for _, want := range []string{"a&lt;b", `width="451"`, `width="226"`} {
 		if err != nil || !strings.Contains(svg.String(), want) {
 			t.Errorf("the chart lacks %s: %v\n%s", want, err, &svg)
@@ -45,7 +49,9 @@ func TestChartScalesBarsAndEscapesNames(t *testing.T) {
 
 func TestSoakFailsOnALeakOrASlowdown(t *testing.T) {
 	for want, last := range map[string]figures{
-		"": {"goroutines": 109, throughput: 2000}, "goroutines": {"goroutines": 111, throughput: 1000}, throughput: {"goroutines": 50, throughput: 890},
+		"":           {"goroutines": 109, throughput: 2000},
+		"goroutines": {"goroutines": 111, throughput: 1000},
+		throughput:   {"goroutines": 50, throughput: 890},
 	} {
 		_, err := judge([]figures{{"goroutines": 1, throughput: 1}, {"goroutines": 100, throughput: 1000}, last})
 		if (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {

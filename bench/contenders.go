@@ -31,22 +31,22 @@ type job struct {
 	nodes int // Of kmirror, each with a replica.
 }
 
-// A copying is a contender at work. Even with an error, it is returned for stop.
-type copying struct {
-	addr     string // Where consumers read the copy, if they can.
-	pids     []int
+// A runningCopy is a contender at work. It is returned even with an error, so that it can be stopped.
+type runningCopy struct {
+	addr     string       // Where consumers read the copy, if they can.
+	pids     []int        // The processes whose CPU and memory count as its cost.
 	copied   func() int64 // In the source's stored bytes.
-	check    func() error // Nil for a peer.
+	check    func() error // Compares the copy with the source. Nil for all but kmirror.
 	cleanups []func()
 }
 
-func (c *copying) stop() {
+func (c *runningCopy) stop() {
 	for _, cleanup := range slices.Backward(c.cleanups) {
 		cleanup()
 	}
 }
 
-func (c *copying) launch(cmd *exec.Cmd, dir string) error {
+func (c *runningCopy) launch(cmd *exec.Cmd, dir string) error {
 	out, err := os.Create(filepath.Join(dir, "output.log"))
 	if err != nil {
 		return err
@@ -57,7 +57,11 @@ func (c *copying) launch(cmd *exec.Cmd, dir string) error {
 	if err := cmd.Start(); err != nil {
 		return err
 	}
-	c.pids, c.cleanups = append(c.pids, cmd.Process.Pid), append(c.cleanups, func() { _ = cmd.Process.Kill(); _ = cmd.Wait() })
+	c.pids = append(c.pids, cmd.Process.Pid)
+	c.cleanups = append(c.cleanups, func() {
+		_ = cmd.Process.Kill()
+		_ = cmd.Wait()
+	})
 	return nil
 }
 
@@ -65,8 +69,8 @@ func segmentBytes(dataDir, topic string) int64 {
 	return bytesIn(filepath.Join(dataDir, topic+"-*"), ".log")
 }
 
-func (b *bench) start(contender string, j job) (*copying, error) {
-	c := new(copying)
+func (b *bench) start(contender string, j job) (*runningCopy, error) {
+	c := new(runningCopy)
 	switch contender {
 	case "kmirror":
 		return c, b.startKmirror(c, j)
@@ -86,17 +90,20 @@ func (b *bench) overLink() []string {
 	return []string{"ip", "netns", "exec", b.inside}
 }
 
-func (b *bench) startKmirror(c *copying, j job) error {
-	cluster, err := process.Start(b.ctx, process.Options{Nodes: j.nodes, Dir: j.dir, Settings: b.settings, Prefix: b.overLink(), Configure: func(n *process.Node, s map[string]string) {
+func (b *bench) startKmirror(c *runningCopy, j job) error {
+	listenAcrossLink := func(n *process.Node, s map[string]string) {
 		if b.inside != "" {
 			n.Addr = copyIP + ":9092"
 			s["listeners"] = "PLAINTEXT://" + n.Addr
 		}
-	}})
+	}
+	options := process.Options{Nodes: j.nodes, Dir: j.dir, Settings: b.settings, Prefix: b.overLink(), Configure: listenAcrossLink}
+	cluster, err := process.Start(b.ctx, options)
 	if err != nil {
 		return err
 	}
-	c.addr, c.cleanups = cluster.Nodes[0].Addr, append(c.cleanups, cluster.Close)
+	c.addr = cluster.Nodes[0].Addr
+	c.cleanups = append(c.cleanups, cluster.Close)
 	for _, n := range cluster.Nodes {
 		c.pids = append(c.pids, n.PID())
 	}
@@ -117,7 +124,10 @@ func (b *bench) startKmirror(c *copying, j job) error {
 	settings := map[string]string{"bootstrap.servers": b.source.addr}
 	if j.tls {
 		settings = map[string]string{
-			"bootstrap.servers": b.source.tlsAddr, "security.protocol": "SSL", "ssl.truststore.type": "PEM", "ssl.truststore.certificates": b.source.certPEM,
+			"bootstrap.servers":           b.source.tlsAddr,
+			"security.protocol":           "SSL",
+			"ssl.truststore.type":         "PEM",
+			"ssl.truststore.certificates": b.source.certPEM,
 		}
 	}
 	if _, err = cluster.CreateMirror(b.ctx, "bench", settings); err == nil {
@@ -126,7 +136,7 @@ func (b *bench) startKmirror(c *copying, j job) error {
 	return err
 }
 
-func (b *bench) startBare(c *copying, j job) error {
+func (b *bench) startBare(c *runningCopy, j job) error {
 	bare := bareJob{Addr: b.source.addr, Topic: j.topic, Dir: j.dir, Partitions: j.partitions}
 	if j.tls {
 		bare.Addr, bare.CertPEM = b.source.tlsAddr, b.source.certPEM
@@ -148,14 +158,20 @@ func (b *bench) startBare(c *copying, j job) error {
 }
 
 // startFollower adds a second broker to the source's cluster. It copies the topic once to warm up, and is measured on the second pass.
-func (b *bench) startFollower(c *copying, j job) error {
+func (b *bench) startFollower(c *runningCopy, j job) error {
 	addrs, err := loopback.FreeAddrs(1)
 	if err != nil {
 		return err
 	}
-	follower, err := apache.Start(b.ctx, apache.Options{Java: serverJVM(), Dir: j.dir, Addr: addrs[0], ClusterID: b.source.clusterID, Settings: map[string]string{
-		"node.id": "2", "process.roles": "broker", "listeners": "PLAINTEXT://" + addrs[0], "controller.quorum.voters": b.source.voters, "log.segment.delete.delay.ms": "0",
-	}})
+	settings := map[string]string{
+		"node.id":                     "2",
+		"process.roles":               "broker",
+		"listeners":                   "PLAINTEXT://" + addrs[0],
+		"controller.quorum.voters":    b.source.voters,
+		"log.segment.delete.delay.ms": "0",
+	}
+	options := apache.Options{Java: serverJVM(), Dir: j.dir, Addr: addrs[0], ClusterID: b.source.clusterID, Settings: settings}
+	follower, err := apache.Start(b.ctx, options)
 	if err != nil {
 		return err
 	}
@@ -167,7 +183,8 @@ func (b *bench) startFollower(c *copying, j job) error {
 		moved, err := kadm.NewClient(b.source.client).AlterPartitionAssignments(b.ctx, moves)
 		return errors.Join(err, moved.Error())
 	}
-	c.pids, c.copied = []int{follower.PID()}, func() int64 { return segmentBytes(follower.DataDir, j.topic) }
+	c.pids = []int{follower.PID()}
+	c.copied = func() int64 { return segmentBytes(follower.DataDir, j.topic) }
 	c.cleanups = append(c.cleanups, follower.Close, follower.Stop, func() { _ = assign(1) })
 	settled := func(want int64) error {
 		return b.await(100*time.Millisecond, func() error {
@@ -180,8 +197,11 @@ func (b *bench) startFollower(c *copying, j job) error {
 		})
 	}
 	for _, step := range []func() error{
-		func() error { return assign(1, 2) }, func() error { return settled(j.bytes) },
-		func() error { return assign(1) }, func() error { return settled(0) }, func() error { return assign(1, 2) },
+		func() error { return assign(1, 2) },
+		func() error { return settled(j.bytes) },
+		func() error { return assign(1) },
+		func() error { return settled(0) },
+		func() error { return assign(1, 2) },
 	} {
 		if err := step(); err != nil {
 			return err
@@ -192,11 +212,20 @@ func (b *bench) startFollower(c *copying, j job) error {
 
 func mirrorMakerSettings(mode, from, to string, j job) map[string]string {
 	s := map[string]string{
-		"clusters": "a,b", "a.bootstrap.servers": from, "b.bootstrap.servers": to, "a->b.enabled": "true", "a->b.topics": j.topic,
-		"replication.policy.class": "org.apache.kafka.connect.mirror.IdentityReplicationPolicy", "offset-syncs.topic.location": "target",
-		"emit.heartbeats.enabled": "false", "emit.checkpoints.enabled": "false", "sync.topic.acls.enabled": "false",
+		"clusters":                    "a,b",
+		"a.bootstrap.servers":         from,
+		"b.bootstrap.servers":         to,
+		"a->b.enabled":                "true",
+		"a->b.topics":                 j.topic,
+		"replication.policy.class":    "org.apache.kafka.connect.mirror.IdentityReplicationPolicy",
+		"offset-syncs.topic.location": "target",
+		"emit.heartbeats.enabled":     "false",
+		"emit.checkpoints.enabled":    "false",
+		"sync.topic.acls.enabled":     "false",
 	}
-	for _, prefix := range []string{"", "checkpoints.topic.", "heartbeats.topic.", "offset-syncs.topic.", "offset.storage.", "status.storage.", "config.storage."} {
+	for _, prefix := range []string{
+		"", "checkpoints.topic.", "heartbeats.topic.", "offset-syncs.topic.", "offset.storage.", "status.storage.", "config.storage.",
+	} {
 		s[prefix+"replication.factor"] = "1"
 	}
 	if j.codec != "uncompressed" {
@@ -204,8 +233,14 @@ func mirrorMakerSettings(mode, from, to string, j job) map[string]string {
 	}
 	maps.Copy(s, map[string]map[string]string{
 		"mm2-tuned": {
-			"tasks.max": "2", "a.consumer.max.poll.records": "10000", "a.consumer.max.partition.fetch.bytes": "4194304", "a.consumer.receive.buffer.bytes": "-1",
-			"b.producer.batch.size": "524288", "b.producer.linger.ms": "50", "b.producer.buffer.memory": "134217728", "b.producer.send.buffer.bytes": "-1",
+			"tasks.max":                            "2",
+			"a.consumer.max.poll.records":          "10000",
+			"a.consumer.max.partition.fetch.bytes": "4194304",
+			"a.consumer.receive.buffer.bytes":      "-1",
+			"b.producer.batch.size":                "524288",
+			"b.producer.linger.ms":                 "50",
+			"b.producer.buffer.memory":             "134217728",
+			"b.producer.send.buffer.bytes":         "-1",
 		},
 		"mm2-prompt": {"b.producer.linger.ms": "0"},
 	}[mode])
@@ -213,13 +248,15 @@ func mirrorMakerSettings(mode, from, to string, j job) map[string]string {
 }
 
 // startMirrorMaker starts a worker and the Kafka that it writes to. Both count as its cost.
-func (b *bench) startMirrorMaker(c *copying, j job, mode string) error {
+func (b *bench) startMirrorMaker(c *runningCopy, j job, mode string) error {
 	target, err := apache.Start(b.ctx, apache.Options{Java: serverJVM(), Dir: filepath.Join(j.dir, "target")})
 	if err != nil {
 		return err
 	}
 	client := newClient(target.Addr)
-	c.addr, c.pids, c.cleanups = target.Addr, []int{target.PID()}, append(c.cleanups, target.Close, client.Close)
+	c.addr = target.Addr
+	c.pids = []int{target.PID()}
+	c.cleanups = append(c.cleanups, target.Close, client.Close)
 	c.copied = func() int64 {
 		n, _ := records(b.ctx, client, j.topic) // The topic is not there at first.
 		return int64(float64(n) / float64(j.records) * float64(j.bytes))

@@ -54,20 +54,27 @@ func (b *bench) latencyOf(name, contender string, consumerOpts ...kgo.Opt) error
 func (b *bench) timeRecords(from, to, topic string, period time.Duration, consumerOpts ...kgo.Opt) (figures, error) {
 	producer := newClient(from, kgo.ProducerBatchCompression(kgo.NoCompression()))
 	defer producer.Close()
-	consumer := newClient(to, append(consumerOpts, kgo.ConsumeTopics(topic), kgo.MetadataMaxAge(time.Second), kgo.ConsumeResetOffset(kgo.NewOffset().AtEnd()))...)
+	consumer := newClient(to, append(consumerOpts,
+		kgo.ConsumeTopics(topic), kgo.MetadataMaxAge(time.Second), kgo.ConsumeResetOffset(kgo.NewOffset().AtEnd()))...)
 	defer consumer.Close()
 	ctx, cancel := context.WithTimeout(b.ctx, 2*period+3*time.Minute)
 	var wg sync.WaitGroup
-	defer func() { cancel(); wg.Wait() }()
+	defer func() {
+		cancel()
+		wg.Wait()
+	}()
 
 	var mu sync.Mutex
 	acknowledged, arrived := map[uint64]time.Time{}, map[uint64]time.Time{}
 	wg.Go(func() {
-		value, start := event(rand.New(rand.NewPCG(1, 1)), 1000), time.Now()
+		value := event(rand.New(rand.NewPCG(1, 1)), 1000)
+		start := time.Now()
 		for n := uint64(0); ctx.Err() == nil; n++ {
 			time.Sleep(time.Until(start.Add(time.Duration(n) * time.Second / recordsPerSecond)))
-			producer.Produce(ctx, &kgo.Record{Topic: topic, Key: binary.BigEndian.AppendUint64(nil, n), Value: value}, func(_ *kgo.Record, err error) {
-				if now := time.Now(); err == nil {
+			record := &kgo.Record{Topic: topic, Key: binary.BigEndian.AppendUint64(nil, n), Value: value}
+			producer.Produce(ctx, record, func(_ *kgo.Record, err error) {
+				if err == nil {
+					now := time.Now()
 					mu.Lock()
 					acknowledged[n] = now
 					mu.Unlock()

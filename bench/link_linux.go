@@ -36,7 +36,8 @@ func inNamespace(name string, f func() error) error {
 	defer func() { _, _ = home.Close(), away.Close() }()
 	if err := errors.Join(homeErr, awayErr); err != nil {
 		return err
-	} else if err := unix.Setns(int(away.Fd()), unix.CLONE_NEWNET); err != nil {
+	}
+	if err := unix.Setns(int(away.Fd()), unix.CLONE_NEWNET); err != nil {
 		return err
 	}
 	err := f()
@@ -66,7 +67,8 @@ func openEnd(namespace, address, wire, port string) (frames *os.File, err error)
 	for _, args := range [][]string{
 		{"netns", "add", namespace},
 		// One segment to a frame, so that the router drops packets and not whole bursts.
-		{"-n", namespace, "link", "add", linkDevice, "mtu", fmt.Sprint(linkMTU), "gso_max_segs", "1", "type", "veth", "peer", "name", port, "netns", wire},
+		{"-n", namespace, "link", "add", linkDevice, "mtu", fmt.Sprint(linkMTU), "gso_max_segs", "1",
+			"type", "veth", "peer", "name", port, "netns", wire},
 		{"-n", wire, "link", "set", port, "mtu", fmt.Sprint(linkMTU), "up"},
 		{"-n", namespace, "address", "add", address + "/30", "dev", linkDevice},
 		{"-n", namespace, "link", "set", linkDevice, "up"},
@@ -126,14 +128,18 @@ func relay(to, from *os.File) {
 	}
 	wire := make(chan packet, 1<<16)
 	var wg sync.WaitGroup
-	defer func() { close(wire); wg.Wait() }()
+	defer func() {
+		close(wire)
+		wg.Wait()
+	}()
 	wg.Go(func() {
 		for p := range wire {
 			time.Sleep(time.Until(p.arrives))
 			_, _ = to.Write(p.data) // A packet that cannot be delivered is lost, as on any link.
 		}
 	})
-	buf, drained := make([]byte, 2*linkMTU), time.Now()
+	buf := make([]byte, 2*linkMTU)
+	drained := time.Now()
 	for n, err := from.Read(buf); err == nil; n, err = from.Read(buf) {
 		if queued := max(0, time.Until(drained)); queued <= linkRoundTrip {
 			drained = time.Now().Add(queued + time.Duration(n)*time.Second/linkRate)

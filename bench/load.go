@@ -40,7 +40,8 @@ func event(random *rand.Rand, size int) []byte {
 	text := fmt.Appendf(nil, `{"order":"%016x","customer":%d,"state":%q,"at":%d,"lines":[`,
 		random.Uint64(), random.IntN(1e6), states[random.IntN(len(states))], 17e11+random.Int64N(1e9))
 	for len(text) < size-70 {
-		text = fmt.Appendf(text, `{"sku":"SKU-%07d","quantity":%d,"cents":%d,"trace":"%012x"},`, random.IntN(1e7), 1+random.IntN(9), random.IntN(1e5), random.Int64N(1<<48))
+		text = fmt.Appendf(text, `{"sku":"SKU-%07d","quantity":%d,"cents":%d,"trace":"%012x"},`,
+			random.IntN(1e7), 1+random.IntN(9), random.IntN(1e5), random.Int64N(1<<48))
 	}
 	return append(text, "{}]}"...)
 }
@@ -75,12 +76,14 @@ func produceEach(ctx context.Context, conn *protocol.Conn, topic string, batches
 func (b *bench) load(s shape) (*backlog, error) {
 	if err := b.needSource(); err != nil {
 		return nil, err
-	} else if filled := b.source.loaded[s.topic]; filled != nil {
+	}
+	if filled := b.source.loaded[s.topic]; filled != nil {
 		return filled, nil
 	}
 	want := int64(s.share * float64(b.backlogMB) * 1e6)
 	b.say("filling %s with %d MB", s.topic, want/1e6)
-	random, distinct := rand.New(rand.NewPCG(1, 1)), make([]batch.Batch, 251)
+	random := rand.New(rand.NewPCG(1, 1))
+	distinct := make([]batch.Batch, 251)
 	for i := range distinct {
 		var err error
 		if distinct[i], err = buildBatch(random, s.codec, s.recordBytes, batchBytes/(s.recordBytes+20)); err != nil {
@@ -95,11 +98,14 @@ func (b *bench) load(s shape) (*backlog, error) {
 		return nil, err
 	}
 	defer func() { _ = conn.Close() }()
-	filled, next := &backlog{shape: s}, make([]batch.Batch, s.partitions)
+	filled := &backlog{shape: s}
+	next := make([]batch.Batch, s.partitions)
 	for turn := 0; filled.bytes < want; {
 		for i := range next {
-			next[i], turn = distinct[turn%len(distinct)], turn+1
-			filled.records, filled.bytes = filled.records+int64(next[i].Count()), filled.bytes+int64(len(next[i]))
+			next[i] = distinct[turn%len(distinct)]
+			turn++
+			filled.records += int64(next[i].Count())
+			filled.bytes += int64(len(next[i]))
 		}
 		if err := produceEach(b.ctx, conn, s.topic, next); err != nil {
 			return nil, err

@@ -51,7 +51,8 @@ func (b *bench) longLink() error {
 	for name, value := range b.settings {
 		cmd.Args = append(cmd.Args, "--settings", name+"="+value)
 	}
-	cmd.Stderr, cmd.Cancel = b.log, func() error { return cmd.Process.Signal(os.Interrupt) }
+	cmd.Stderr = b.log
+	cmd.Cancel = func() error { return cmd.Process.Signal(os.Interrupt) }
 	runErr := cmd.Run()
 	var inner report
 	text, err := os.ReadFile(filepath.Join(out, "results.json"))
@@ -80,13 +81,14 @@ func (b *bench) acrossLink() error {
 		extra := func(f figures) {
 			f["% more sent than stored"] = 100 * ((sentOverLink()-before)/float64(filled.bytes) - 1)
 		}
-		if err := b.turn(name, "kmirror", job{backlog: filled}, extra); err != nil {
+		if err := b.timeCopy(name, "kmirror", job{backlog: filled}, extra); err != nil {
 			return err
 		}
 		short := *b
 		short.window /= 4 // It is slow and steady.
-		err = short.turn(name, "bare", job{backlog: filled}, nil)
-		if b.results = short.results; err != nil {
+		err = short.timeCopy(name, "bare", job{backlog: filled}, nil)
+		b.results = short.results
+		if err != nil {
 			return err
 		}
 	}

@@ -19,6 +19,7 @@ import (
 	"github.com/spf13/pflag"
 )
 
+// options are the flags, which parse describes.
 type options struct {
 	cases, contenders []string
 	out               string
@@ -69,7 +70,8 @@ func cases() []benchCase {
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, os.Args[1:], os.Stdout, os.Stderr)
-	if stop(); err != nil && !errors.Is(err, pflag.ErrHelp) {
+	stop()
+	if err != nil && !errors.Is(err, pflag.ErrHelp) {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)
 	}
@@ -91,7 +93,8 @@ func parse(args []string, stderr io.Writer) (o options, err error) {
 	f.IntSliceVar(&o.partitions, "partitions", []int{10_000, 100_000}, "the sizes of the scale case, in topics of 100 partitions")
 	f.DurationVar(&o.duration, "duration", 7*24*time.Hour, "how long the soak runs; giving it alone picks that case")
 	f.BoolVar(&o.kfake, "kfake", false, "use kfake as the source, and no Java; implied if there is no java on the PATH")
-	f.StringToStringVar(&o.settings, "settings", nil, "settings for the kmirror that copies, such as metrics.pprof.enable=true; the default is none")
+	f.StringToStringVar(&o.settings, "settings", nil,
+		"settings for the kmirror that copies, such as metrics.pprof.enable=true; the default is none")
 	f.StringVar(&o.inside, "inside", "", "")
 	_ = f.MarkHidden("inside")
 	// Go's own tools spell a flag with one dash, and so do their users.

@@ -34,7 +34,8 @@ func (b *bench) ordinaryBroker() error {
 			f, err := b.perfTest(broker[1], fmt.Sprint("perf-", round))
 			if err != nil {
 				return err
-			} else if round > 0 {
+			}
+			if round > 0 {
 				b.record("ordinary broker", broker[0], f)
 			}
 		}

@@ -42,14 +42,16 @@ func (b *bench) recovery() error {
 	const topic, partitions = "recovery", 1000
 	if err := b.needSource(); err != nil {
 		return err
-	} else if err := b.fillEach(b.source.addr, []string{topic}, partitions, 2); err != nil {
+	}
+	if err := b.fillEach(b.source.addr, []string{topic}, partitions, 2); err != nil {
 		return err
 	}
 	var halfway kadm.Offsets
 	for p := range int32(partitions) {
 		halfway.AddOffset(topic, p, 1, -1)
 	}
-	if err := b.await(time.Second, func() error { return kadm.NewClient(b.source.client).CommitAllOffsets(b.ctx, "app", halfway) }); err != nil {
+	commit := func() error { return kadm.NewClient(b.source.client).CommitAllOffsets(b.ctx, "app", halfway) }
+	if err := b.await(time.Second, commit); err != nil {
 		return err
 	}
 	dir, remove := b.scratch("recovery")
@@ -98,9 +100,11 @@ func (b *bench) timeRecovery(c *process.Cluster, topic string) (figures, error) 
 		consumer := newClient(c.Bootstrap(), kgo.ConsumerGroup("app"), kgo.ConsumeTopics(topic))
 		defer consumer.Close()
 		for b.ctx.Err() == nil {
-			if got := consumer.PollRecords(b.ctx, 1).Records(); len(got) > 0 && got[0].Offset == 0 {
+			got := consumer.PollRecords(b.ctx, 1).Records()
+			if len(got) > 0 && got[0].Offset == 0 {
 				return fmt.Errorf("the group began partition %d at its start", got[0].Partition)
-			} else if len(got) > 0 {
+			}
+			if len(got) > 0 {
 				break
 			}
 		}
@@ -115,5 +119,9 @@ func (b *bench) timeRecovery(c *process.Cluster, topic string) (figures, error) 
 		return err
 	})
 	err := apps.Wait()
-	return figures{"s --remove": removed.Seconds(), "s to first record": consumed.Seconds(), "s to first acknowledgement": produced.Seconds()}, err
+	return figures{
+		"s --remove":                 removed.Seconds(),
+		"s to first record":          consumed.Seconds(),
+		"s to first acknowledgement": produced.Seconds(),
+	}, err
 }

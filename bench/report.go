@@ -48,7 +48,8 @@ func (b *bench) record(name, contender string, f figures) {
 	b.say("%s, %s: %s", name, contender, f)
 	i := slices.IndexFunc(b.results, func(r result) bool { return r.Case == name && r.Contender == contender })
 	if i < 0 {
-		i, b.results = len(b.results), append(b.results, result{Case: name, Contender: contender, Figures: figures{}})
+		i = len(b.results)
+		b.results = append(b.results, result{Case: name, Contender: contender, Figures: figures{}})
 	}
 	r := &b.results[i]
 	r.Turns = append(r.Turns, f)
@@ -87,7 +88,9 @@ const chart = `<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{{.He
 <rect width="100%" height="100%" fill="white"/>
 {{- range .Rows}}
 {{if .Heading}}<text x="10" y="{{.Y}}" dy="16" font-weight="bold">{{.Heading}}</text>
-{{- else}}<text x="150" y="{{.Y}}" dy="13" text-anchor="end">{{.Name}}</text><rect x="160" y="{{.Y}}" width="{{.Width}}" height="17" fill="{{.Colour}}"/><text x="{{.Width}}" dx="166" y="{{.Y}}" dy="13">{{.Label}}</text>
+{{- else}}<text x="150" y="{{.Y}}" dy="13" text-anchor="end">{{.Name}}</text>
+<rect x="160" y="{{.Y}}" width="{{.Width}}" height="17" fill="{{.Colour}}"/>
+<text x="{{.Width}}" dx="166" y="{{.Y}}" dy="13">{{.Label}}</text>
 {{- end}}{{end}}
 </svg>
 `
@@ -107,13 +110,21 @@ func drawChart(w io.Writer, results []result) error {
 	y := 4
 	for i, r := range results {
 		if i == 0 || results[i-1].Case != r.Case {
-			rows, y = append(rows, row{Heading: r.Case, Y: y}), y+24
+			rows = append(rows, row{Heading: r.Case, Y: y})
+			y += 24
 		}
-		bar := row{Name: r.Contender, Label: fmt.Sprintf("%.4g %s", r.Figures[rate], rate), Colour: "#9aa5b1", Y: y, Width: 1 + int(450*r.Figures[rate]/best[r.Case])}
+		bar := row{
+			Name:   r.Contender,
+			Label:  fmt.Sprintf("%.4g %s", r.Figures[rate], rate),
+			Colour: "#9aa5b1",
+			Y:      y,
+			Width:  1 + int(450*r.Figures[rate]/best[r.Case]),
+		}
 		if strings.HasPrefix(r.Contender, "kmirror") {
 			bar.Colour = "#1565c0"
 		}
-		rows, y = append(rows, bar), y+21
+		rows = append(rows, bar)
+		y += 21
 	}
 	return template.Must(template.New("chart").Parse(chart)).Execute(w, map[string]any{"Height": y + 6, "Rows": rows})
 }

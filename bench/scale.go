@@ -21,7 +21,8 @@ func (b *bench) scale() error {
 	for _, partitions := range b.partitions {
 		dir, remove := b.scratch("scale")
 		f, err := b.scaleTo(dir, max(1, partitions/topicPartitions))
-		if remove(); err != nil {
+		remove()
+		if err != nil {
 			return fmt.Errorf("%d partitions: %w (so far: %s)", partitions, err, f)
 		}
 		b.record(fmt.Sprint(partitions, " partitions"), "kmirror", f)
@@ -55,16 +56,23 @@ func (b *bench) scaleTo(dir string, topics int) (_ figures, err error) {
 		r.topics = append(r.topics, fmt.Sprintf("t-%05d", i))
 	}
 	for _, step := range []struct {
-		timed string
+		timed string // The name of the figure for its duration, or empty for none.
 		do    func() error
 	}{
-		{"", r.prepare}, {"s to catch up", r.catchUp}, {"", r.idle}, {"", func() error { return r.busy(" among them") }}, {"s --describe", r.describe},
-		{"s to restart", r.restart}, {"", r.check}, {"s to fail over", r.failOver},
+		{"", r.prepare},
+		{"s to catch up", r.catchUp},
+		{"", r.idle},
+		{"", func() error { return r.busy(" among them") }},
+		{"s --describe", r.describe},
+		{"s to restart", r.restart},
+		{"", r.check},
+		{"s to fail over", r.failOver},
 	} {
 		start := time.Now()
 		if err := step.do(); err != nil {
 			return r.figures, err
-		} else if step.timed != "" {
+		}
+		if step.timed != "" {
 			r.figures[step.timed] = time.Since(start).Seconds()
 			b.say("%.1f %s", r.figures[step.timed], step.timed)
 		}
@@ -81,9 +89,11 @@ func (r *scaleRun) act(action, topic string) error {
 func (r *scaleRun) prepare() error {
 	if err := r.createTopic(r.source, "busy", 1, nil); err != nil {
 		return err
-	} else if _, err := r.to.CreateMirror(r.ctx, "bench", map[string]string{"bootstrap.servers": r.from.Bootstrap()}); err != nil {
+	}
+	if _, err := r.to.CreateMirror(r.ctx, "bench", map[string]string{"bootstrap.servers": r.from.Bootstrap()}); err != nil {
 		return err
-	} else if err := errors.Join(r.act("--add", "busy"), r.busy(" alone")); err != nil {
+	}
+	if err := errors.Join(r.act("--add", "busy"), r.busy(" alone")); err != nil {
 		return err
 	}
 	r.say("filling %d topics of %d partitions", len(r.topics), topicPartitions)
@@ -117,7 +127,8 @@ func (r *scaleRun) catchUp() error {
 // idle lasts for one default refresh interval, so that a round of sync is in it.
 func (r *scaleRun) idle() error {
 	time.Sleep(r.window / 4)
-	period, before := r.window*3/2, usageOf(r.to.Nodes[0].PID())
+	period := r.window * 3 / 2
+	before := usageOf(r.to.Nodes[0].PID())
 	time.Sleep(period)
 	r.figures["% of a core when idle"] = 100 * (usageOf(r.to.Nodes[0].PID()).cpuSeconds - before.cpuSeconds) / period.Seconds()
 	return r.ctx.Err()
@@ -166,7 +177,8 @@ func (r *scaleRun) check() (err error) {
 	for _, topic := range r.topics {
 		for p := int32(0); p < topicPartitions && err == nil; p++ {
 			var size int64
-			if size, err = rawlog.Compare(rawlog.Files(r.from.Nodes[0].DataDir, topic, p), rawlog.Files(r.to.Nodes[0].DataDir, topic, p)); size == 0 {
+			size, err = rawlog.Compare(rawlog.Files(r.from.Nodes[0].DataDir, topic, p), rawlog.Files(r.to.Nodes[0].DataDir, topic, p))
+			if size == 0 {
 				err = errors.Join(err, fmt.Errorf("%s-%d has nothing in common with the source", topic, p))
 			}
 		}

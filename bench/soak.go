@@ -27,7 +27,7 @@ import (
 const (
 	soakPartitions       = 8
 	soakRecordsPerSecond = 1000
-	// soakCycle is the time between rounds of upheaval. Samples are taken at a pace that does not divide it.
+	// soakCycle is the time between rounds of disruption. Samples are taken at a pace that does not divide it.
 	soakCycle, soakSample = 20 * time.Second, 3 * time.Second
 	// soakTolerance is how much worse the last third's median may be than the middle third's.
 	soakTolerance = 0.10
@@ -44,10 +44,10 @@ type soakSide struct {
 type soakRun struct {
 	*bench
 	primary, standby soakSide
-	metrics          string
+	metrics          string // The standby's metrics address.
 }
 
-// soak runs live traffic and repeated upheaval for --duration, and fails if the standby degrades.
+// soak runs live traffic and repeated disruption for --duration, and fails if the standby degrades.
 func (b *bench) soak() error {
 	b.closeSource()
 	dir, remove := b.scratch("soak")
@@ -60,7 +60,8 @@ func (b *bench) soak() error {
 	for name, side := range map[string]*soakSide{"primary": &r.primary, "standby": &r.standby} {
 		settings := map[string]string{"log.retention.check.interval.ms": "1000", "mirror.metadata.refresh.interval.ms": "2000"}
 		if side == &r.standby {
-			settings["metrics.listener"], settings["metrics.pprof.enable"] = r.metrics, "true"
+			settings["metrics.listener"] = r.metrics
+			settings["metrics.pprof.enable"] = "true"
 		}
 		if side.Cluster, err = process.Start(b.ctx, process.Options{Dir: filepath.Join(dir, name), Settings: settings}); err != nil {
 			return err
@@ -79,14 +80,23 @@ func (b *bench) soak() error {
 	var samples []figures
 	cycles := 0
 	group.Go(func() error { return r.traffic(ctx) })
-	group.Go(func() (err error) { samples, err = r.sample(ctx); return err })
-	group.Go(func() error { return every(ctx, soakCycle, func() error { cycles++; return r.upheaval(cycles) }) })
+	group.Go(func() (err error) {
+		samples, err = r.sample(ctx)
+		return err
+	})
+	group.Go(func() error {
+		return every(ctx, soakCycle, func() error {
+			cycles++
+			return r.disrupt(cycles)
+		})
+	})
 	if err := errors.Join(group.Wait(), b.ctx.Err(), r.primary.client.Flush(b.ctx)); err != nil {
 		return fmt.Errorf("%w\nthe standby logged:\n%s", err, r.standby.Nodes[0].Output())
 	}
 	err = r.awaitEqual("live")
 	f, worse := judge(samples)
-	f["cycles"], f["minutes"] = float64(cycles), b.duration.Minutes()
+	f["cycles"] = float64(cycles)
+	f["minutes"] = b.duration.Minutes()
 	b.record("soak", "kmirror", f)
 	return errors.Join(err, worse)
 }
@@ -108,9 +118,15 @@ func every(ctx context.Context, interval time.Duration, do func() error) error {
 
 func (r *soakRun) prepare() error {
 	err := errors.Join(
-		r.createTopic(r.primary.client, "live", soakPartitions, map[string]*string{"retention.bytes": new("16000000"), "segment.bytes": new("1048576")}),
+		r.createTopic(r.primary.client, "live", soakPartitions, map[string]*string{
+			"retention.bytes": new("16000000"),
+			"segment.bytes":   new("1048576"),
+		}),
 		r.createTopic(r.primary.client, "both-ways", 2, map[string]*string{"retention.bytes": new("1048576"), "segment.bytes": new("1048576")}))
-	_, outErr := r.standby.CreateMirror(r.ctx, "out", map[string]string{"bootstrap.servers": r.primary.Bootstrap(), "mirror.topics.include": "passing-.*"})
+	_, outErr := r.standby.CreateMirror(r.ctx, "out", map[string]string{
+		"bootstrap.servers":     r.primary.Bootstrap(),
+		"mirror.topics.include": "passing-.*",
+	})
 	_, backErr := r.primary.CreateMirror(r.ctx, "back", map[string]string{"bootstrap.servers": r.standby.Bootstrap()})
 	return errors.Join(err, outErr, backErr, r.act(r.standby, "--add", "out", "live,both-ways"))
 }
@@ -137,12 +153,16 @@ func (r *soakRun) awaitEqual(topic string) error {
 
 // traffic produces to "live" at a steady rate, and moves a group along behind it.
 func (r *soakRun) traffic(ctx context.Context) error {
-	random, start, sent, failures := rand.New(rand.NewPCG(1, 1)), time.Now(), 0, make(chan error, 1)
+	random := rand.New(rand.NewPCG(1, 1))
+	start := time.Now()
+	sent := 0
+	failures := make(chan error, 1)
 	consumer := newClient(r.primary.Bootstrap(), kgo.ConsumerGroup("app"), kgo.ConsumeTopics("live"))
 	defer consumer.Close()
 	return every(ctx, 50*time.Millisecond, func() error {
 		for ; float64(sent) < time.Since(start).Seconds()*soakRecordsPerSecond; sent++ {
-			r.primary.client.Produce(r.ctx, &kgo.Record{Topic: "live", Key: fmt.Append(nil, sent), Value: event(random, 1000)}, func(_ *kgo.Record, err error) {
+			record := &kgo.Record{Topic: "live", Key: fmt.Append(nil, sent), Value: event(random, 1000)}
+			r.primary.client.Produce(r.ctx, record, func(_ *kgo.Record, err error) {
 				if err != nil && len(failures) == 0 {
 					failures <- err
 				}
@@ -158,8 +178,8 @@ func (r *soakRun) traffic(ctx context.Context) error {
 	})
 }
 
-// upheaval has a topic come and go, fails another over and back, and restarts the source.
-func (r *soakRun) upheaval(cycle int) error {
+// disrupt has a topic come and go, fails another over and back, and restarts the source.
+func (r *soakRun) disrupt(cycle int) error {
 	passing := fmt.Sprint("passing-", cycle)
 	drop := func(side soakSide) error {
 		_, err := side.admin.DeleteTopic(r.ctx, passing)
@@ -186,7 +206,8 @@ func (r *soakRun) upheaval(cycle int) error {
 		func() error {
 			if cycle%3 != 0 {
 				return nil
-			} else if cycle%2 == 0 {
+			}
+			if cycle%2 == 0 {
 				r.primary.Nodes[0].Kill()
 			}
 			return errors.Join(r.primary.Nodes[0].Stop(), r.primary.Nodes[0].Start(r.ctx))
@@ -209,7 +230,8 @@ func (r *soakRun) get(path string) ([]byte, error) {
 }
 
 func (r *soakRun) sample(ctx context.Context) (samples []figures, err error) {
-	node, gauge := r.standby.Nodes[0], regexp.MustCompile(`(?m)^(go_goroutines|go_gc_heap_live_bytes) (.*)$`)
+	node := r.standby.Nodes[0]
+	gauge := regexp.MustCompile(`(?m)^(go_goroutines|go_gc_heap_live_bytes) (.*)$`)
 	var copied int64
 	last := time.Now()
 	err = every(ctx, soakSample, func() error {
@@ -224,10 +246,15 @@ func (r *soakRun) sample(ctx context.Context) (samples []figures, err error) {
 			return errors.Join(err, errors.New("the standby cannot be sampled"))
 		}
 		samples = append(samples, figures{
-			"MB heap": gauges["go_gc_heap_live_bytes"] / 1e6, "goroutines": gauges["go_goroutines"], "open files": float64(usageOf(node.PID()).openFiles),
-			"MB on disk": float64(bytesIn(node.DataDir, "")) / 1e6, throughput: float64(now-copied) / time.Since(last).Seconds(),
+			"MB heap":    gauges["go_gc_heap_live_bytes"] / 1e6,
+			"goroutines": gauges["go_goroutines"],
+			"open files": float64(usageOf(node.PID()).openFiles),
+			"MB on disk": float64(bytesIn(node.DataDir, "")) / 1e6,
+			throughput:   float64(now-copied) / time.Since(last).Seconds(),
 		})
-		if copied, last = now, time.Now(); len(samples)%20 == 0 {
+		copied = now
+		last = time.Now()
+		if len(samples)%20 == 0 {
 			r.say("soak: %s", samples[len(samples)-1])
 		}
 		return nil
@@ -237,7 +264,8 @@ func (r *soakRun) sample(ctx context.Context) (samples []figures, err error) {
 
 // judge compares the medians of the last third of the samples with those of the middle third.
 func judge(samples []figures) (f figures, err error) {
-	f, third := figures{}, len(samples)/3
+	f = figures{}
+	third := len(samples) / 3
 	if third == 0 {
 		return f, errors.New("the soak was too short to judge")
 	}

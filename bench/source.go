@@ -29,7 +29,7 @@ import (
 type source struct {
 	addr   string
 	client *kgo.Client
-	loaded map[string]*backlog
+	loaded map[string]*backlog // The topics that have been filled, by name.
 	close  func()
 
 	// These are set for Apache Kafka.
@@ -40,12 +40,19 @@ type source struct {
 
 // serverJVM has the options that Kafka's own start scripts use.
 func serverJVM(prefix ...string) apache.Java {
-	return apache.Java{Options: []string{"-Xmx1G", "-Xms1G", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20", "-XX:MaxInlineLevel=15"}, Prefix: prefix}
+	return apache.Java{
+		Options: []string{"-Xmx1G", "-Xms1G", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20", "-XX:MaxInlineLevel=15"},
+		Prefix:  prefix,
+	}
 }
 
 func newClient(addr string, opts ...kgo.Opt) *kgo.Client {
 	client, err := kgo.NewClient(append([]kgo.Opt{
-		kgo.SeedBrokers(addr), kgo.MetadataMinAge(50 * time.Millisecond), kgo.ProducerLinger(0), kgo.DisableClientMetrics(), kgo.UnknownTopicRetries(-1),
+		kgo.SeedBrokers(addr),
+		kgo.MetadataMinAge(50 * time.Millisecond),
+		kgo.ProducerLinger(0),
+		kgo.DisableClientMetrics(),
+		kgo.UnknownTopicRetries(-1),
 	}, opts...)...)
 	if err != nil {
 		panic(err) // The options are all ours.
@@ -63,11 +70,13 @@ func (b *bench) needSource() (err error) {
 		if err != nil {
 			return err
 		}
-		s.addr, s.close = fake.ListenAddrs()[0], fake.Close
+		s.addr = fake.ListenAddrs()[0]
+		s.close = fake.Close
 	} else if err := b.startKafkaSource(s); err != nil {
 		return err
 	}
-	s.client, b.source = newClient(s.addr), s
+	s.client = newClient(s.addr)
+	b.source = s
 	return nil
 }
 
@@ -81,17 +90,28 @@ func (b *bench) startKafkaSource(s *source) error {
 	if err != nil {
 		return err
 	}
-	if s.addr = addrs[0]; b.inside != "" {
+	s.addr = addrs[0]
+	if b.inside != "" {
 		s.addr = sourceIP + ":9092"
 	}
-	s.tlsAddr, s.voters, s.clusterID = addrs[1], "1@"+addrs[2], protocol.NewUUID().String()
+	s.tlsAddr = addrs[1]
+	s.voters = "1@" + addrs[2]
+	s.clusterID = protocol.NewUUID().String()
 	dir, remove := b.scratch("source")
-	s.kafka, err = apache.Start(b.ctx, apache.Options{Java: serverJVM(), Dir: dir, Addr: s.addr, ClusterID: s.clusterID, Settings: map[string]string{
-		"listeners": fmt.Sprintf("PLAINTEXT://%s,SSL://%s,CONTROLLER://%s", s.addr, s.tlsAddr, addrs[2]), "controller.quorum.voters": s.voters,
-		"ssl.keystore.type": "PEM", "ssl.keystore.key": keyPEM, "ssl.keystore.certificate.chain": s.certPEM, "log.segment.delete.delay.ms": "0",
-	}})
+	settings := map[string]string{
+		"listeners":                      fmt.Sprintf("PLAINTEXT://%s,SSL://%s,CONTROLLER://%s", s.addr, s.tlsAddr, addrs[2]),
+		"controller.quorum.voters":       s.voters,
+		"ssl.keystore.type":              "PEM",
+		"ssl.keystore.key":               keyPEM,
+		"ssl.keystore.certificate.chain": s.certPEM,
+		"log.segment.delete.delay.ms":    "0",
+	}
+	s.kafka, err = apache.Start(b.ctx, apache.Options{Java: serverJVM(), Dir: dir, Addr: s.addr, ClusterID: s.clusterID, Settings: settings})
 	if err == nil {
-		s.close = func() { s.kafka.Close(); remove() }
+		s.close = func() {
+			s.kafka.Close()
+			remove()
+		}
 	}
 	return err
 }
@@ -123,12 +143,17 @@ func selfSigned() (certPEM, keyPEM string, err error) {
 	if err != nil {
 		return "", "", err
 	}
-	template := &x509.Certificate{SerialNumber: big.NewInt(1), NotAfter: time.Now().Add(24 * time.Hour), IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}}
+	template := &x509.Certificate{
+		SerialNumber: big.NewInt(1),
+		NotAfter:     time.Now().Add(24 * time.Hour),
+		IPAddresses:  []net.IP{net.IPv4(127, 0, 0, 1)},
+	}
 	template.Subject.CommonName = "bench"
 	cert, certErr := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	der, keyErr := x509.MarshalPKCS8PrivateKey(key)
-	return string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert})), string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der})),
-		errors.Join(certErr, keyErr)
+	certPEM = string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert}))
+	keyPEM = string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}))
+	return certPEM, keyPEM, errors.Join(certErr, keyErr)
 }
 
 // createTopic returns once the topic has leaders.

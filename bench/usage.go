@@ -21,7 +21,9 @@ func usageOf(pids ...int) (u usage) {
 			stat, _ := p.Stat()
 			status, _ := p.NewStatus()
 			files, _ := p.FileDescriptorsLen()
-			u = usage{u.cpuSeconds + stat.CPUTime(), u.peakMB + float64(status.VmHWM)/1e6, u.openFiles + files}
+			u.cpuSeconds += stat.CPUTime()
+			u.peakMB += float64(status.VmHWM) / 1e6
+			u.openFiles += files
 		}
 	}
 	return u
