@@ -25,7 +25,8 @@ func prose(t *testing.T, page string) string {
 
 // anchors returns those that GitHub gives to a page's headings.
 func anchors(t *testing.T, page string) map[string]bool {
-	found, punctuation := map[string]bool{}, regexp.MustCompile(`[^\pL\pN _-]`)
+	found := map[string]bool{}
+	punctuation := regexp.MustCompile(`[^\pL\pN _-]`)
 	for _, heading := range regexp.MustCompile(`(?m)^#+ (.*)`).FindAllStringSubmatch(prose(t, page), -1) {
 		base := strings.ReplaceAll(punctuation.ReplaceAllString(strings.ToLower(heading[1]), ""), " ", "-")
 		anchor := base
@@ -42,7 +43,8 @@ func TestEveryLinkResolvesAndEveryPageIsLinked(t *testing.T) {
 	if err != nil || len(pages) == 0 {
 		t.Fatalf("found no pages: %v", err)
 	}
-	linked, code := map[string]bool{}, regexp.MustCompile("`[^`\n]*`")
+	linked := map[string]bool{}
+	code := regexp.MustCompile("`[^`\n]*`")
 	for _, page := range append(pages, "../README.md") {
 		for _, link := range regexp.MustCompile(`\]\(([^)\s]+)`).FindAllStringSubmatch(code.ReplaceAllString(prose(t, page), ""), -1) {
 			if strings.Contains(link[1], ":") {

@@ -60,7 +60,10 @@ func startWriter(t testing.TB, addrs []string, topic string) *writer {
 		kgo.AlwaysRetryEOF())} // Or kgo takes a kill during a connection's first request for missing SASL, and gives up.
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan struct{})
-	w.stop = func() { cancel(); <-done }
+	w.stop = func() {
+		cancel()
+		<-done
+	}
 	t.Cleanup(w.stop)
 	go func() {
 		defer close(done)
@@ -117,7 +120,8 @@ func startBusyCluster(t testing.TB, settings map[string]string) *busyCluster {
 	must(t, err)
 	_, err = c.Mirrors(t.Context(), "--add", "--mirror", "dr", "--topic", "mirrored", "--replication-factor", "3")
 	must(t, err)
-	c.remote, c.local = startWriter(t, source.ListenAddrs(), "mirrored"), startWriter(t, c.Addrs(), "local")
+	c.remote = startWriter(t, source.ListenAddrs(), "mirrored")
+	c.local = startWriter(t, c.Addrs(), "local")
 	return c
 }
 
@@ -156,7 +160,8 @@ func (c *busyCluster) check(t *testing.T) {
 	for partition := range int32(partitions) {
 		brokertest.Eventually(t, func() (err error) {
 			for _, n := range c.Nodes {
-				_, mirrored := rawlog.Compare(rawlog.Fetch(t.Context(), c.source, "mirrored", partition), rawlog.Files(n.DataDir, "mirrored", partition))
+				_, mirrored := rawlog.Compare(rawlog.Fetch(t.Context(), c.source, "mirrored", partition),
+					rawlog.Files(n.DataDir, "mirrored", partition))
 				_, own := rawlog.Compare(rawlog.Fetch(t.Context(), c.client, "local", partition), rawlog.Files(n.DataDir, "local", partition))
 				if mirrored != nil || own != nil {
 					err = errors.Join(err, fmt.Errorf("partition %d on node %d: mirrored: %w; local: %w", partition, n.ID, mirrored, own))
@@ -168,7 +173,8 @@ func (c *busyCluster) check(t *testing.T) {
 		for b, err := range rawlog.Files(c.Nodes[0].DataDir, "local", partition) {
 			must(t, err)
 			for r, err := range b.Records(1 << 30) {
-				if must(t, err); string(r.Value) != fmt.Sprint(want) {
+				must(t, err)
+				if string(r.Value) != fmt.Sprint(want) {
 					t.Fatalf("local-%d has %s at offset %d, want %d", partition, r.Value, r.Offset, want)
 				}
 				want += partitions
@@ -184,16 +190,19 @@ func (c *busyCluster) check(t *testing.T) {
 func TestFaults(t *testing.T) {
 	t.Parallel()
 	t.Logf("-fault.seed %d", *faultSeed)
-	c, random := startBusyCluster(t, quickFailures()), rand.New(rand.NewPCG(*faultSeed, 0))
+	c := startBusyCluster(t, quickFailures())
+	random := rand.New(rand.NewPCG(*faultSeed, 0))
 	counts := map[string]int{}
 	kinds := []string{"kill -9", "SIGSTOP", "isolate", "cut one way"}
 	for round, start := 0, time.Now(); round < len(kinds) || time.Since(start) < *faultDuration; round++ {
-		kind, victim := kinds[round%len(kinds)], c.Nodes[random.IntN(3)]
+		kind := kinds[round%len(kinds)]
+		victim := c.Nodes[random.IntN(3)]
 		controller := c.describe(t).ControllerID
 		if random.IntN(2) == 0 || round == 0 {
 			victim = c.Nodes[controller-1]
 		}
-		if counts[kind]++; victim.ID == controller {
+		counts[kind]++
+		if victim.ID == controller {
 			counts["of which on the controller"]++
 		}
 		others := []int32{victim.ID%3 + 1, (victim.ID+1)%3 + 1}

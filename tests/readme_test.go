@@ -42,8 +42,16 @@ func TestAFreshCloneAndItsArchiveDoAsTheReadmeSays(t *testing.T) {
 	}
 	checkout, err := process.Root()
 	must(t, err)
-	dir, platform := t.TempDir(), runtime.GOOS+"-"+runtime.GOARCH
-	env := []string{"CHECKOUT=" + checkout, "PLATFORMS=" + platform, "VERSION=v0", "GOCACHE=" + t.TempDir(), "GOMODCACHE=" + t.TempDir(), "GOFLAGS=-modcacherw"}
+	dir := t.TempDir()
+	platform := runtime.GOOS + "-" + runtime.GOARCH
+	env := []string{
+		"CHECKOUT=" + checkout,
+		"PLATFORMS=" + platform,
+		"VERSION=v0",
+		"GOCACHE=" + t.TempDir(),
+		"GOMODCACHE=" + t.TempDir(),
+		"GOFLAGS=-modcacherw",
+	}
 	shell := process.NewShell(t, dir, env...)
 	shell.Run(`git clone -q "file://$CHECKOUT" clone`)
 	followReadme(t, filepath.Join(dir, "clone"), env, "make test", "make -n test")

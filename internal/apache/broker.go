@@ -24,8 +24,8 @@ import (
 	"github.com/kmirror/kmirror/internal/loopback"
 )
 
-// patience bounds starting and stopping on a loaded machine.
-const patience = 3 * time.Minute
+// startStopTimeout bounds starting and stopping on a loaded machine.
+const startStopTimeout = 3 * time.Minute
 
 // Options describes one broker.
 type Options struct {
@@ -50,7 +50,7 @@ type Broker struct {
 	DataDir string // Its log.dirs.
 
 	options          Options
-	kafka, zookeeper *process
+	kafka, zookeeper *process // Nil until started. Only Oldest has a zookeeper.
 }
 
 // StartT starts a broker that lasts until the test ends.
@@ -69,7 +69,8 @@ func StartT(t testing.TB, o Options) *Broker {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() {
-		if b.Close(); t.Failed() {
+		b.Close()
+		if t.Failed() {
 			t.Logf("Apache Kafka's last output:\n%s", b.Output())
 		}
 	})
@@ -99,8 +100,8 @@ func Start(ctx context.Context, o Options) (*Broker, error) {
 
 func (b *Broker) path(name string) string { return filepath.Join(b.options.Dir, name) }
 
-// prepare writes the settings and readies the metadata store, which listens at side.
-func (b *Broker) prepare(ctx context.Context, side string) error {
+// prepare writes the settings and readies the metadata store, which listens at metadataAddr.
+func (b *Broker) prepare(ctx context.Context, metadataAddr string) error {
 	o := b.options
 	listeners := strings.Join(append([]string{"PLAINTEXT://" + b.Addr}, o.Listeners...), ",")
 	s := map[string]string{
@@ -108,14 +109,18 @@ func (b *Broker) prepare(ctx context.Context, side string) error {
 		"offsets.topic.replication.factor": "1", "offsets.topic.num.partitions": "4",
 	}
 	for _, topic := range []string{"transaction.state.log", "share.coordinator.state.topic"} {
-		s[topic+".replication.factor"], s[topic+".min.isr"], s[topic+".num.partitions"] = "1", "1", "4"
+		s[topic+".replication.factor"] = "1"
+		s[topic+".min.isr"] = "1"
+		s[topic+".num.partitions"] = "4"
 	}
 	if o.Version == Oldest {
-		maps.Copy(s, map[string]string{"broker.id": "1", "listeners": listeners, "zookeeper.connect": side,
-			"zookeeper.connection.timeout.ms": strconv.FormatInt(patience.Milliseconds(), 10), "zookeeper.session.timeout.ms": "18000"})
+		maps.Copy(s, map[string]string{"broker.id": "1", "listeners": listeners, "zookeeper.connect": metadataAddr,
+			"zookeeper.connection.timeout.ms": strconv.FormatInt(startStopTimeout.Milliseconds(), 10),
+			"zookeeper.session.timeout.ms":    "18000"})
 	} else {
-		maps.Copy(s, map[string]string{"node.id": "1", "listeners": listeners + ",CONTROLLER://" + side, "process.roles": "broker,controller",
-			"controller.listener.names": "CONTROLLER", "controller.quorum.voters": "1@" + side,
+		maps.Copy(s, map[string]string{"node.id": "1", "listeners": listeners + ",CONTROLLER://" + metadataAddr,
+			"process.roles":             "broker,controller",
+			"controller.listener.names": "CONTROLLER", "controller.quorum.voters": "1@" + metadataAddr,
 			"listener.security.protocol.map": "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_PLAINTEXT:SASL_PLAINTEXT,SASL_SSL:SASL_SSL"})
 	}
 	maps.Copy(s, o.Settings)
@@ -123,7 +128,7 @@ func (b *Broker) prepare(ctx context.Context, side string) error {
 		return err
 	}
 	if o.Version == Oldest {
-		return b.startZooKeeper(ctx, side)
+		return b.startZooKeeper(ctx, metadataAddr)
 	}
 	_, err := Run(ctx, "", "kafka.tools.StorageTool", "format", "--ignore-formatted", "--config", b.path("server.properties"),
 		"--cluster-id", cmp.Or(o.ClusterID, protocol.NewUUID().String()))
@@ -159,7 +164,7 @@ func writeProperties(path string, settings map[string]string) error {
 // Restart starts the broker on the same address and data, stopping it first if it runs, and waits until it serves.
 func (b *Broker) Restart(ctx context.Context) (err error) {
 	b.Stop()
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, startStopTimeout)
 	defer cancel()
 	if b.kafka, err = b.launch(ctx, "kafka.Kafka", b.path("server.properties")); err != nil {
 		return err
@@ -246,7 +251,7 @@ func (p *process) end(signal os.Signal) {
 	_ = p.cmd.Process.Signal(signal) // It may have exited already.
 	select {
 	case <-p.exited:
-	case <-time.After(patience):
+	case <-time.After(startStopTimeout):
 		p.end(syscall.SIGKILL)
 	}
 }

@@ -82,6 +82,7 @@ func StartT(t testing.TB, o Options) *Cluster {
 
 func (c *Cluster) prepare(o Options) error {
 	count := max(o.Nodes, 1)
+	// Each node has three addresses in a row: for clients, for the quorum, and for other brokers.
 	addrs, err := loopback.FreeAddrs(3 * count)
 	if err != nil {
 		return err
@@ -101,13 +102,16 @@ func (c *Cluster) prepare(o Options) error {
 		settings := map[string]string{"node.id": fmt.Sprint(n.ID), "log.dirs": n.DataDir, "listeners": "PLAINTEXT://" + n.Addr}
 		if count > 1 {
 			maps.Copy(settings, map[string]string{
-				"listeners":            fmt.Sprintf("PLAINTEXT://%s,CONTROLLER://%s,INTERNAL://%s", n.Addr, addrs[3*i+1], addrs[3*i+2]),
-				"advertised.listeners": "INTERNAL://" + reached[3*i+2], "inter.broker.listener.name": "INTERNAL",
+				"listeners":                      fmt.Sprintf("PLAINTEXT://%s,CONTROLLER://%s,INTERNAL://%s", n.Addr, addrs[3*i+1], addrs[3*i+2]),
+				"advertised.listeners":           "INTERNAL://" + reached[3*i+2],
+				"inter.broker.listener.name":     "INTERNAL",
 				"listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,INTERNAL:PLAINTEXT",
-				"controller.listener.names":      "CONTROLLER", "controller.quorum.voters": strings.Join(voters, ","),
+				"controller.listener.names":      "CONTROLLER",
+				"controller.quorum.voters":       strings.Join(voters, ","),
 			})
 		}
-		if maps.Copy(settings, o.Settings); o.Configure != nil {
+		maps.Copy(settings, o.Settings)
+		if o.Configure != nil {
 			o.Configure(n, settings)
 		}
 		c.Nodes = append(c.Nodes, n)

@@ -17,9 +17,9 @@ type links struct {
 	cancel context.CancelFunc
 	wg     sync.WaitGroup
 
-	mu     sync.Mutex
-	cuts   map[[2]int32]bool
-	healed chan struct{}
+	mu     sync.Mutex        // Guards the fields below.
+	cuts   map[[2]int32]bool // By the node ids of the caller and the callee.
+	healed chan struct{}     // Closed, and replaced, by heal.
 }
 
 func newLinks() *links {

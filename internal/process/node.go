@@ -24,8 +24,8 @@ type Node struct {
 
 	dir    string
 	prefix []string
-	cmd    *exec.Cmd // Nil while it is down.
-	exited chan error
+	cmd    *exec.Cmd  // Nil while it is down.
+	exited chan error // Gets the result of cmd.Wait.
 }
 
 func (n *Node) settingsFile() string { return filepath.Join(n.dir, "server.properties") }
@@ -62,7 +62,8 @@ func (n *Node) Start(ctx context.Context) error {
 		return err
 	}
 	exited := make(chan error, 1)
-	n.cmd, n.exited = cmd, exited
+	n.cmd = cmd
+	n.exited = exited
 	go func() { exited <- cmd.Wait() }()
 	for {
 		if text, _ := os.ReadFile(n.OutputFile()); strings.Contains(string(text[min(len(before), len(text)):]), "broker is ready") {

@@ -34,11 +34,17 @@ func (s Shell) Run(block string) (output func() string) {
 		return string(text)
 	}
 	cmd := exec.Command("sh", "-eux", "-c", block)
-	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = s.dir, s.env, out, out, &syscall.SysProcAttr{Setpgid: true}
-	if err = cmd.Run(); cmd.Process != nil && strings.Contains(block, " &\n") {
+	cmd.Dir = s.dir
+	cmd.Env = s.env
+	cmd.Stdout = out
+	cmd.Stderr = out
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	err = cmd.Run()
+	if cmd.Process != nil && strings.Contains(block, " &\n") {
 		s.t.Cleanup(func() { _ = syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) })
 	}
-	if s.t.Log(output()); err != nil {
+	s.t.Log(output())
+	if err != nil {
 		s.t.Fatal(err)
 	}
 	return output

@@ -42,9 +42,13 @@ func Fetch(ctx context.Context, client *kgo.Client, topic string, partition int3
 			}
 		}
 		for offset, end := starts[topic][partition].Offset, ends[topic][partition].Offset; offset < end; {
-			p, req := kmsg.NewFetchRequestTopicPartition(), kmsg.NewPtrFetchRequest()
-			p.Partition, p.FetchOffset, p.PartitionMaxBytes = partition, offset, 4<<20
-			req.Topics = []kmsg.FetchRequestTopic{{Topic: topic, TopicID: described.Topics[0].TopicID, Partitions: []kmsg.FetchRequestTopicPartition{p}}}
+			p := kmsg.NewFetchRequestTopicPartition()
+			req := kmsg.NewPtrFetchRequest()
+			p.Partition = partition
+			p.FetchOffset = offset
+			p.PartitionMaxBytes = 4 << 20
+			topicID := described.Topics[0].TopicID
+			req.Topics = []kmsg.FetchRequestTopic{{Topic: topic, TopicID: topicID, Partitions: []kmsg.FetchRequestTopicPartition{p}}}
 			records, err := fetchOnce(ctx, leader, req)
 			before := offset
 			for b := range batch.All(records) {
@@ -65,7 +69,8 @@ func fetchOnce(ctx context.Context, leader *kgo.Broker, req *kmsg.FetchRequest) 
 	resp, err := req.RequestWith(ctx, leader)
 	if err != nil {
 		return nil, err
-	} else if len(resp.Topics) == 0 {
+	}
+	if len(resp.Topics) == 0 {
 		return nil, kerr.ErrorForCode(resp.ErrorCode)
 	}
 	p := resp.Topics[0].Partitions[0]
@@ -109,9 +114,11 @@ func Compare(want, got Batches) (size int64, err error) {
 		}
 		size += int64(len(w))
 	}
-	if g, err, ok := next(); err != nil {
+	g, err, ok := next()
+	if err != nil {
 		return size, err
-	} else if ok {
+	}
+	if ok {
 		return size, fmt.Errorf("the copy goes on with offset %d", g.BaseOffset())
 	}
 	return size, nil
@@ -128,17 +135,20 @@ func CompareTopic(ctx context.Context, source, copied *kgo.Client, topic string)
 		if err = errors.Join(err, listErr, listed.Error()); err != nil {
 			return 0, err
 		}
-		ids[i], starts[i] = described.Topics[0].TopicID, listed[topic]
+		ids[i] = described.Topics[0].TopicID
+		starts[i] = listed[topic]
 	}
 	if ids[0] != ids[1] && ids[0] != [16]byte{} || len(starts[0]) != len(starts[1]) || len(starts[0]) == 0 {
-		return 0, fmt.Errorf("topic %s has id %x and %d partitions, and its copy id %x and %d", topic, ids[0], len(starts[0]), ids[1], len(starts[1]))
+		return 0, fmt.Errorf("topic %s has id %x and %d partitions, and its copy id %x and %d",
+			topic, ids[0], len(starts[0]), ids[1], len(starts[1]))
 	}
 	for partition, start := range starts[0] {
 		if got := starts[1][partition].Offset; got != start.Offset {
 			return size, fmt.Errorf("%s-%d starts at %d, and its copy at %d", topic, partition, start.Offset, got)
 		}
 		n, err := Compare(Fetch(ctx, source, topic, partition), Fetch(ctx, copied, topic, partition))
-		if size += n; err != nil {
+		size += n
+		if err != nil {
 			return size, fmt.Errorf("%s-%d: %w", topic, partition, err)
 		}
 	}

@@ -33,8 +33,10 @@ func NewIssuer(t testing.TB, life time.Duration) *Issuer {
 	i := &Issuer{key: must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader)), id: rand.Text()}
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /jwks", func(w http.ResponseWriter, _ *http.Request) {
-		point, encode := must(i.key.PublicKey.Bytes()), base64.RawURLEncoding.EncodeToString
-		fmt.Fprintf(w, `{"keys":[{"kty":"EC","crv":"P-256","use":"sig","alg":"ES256","kid":%q,"x":%q,"y":%q}]}`, i.id, encode(point[1:33]), encode(point[33:]))
+		point := must(i.key.PublicKey.Bytes())
+		encode := base64.RawURLEncoding.EncodeToString
+		fmt.Fprintf(w, `{"keys":[{"kty":"EC","crv":"P-256","use":"sig","alg":"ES256","kid":%q,"x":%q,"y":%q}]}`,
+			i.id, encode(point[1:33]), encode(point[33:]))
 	})
 	mux.HandleFunc("POST /token", func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "application/json")

@@ -42,7 +42,7 @@ func NewAuthority(t testing.TB) *Identity {
 		IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign})
 }
 
-// Issue returns an identity with the subject CN=name,O=test, for 127.0.0.1, after edits have had their say.
+// Issue returns an identity with the subject CN=name,O=test, for 127.0.0.1, whose template edits may change.
 func (ca *Identity) Issue(name string, edits ...func(*x509.Certificate)) *Identity {
 	template := &x509.Certificate{Subject: pkix.Name{CommonName: name, Organization: []string{"test"}},
 		NotAfter: time.Now().AddDate(0, 1, 0), IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}}
@@ -57,10 +57,12 @@ func Expired(c *x509.Certificate) { c.NotAfter = time.Now().Add(-time.Hour) }
 
 func issue(t testing.TB, issuer *Identity, template *x509.Certificate) *Identity {
 	id := &Identity{Key: must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader)), Certificate: template, t: t, issuer: issuer}
-	if template.NotBefore = time.Now().AddDate(0, 0, -1); issuer == nil {
+	template.NotBefore = time.Now().AddDate(0, 0, -1)
+	if issuer == nil {
 		issuer = id
 	}
-	id.Certificate = must(x509.ParseCertificate(must(x509.CreateCertificate(rand.Reader, template, issuer.Certificate, id.Key.Public(), issuer.Key))))
+	der := must(x509.CreateCertificate(rand.Reader, template, issuer.Certificate, id.Key.Public(), issuer.Key))
+	id.Certificate = must(x509.ParseCertificate(der))
 	return id
 }
 
@@ -92,7 +94,8 @@ func (id *Identity) Store(storeType, password string) string {
 }
 
 func (id *Identity) jks(password []byte) []byte {
-	ks, c := keystore.New(), keystore.Certificate{Type: "X.509", Content: id.Certificate.Raw}
+	ks := keystore.New()
+	c := keystore.Certificate{Type: "X.509", Content: id.Certificate.Raw}
 	err := ks.SetTrustedCertificateEntry("entry", keystore.TrustedCertificateEntry{Certificate: c})
 	if id.issuer != nil {
 		err = ks.SetPrivateKeyEntry("entry", keystore.PrivateKeyEntry{

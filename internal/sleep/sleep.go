@@ -24,7 +24,9 @@ func Paced[T any](items iter.Seq[T]) iter.Seq[T] {
 		for item := range items {
 			if !yield(item) {
 				return
-			} else if n++; n%256 == 0 {
+			}
+			n++
+			if n%256 == 0 {
 				time.Sleep(time.Millisecond)
 			}
 		}

@@ -40,12 +40,20 @@ func startNode(t *testing.T, dir, name string) *node {
 	n.Cluster = brokertest.Start(t, brokertest.Options{
 		Dir: filepath.Join(dir, name), Extensions: func() []broker.Extension { return []broker.Extension{mirror.New()} },
 		Settings: map[string]string{
-			"log.retention.ms": "-1", "offsets.retention.minutes": "52560000",
-			"transaction.abort.timed.out.transaction.cleanup.interval.ms": never, "transaction.remove.expired.transaction.cleanup.interval.ms": never,
-			"offsets.topic.num.partitions": "1", "transaction.state.log.num.partitions": "1", "mirror.topic.num.partitions": "1",
-			"replica.fetch.wait.max.ms": "50", "mirror.metadata.refresh.interval.ms": "200", "log.cleaner.backoff.ms": "50",
-			"authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer", "super.users": "User:ANONYMOUS",
-			"sasl.enabled.mechanisms": "SCRAM-SHA-256", "password.encoder.secret": "golden",
+			"log.retention.ms":          "-1",
+			"offsets.retention.minutes": "52560000",
+			"transaction.abort.timed.out.transaction.cleanup.interval.ms": never,
+			"transaction.remove.expired.transaction.cleanup.interval.ms":  never,
+			"offsets.topic.num.partitions":                                "1",
+			"transaction.state.log.num.partitions":                        "1",
+			"mirror.topic.num.partitions":                                 "1",
+			"replica.fetch.wait.max.ms":                                   "50",
+			"mirror.metadata.refresh.interval.ms":                         "200",
+			"log.cleaner.backoff.ms":                                      "50",
+			"authorizer.class.name":                                       "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+			"super.users":                                                 "User:ANONYMOUS",
+			"sasl.enabled.mechanisms":                                     "SCRAM-SHA-256",
+			"password.encoder.secret":                                     "golden",
 		},
 		Configure: func(_ int32, cfg *broker.Config) {
 			self := cfg.Listeners["PLAINTEXT"].Addr().String()
@@ -100,7 +108,8 @@ func (n *node) awaitState(topic string, want admin.State) (p admin.Partition) {
 		d, err := n.mirrors.Describe(n.t.Context(), "dr", topic)
 		if err != nil {
 			return err
-		} else if p = d.Partitions[0]; p.State != want {
+		}
+		if p = d.Partitions[0]; p.State != want {
 			return fmt.Errorf("waiting for %s: %+v", want, p)
 		}
 		return nil

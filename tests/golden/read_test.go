@@ -53,7 +53,8 @@ func (n *node) checkGroups() {
 	consumer, err := n.adm.DescribeConsumerGroups(ctx, "consumer")
 	must(n.t, err)
 	equal(n.t, "members of the consumer group", len(consumer["consumer"].Members), 1)
-	share, err := (&kmsg.DescribeShareGroupOffsetsRequest{Groups: []kmsg.DescribeShareGroupOffsetsRequestGroup{{GroupID: "share"}}}).RequestWith(ctx, n.kafka)
+	describe := &kmsg.DescribeShareGroupOffsetsRequest{Groups: []kmsg.DescribeShareGroupOffsetsRequestGroup{{GroupID: "share"}}}
+	share, err := describe.RequestWith(ctx, n.kafka)
 	must(n.t, err)
 	equal(n.t, "the share group's start", share.Groups[0].Topics[0].Partitions[0].StartOffset, 3)
 }
@@ -91,7 +92,12 @@ func (n *node) checkAccess() {
 }
 
 func (n *node) checkMirrorAlone() {
-	for topic, state := range map[string]admin.State{"preparing": admin.Preparing, "mirroring": admin.Mirroring, "paused": admin.Paused, "failed": admin.Failed} {
+	for topic, state := range map[string]admin.State{
+		"preparing": admin.Preparing,
+		"mirroring": admin.Mirroring,
+		"paused":    admin.Paused,
+		"failed":    admin.Failed,
+	} {
 		n.awaitState(topic, state)
 		n.awaitRecords(topic, "0 first", "1 second")
 		if err := n.Client(n.t).ProduceSync(n.t.Context(), &kgo.Record{Topic: topic}).FirstErr(); !errors.Is(err, kerr.PolicyViolation) {
@@ -114,7 +120,8 @@ func (n *node) checkMirrorAlone() {
 
 // checkMirrorGoesOn needs the mirror's sealed secret, the pinned cluster id and the topics' ids to have been read.
 func (n *node) checkMirrorGoesOn(source *node) {
-	t, ctx := n.t, n.t.Context()
+	t := n.t
+	ctx := n.t.Context()
 	n.source.Store(source.Addr(1))
 	must(t, n.mirrors.Alter(ctx, "dr", map[string]string{"bootstrap.servers": source.Addr(1)}))
 	_, err := n.mirrors.Resume(ctx, "dr", []string{"paused"}, admin.ResumeOptions{})

@@ -84,7 +84,8 @@ func fieldsOf(m message) map[string]string {
 func fill(m message, nth int) (flags int) {
 	n := 0
 	walk(reflect.ValueOf(m).Elem(), "", true, func(_ string, v reflect.Value) {
-		switch n++; {
+		n++
+		switch {
 		case v.Kind() == reflect.Bool:
 			v.SetBool(flags == nth)
 			flags++

@@ -64,7 +64,8 @@ func (n *node) writeTransactions() {
 	client := n.Client(n.t, kgo.TransactionalID("teller"), kgo.ProducerLinger(0))
 	for _, value := range []string{"committed", "aborted", "open"} {
 		must(n.t, client.BeginTransaction())
-		if write(n.t, client, "ledger", value); value != "open" {
+		write(n.t, client, "ledger", value)
+		if value != "open" {
 			must(n.t, client.EndTransaction(n.t.Context(), value == "committed"))
 		}
 	}
@@ -85,14 +86,19 @@ func (n *node) writeGroups() {
 	must(n.t, kerr.ErrorForCode(set.Resources[0].ErrorCode))
 	client := n.Client(n.t, kgo.ShareGroup("share"), kgo.ConsumeTopics("trimmed"))
 	for read := 0; read < 2; {
-		client.PollFetches(ctx).EachRecord(func(r *kgo.Record) { read++; r.Ack(kgo.AckAccept) })
+		client.PollFetches(ctx).EachRecord(func(r *kgo.Record) {
+			read++
+			r.Ack(kgo.AckAccept)
+		})
 	}
 	must(n.t, client.FlushAcks(ctx))
 	client.Close()
 }
 
 func (n *node) writeAccess() {
-	users, err := n.adm.AlterUserSCRAMs(n.t.Context(), nil, []kadm.UpsertSCRAM{{User: "alice", Mechanism: kadm.ScramSha256, Iterations: 4096, Password: "golden"}})
+	users, err := n.adm.AlterUserSCRAMs(n.t.Context(), nil, []kadm.UpsertSCRAM{
+		{User: "alice", Mechanism: kadm.ScramSha256, Iterations: 4096, Password: "golden"},
+	})
 	must(n.t, errors.Join(err, users.Error()))
 	acls, err := n.adm.CreateACLs(n.t.Context(), kadm.NewACLs().Allow("User:alice").AllowHosts("*").Topics("trim").
 		ResourcePatternType(kadm.ACLPatternPrefixed).Operations(kadm.OpDescribe))
@@ -106,7 +112,9 @@ func (n *node) snapshot() {
 	blanks := strings.Repeat(" ,", 1<<17)
 	brokertest.Eventually(n.t, func() error {
 		blanks += ","
-		set, err := n.adm.AlterTopicConfigs(n.t.Context(), []kadm.AlterConfig{{Name: "leader.replication.throttled.replicas", Value: &blanks}}, "padding")
+		set, err := n.adm.AlterTopicConfigs(n.t.Context(), []kadm.AlterConfig{
+			{Name: "leader.replication.throttled.replicas", Value: &blanks},
+		}, "padding")
 		must(n.t, err)
 		must(n.t, set[0].Err)
 		if found, _ := filepath.Glob(filepath.Join(n.DataDir(1), "metadata", "snapshots", "*[0-9]")); len(found) == 0 {
@@ -120,7 +128,8 @@ func (n *node) snapshot() {
 
 // writeMirror leaves each topic in the state that it is named for, and stops both clusters.
 func (n *node) writeMirror(source *node) {
-	t, ctx := n.t, n.t.Context()
+	t := n.t
+	ctx := n.t.Context()
 	topics := []string{"preparing", "mirroring", "paused", "failed", "stopping", "stopped"}
 	for _, topic := range topics {
 		source.create(topic)
@@ -128,7 +137,10 @@ func (n *node) writeMirror(source *node) {
 	}
 	source.commit("app", "mirroring", 1)
 	n.source.Store(source.Addr(1))
-	_, err := n.mirrors.Create(ctx, "dr", map[string]string{"bootstrap.servers": source.Addr(1), "ssl.key.password": "sealed"}, admin.CreateOptions{})
+	_, err := n.mirrors.Create(ctx, "dr", map[string]string{
+		"bootstrap.servers": source.Addr(1),
+		"ssl.key.password":  "sealed",
+	}, admin.CreateOptions{})
 	must(t, err)
 	_, err = n.mirrors.Add(ctx, "dr", topics, admin.AddOptions{})
 	must(t, err)

@@ -68,7 +68,8 @@ func TestCutoverFromApacheKafka(t *testing.T) {
 		p.act(t, "--remove", "jobs")
 		writeValues(t, p.copied, "jobs", "drill")
 		writeValues(t, p.source, "jobs", "j4")
-		if _, err := p.ours.Mirrors(t.Context(), "--add", "--mirror", "dr", "--topic", "jobs"); err == nil || !strings.Contains(err.Error(), "--truncate") {
+		_, err = p.ours.Mirrors(t.Context(), "--add", "--mirror", "dr", "--topic", "jobs")
+		if err == nil || !strings.Contains(err.Error(), "--truncate") {
 			t.Errorf("without --truncate: %v", err)
 		}
 		p.act(t, "--add", "jobs", "--truncate")
@@ -82,7 +83,8 @@ func TestCutoverFromApacheKafka(t *testing.T) {
 	read := javaGroupReads(t, p.kafka.Addr, 120)
 	writeValues(t, p.source, "orders", written[200:]...)
 	admin := kadm.NewClient(p.source)
-	grant := kadm.NewACLs().Allow("User:alice").AllowHosts("*").Topics("ord").ResourcePatternType(kadm.ACLPatternPrefixed).Operations(kadm.OpRead)
+	grant := kadm.NewACLs().Allow("User:alice").AllowHosts("*").
+		Topics("ord").ResourcePatternType(kadm.ACLPatternPrefixed).Operations(kadm.OpRead)
 	created, err := admin.CreateACLs(t.Context(), grant)
 	must(t, errors.Join(err, created[0].Err))
 	_, err = admin.AlterTopicConfigs(t.Context(), []kadm.AlterConfig{{Name: "segment.ms", Value: new("7654321")}}, "orders")
@@ -130,7 +132,9 @@ func TestMirrorFromTheOldestKafkaAndFailOver(t *testing.T) {
 	must(t, p.beginTxn(t, "aborted", "orders", "aborted").EndTransaction(t.Context(), kgo.TryAbort))
 	p.awaitSourceEnd(t, "orders", 52)
 	p.beginTxn(t, "open", "orders", "open")
-	must(t, kadm.NewClient(p.source).CommitAllOffsets(t.Context(), "app", kadm.Offsets{"orders": {0: {Topic: "orders", At: 49, LeaderEpoch: -1}}}))
+	must(t, kadm.NewClient(p.source).CommitAllOffsets(t.Context(), "app", kadm.Offsets{
+		"orders": {0: {Topic: "orders", At: 49, LeaderEpoch: -1}},
+	}))
 	p.act(t, "--add", "orders")
 	p.awaitEqual(t, "orders")
 	brokertest.Eventually(t, func() error { return wantOffset(t, p.copied, "app", "orders", 49) })
@@ -141,7 +145,8 @@ func TestMirrorFromTheOldestKafkaAndFailOver(t *testing.T) {
 	p.kafka.Kill()
 	p.act(t, "--remove", "orders")
 	writeValues(t, p.copied, "orders", "new")
-	consumer := newClient(t, p.ours.Bootstrap(), kgo.ConsumerGroup("app"), kgo.ConsumeTopics("orders"), kgo.FetchIsolationLevel(kgo.ReadCommitted()))
+	consumer := newClient(t, p.ours.Bootstrap(),
+		kgo.ConsumerGroup("app"), kgo.ConsumeTopics("orders"), kgo.FetchIsolationLevel(kgo.ReadCommitted()))
 	if got, want := pollValues(t, consumer, 2), []string{series("z", 50)[49], "new"}; !slices.Equal(got, want) {
 		t.Errorf("the group read %q, want %q", got, want)
 	}

@@ -83,7 +83,12 @@ func writeValues(t *testing.T, client *kgo.Client, topic string, values ...strin
 	t.Helper()
 	var records []*kgo.Record
 	for _, v := range values {
-		records = append(records, &kgo.Record{Topic: topic, Key: []byte(v), Value: []byte(v), Headers: []kgo.RecordHeader{{Key: "h", Value: []byte(v)}}})
+		records = append(records, &kgo.Record{
+			Topic:   topic,
+			Key:     []byte(v),
+			Value:   []byte(v),
+			Headers: []kgo.RecordHeader{{Key: "h", Value: []byte(v)}},
+		})
 	}
 	must(t, client.ProduceSync(t.Context(), records...).FirstErr())
 }
@@ -131,7 +136,11 @@ func (p *mirrorPair) fillSource(t *testing.T) map[string][2]int {
 	counts := map[string][2]int{"empty": {0, 0}, "large": {1, 1}, "trimmed": {63, 63}, "transactions": {3, 7}}
 	p.createTopic(t, "codecs", 1)
 	for name, codec := range map[string]kgo.CompressionCodec{
-		"none": kgo.NoCompression(), "gzip": kgo.GzipCompression(), "snappy": kgo.SnappyCompression(), "lz4": kgo.Lz4Compression(), "zstd": kgo.ZstdCompression(),
+		"none":   kgo.NoCompression(),
+		"gzip":   kgo.GzipCompression(),
+		"snappy": kgo.SnappyCompression(),
+		"lz4":    kgo.Lz4Compression(),
+		"zstd":   kgo.ZstdCompression(),
 	} {
 		writeValues(t, newClient(t, p.kafka.Addr, kgo.ProducerBatchCompression(codec)), "codecs", series(name, 100)...)
 	}
@@ -160,7 +169,8 @@ func (p *mirrorPair) fillSource(t *testing.T) map[string][2]int {
 	must(t, err)
 
 	p.createTopic(t, "transactions", 1)
-	committed, aborted := p.beginTxn(t, "committed", "transactions", "c1", "c2"), p.beginTxn(t, "aborted", "transactions", "a1", "a2")
+	committed := p.beginTxn(t, "committed", "transactions", "c1", "c2")
+	aborted := p.beginTxn(t, "aborted", "transactions", "a1", "a2")
 	must(t, errors.Join(aborted.EndTransaction(t.Context(), kgo.TryAbort), committed.EndTransaction(t.Context(), kgo.TryCommit)))
 	p.awaitSourceEnd(t, "transactions", 6)
 	writeValues(t, p.source, "transactions", "plain")
@@ -189,7 +199,9 @@ func (p *mirrorPair) compactedTopic(t *testing.T) [2]int {
 		return nil
 	})
 	// Every key is now there once. With this lag neither side's cleaner writes the batches again.
-	_, err := kadm.NewClient(p.source).AlterTopicConfigs(t.Context(), []kadm.AlterConfig{{Name: "min.compaction.lag.ms", Value: new("86400000")}}, "compacted")
+	_, err := kadm.NewClient(p.source).AlterTopicConfigs(t.Context(), []kadm.AlterConfig{
+		{Name: "min.compaction.lag.ms", Value: new("86400000")},
+	}, "compacted")
 	must(t, err)
 	return [2]int{40 + rolls, 40 + rolls}
 }
@@ -197,7 +209,9 @@ func (p *mirrorPair) compactedTopic(t *testing.T) [2]int {
 func TestMirrorFromApacheKafka(t *testing.T) {
 	p := startMirrorPair(t, apache.Options{Settings: map[string]string{"log.cleaner.backoff.ms": "200"}})
 	counts := p.fillSource(t)
-	if out, want := p.act(t, "--add", ".*"), "Added 6 topic(s) to mirror dr: [codecs, compacted, empty, large, transactions, trimmed]"; !strings.Contains(out, want) {
+	out := p.act(t, "--add", ".*")
+	want := "Added 6 topic(s) to mirror dr: [codecs, compacted, empty, large, transactions, trimmed]"
+	if !strings.Contains(out, want) {
 		t.Fatalf("--add printed %q", out)
 	}
 	t.Run("ids, offsets and bytes are equal", func(t *testing.T) {
@@ -222,7 +236,16 @@ func TestMirrorFromApacheKafka(t *testing.T) {
 		must(t, err)
 		out, err := apache.Run(t.Context(), "", "dump-log", "--deep-iteration", "--files", strings.Join(files, ","))
 		must(t, err)
-		for _, want := range []string{"gzip", "snappy", "lz4", "zstd", "endTxnMarker: COMMIT", "endTxnMarker: ABORT", "valueSize: 5000000", "isvalid: true"} {
+		for _, want := range []string{
+			"gzip",
+			"snappy",
+			"lz4",
+			"zstd",
+			"endTxnMarker: COMMIT",
+			"endTxnMarker: ABORT",
+			"valueSize: 5000000",
+			"isvalid: true",
+		} {
 			if !strings.Contains(out, want) || strings.Contains(out, "isvalid: false") || strings.Contains(out, "invalid bytes") {
 				t.Fatalf("the dump lacks %q, or finds damage:\n%.2000s", want, out)
 			}
@@ -271,7 +294,10 @@ func (p *mirrorPair) surviveRestarts(t *testing.T) {
 			producer.ProduceSync(ctx, &kgo.Record{Topic: "live", Key: fmt.Append(nil, n), Value: make([]byte, 4000)})
 		}
 	}()
-	defer func() { stop(); <-done }()
+	defer func() {
+		stop()
+		<-done
+	}()
 	var copied int64
 	awaitProgress := func() {
 		brokertest.Eventually(t, func() error {
@@ -318,7 +344,8 @@ func (p *mirrorPair) failOverMidTransaction(t *testing.T) {
 	}
 	must(t, p.ours.Nodes[0].Stop())
 	out, err := process.Run(t.Context(), "kmirror", "dump-log", "--records", p.ours.Nodes[0].DataDir)
-	if must(t, err); !strings.Contains(out, "STOPPED") {
+	must(t, err)
+	if !strings.Contains(out, "STOPPED") {
 		t.Error("dump-log shows no STOPPED record in __mirror_state")
 	}
 }

@@ -42,7 +42,9 @@ func TestRunbooks(t *testing.T) {
 	onMain, onDR := newClient(t, main.Bootstrap()), newClient(t, dr.Bootstrap())
 	p.createTopic(t, "orders", 1)
 	writeValues(t, p.source, "orders", "on kafka")
-	must(t, kadm.NewClient(p.source).CommitAllOffsets(t.Context(), "app", kadm.Offsets{"orders": {0: {Topic: "orders", At: 1, LeaderEpoch: -1}}}))
+	must(t, kadm.NewClient(p.source).CommitAllOffsets(t.Context(), "app", kadm.Offsets{
+		"orders": {0: {Topic: "orders", At: 1, LeaderEpoch: -1}},
+	}))
 	awaitCopy := func(from, to *kgo.Client) {
 		brokertest.Eventually(t, func() error {
 			_, err := rawlog.CompareTopic(t.Context(), from, to, "orders")
@@ -80,7 +82,8 @@ func TestRunbooks(t *testing.T) {
 			must(t, errors.Join(holds(main.Bootstrap(), kept...), holds(dr.Bootstrap(), kept...)))
 			for cluster, want := range map[*process.Cluster]string{dr: "a test record", main: "never copied"} {
 				saved, err := process.Run(t.Context(), "kmirror", "dump-log", "--records", filepath.Join(cluster.Nodes[0].DataDir, "truncated"))
-				if must(t, err); !strings.Contains(saved, want) {
+				must(t, err)
+				if !strings.Contains(saved, want) {
 					t.Errorf("truncated/ lacks %q:\n%s", want, saved)
 				}
 			}

@@ -31,7 +31,8 @@ const oneBrokerSuite = "Test848RegexBrokerResolves"
 
 func TestFranzGoSuite(t *testing.T) {
 	program := filepath.Join(t.TempDir(), "kgo.test")
-	if out, err := exec.CommandContext(t.Context(), "go", "test", "-c", "-o", program, "github.com/twmb/franz-go/pkg/kgo").CombinedOutput(); err != nil {
+	build := exec.CommandContext(t.Context(), "go", "test", "-c", "-o", program, "github.com/twmb/franz-go/pkg/kgo")
+	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("build franz-go's tests: %v\n%s", err, out)
 	}
 	for name, opts := range map[string]brokertest.Options{
@@ -40,11 +41,13 @@ func TestFranzGoSuite(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel() // Much of the suite is waiting.
-			cluster, names := startCluster(t, opts), strings.Fields(franzSuite)
+			cluster := startCluster(t, opts)
+			names := strings.Fields(franzSuite)
 			if opts.Brokers == 1 {
 				names = append(names, oneBrokerSuite)
 			}
-			cmd := exec.CommandContext(t.Context(), program, "-test.v", "-test.timeout=15m", "-test.parallel=8", "-test.run=^("+strings.Join(names, "|")+")$")
+			cmd := exec.CommandContext(t.Context(), program,
+				"-test.v", "-test.timeout=15m", "-test.parallel=8", "-test.run=^("+strings.Join(names, "|")+")$")
 			cmd.Env = []string{
 				"PATH=" + os.Getenv("PATH"), "KGO_SEEDS=" + strings.Join(cluster.Addrs(), ","),
 				fmt.Sprint("KGO_TEST_RF=", opts.Brokers), "KGO_TEST_RECORDS=20000", "KGO_LOG_LEVEL=error",

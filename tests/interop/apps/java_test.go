@@ -30,12 +30,14 @@ func TestJavaAdminTools(t *testing.T) {
 	s.java("a\nb\nc\n", "console-producer --topic t --compression-codec snappy", "")
 	s.java("", "topics --alter --topic t --partitions 2", "")
 	s.java("", "configs --alter --topic t --add-config cleanup.policy=[compact,delete] --delete-config retention.ms", "Completed")
-	s.java("", "topics --describe --topic t", "PartitionCount: 2 ReplicationFactor: 2 Configs: .*cleanup.policy=compact,delete.* Partition: 0 Leader: 1 Replicas: 1,2 Isr: 1,2")
+	s.java("", "topics --describe --topic t",
+		"PartitionCount: 2 ReplicationFactor: 2 Configs: .*cleanup.policy=compact,delete.* Partition: 0 Leader: 1 Replicas: 1,2 Isr: 1,2")
 	s.java("", "configs --alter --entity-type brokers --entity-default --add-config log.retention.bytes=123456789", "Completed")
 	s.java("", "configs --describe --all --topic t", "retention.bytes=123456789 .*DYNAMIC_DEFAULT_BROKER_CONFIG:log.retention.bytes=123456789")
 	s.java("", "configs --describe --entity-type topics", "Dynamic configs for topic t are: cleanup.policy=compact,delete")
 	s.java("", "log-dirs --describe --broker-list 2 --topic-list t", `"partition":"t-0","size":[1-9]`)
-	s.java("", "delete-records --offset-json-file "+s.file(`{"version":1,"partitions":[{"topic":"t","partition":0,"offset":1}]}`), "low_watermark: 1")
+	s.java("", "delete-records --offset-json-file "+s.file(`{"version":1,"partitions":[{"topic":"t","partition":0,"offset":1}]}`),
+		"low_watermark: 1")
 	s.java("", "get-offsets --topic t --time earliest", "^t:0:1 t:1:0$")
 
 	plan := s.file(`{"version":1,"partitions":[{"topic":"t","partition":0,"replicas":[3,1]}]}`)
@@ -50,7 +52,8 @@ func TestJavaAdminTools(t *testing.T) {
 
 func TestJavaTransactionsAndTheirTool(t *testing.T) {
 	s := newSite(t, "t")
-	s.java("", "producer-perf-test --topic t --num-records 20000 --record-size 100 --throughput -1 --transactional-id perf --transaction-duration-ms 50", "20000 records sent")
+	s.java("", "producer-perf-test --topic t --num-records 20000 --record-size 100 --throughput -1 "+
+		"--transactional-id perf --transaction-duration-ms 50", "20000 records sent")
 	open := s.Client(t, kgo.TransactionalID("open"), kgo.DefaultProduceTopic("t"))
 	s.must(open.BeginTransaction())
 	s.must(open.ProduceSync(s.ctx, kgo.StringRecord("never")).FirstErr())
@@ -59,12 +62,16 @@ func TestJavaTransactionsAndTheirTool(t *testing.T) {
 	s.java("", "transactions find-hanging --topic t", "Duration\\(min\\)$")
 	s.java("", "transactions forceTerminateTransaction --transactionalId open", "")
 	s.java("", "transactions describe --transactional-id open", `open \d+ \d+ Empty`)
-	s.java("", "console-consumer --topic __transaction_state --from-beginning --max-messages 3 --formatter org.apache.kafka.tools.consumer.TransactionLogMessageFormatter",
+	s.java("", "console-consumer --topic __transaction_state --from-beginning --max-messages 3 "+
+		"--formatter org.apache.kafka.tools.consumer.TransactionLogMessageFormatter",
 		`"transactionalId":"(perf|open)"`)
 
 	s.must(s.client.ProduceSync(s.ctx, &kgo.Record{Topic: "t"}).FirstErr())
 	count := 0
-	s.consume("t", func(r *kgo.Record) bool { count++; return r.Value != nil })
+	s.consume("t", func(r *kgo.Record) bool {
+		count++
+		return r.Value != nil
+	})
 	if count != 20001 {
 		t.Errorf("read %d committed records, want 20001", count)
 	}
@@ -94,7 +101,8 @@ func TestStreamsCountsWordsExactlyOnce(t *testing.T) {
 		var records []*kgo.Record
 		for i := range lines {
 			word := fmt.Sprint("w", i%7)
-			want["the"], want[word] = want["the"]+1, want[word]+1
+			want["the"]++
+			want[word]++
 			records = append(records, &kgo.Record{Topic: "lines", Value: []byte("the " + word)})
 		}
 		s.must(s.client.ProduceSync(s.ctx, records...).FirstErr())
@@ -106,7 +114,8 @@ func TestStreamsCountsWordsExactlyOnce(t *testing.T) {
 	kill(first)
 	s.startWordCount()
 	s.consume("counts", func(r *kgo.Record) bool {
-		if got[string(r.Key)]++; string(r.Value) != strconv.Itoa(got[string(r.Key)]) {
+		got[string(r.Key)]++
+		if string(r.Value) != strconv.Itoa(got[string(r.Key)]) {
 			t.Fatalf("update %d of %q is %s", got[string(r.Key)], r.Key, r.Value)
 		}
 		return !maps.Equal(got, want)

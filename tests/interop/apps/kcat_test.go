@@ -17,7 +17,8 @@ func codecs() []string { return []string{"none", "gzip", "snappy", "lz4", "zstd"
 func (s *site) kcat(stdin string, args ...string) string {
 	s.t.Helper()
 	cmd := exec.CommandContext(s.ctx, "kcat", slices.Concat([]string{"-b", s.Addr(1)}, args)...)
-	cmd.Stdin, cmd.Stderr = strings.NewReader(stdin), s.t.Output()
+	cmd.Stdin = strings.NewReader(stdin)
+	cmd.Stderr = s.t.Output()
 	out, err := cmd.Output()
 	s.must(err)
 	return string(out)

@@ -14,9 +14,13 @@ import (
 
 func saramaConfig(version sarama.KafkaVersion) *sarama.Config {
 	cfg := sarama.NewConfig()
-	cfg.Version, cfg.Net.MaxOpenRequests = version, 1
-	cfg.Producer.Return.Successes, cfg.Producer.Idempotent, cfg.Producer.RequiredAcks = true, true, sarama.WaitForAll
-	cfg.Consumer.Offsets.Initial, cfg.Consumer.IsolationLevel = sarama.OffsetOldest, sarama.ReadCommitted
+	cfg.Version = version
+	cfg.Net.MaxOpenRequests = 1
+	cfg.Producer.Return.Successes = true
+	cfg.Producer.Idempotent = true
+	cfg.Producer.RequiredAcks = sarama.WaitForAll
+	cfg.Consumer.Offsets.Initial = sarama.OffsetOldest
+	cfg.Consumer.IsolationLevel = sarama.ReadCommitted
 	return cfg
 }
 
@@ -48,7 +52,11 @@ func TestSarama(t *testing.T) {
 			admin, err := sarama.NewClusterAdmin(s.Addrs(), saramaConfig(version))
 			s.must(err)
 			defer admin.Close()
-			s.must(admin.CreateTopic("t", &sarama.TopicDetail{NumPartitions: 1, ReplicationFactor: 3, ConfigEntries: map[string]*string{"retention.ms": new("7200000")}}, false))
+			s.must(admin.CreateTopic("t", &sarama.TopicDetail{
+				NumPartitions:     1,
+				ReplicationFactor: 3,
+				ConfigEntries:     map[string]*string{"retention.ms": new("7200000")},
+			}, false))
 			s.saramaProduce(version)
 
 			ctx, stop := context.WithCancel(s.ctx)
@@ -82,9 +90,13 @@ func TestSarama(t *testing.T) {
 func (s *site) saramaProduce(version sarama.KafkaVersion) {
 	for number, codec := range codecs() {
 		cfg := saramaConfig(version)
-		cfg.Producer.Compression, cfg.Producer.Transaction.ID = sarama.CompressionCodec(number), "x"
+		cfg.Producer.Compression = sarama.CompressionCodec(number)
+		cfg.Producer.Transaction.ID = "x"
 		var producer sarama.SyncProducer
-		brokertest.Eventually(s.t, func() (err error) { producer, err = sarama.NewSyncProducer(s.Addrs(), cfg); return err })
+		brokertest.Eventually(s.t, func() (err error) {
+			producer, err = sarama.NewSyncProducer(s.Addrs(), cfg)
+			return err
+		})
 		send := func(value string, end func() error) {
 			s.must(producer.BeginTxn())
 			_, _, err := producer.SendMessage(&sarama.ProducerMessage{Topic: "t", Value: sarama.StringEncoder(value)})

@@ -39,7 +39,8 @@ func assigned(name string, partitions, index int32, replicas ...int32) kmsg.Crea
 func (s *script) topics() {
 	s.topicID = ask[*kmsg.CreateTopicsResponse](s, "create t", create(topic("t", 2, 1)), "Configs").Topics[0].TopicID
 	for i, t := range []kmsg.CreateTopicsRequestTopic{
-		topic("t", 1, 1), topic("defaults", -1, -1), topic("a.b", 1, 1), topic("a_b", 1, 1), topic("", 1, 1), topic("..", 1, 1), topic("a b", 1, 1),
+		topic("t", 1, 1), topic("defaults", -1, -1), topic("a.b", 1, 1), topic("a_b", 1, 1),
+		topic("", 1, 1), topic("..", 1, 1), topic("a b", 1, 1),
 		topic(strings.Repeat("x", 250), 1, 1), topic("none", 0, 1), topic("none", -2, 1), topic("none", 1, 0), topic("none", 1, 2),
 		topic("none", 1, 1, "no.such=1"), topic("none", 1, 1, "retention.ms=soon"), topic("none", 1, 1, "retention.ms"),
 		topic("none", 1, 1, "retention.ms=-2"), topic("none", 1, 1, "cleanup.policy=never"), topic("none", 1, 1, "min.insync.replicas=0"),
@@ -61,7 +62,11 @@ func (s *script) topics() {
 		{Topic: "placed", Count: 3, Assignment: []kmsg.CreatePartitionsRequestTopicAssignment{{Replicas: []int32{9}}}},
 		{Topic: "placed", Count: 4, Assignment: []kmsg.CreatePartitionsRequestTopicAssignment{{Replicas: []int32{1}}}},
 	} {
-		s.ask(fmt.Sprint("add partitions ", i), &kmsg.CreatePartitionsRequest{Version: 3, TimeoutMillis: 30_000, Topics: []kmsg.CreatePartitionsRequestTopic{t}})
+		s.ask(fmt.Sprint("add partitions ", i), &kmsg.CreatePartitionsRequest{
+			Version:       3,
+			TimeoutMillis: 30_000,
+			Topics:        []kmsg.CreatePartitionsRequestTopic{t},
+		})
 	}
 	s.settle()
 }
@@ -71,25 +76,41 @@ func (s *script) metadata() {
 		s.ask(fmt.Sprint("metadata v", version), &kmsg.MetadataRequest{Version: version, IncludeTopicAuthorizedOperations: true,
 			Topics: []kmsg.MetadataRequestTopic{{Topic: new("t")}, {Topic: new("none")}, {Topic: new("a b")}}})
 	}
-	s.ask("metadata by id", &kmsg.MetadataRequest{Version: 12, Topics: []kmsg.MetadataRequestTopic{{TopicID: s.topicID}, {TopicID: [16]byte{9}}}})
+	s.ask("metadata by id", &kmsg.MetadataRequest{
+		Version: 12,
+		Topics:  []kmsg.MetadataRequestTopic{{TopicID: s.topicID}, {TopicID: [16]byte{9}}},
+	})
 	s.ask("metadata of no topic", &kmsg.MetadataRequest{Version: 12, Topics: []kmsg.MetadataRequestTopic{}})
 	s.ask("describe cluster", &kmsg.DescribeClusterRequest{Version: 2, EndpointType: 1, IncludeClusterAuthorizedOperations: true})
 	s.ask("describe controllers", &kmsg.DescribeClusterRequest{Version: 2, EndpointType: 2})
-	page := &kmsg.DescribeTopicPartitionsRequest{ResponsePartitionLimit: 1, Topics: []kmsg.DescribeTopicPartitionsRequestTopic{{Topic: "t"}, {Topic: "none"}}}
+	page := &kmsg.DescribeTopicPartitionsRequest{
+		ResponsePartitionLimit: 1,
+		Topics:                 []kmsg.DescribeTopicPartitionsRequestTopic{{Topic: "t"}, {Topic: "none"}},
+	}
 	s.ask("describe partitions, first page", page)
 	page.Cursor = &kmsg.DescribeTopicPartitionsRequestCursor{Topic: "t", Partition: 1}
 	s.ask("describe partitions, second page", page)
 	page.Cursor.Topic = "unlisted"
 	s.ask("describe partitions from a stray cursor", page)
-	s.ask("describe log dirs", &kmsg.DescribeLogDirsRequest{Version: 4, Topics: []kmsg.DescribeLogDirsRequestTopic{{Topic: "t", Partitions: []int32{0, 9}}}},
+	s.ask("describe log dirs", &kmsg.DescribeLogDirsRequest{
+		Version: 4,
+		Topics:  []kmsg.DescribeLogDirsRequestTopic{{Topic: "t", Partitions: []int32{0, 9}}},
+	},
 		"Dir", "TotalBytes", "UsableBytes")
 	for _, kind := range []int8{0, 1} {
 		s.ask(fmt.Sprint("elect, type ", kind), &kmsg.ElectLeadersRequest{Version: 2, ElectionType: kind, TimeoutMillis: 30_000,
 			Topics: []kmsg.ElectLeadersRequestTopic{{Topic: "t", Partitions: []int32{0, 9}}, {Topic: "none", Partitions: []int32{0}}}})
 	}
-	for i, p := range []kmsg.AlterPartitionAssignmentsRequestTopicPartition{{Replicas: []int32{1}}, {Replicas: []int32{9}}, {}, {Partition: 9, Replicas: []int32{1}}} {
+	for i, p := range []kmsg.AlterPartitionAssignmentsRequestTopicPartition{
+		{Replicas: []int32{1}},
+		{Replicas: []int32{9}},
+		{},
+		{Partition: 9, Replicas: []int32{1}},
+	} {
 		s.ask(fmt.Sprint("reassign ", i), &kmsg.AlterPartitionAssignmentsRequest{TimeoutMillis: 30_000,
-			Topics: []kmsg.AlterPartitionAssignmentsRequestTopic{{Topic: "placed", Partitions: []kmsg.AlterPartitionAssignmentsRequestTopicPartition{p}}}})
+			Topics: []kmsg.AlterPartitionAssignmentsRequestTopic{
+				{Topic: "placed", Partitions: []kmsg.AlterPartitionAssignmentsRequestTopicPartition{p}},
+			}})
 	}
 	s.ask("list reassignments", &kmsg.ListPartitionReassignmentsRequest{TimeoutMillis: 30_000})
 	s.ask("find a transaction's coordinator", &kmsg.FindCoordinatorRequest{Version: 4, CoordinatorType: 1, CoordinatorKeys: []string{"x"}})
@@ -104,7 +125,10 @@ func (s *script) configs() {
 			key, value := split(setting)
 			r.Configs = append(r.Configs, kmsg.IncrementalAlterConfigsRequestResourceConfig{Name: key, Op: op, Value: value})
 		}
-		s.ask(fmt.Sprint("alter ", kind, name, op, settings), &kmsg.IncrementalAlterConfigsRequest{Version: 1, Resources: []kmsg.IncrementalAlterConfigsRequestResource{r}})
+		s.ask(fmt.Sprint("alter ", kind, name, op, settings), &kmsg.IncrementalAlterConfigsRequest{
+			Version:   1,
+			Resources: []kmsg.IncrementalAlterConfigsRequestResource{r},
+		})
 	}
 	describe := func(title string, kind kmsg.ConfigResourceType, name string, keys ...string) {
 		s.ask("describe "+title, &kmsg.DescribeConfigsRequest{Version: 4, IncludeSynonyms: true,
@@ -130,7 +154,8 @@ func (s *script) configs() {
 	s.settle()
 	describe("a changed topic", topicType, "placed", "retention.ms", "cleanup.policy", "compression.type", "retention.bytes", "no.such")
 	describe("a replaced topic", topicType, "a.b", "flush.ms")
-	describe("topic defaults", topicType, "t", strings.Fields(`cleanup.policy delete.retention.ms flush.messages max.compaction.lag.ms max.message.bytes
+	describe("topic defaults", topicType, "t", strings.Fields(`cleanup.policy
+		delete.retention.ms flush.messages max.compaction.lag.ms max.message.bytes
 		message.timestamp.after.max.ms message.timestamp.before.max.ms message.timestamp.type min.cleanable.dirty.ratio min.compaction.lag.ms
 		segment.bytes unclean.leader.election.enable`)...)
 	describe("an unknown topic", topicType, "none")

@@ -103,9 +103,13 @@ func (s *script) idempotence() {
 }
 
 func fetch(version int16, topic string, partition int32, offset int64) *kmsg.FetchRequest {
-	req, p := kmsg.NewPtrFetchRequest(), kmsg.NewFetchRequestTopicPartition()
-	p.Partition, p.FetchOffset, p.PartitionMaxBytes = partition, offset, 1<<20
-	req.Version, req.Topics = version, []kmsg.FetchRequestTopic{{Topic: topic, Partitions: []kmsg.FetchRequestTopicPartition{p}}}
+	req := kmsg.NewPtrFetchRequest()
+	p := kmsg.NewFetchRequestTopicPartition()
+	p.Partition = partition
+	p.FetchOffset = offset
+	p.PartitionMaxBytes = 1 << 20
+	req.Version = version
+	req.Topics = []kmsg.FetchRequestTopic{{Topic: topic, Partitions: []kmsg.FetchRequestTopicPartition{p}}}
 	return req
 }
 
@@ -121,10 +125,12 @@ func (s *script) fetch() {
 	s.ask("fetch an unknown topic", fetch(12, "none", 0, 0))
 	for name, change := range map[string]func(*kmsg.FetchRequest, *kmsg.FetchRequestTopicPartition){
 		"by id": func(r *kmsg.FetchRequest, _ *kmsg.FetchRequestTopicPartition) {
-			r.Version, r.Topics[0].TopicID = 17, s.topicID
+			r.Version = 17
+			r.Topics[0].TopicID = s.topicID
 		},
 		"by an unknown id": func(r *kmsg.FetchRequest, _ *kmsg.FetchRequestTopicPartition) {
-			r.Version, r.Topics[0].TopicID[0] = 17, 9
+			r.Version = 17
+			r.Topics[0].TopicID[0] = 9
 		},
 		"one byte in all":   func(r *kmsg.FetchRequest, _ *kmsg.FetchRequestTopicPartition) { r.MaxBytes = 1 },
 		"one byte of each":  func(_ *kmsg.FetchRequest, p *kmsg.FetchRequestTopicPartition) { p.PartitionMaxBytes = 1 },
@@ -132,7 +138,8 @@ func (s *script) fetch() {
 		"in a lost session": func(r *kmsg.FetchRequest, _ *kmsg.FetchRequestTopicPartition) { r.SessionID, r.SessionEpoch = 99, 3 },
 		"in a future epoch": func(_ *kmsg.FetchRequest, p *kmsg.FetchRequestTopicPartition) { p.CurrentLeaderEpoch = 5 },
 		"after a fork": func(_ *kmsg.FetchRequest, p *kmsg.FetchRequestTopicPartition) {
-			p.LastFetchedEpoch, p.FetchOffset = 0, 9
+			p.LastFetchedEpoch = 0
+			p.FetchOffset = 9
 		},
 	} {
 		req := fetch(12, "t", 0, 0)
@@ -143,7 +150,10 @@ func (s *script) fetch() {
 
 func listOffsets(version int16, topic string, partition int32, timestamp int64) *kmsg.ListOffsetsRequest {
 	return &kmsg.ListOffsetsRequest{Version: version, ReplicaID: -1, TimeoutMillis: 30_000, Topics: []kmsg.ListOffsetsRequestTopic{
-		{Topic: topic, Partitions: []kmsg.ListOffsetsRequestTopicPartition{{Partition: partition, CurrentLeaderEpoch: -1, Timestamp: timestamp}}}}}
+		{Topic: topic, Partitions: []kmsg.ListOffsetsRequestTopicPartition{
+			{Partition: partition, CurrentLeaderEpoch: -1, Timestamp: timestamp},
+		}},
+	}}
 }
 
 func (s *script) offsets() {
@@ -161,15 +171,18 @@ func (s *script) offsets() {
 	twice.Topics[0].Partitions = slices.Repeat(twice.Topics[0].Partitions, 2)
 	s.ask("list a partition twice", twice)
 	for _, asked := range [][3]int32{{0, -1, 0}, {0, -1, 3}, {0, -1, -1}, {0, 3, 0}, {1, -1, 0}, {9, -1, 0}} {
-		s.ask(fmt.Sprint("end of an epoch ", asked), &kmsg.OffsetForLeaderEpochRequest{Version: 4, ReplicaID: -1, Topics: []kmsg.OffsetForLeaderEpochRequestTopic{
-			{Topic: "t", Partitions: []kmsg.OffsetForLeaderEpochRequestTopicPartition{{Partition: asked[0], CurrentLeaderEpoch: asked[1], LeaderEpoch: asked[2]}}}}})
+		partition := kmsg.OffsetForLeaderEpochRequestTopicPartition{Partition: asked[0], CurrentLeaderEpoch: asked[1], LeaderEpoch: asked[2]}
+		topic := kmsg.OffsetForLeaderEpochRequestTopic{Topic: "t", Partitions: []kmsg.OffsetForLeaderEpochRequestTopicPartition{partition}}
+		req := &kmsg.OffsetForLeaderEpochRequest{Version: 4, ReplicaID: -1, Topics: []kmsg.OffsetForLeaderEpochRequestTopic{topic}}
+		s.ask(fmt.Sprint("end of an epoch ", asked), req)
 	}
 	for _, d := range []struct {
 		topic  string
 		offset int64
 	}{{"t", 2}, {"t", 1}, {"t", 6}, {"t", -2}, {"ids", -1}, {"compacted", 0}, {"none", 0}} {
-		s.ask(fmt.Sprint("delete records ", d), &kmsg.DeleteRecordsRequest{Version: 2, TimeoutMillis: 30_000, Topics: []kmsg.DeleteRecordsRequestTopic{
-			{Topic: d.topic, Partitions: []kmsg.DeleteRecordsRequestTopicPartition{{Offset: d.offset}}}}})
+		s.ask(fmt.Sprint("delete records ", d),
+			&kmsg.DeleteRecordsRequest{Version: 2, TimeoutMillis: 30_000, Topics: []kmsg.DeleteRecordsRequestTopic{
+				{Topic: d.topic, Partitions: []kmsg.DeleteRecordsRequestTopicPartition{{Offset: d.offset}}}}})
 	}
 	list("after deleting")
 	s.ask("fetch what was deleted", fetch(12, "t", 0, 1))

@@ -68,7 +68,8 @@ func ask[R kmsg.Response](s *script, name string, req kmsg.Request, ignore ...st
 		}
 		var tree any
 		err = errors.Join(err, json.Unmarshal(text, &tree))
-		if s.answers[name] = essence(tree, ignore); hangup != nil {
+		s.answers[name] = essence(tree, ignore)
+		if hangup != nil {
 			s.answers[name] = "hangs up"
 		}
 		return err
@@ -129,7 +130,18 @@ func play(t *testing.T, addr string) map[string]any {
 	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
 	defer cancel()
 	s := &script{t: t, ctx: ctx, addr: addr, answers: map[string]any{}}
-	for _, scene := range []func(){s.topics, s.metadata, s.configs, s.produce, s.idempotence, s.fetch, s.offsets, s.olderTransactions, s.newerTransactions, s.deletion} {
+	for _, scene := range []func(){
+		s.topics,
+		s.metadata,
+		s.configs,
+		s.produce,
+		s.idempotence,
+		s.fetch,
+		s.offsets,
+		s.olderTransactions,
+		s.newerTransactions,
+		s.deletion,
+	} {
 		scene()
 	}
 	return s.answers
@@ -143,7 +155,8 @@ func TestRequestsGetApacheKafkasAnswers(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer fake.Close()
-	second, differing := play(t, fake.ListenAddrs()[0]), 0
+	second := play(t, fake.ListenAddrs()[0])
+	differing := 0
 	for _, name := range slices.Sorted(maps.Keys(want)) {
 		if !cmp.Equal(want[name], second[name]) {
 			differing++

@@ -42,8 +42,16 @@ func (x transactor) write(name string, p batch.Producer, partition, sequence int
 }
 
 func (x transactor) commitOffset(name string, p batch.Producer) {
-	x.ask(name, &kmsg.TxnOffsetCommitRequest{Version: x.commitVersion, TransactionalID: x.id, Group: x.id, ProducerID: p.ID, ProducerEpoch: p.Epoch, Generation: -1,
-		Topics: []kmsg.TxnOffsetCommitRequestTopic{{Topic: x.id, Partitions: []kmsg.TxnOffsetCommitRequestTopicPartition{{Offset: 7, LeaderEpoch: -1}}}}})
+	partitions := []kmsg.TxnOffsetCommitRequestTopicPartition{{Offset: 7, LeaderEpoch: -1}}
+	x.ask(name, &kmsg.TxnOffsetCommitRequest{
+		Version:         x.commitVersion,
+		TransactionalID: x.id,
+		Group:           x.id,
+		ProducerID:      p.ID,
+		ProducerEpoch:   p.Epoch,
+		Generation:      -1,
+		Topics:          []kmsg.TxnOffsetCommitRequestTopic{{Topic: x.id, Partitions: partitions}},
+	})
 }
 
 func (x transactor) end(name string, p batch.Producer, commit bool) {
@@ -66,12 +74,20 @@ func (x transactor) describe(name string) {
 
 // look asks what consumers see.
 func (x transactor) look(name string) {
-	read, end := fetch(12, x.id, 0, 0), listOffsets(7, x.id, 0, -1)
+	read := fetch(12, x.id, 0, 0)
+	end := listOffsets(7, x.id, 0, -1)
 	read.IsolationLevel, end.IsolationLevel = 1, 1
 	x.ask(name+": fetch", read)
 	x.ask(name+": end", end)
-	x.ask(name+": offsets", &kmsg.OffsetFetchRequest{Version: 7, Group: x.id, RequireStable: true, Topics: []kmsg.OffsetFetchRequestTopic{{Topic: x.id, Partitions: []int32{0}}}})
-	x.ask(name+": producers", &kmsg.DescribeProducersRequest{Topics: []kmsg.DescribeProducersRequestTopic{{Topic: x.id, Partitions: []int32{0}}}}, "LastTimestamp")
+	x.ask(name+": offsets", &kmsg.OffsetFetchRequest{
+		Version:       7,
+		Group:         x.id,
+		RequireStable: true,
+		Topics:        []kmsg.OffsetFetchRequestTopic{{Topic: x.id, Partitions: []int32{0}}},
+	})
+	x.ask(name+": producers", &kmsg.DescribeProducersRequest{
+		Topics: []kmsg.DescribeProducersRequestTopic{{Topic: x.id, Partitions: []int32{0}}},
+	}, "LastTimestamp")
 }
 
 func inEpoch(p batch.Producer, epoch int16) batch.Producer {

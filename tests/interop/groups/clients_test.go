@@ -58,7 +58,8 @@ func TestJavaConsumersAndTheirTool(t *testing.T) {
 	s.tool("console-consumer --topic t --group g --max-messages 2 --command-property group.protocol=consumer", "^b c$")
 	s.tool("consumer-groups --describe --group g --state --verbose", "g .* Empty")
 	s.tool("groups --list", "g Consumer consumer")
-	s.tool("console-consumer --topic __consumer_offsets --from-beginning --timeout-ms 5000 --formatter org.apache.kafka.tools.consumer.OffsetsMessageFormatter",
+	s.tool("console-consumer --topic __consumer_offsets --from-beginning --timeout-ms 5000 "+
+		"--formatter org.apache.kafka.tools.consumer.OffsetsMessageFormatter",
 		`"group":"g","topic":"t","partition":0.*"offset":3`)
 	s.tool("consumer-groups --delete --group g", "successful")
 }

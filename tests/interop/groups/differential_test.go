@@ -32,7 +32,8 @@ type script struct {
 }
 
 // incidental matches wording, random ids, and the epochs of broker-assigned groups, which need only grow.
-var incidental = regexp.MustCompile(`"\w*Message":(null|"(\\.|[^"])*")|"TopicID":\[[\d,]*\]|[0-9a-f]{8}-[0-9a-f-]{27}|"(Member|Group|Assignment)?Epoch":[1-9]\d*|"UnknownTags":{}|"ThrottleMillis":0`)
+var incidental = regexp.MustCompile(`"\w*Message":(null|"(\\.|[^"])*")|"TopicID":\[[\d,]*\]|[0-9a-f]{8}-[0-9a-f-]{27}|` +
+	`"(Member|Group|Assignment)?Epoch":[1-9]\d*|"UnknownTags":{}|"ThrottleMillis":0`)
 
 func (s *script) exchange(req kmsg.Request) kmsg.Response {
 	s.t.Helper()
@@ -68,7 +69,10 @@ func play(t *testing.T, addr string) map[string]string {
 		t.Fatal(err)
 	}
 	for i := range 8 { // Until every shard has loaded.
-		brokertest.Eventually(t, func() error { _, err := admin.FetchOffsets(ctx, fmt.Sprint(i)); return err })
+		brokertest.Eventually(t, func() error {
+			_, err := admin.FetchOffsets(ctx, fmt.Sprint(i))
+			return err
+		})
 	}
 	s := &script{t: t, ctx: ctx, topic: created.ID, answers: map[string]string{}}
 	if s.conn, err = protocol.Dial(ctx, addr, protocol.ConnOptions{}); err != nil {
@@ -92,7 +96,10 @@ func commit(version int16, group, member string, generation int32, partitions ..
 }
 
 func deleteOffset(group string) *kmsg.OffsetDeleteRequest {
-	return &kmsg.OffsetDeleteRequest{Group: group, Topics: []kmsg.OffsetDeleteRequestTopic{{Topic: "t", Partitions: []kmsg.OffsetDeleteRequestTopicPartition{{}}}}}
+	return &kmsg.OffsetDeleteRequest{
+		Group:  group,
+		Topics: []kmsg.OffsetDeleteRequestTopic{{Topic: "t", Partitions: []kmsg.OffsetDeleteRequestTopicPartition{{}}}},
+	}
 }
 
 // inspect asks everything that an admin may about a group.
@@ -125,8 +132,15 @@ func (s *script) offsets() {
 
 func (s *script) classic() {
 	join := func(name string, edit func(*kmsg.JoinGroupRequest)) *kmsg.JoinGroupResponse {
-		req := &kmsg.JoinGroupRequest{Version: 9, Group: "c", SessionTimeoutMillis: 60_000, RebalanceTimeoutMillis: 60_000, ProtocolType: "consumer",
-			Protocols: []kmsg.JoinGroupRequestProtocol{{Name: "range", Metadata: (&kmsg.ConsumerMemberMetadata{Topics: []string{"t"}}).AppendTo(nil)}}}
+		metadata := (&kmsg.ConsumerMemberMetadata{Topics: []string{"t"}}).AppendTo(nil)
+		req := &kmsg.JoinGroupRequest{
+			Version:                9,
+			Group:                  "c",
+			SessionTimeoutMillis:   60_000,
+			RebalanceTimeoutMillis: 60_000,
+			ProtocolType:           "consumer",
+			Protocols:              []kmsg.JoinGroupRequestProtocol{{Name: "range", Metadata: metadata}},
+		}
 		edit(req)
 		return s.ask("join "+name, req).(*kmsg.JoinGroupResponse)
 	}
@@ -139,8 +153,22 @@ func (s *script) classic() {
 	s.inspect("completing", "c")
 	s.ask("commit before sync", commit(9, "c", id, 1, 0))
 	s.ask("heartbeat before sync", &kmsg.HeartbeatRequest{Version: 4, Group: "c", MemberID: id, Generation: 1})
-	s.ask("sync a wrong generation", &kmsg.SyncGroupRequest{Version: 5, Group: "c", MemberID: id, Generation: 2, ProtocolType: new("consumer"), Protocol: new("range")})
-	s.ask("sync a wrong protocol", &kmsg.SyncGroupRequest{Version: 5, Group: "c", MemberID: id, Generation: 1, ProtocolType: new("consumer"), Protocol: new("other")})
+	s.ask("sync a wrong generation", &kmsg.SyncGroupRequest{
+		Version:      5,
+		Group:        "c",
+		MemberID:     id,
+		Generation:   2,
+		ProtocolType: new("consumer"),
+		Protocol:     new("range"),
+	})
+	s.ask("sync a wrong protocol", &kmsg.SyncGroupRequest{
+		Version:      5,
+		Group:        "c",
+		MemberID:     id,
+		Generation:   1,
+		ProtocolType: new("consumer"),
+		Protocol:     new("other"),
+	})
 	s.ask("sync without a protocol", &kmsg.SyncGroupRequest{Version: 5, Group: "c", MemberID: "m", Generation: 1})
 	s.ask("sync", &kmsg.SyncGroupRequest{Version: 3, Group: "c", MemberID: id, Generation: 1,
 		GroupAssignment: []kmsg.SyncGroupRequestGroupAssignment{{MemberID: id, MemberAssignment: []byte("x")}}})
@@ -151,7 +179,11 @@ func (s *script) classic() {
 	s.inspect("stable", "c")
 	s.ask("leave no group", &kmsg.LeaveGroupRequest{Version: 5, Group: "none", Members: []kmsg.LeaveGroupRequestMember{{MemberID: "m"}}})
 	s.ask("leave as a stranger", &kmsg.LeaveGroupRequest{Group: "c", MemberID: "m"})
-	s.ask("leave", &kmsg.LeaveGroupRequest{Version: 5, Group: "c", Members: []kmsg.LeaveGroupRequestMember{{MemberID: id}, {InstanceID: new("i")}}})
+	s.ask("leave", &kmsg.LeaveGroupRequest{
+		Version: 5,
+		Group:   "c",
+		Members: []kmsg.LeaveGroupRequestMember{{MemberID: id}, {InstanceID: new("i")}},
+	})
 	s.inspect("empty", "c")
 }
 
@@ -170,7 +202,10 @@ func (s *script) consumer() {
 	beat("to no group", func(r request) { r.Group, r.MemberEpoch = "none", 1 })
 	epoch := beat("that joins", func(request) {})
 	beat("that says nothing", func(r request) {
-		r.MemberEpoch, r.SubscribedTopicNames, r.Topics, r.RebalanceTimeoutMillis = epoch, nil, nil, -1
+		r.MemberEpoch = epoch
+		r.SubscribedTopicNames = nil
+		r.Topics = nil
+		r.RebalanceTimeoutMillis = -1
 	})
 	beat("from the future", func(r request) { r.MemberEpoch = epoch + 1 })
 	beat("of a stranger", func(r request) { r.MemberID, r.InstanceID, r.MemberEpoch = "x", nil, epoch })
@@ -179,7 +214,10 @@ func (s *script) consumer() {
 	s.ask("consumer commit v8", commit(8, "n", "m", epoch, 0))
 	s.ask("consumer commit from the future", commit(9, "n", "m", epoch+1, 0))
 	s.ask("consumer commit", commit(9, "n", "m", epoch, 0))
-	s.ask("consumer fetch from the future", &kmsg.OffsetFetchRequest{Version: 9, Groups: []kmsg.OffsetFetchRequestGroup{{Group: "n", MemberID: new("m"), MemberEpoch: epoch + 1}}})
+	s.ask("consumer fetch from the future", &kmsg.OffsetFetchRequest{
+		Version: 9,
+		Groups:  []kmsg.OffsetFetchRequestGroup{{Group: "n", MemberID: new("m"), MemberEpoch: epoch + 1}},
+	})
 	s.inspect("consumer group", "n")
 	beat("that goes away", func(r request) { r.MemberEpoch = -2 })
 	beat("that takes over", func(r request) { r.MemberID = "x" })
@@ -200,15 +238,26 @@ func (s *script) share() {
 	s.ask("alter share offsets with a member", alter)
 	s.ask("forget share offsets with a member", forget)
 	s.inspect("share group", "s")
-	member, epoch := protocol.NewUUID().String(), int32(0)
+	member := protocol.NewUUID().String()
+	epoch := int32(0)
 	fetch := func(epoch int32) kmsg.Request {
-		return &kmsg.ShareFetchRequest{Version: 2, GroupID: new("s"), MemberID: &member, ShareSessionEpoch: epoch, MaxWaitMillis: 1000, MaxBytes: 1 << 20,
-			MaxRecords: 10, BatchSize: 10, Topics: []kmsg.ShareFetchRequestTopic{{TopicID: s.topic, Partitions: []kmsg.ShareFetchRequestTopicPartition{{}}}}}
+		return &kmsg.ShareFetchRequest{
+			Version:           2,
+			GroupID:           new("s"),
+			MemberID:          &member,
+			ShareSessionEpoch: epoch,
+			MaxWaitMillis:     1000,
+			MaxBytes:          1 << 20,
+			MaxRecords:        10,
+			BatchSize:         10,
+			Topics:            []kmsg.ShareFetchRequestTopic{{TopicID: s.topic, Partitions: []kmsg.ShareFetchRequestTopicPartition{{}}}},
+		}
 	}
 	s.ask("share fetch without a session", fetch(1))
 	brokertest.Eventually(s.t, func() error {
 		resp := s.exchange(fetch(epoch)).(*kmsg.ShareFetchResponse)
-		if epoch++; len(resp.Topics) == 0 || len(resp.Topics[0].Partitions[0].AcquiredRecords) == 0 {
+		epoch++
+		if len(resp.Topics) == 0 || len(resp.Topics[0].Partitions[0].AcquiredRecords) == 0 {
 			return fmt.Errorf("no record in %+v", resp)
 		}
 		s.answers["share fetch"] = fmt.Sprint(resp.AcquisitionLockTimeoutMillis, resp.Topics[0].Partitions[0].AcquiredRecords)
@@ -219,14 +268,25 @@ func (s *script) share() {
 		name        string
 		first, last int64
 		kind        int8
-	}{{"backwards", 1, 0, 1}, {"an unknown type", 0, 0, 9}, {"beyond the end", 5, 5, 1}, {"a release", 0, 0, 2}, {"what was released", 0, 0, 1}} {
+	}{
+		{"backwards", 1, 0, 1},
+		{"an unknown type", 0, 0, 9},
+		{"beyond the end", 5, 5, 1},
+		{"a release", 0, 0, 2},
+		{"what was released", 0, 0, 1},
+	} {
 		s.ask("acknowledge "+a.name, &kmsg.ShareAcknowledgeRequest{Version: 2, GroupID: new("s"), MemberID: &member, ShareSessionEpoch: epoch,
 			Topics: []kmsg.ShareAcknowledgeRequestTopic{{TopicID: s.topic, Partitions: []kmsg.ShareAcknowledgeRequestTopicPartition{{
-				AcknowledgementBatches: []kmsg.ShareAcknowledgeRequestTopicPartitionAcknowledgementBatch{{FirstOffset: a.first, LastOffset: a.last, AcknowledgeTypes: []int8{a.kind}}},
+				AcknowledgementBatches: []kmsg.ShareAcknowledgeRequestTopicPartitionAcknowledgementBatch{
+					{FirstOffset: a.first, LastOffset: a.last, AcknowledgeTypes: []int8{a.kind}},
+				},
 			}}}}})
 		epoch++
 	}
-	s.ask("describe share offsets", &kmsg.DescribeShareGroupOffsetsRequest{Version: 1, Groups: []kmsg.DescribeShareGroupOffsetsRequestGroup{{GroupID: "s"}}})
+	s.ask("describe share offsets", &kmsg.DescribeShareGroupOffsetsRequest{
+		Version: 1,
+		Groups:  []kmsg.DescribeShareGroupOffsetsRequestGroup{{GroupID: "s"}},
+	})
 	s.ask("share heartbeat that leaves", &kmsg.ShareGroupHeartbeatRequest{Version: 1, GroupID: "s", MemberID: "m", MemberEpoch: -1})
 	s.ask("forget share offsets", forget)
 	s.ask("forget share offsets again", forget)

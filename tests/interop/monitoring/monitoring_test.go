@@ -52,7 +52,8 @@ func run(t *testing.T, stdin, program string, args ...string) string {
 	defer cancel()
 	cmd := exec.CommandContext(ctx, program, args...)
 	var stderr strings.Builder
-	cmd.Stdin, cmd.Stderr = strings.NewReader(stdin), &stderr
+	cmd.Stdin = strings.NewReader(stdin)
+	cmd.Stderr = &stderr
 	out, err := cmd.Output()
 	if err != nil {
 		t.Fatalf("%s %v: %v\n%s%s", program, args, err, out, &stderr)
@@ -64,7 +65,8 @@ func run(t *testing.T, stdin, program string, args ...string) string {
 func startBusy(t *testing.T, more ...string) (source *kfake.Cluster, dr *mirrortest.Cluster, metricsAddr string) {
 	addrs, err := loopback.FreeAddrs(1)
 	must(t, err)
-	source = mirrortest.StartSource(t, kfake.ClusterID("prod-east"), kfake.SeedTopics(6, "orders", "payments", "clicks"), kfake.SeedTopics(1, append(more, "audit")...))
+	source = mirrortest.StartSource(t, kfake.ClusterID("prod-east"),
+		kfake.SeedTopics(6, "orders", "payments", "clicks"), kfake.SeedTopics(1, append(more, "audit")...))
 	dr = mirrortest.Start(t, mirrortest.Options{Dir: t.TempDir(), Settings: map[string]string{
 		"metrics.listener": addrs[0], "mirror.metadata.refresh.interval.ms": "2000",
 	}})
@@ -73,18 +75,23 @@ func startBusy(t *testing.T, more ...string) (source *kfake.Cluster, dr *mirrort
 	must(t, dr.Admin().Alter(t.Context(), "dr", map[string]string{"mirror.throttled.rate": "1000000"}))
 	source.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Fetch}, Topic: "audit", Err: kerr.TopicAuthorizationFailed, Count: -1})
 	dr.Await(t, func(p admin.Partition) bool { return len(p.Causes) > 0 }, "audit")
-	producer, err := kgo.NewClient(kgo.SeedBrokers(source.ListenAddrs()...), kgo.ProducerBatchCompression(kgo.NoCompression()), kgo.RecordPartitioner(kgo.RoundRobinPartitioner()))
+	producer, err := kgo.NewClient(kgo.SeedBrokers(source.ListenAddrs()...),
+		kgo.ProducerBatchCompression(kgo.NoCompression()), kgo.RecordPartitioner(kgo.RoundRobinPartitioner()))
 	must(t, err)
 	var producing sync.WaitGroup
 	producing.Go(func() {
 		for tick := 0; t.Context().Err() == nil; tick++ {
 			for i := range []int{260, 40, 30, 20, 45, 25, 35}[tick/100%7] {
-				producer.Produce(t.Context(), &kgo.Record{Topic: []string{"orders", "payments", "clicks", "clicks"}[i%4], Value: make([]byte, 1000)}, nil)
+				topic := []string{"orders", "payments", "clicks", "clicks"}[i%4]
+				producer.Produce(t.Context(), &kgo.Record{Topic: topic, Value: make([]byte, 1000)}, nil)
 			}
 			time.Sleep(100 * time.Millisecond)
 		}
 	})
-	t.Cleanup(func() { producing.Wait(); producer.Close() })
+	t.Cleanup(func() {
+		producing.Wait()
+		producer.Close()
+	})
 	return source, dr, addrs[0]
 }
 
@@ -100,8 +107,10 @@ func startPrometheus(t *testing.T, target string) func(query string) error {
 	must(t, os.WriteFile(filepath.Join(dir, "prometheus.yml"), []byte(config), 0o600))
 	addrs, err := loopback.FreeAddrs(1)
 	must(t, err)
-	cmd := exec.CommandContext(t.Context(), "prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address="+addrs[0], "--log.level=warn")
-	cmd.Dir, cmd.Stderr = dir, os.Stderr
+	cmd := exec.CommandContext(t.Context(), "prometheus",
+		"--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address="+addrs[0], "--log.level=warn")
+	cmd.Dir = dir
+	cmd.Stderr = os.Stderr
 	loopback.DieWithParent(cmd)
 	must(t, cmd.Start())
 	t.Cleanup(func() { _ = cmd.Wait() })
@@ -152,13 +161,16 @@ func TestEveryDashboardQueryAndAlertFindsSeriesInRealPrometheus(t *testing.T) {
 	var exposition strings.Builder
 	_, err = io.Copy(&exposition, resp.Body)
 	must(t, err)
-	ours := slices.DeleteFunc(strings.SplitAfter(exposition.String(), "\n"), func(line string) bool { return !strings.Contains(line, "kmirror_") })
+	ours := slices.DeleteFunc(strings.SplitAfter(exposition.String(), "\n"), func(line string) bool {
+		return !strings.Contains(line, "kmirror_")
+	})
 	run(t, strings.Join(ours, ""), "promtool", "check", "metrics")
 }
 
 func browse(t *testing.T, address string, args ...string) string {
 	args = append(args, "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-		"--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--user-data-dir="+t.TempDir())
+		"--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+		"--user-data-dir="+t.TempDir())
 	if os.Geteuid() == 0 {
 		args = append(args, "--no-sandbox") // Chromium does not start as root without it.
 	}
@@ -172,7 +184,8 @@ func TestStatusPageInABrowserWithAThousandTopicsAndHostileText(t *testing.T) {
 	}
 	source, dr, metricsAddr := startBusy(t, topics...)
 	page := "http://" + metricsAddr + "/"
-	if time.Sleep(*watchFor); *screenshot != "" {
+	time.Sleep(*watchFor)
+	if *screenshot != "" {
 		browse(t, page, "--screenshot="+*screenshot, "--window-size=1200,880", "--hide-scrollbars")
 	}
 	const hostile = `<img src=x onerror="document.title='owned'"><b>bold</b>`
@@ -180,7 +193,11 @@ func TestStatusPageInABrowserWithAThousandTopicsAndHostileText(t *testing.T) {
 		source.KeepControl()
 		resp := req.ResponseKind().(*kmsg.DescribeConfigsResponse)
 		for _, r := range req.(*kmsg.DescribeConfigsRequest).Resources {
-			resp.Resources = append(resp.Resources, kmsg.DescribeConfigsResponseResource{ResourceName: r.ResourceName, ErrorCode: -1, ErrorMessage: new(hostile)})
+			resp.Resources = append(resp.Resources, kmsg.DescribeConfigsResponseResource{
+				ResourceName: r.ResourceName,
+				ErrorCode:    -1,
+				ErrorMessage: new(hostile),
+			})
 		}
 		return resp, nil, true
 	})
@@ -191,12 +208,20 @@ func TestStatusPageInABrowserWithAThousandTopicsAndHostileText(t *testing.T) {
 		return nil
 	})
 	dom := browse(t, page, "--dump-dom")
-	for _, want := range []string{"needs attention", "grant the mirror", "1,000, worst first", "&lt;b&gt;bold&lt;/b&gt;", "<polyline points=", "page=2"} {
+	for _, want := range []string{
+		"needs attention",
+		"grant the mirror",
+		"1,000, worst first",
+		"&lt;b&gt;bold&lt;/b&gt;",
+		"<polyline points=",
+		"page=2",
+	} {
 		if !strings.Contains(dom, want) {
 			t.Errorf("the page lacks %q", want)
 		}
 	}
-	if rows := strings.Count(dom, `<tr class="topic">`); rows != 50 || strings.Contains(dom, "<img") || !strings.Contains(dom, "<title>(!) kmirror") {
+	rows := strings.Count(dom, `<tr class="topic">`)
+	if rows != 50 || strings.Contains(dom, "<img") || !strings.Contains(dom, "<title>(!) kmirror") {
 		t.Errorf("the page has %d topics, or has taken text for markup:\n%s", rows, dom)
 	}
 	if rows := strings.Count(browse(t, page+"?q=TENANT-12", "--dump-dom"), `<tr class="topic">`); rows != 10 {
@@ -211,7 +236,8 @@ func TestKafkaConfigsSetsTheThrottles(t *testing.T) {
 		"--entity-type brokers --entity-name 0 --add-config mirror.replication.throttled.rate=20000",
 		"--entity-type topics --entity-name clicks --add-config mirror.replication.throttled.replicas=[0:0,1:0,2:0,3:0,4:0,5:0]",
 	} {
-		_, err := apache.Run(t.Context(), "", "configs", append([]string{"--bootstrap-server", dr.ListenAddrs()[0], "--alter"}, strings.Fields(args)...)...)
+		common := []string{"--bootstrap-server", dr.ListenAddrs()[0], "--alter"}
+		_, err := apache.Run(t.Context(), "", "configs", append(common, strings.Fields(args)...)...)
 		must(t, err)
 	}
 	dr.Await(t, func(p admin.Partition) bool {

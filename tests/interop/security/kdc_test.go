@@ -78,5 +78,6 @@ func (k *kdc) login(principal string) string {
 	keytab := filepath.Join(k.t.TempDir(), "keytab")
 	k.run("kadmin.local", "addprinc", "-randkey", "+requires_preauth", principal)
 	k.run("kadmin.local", "ktadd", "-k", keytab, principal)
-	return fmt.Sprintf(`com.sun.security.auth.module.Krb5LoginModule required useKeyTab=true storeKey=true keyTab=%q principal="%s@KMIRROR.TEST";`, keytab, principal)
+	return fmt.Sprintf(`com.sun.security.auth.module.Krb5LoginModule required useKeyTab=true storeKey=true `+
+		`keyTab=%q principal="%s@KMIRROR.TEST";`, keytab, principal)
 }

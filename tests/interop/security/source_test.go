@@ -105,22 +105,27 @@ func startSource(t *testing.T) *securedSource {
 			"-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls="+s.issuer.JWKSURL)},
 		Listeners: []string{"SASL_SSL://" + s.sasl, "SSL://" + s.mtls},
 		Settings: merge(keyStore(s.ca.Issue("localhost"), "PKCS12"), trustStore(s.ca, "JKS"), settings{
-			"ssl.client.auth": "required", "ssl.principal.mapping.rules": "RULE:CN=(.*),O=test/$1/", "connections.max.reauth.ms": fmt.Sprint(sessionLife.Milliseconds()),
-			"authorizer.class.name": authorizer, "super.users": "User:ANONYMOUS",
+			"ssl.client.auth":             "required",
+			"ssl.principal.mapping.rules": "RULE:CN=(.*),O=test/$1/",
+			"connections.max.reauth.ms":   fmt.Sprint(sessionLife.Milliseconds()),
+			"authorizer.class.name":       authorizer, "super.users": "User:ANONYMOUS",
 			"sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER,GSSAPI", "sasl.kerberos.service.name": "kafka",
-			prefix + "plain.sasl.jaas.config":                         securitytest.Login("Plain", `user_dr="s3cret"`),
-			prefix + "scram-sha-256.sasl.jaas.config":                 securitytest.Login("Scram", ""),
-			prefix + "scram-sha-512.sasl.jaas.config":                 securitytest.Login("Scram", ""),
-			prefix + "gssapi.sasl.jaas.config":                        s.kdc.login("kafka/localhost"),
-			prefix + "oauthbearer.sasl.jaas.config":                   securitytest.Login("OAuthBearer", `unsecuredLoginStringClaim_sub="unused"`),
-			prefix + "oauthbearer.sasl.server.callback.handler.class": "org.apache.kafka.common.security.oauthbearer.OAuthBearerValidatorCallbackHandler",
-			"sasl.oauthbearer.jwks.endpoint.url":                      s.issuer.JWKSURL, "sasl.oauthbearer.expected.audience": "kafka",
+			prefix + "plain.sasl.jaas.config":         securitytest.Login("Plain", `user_dr="s3cret"`),
+			prefix + "scram-sha-256.sasl.jaas.config": securitytest.Login("Scram", ""),
+			prefix + "scram-sha-512.sasl.jaas.config": securitytest.Login("Scram", ""),
+			prefix + "gssapi.sasl.jaas.config":        s.kdc.login("kafka/localhost"),
+			prefix + "oauthbearer.sasl.jaas.config":   securitytest.Login("OAuthBearer", `unsecuredLoginStringClaim_sub="unused"`),
+			prefix + "oauthbearer.sasl.server.callback.handler.class": "org.apache.kafka.common.security.oauthbearer." +
+				"OAuthBearerValidatorCallbackHandler",
+			"sasl.oauthbearer.jwks.endpoint.url": s.issuer.JWKSURL, "sasl.oauthbearer.expected.audience": "kafka",
 		}),
 	})
 	s.Client = client(t, kafka.Addr)
 	admin := kadm.NewClient(s.Client)
 	for _, mechanism := range []kadm.ScramMechanism{kadm.ScramSha256, kadm.ScramSha512} {
-		altered, err := admin.AlterUserSCRAMs(t.Context(), nil, []kadm.UpsertSCRAM{{User: "dr", Mechanism: mechanism, Iterations: 4096, Password: "s3cret"}})
+		altered, err := admin.AlterUserSCRAMs(t.Context(), nil, []kadm.UpsertSCRAM{
+			{User: "dr", Mechanism: mechanism, Iterations: 4096, Password: "s3cret"},
+		})
 		must(t, errors.Join(err, altered.Error()))
 	}
 	// These are the least grants that the manual lists.
@@ -137,17 +142,27 @@ func startSource(t *testing.T) *securedSource {
 // files returns a --mirror-config for each way in.
 func (s *securedSource) files(t *testing.T) map[string]settings {
 	sasl := func(mechanism, jaas string) settings {
-		return merge(trustStore(s.ca, "JKS"), settings{"bootstrap.servers": s.sasl, "security.protocol": "SASL_SSL", "sasl.mechanism": mechanism, "sasl.jaas.config": jaas})
+		return merge(trustStore(s.ca, "JKS"), settings{
+			"bootstrap.servers": s.sasl,
+			"security.protocol": "SASL_SSL",
+			"sasl.mechanism":    mechanism,
+			"sasl.jaas.config":  jaas,
+		})
 	}
 	const password = `username="dr" password="s3cret"`
-	dr, mtls := s.ca.Issue("dr"), settings{"bootstrap.servers": s.mtls, "security.protocol": "SSL"}
+	dr := s.ca.Issue("dr")
+	mtls := settings{"bootstrap.servers": s.mtls, "security.protocol": "SSL"}
 	both := keytoolStore(t, s.ca, dr)
 	files := map[string]settings{
 		"plain":     sasl("PLAIN", securitytest.Login("Plain", password)),
 		"scram-256": sasl("SCRAM-SHA-256", securitytest.Login("Scram", password)),
 		"scram-512": sasl("SCRAM-SHA-512", securitytest.Login("Scram", password)),
-		"gssapi":    merge(sasl("GSSAPI", s.kdc.login("dr")), settings{"sasl.kerberos.service.name": "kafka", "java.security.krb5.conf": s.kdc.conf, "sasl.kerberos.min.time.before.relogin": "1000"}),
-		"oauth":     merge(sasl("OAUTHBEARER", ""), oauthLogin(s.issuer, "dr")),
+		"gssapi": merge(sasl("GSSAPI", s.kdc.login("dr")), settings{
+			"sasl.kerberos.service.name":            "kafka",
+			"java.security.krb5.conf":               s.kdc.conf,
+			"sasl.kerberos.min.time.before.relogin": "1000",
+		}),
+		"oauth": merge(sasl("OAUTHBEARER", ""), oauthLogin(s.issuer, "dr")),
 		"keytool": merge(mtls, settings{"ssl.keystore.location": both, "ssl.keystore.password": "s3cret",
 			"ssl.truststore.location": both, "ssl.truststore.password": "s3cret", "ssl.protocol": "TLSv1.2"}),
 	}
@@ -160,7 +175,8 @@ func (s *securedSource) files(t *testing.T) map[string]settings {
 func oauthLogin(issuer *securitytest.Issuer, user string) settings {
 	return settings{
 		"sasl.mechanism": "OAUTHBEARER", "sasl.oauthbearer.token.endpoint.url": issuer.TokenURL,
-		"sasl.jaas.config":                  securitytest.Login("OAuthBearer", fmt.Sprintf(`clientId=%q clientSecret=%q`, user, securitytest.ClientSecret)),
+		"sasl.jaas.config": securitytest.Login("OAuthBearer",
+			fmt.Sprintf(`clientId=%q clientSecret=%q`, user, securitytest.ClientSecret)),
 		"sasl.login.callback.handler.class": "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginCallbackHandler",
 	}
 }
@@ -186,9 +202,17 @@ func outliveSessions(t *testing.T, files map[string]settings) {
 }
 
 func TestMirrorsReachASecuredKafkaWithTheLeastGrants(t *testing.T) {
-	source, ctx := startSource(t), t.Context()
-	ours := process.StartT(t, process.Options{Settings: settings{"mirror.allowed.urls": source.issuer.TokenURL, "password.encoder.secret": "s3cret", "mirror.metadata.refresh.interval.ms": "500"}})
-	copied, files := client(t, ours.Bootstrap()), source.files(t)
+	source := startSource(t)
+	ctx := t.Context()
+	ours := process.StartT(t, process.Options{
+		Settings: settings{
+			"mirror.allowed.urls":                 source.issuer.TokenURL,
+			"password.encoder.secret":             "s3cret",
+			"mirror.metadata.refresh.interval.ms": "500",
+		},
+	})
+	copied := client(t, ours.Bootstrap())
+	files := source.files(t)
 	tool := func(args ...string) string {
 		t.Helper()
 		out, err := ours.Mirrors(ctx, args...)
@@ -199,7 +223,10 @@ func TestMirrorsReachASecuredKafkaWithTheLeastGrants(t *testing.T) {
 		t.Helper()
 		for name := range files {
 			must(t, source.ProduceSync(ctx, &kgo.Record{Topic: name, Value: []byte(name)}).FirstErr())
-			brokertest.Eventually(t, func() error { _, err := rawlog.CompareTopic(ctx, source.Client, copied, name); return err })
+			brokertest.Eventually(t, func() error {
+				_, err := rawlog.CompareTopic(ctx, source.Client, copied, name)
+				return err
+			})
 		}
 	}
 	for name, file := range files {

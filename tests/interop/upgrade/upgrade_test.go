@@ -192,7 +192,8 @@ func (c *cluster) checkLocal(n *process.Node, partition int32) error {
 		for record, err := range batch.Records(1 << 20) {
 			if err != nil {
 				return err
-			} else if string(record.Value) != fmt.Sprint(want) {
+			}
+			if string(record.Value) != fmt.Sprint(want) {
 				return fmt.Errorf("local-%d on node %d has %s where %d belongs", partition, n.ID, record.Value, want)
 			}
 			want += partitions
