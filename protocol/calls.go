@@ -5,7 +5,7 @@ package protocol
 const (
 	CallChangeMetadata    int16 = 12789
 	CallRaftStream        int16 = 12788
-	CallGroupErrand       int16 = 12787
+	CallGroupShards       int16 = 12787
 	CallPreviewCuts       int16 = 12785
 	CallBrokerStatus      int16 = 12784
 	CallReportLogs        int16 = 12783

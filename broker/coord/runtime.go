@@ -35,14 +35,14 @@ type Runtime[S Shard] struct {
 	newShard func(partition int32) S
 
 	mu      sync.Mutex
-	shards  map[int32]*slot[S]
+	shards  map[int32]*shardContext[S]
 	seen    uint64       // The index of the image that shards reflects.
 	changed watch.Signal // Notified when seen moves.
 }
 
 // New returns a runtime that does nothing until Run.
 func New[S Shard](broker Broker, opts Options, newShard func(partition int32) S) *Runtime[S] {
-	return &Runtime[S]{broker: broker, opts: opts, newShard: newShard, shards: map[int32]*slot[S]{}}
+	return &Runtime[S]{broker: broker, opts: opts, newShard: newShard, shards: map[int32]*shardContext[S]{}}
 }
 
 // Run loads and drops shards as leadership moves, until ctx ends.
@@ -65,11 +65,11 @@ func (r *Runtime[S]) Run(ctx context.Context) {
 	}
 }
 
-// reconcile starts a slot for each partition that we lead and that has none. It reports whether we lead any.
+// reconcile starts a shardContext for each partition that we lead and that has none. It reports whether we lead any.
 func (r *Runtime[S]) reconcile(ctx context.Context, image *metadata.Image, wg *sync.WaitGroup) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	maps.DeleteFunc(r.shards, func(_ int32, s *slot[S]) bool { return s.ctx.Err() != nil || s.log.Context().Err() != nil })
+	maps.DeleteFunc(r.shards, func(_ int32, s *shardContext[S]) bool { return s.ctx.Err() != nil || s.log.Context().Err() != nil })
 	leading := false
 	if t := image.Topics[r.opts.Topic]; t != nil {
 		for i, p := range t.Partitions {
@@ -82,7 +82,7 @@ func (r *Runtime[S]) reconcile(ctx context.Context, image *metadata.Image, wg *s
 				continue
 			}
 			if log, err := r.broker.CoordinatorLog(t.Name, index); err == nil {
-				s := newSlot(ctx, log, r.newShard(index), r.opts, r.broker.Logger().With("topic", t.Name, "partition", index))
+				s := newShardContext(ctx, log, r.newShard(index), r.opts, r.broker.Logger().With("topic", t.Name, "partition", index))
 				r.shards[index] = s
 				wg.Go(s.run)
 			}
@@ -145,7 +145,7 @@ func (r *Runtime[S]) Led() []int32 {
 }
 
 // loaded waits, within loadWait, for the shard of a partition that the current image says we lead.
-func (r *Runtime[S]) loaded(ctx context.Context, partition int32) (*slot[S], error) {
+func (r *Runtime[S]) loaded(ctx context.Context, partition int32) (*shardContext[S], error) {
 	image, _ := r.broker.Watch()
 	if _, p, err := image.Partition(r.opts.Topic, partition); err != nil || p.Leader != r.broker.ID() {
 		return nil, protocol.Errorf(kerr.NotCoordinator, "broker %d does not coordinate %s-%d", r.broker.ID(), r.opts.Topic, partition)
@@ -184,7 +184,7 @@ func (r *Runtime[S]) Write(ctx context.Context, partition int32, decide func(S) 
 
 // WriteAs is Write for records that belong to a producer's transaction.
 func (r *Runtime[S]) WriteAs(ctx context.Context, partition int32, p batch.Producer, decide func(S) ([]Record, error)) error {
-	return r.call(ctx, partition, func(s *slot[S]) (bool, error) {
+	return r.call(ctx, partition, func(s *shardContext[S]) (bool, error) {
 		records, refusal := decide(s.shard)
 		if err := s.appendRecords(p, records); err != nil {
 			return false, err
@@ -195,17 +195,17 @@ func (r *Runtime[S]) WriteAs(ctx context.Context, partition int32, p batch.Produ
 
 // Read runs look on a partition's shard, and returns its error once all that it could have seen is committed.
 func (r *Runtime[S]) Read(ctx context.Context, partition int32, look func(S) error) error {
-	return r.call(ctx, partition, func(s *slot[S]) (bool, error) { return false, look(s.shard) })
+	return r.call(ctx, partition, func(s *shardContext[S]) (bool, error) { return false, look(s.shard) })
 }
 
 // EndTxn writes a transaction marker to a partition's log.
 func (r *Runtime[S]) EndTxn(ctx context.Context, partition int32, m batch.Marker) error {
-	return r.call(ctx, partition, func(s *slot[S]) (bool, error) {
+	return r.call(ctx, partition, func(s *shardContext[S]) (bool, error) {
 		return true, s.append(batch.BuildMarker(m, time.Now().UnixMilli()))
 	})
 }
 
-func (r *Runtime[S]) call(ctx context.Context, partition int32, f func(*slot[S]) (wrote bool, err error)) error {
+func (r *Runtime[S]) call(ctx context.Context, partition int32, f func(*shardContext[S]) (wrote bool, err error)) error {
 	s, err := r.loaded(ctx, partition)
 	if err != nil {
 		return err

@@ -105,7 +105,7 @@ func (g *group) describeClassic() kmsg.DescribeGroupsResponseGroup {
 			MemberID: m.ID, InstanceID: orNil(m.Instance), ClientID: m.ClientID, ClientHost: "/" + m.Host,
 		}
 		if g.classic.state == stable {
-			o, _ := m.offer(g.Protocol)
+			o, _ := m.protocolNamed(g.Protocol)
 			d.Protocol = g.Protocol
 			shown.ProtocolMetadata = o.Metadata
 			shown.MemberAssignment = m.Assignment
@@ -116,7 +116,7 @@ func (g *group) describeClassic() kmsg.DescribeGroupsResponseGroup {
 }
 
 // named lists partitions under the names of their topics, and sets *hidden if the caller may not describe one of those.
-func (s *shard) named(who *protocol.Caller, partitions slots, hidden *error) (topics []kmsg.AssignmentTopicPartition) {
+func (s *shard) named(who *protocol.Caller, partitions partitionSet, hidden *error) (topics []kmsg.AssignmentTopicPartition) {
 	partitions.byTopic(func(id protocol.UUID, indexes []int32) {
 		if t := s.image.TopicByID(id); t != nil {
 			topics = append(topics, kmsg.AssignmentTopicPartition{TopicID: id, Topic: t.Name, Partitions: indexes})
@@ -140,9 +140,9 @@ func (c *Coordinator) consumerGroupDescribe(
 			d.Epoch = g.Epoch
 			d.AssignmentEpoch = g.Epoch
 			d.AssignorName = g.Protocol
-			for _, m := range g.modern.inOrder() {
+			for _, m := range g.consumerGroup.inOrder() {
 				memberType := int8(1)
-				if m.Guest != nil {
+				if m.Classic != nil {
 					memberType = 0
 				}
 				d.Members = append(d.Members, kmsg.ConsumerGroupDescribeResponseGroupMember{
@@ -173,7 +173,7 @@ func (c *Coordinator) shareGroupDescribe(ctx context.Context, who *protocol.Call
 			d.GroupEpoch = g.Epoch
 			d.AssignmentEpoch = g.Epoch
 			d.Assignor = "simple"
-			for _, m := range g.modern.inOrder() {
+			for _, m := range g.consumerGroup.inOrder() {
 				shown := kmsg.ShareGroupDescribeResponseGroupMember{MemberID: m.id, RackID: orNil(m.Rack), MemberEpoch: m.Epoch,
 					ClientID: m.ClientID, ClientHost: "/" + m.Host, SubscribedTopicNames: m.Topics}
 				for _, t := range s.named(who, m.Assigned, &hidden) {

@@ -66,7 +66,7 @@ func (c *Coordinator) syncGroup(ctx context.Context, who *protocol.Caller, req *
 
 // heartbeat serves Heartbeat v0-4.
 func (c *Coordinator) heartbeat(ctx context.Context, who *protocol.Caller, req *kmsg.HeartbeatRequest) kmsg.Response {
-	code := protocol.Code(c.asMember(ctx, who, req.Group, func(s *shard) error { return s.heartbeat(req) }))
+	code := protocol.Code(c.asMember(ctx, who, req.Group, func(s *shard) error { return s.classicHeartbeat(req) }))
 	if code == kerr.CoordinatorLoadInProgress.Code {
 		code = 0 // Older clients take that for fatal, and sessions start afresh once the shard has loaded.
 	}
@@ -98,7 +98,7 @@ func (c *Coordinator) leaveGroup(ctx context.Context, who *protocol.Caller, req 
 	return resp
 }
 
-func (c *Coordinator) pulse(ctx context.Context, p *pulse) (v verdict, err error) {
+func (c *Coordinator) sendHeartbeat(ctx context.Context, p *heartbeat) (v heartbeatResult, err error) {
 	if err := c.authorize(p.who, kmsg.ACLOperationRead, p.group); err != nil {
 		return v, err
 	}
@@ -110,8 +110,8 @@ func (c *Coordinator) pulse(ctx context.Context, p *pulse) (v verdict, err error
 	if err := p.check(c.env.config.Groups.Assignors); err != nil {
 		return v, err
 	}
-	if err := c.run(ctx, p.group, func(s *shard) error { v, err = s.pulse(p); return err }); err != nil {
-		return verdict{}, err
+	if err := c.run(ctx, p.group, func(s *shard) error { v, err = s.consumerHeartbeat(p); return err }); err != nil {
+		return heartbeatResult{}, err
 	}
 	return v, nil
 }
@@ -120,21 +120,21 @@ func (c *Coordinator) pulse(ctx context.Context, p *pulse) (v verdict, err error
 func (c *Coordinator) consumerGroupHeartbeat(
 	ctx context.Context, who *protocol.Caller, req *kmsg.ConsumerGroupHeartbeatRequest,
 ) kmsg.Response {
-	p := &pulse{who: who, groupType: consumerType, group: req.Group, member: req.MemberID, epoch: req.MemberEpoch,
+	p := &heartbeat{who: who, groupType: consumerType, group: req.Group, member: req.MemberID, epoch: req.MemberEpoch,
 		instance: req.InstanceID, rack: req.RackID, pattern: req.SubscribedTopicRegex, assignor: req.ServerAssignor,
 		rebalanceTimeoutMillis: req.RebalanceTimeoutMillis, topics: req.SubscribedTopicNames}
 	if req.Version == 0 && p.member == "" && p.epoch == joinEpoch {
 		p.member = protocol.NewUUID().String()
 	}
 	if req.Topics != nil {
-		p.owned = slots{}
+		p.owned = partitionSet{}
 	}
 	for _, t := range req.Topics {
 		for _, index := range t.Partitions {
-			p.owned[slot{t.TopicID, index}] = 0
+			p.owned[topicPartition{t.TopicID, index}] = 0
 		}
 	}
-	v, err := c.pulse(ctx, p)
+	v, err := c.sendHeartbeat(ctx, p)
 	resp := &kmsg.ConsumerGroupHeartbeatResponse{ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err),
 		MemberID: orNil(v.member), MemberEpoch: v.epoch, HeartbeatIntervalMillis: int32(v.interval.Milliseconds())}
 	if v.assigned != nil {
@@ -149,7 +149,7 @@ func (c *Coordinator) consumerGroupHeartbeat(
 
 // shareGroupHeartbeat serves ShareGroupHeartbeat v1. Kafka withdrew v0.
 func (c *Coordinator) shareGroupHeartbeat(ctx context.Context, who *protocol.Caller, req *kmsg.ShareGroupHeartbeatRequest) kmsg.Response {
-	v, err := c.pulse(ctx, &pulse{who: who, groupType: shareType, group: req.GroupID, member: req.MemberID, epoch: req.MemberEpoch,
+	v, err := c.sendHeartbeat(ctx, &heartbeat{who: who, groupType: shareType, group: req.GroupID, member: req.MemberID, epoch: req.MemberEpoch,
 		rack: req.RackID, rebalanceTimeoutMillis: -1, topics: req.SubscribedTopicNames})
 	resp := &kmsg.ShareGroupHeartbeatResponse{ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err),
 		MemberID: orNil(v.member), MemberEpoch: v.epoch, HeartbeatIntervalMillis: int32(v.interval.Milliseconds())}

@@ -16,8 +16,8 @@ import (
 	"github.com/kmirror/kmirror/protocol/batch"
 )
 
-// An intake gathers the partitions of a request that name something real, and that the caller may read.
-type intake struct {
+// A commitList gathers the partitions of a request that name something real, and that the caller may read.
+type commitList struct {
 	c       *Coordinator
 	who     *protocol.Caller
 	image   *metadata.Image
@@ -25,12 +25,12 @@ type intake struct {
 	commits []commit
 }
 
-func (c *Coordinator) intake(who *protocol.Caller, op kmsg.ACLOperation, id string) *intake {
-	return &intake{c: c, who: who, image: c.env.image(), refusal: cmp.Or(c.authorize(who, op, id), checkLength(id))}
+func (c *Coordinator) commitList(who *protocol.Caller, op kmsg.ACLOperation, id string) *commitList {
+	return &commitList{c: c, who: who, image: c.env.image(), refusal: cmp.Or(c.authorize(who, op, id), checkLength(id))}
 }
 
 // topic returns the function that takes each partition of a topic, or else sets its code.
-func (in *intake) topic(name string, byID *protocol.UUID) func(index int32, o offset, code *int16) {
+func (in *commitList) topic(name string, byID *protocol.UUID) func(index int32, o offset, code *int16) {
 	t, err := in.c.findTopic(in.image, in.who, kmsg.ACLOperationRead, name, byID)
 	return func(index int32, o offset, code *int16) {
 		if err := cmp.Or(in.refusal, err); err != nil {
@@ -45,7 +45,7 @@ func (in *intake) topic(name string, byID *protocol.UUID) func(index int32, o of
 }
 
 // fail gives every partition that was taken the code of an error, if there is one.
-func (in *intake) fail(err error) {
+func (in *commitList) fail(err error) {
 	for _, c := range in.commits {
 		if err != nil {
 			*c.code = protocol.Code(err)
@@ -78,7 +78,7 @@ func idFrom10(version int16, id protocol.UUID) *protocol.UUID {
 // offsetCommit serves OffsetCommit v2-10. Up to v4 a client may choose the retention, and v10 goes by topic id.
 func (c *Coordinator) offsetCommit(ctx context.Context, who *protocol.Caller, req *kmsg.OffsetCommitRequest) kmsg.Response {
 	resp := &kmsg.OffsetCommitResponse{}
-	in := c.intake(who, kmsg.ACLOperationRead, req.Group)
+	in := c.commitList(who, kmsg.ACLOperationRead, req.Group)
 	var expires int64
 	if req.RetentionTimeMillis >= 0 {
 		expires = time.Now().UnixMilli() + min(req.RetentionTimeMillis, 1<<62)
@@ -113,7 +113,7 @@ type TxnGuard func(ctx context.Context, req *kmsg.TxnOffsetCommitRequest, partit
 func (c *Coordinator) TxnOffsetCommit(guard TxnGuard) protocol.API {
 	return protocol.Serve(0, 5, func(ctx context.Context, who *protocol.Caller, req *kmsg.TxnOffsetCommitRequest) kmsg.Response {
 		resp := &kmsg.TxnOffsetCommitResponse{}
-		in := c.intake(who, kmsg.ACLOperationRead, req.Group)
+		in := c.commitList(who, kmsg.ACLOperationRead, req.Group)
 		in.refusal = cmp.Or(c.node.Access().Authorize(who, kmsg.ACLOperationWrite, kmsg.ACLResourceTypeTransactionalId,
 			req.TransactionalID), in.refusal)
 		for _, t := range req.Topics {
@@ -236,7 +236,7 @@ func (s *shard) visible(who *protocol.Caller, sorted []partition) func(yield fun
 	return func(yield func(string, []int32) bool) {
 		for rest := sorted; len(rest) > 0; {
 			topic := rest[0].topic
-			indexes := []int32(nil)
+			var indexes []int32
 			for ; len(rest) > 0 && rest[0].topic == topic; rest = rest[1:] {
 				indexes = append(indexes, rest[0].index)
 			}
@@ -250,7 +250,7 @@ func (s *shard) visible(who *protocol.Caller, sorted []partition) func(yield fun
 // offsetDelete serves OffsetDelete v0.
 func (c *Coordinator) offsetDelete(ctx context.Context, who *protocol.Caller, req *kmsg.OffsetDeleteRequest) kmsg.Response {
 	resp := &kmsg.OffsetDeleteResponse{}
-	in := c.intake(who, kmsg.ACLOperationDelete, req.Group)
+	in := c.commitList(who, kmsg.ACLOperationDelete, req.Group)
 	for _, t := range req.Topics {
 		answers := make([]kmsg.OffsetDeleteResponseTopicPartition, len(t.Partitions))
 		take := in.topic(t.Topic, nil)

@@ -116,7 +116,7 @@ func (c *Coordinator) endOffsets(ctx context.Context, partitions []partition) ma
 // alterShareOffsets serves AlterShareGroupOffsets v0. The group must have no members, and is made if it does not exist.
 func (c *Coordinator) alterShareOffsets(ctx context.Context, who *protocol.Caller, req *kmsg.AlterShareGroupOffsetsRequest) kmsg.Response {
 	resp := &kmsg.AlterShareGroupOffsetsResponse{}
-	in := c.intake(who, kmsg.ACLOperationRead, req.GroupID)
+	in := c.commitList(who, kmsg.ACLOperationRead, req.GroupID)
 	for _, t := range req.Topics {
 		answer := kmsg.AlterShareGroupOffsetsResponseTopic{
 			Topic: t.Topic, Partitions: make([]kmsg.AlterShareGroupOffsetsResponseTopicPartition, len(t.Partitions)),

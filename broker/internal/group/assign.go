@@ -12,30 +12,30 @@ import (
 // A subscriber is one member as an assignor sees it.
 type subscriber struct {
 	topics []*metadata.Topic
-	had    slots // Its last target.
+	had    partitionSet // Its last target.
 }
 
-// An audience is a topic and its subscribers, as ascending indexes.
-type audience struct {
+// A topicSubscribers is a topic and its subscribers, as ascending indexes.
+type topicSubscribers struct {
 	*metadata.Topic
 	members []int
 }
 
 // assign returns each subscriber's target. The result depends only on the arguments and their order.
-func assign(assignor string, subscribers []subscriber) []slots {
-	byID := map[protocol.UUID]*audience{}
-	targets := make([]slots, len(subscribers))
+func assign(assignor string, subscribers []subscriber) []partitionSet {
+	byID := map[protocol.UUID]*topicSubscribers{}
+	targets := make([]partitionSet, len(subscribers))
 	for i, sub := range subscribers {
-		targets[i] = slots{}
+		targets[i] = partitionSet{}
 		for _, t := range sub.topics {
 			if byID[t.ID] == nil {
-				byID[t.ID] = &audience{Topic: t}
+				byID[t.ID] = &topicSubscribers{Topic: t}
 			}
 			byID[t.ID].members = append(byID[t.ID].members, i)
 		}
 	}
 	// The topics that fewest can take come first, while those few still have room.
-	topics := slices.SortedFunc(maps.Values(byID), func(a, b *audience) int {
+	topics := slices.SortedFunc(maps.Values(byID), func(a, b *topicSubscribers) int {
 		return cmp.Or(cmp.Compare(len(a.members), len(b.members)), cmp.Compare(a.Name, b.Name))
 	})
 	switch assignor {
@@ -44,7 +44,7 @@ func assign(assignor string, subscribers []subscriber) []slots {
 	case "simple":
 		assignShared(topics, targets)
 	default:
-		u := uniform{topics: byID, held: make([][]slot, len(subscribers))}
+		u := uniform{topics: byID, held: make([][]topicPartition, len(subscribers))}
 		u.place(topics, u.keep(subscribers))
 		u.balance()
 		for i, held := range u.held {
@@ -57,7 +57,7 @@ func assign(assignor string, subscribers []subscriber) []slots {
 }
 
 // assignRanges gives each subscriber a run of each topic, so that topics of equal size stay co-partitioned.
-func assignRanges(topics []*audience, targets []slots) {
+func assignRanges(topics []*topicSubscribers, targets []partitionSet) {
 	for _, t := range topics {
 		each := len(t.Partitions) / len(t.members)
 		extra := len(t.Partitions) % len(t.members)
@@ -68,7 +68,7 @@ func assignRanges(topics []*audience, targets []slots) {
 				n++
 			}
 			for range n {
-				targets[i][slot{t.ID, next}] = 0
+				targets[i][topicPartition{t.ID, next}] = 0
 				next++
 			}
 		}
@@ -76,11 +76,11 @@ func assignRanges(topics []*audience, targets []slots) {
 }
 
 // assignShared gives every partition a subscriber and every subscriber a partition of each of its topics.
-func assignShared(topics []*audience, targets []slots) {
+func assignShared(topics []*topicSubscribers, targets []partitionSet) {
 	turn := 0 // Carried from topic to topic, so that the odd partitions do not all land on the first members.
 	for _, t := range topics {
 		for n := range max(len(t.Partitions), len(t.members)) {
-			targets[t.members[turn%len(t.members)]][slot{t.ID, int32(n % len(t.Partitions))}] = 0
+			targets[t.members[turn%len(t.members)]][topicPartition{t.ID, int32(n % len(t.Partitions))}] = 0
 			turn++
 		}
 	}
@@ -88,11 +88,11 @@ func assignShared(topics []*audience, targets []slots) {
 
 // uniform spreads partitions as evenly as subscriptions allow, and moves few of them.
 type uniform struct {
-	topics map[protocol.UUID]*audience
-	held   [][]slot
+	topics map[protocol.UUID]*topicSubscribers
+	held   [][]topicPartition
 }
 
-func (u *uniform) mayTake(member int, p slot) bool {
+func (u *uniform) mayTake(member int, p topicPartition) bool {
 	t := u.topics[p.topic]
 	if t == nil || int(p.index) >= len(t.Partitions) {
 		return false
@@ -104,8 +104,8 @@ func (u *uniform) mayTake(member int, p slot) bool {
 func (u *uniform) byLoad(a, b int) int { return cmp.Compare(len(u.held[a]), len(u.held[b])) }
 
 // keep leaves partitions where they were, and returns those.
-func (u *uniform) keep(subscribers []subscriber) map[slot]bool {
-	kept := map[slot]bool{}
+func (u *uniform) keep(subscribers []subscriber) map[topicPartition]bool {
+	kept := map[topicPartition]bool{}
 	for i, sub := range subscribers {
 		for _, p := range sub.had.sorted() {
 			if !kept[p] && u.mayTake(i, p) {
@@ -118,10 +118,10 @@ func (u *uniform) keep(subscribers []subscriber) map[slot]bool {
 }
 
 // place gives each of the other partitions to the subscriber that has least.
-func (u *uniform) place(topics []*audience, kept map[slot]bool) {
+func (u *uniform) place(topics []*topicSubscribers, kept map[topicPartition]bool) {
 	for _, t := range topics {
 		for index := range int32(len(t.Partitions)) {
-			if p := (slot{t.ID, index}); !kept[p] {
+			if p := (topicPartition{t.ID, index}); !kept[p] {
 				i := slices.MinFunc(t.members, u.byLoad)
 				u.held[i] = append(u.held[i], p)
 			}
@@ -140,7 +140,7 @@ func (u *uniform) balance() {
 		}
 		for len(givers) > 0 {
 			from := slices.MaxFunc(givers, u.byLoad)
-			if !slices.ContainsFunc(u.held, func(held []slot) bool { return len(held)+1 < len(u.held[from]) }) {
+			if !slices.ContainsFunc(u.held, func(held []topicPartition) bool { return len(held)+1 < len(u.held[from]) }) {
 				break
 			}
 			if u.shed(from) {

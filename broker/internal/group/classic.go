@@ -28,13 +28,13 @@ func (c classicState) String() string {
 	return [...]string{"Empty", "PreparingRebalance", "CompletingRebalance", "Stable"}[c]
 }
 
-// classic is the membership of a group whose leader assigns. Its state is empty exactly when it has no members.
-type classic struct {
-	state   classicState
-	members map[string]*classicMember
-	static  map[string]*classicMember // By instance id.
-	invited map[string]time.Time      // Ids given out with MEMBER_ID_REQUIRED, and when they lapse.
-	joined  int                       // Counts the members ever added, to keep them in order.
+// classicGroup is the membership of a group whose leader assigns. Its state is empty exactly when it has no members.
+type classicGroup struct {
+	state          classicState
+	members        map[string]*classicMember
+	static         map[string]*classicMember // By instance id.
+	pendingMembers map[string]time.Time      // Ids given out with MEMBER_ID_REQUIRED, and when they lapse.
+	joined         int                       // Counts the members ever added, to keep them in order.
 	// deadline is for joining while preparing, and afterwards for syncing.
 	deadline time.Time
 	// gatherUntil holds back a new group's first generation, so that it does not rebalance for each member that starts.
@@ -42,34 +42,34 @@ type classic struct {
 }
 
 type classicMember struct {
-	ID               string        `json:"id"`
-	Instance         string        `json:"instance,omitempty"`
-	ClientID         string        `json:"clientId"`
-	Host             string        `json:"host"`
-	SessionTimeout   time.Duration `json:"sessionTimeout"`
-	RebalanceTimeout time.Duration `json:"rebalanceTimeout"`
-	Protocols        []offer       `json:"protocols"` // In order of preference.
-	Assignment       []byte        `json:"assignment"`
+	ID               string         `json:"id"`
+	Instance         string         `json:"instance,omitempty"`
+	ClientID         string         `json:"clientId"`
+	Host             string         `json:"host"`
+	SessionTimeout   time.Duration  `json:"sessionTimeout"`
+	RebalanceTimeout time.Duration  `json:"rebalanceTimeout"`
+	Protocols        []joinProtocol `json:"protocols"` // In order of preference.
+	Assignment       []byte         `json:"assignment"`
 
-	rank     int
-	expires  time.Time // Does not count while a request waits.
-	owesSync bool
+	rank       int
+	expires    time.Time // Does not count while a request waits.
+	awaitsSync bool
 	// Each holds the one reply to a request that waits, and is nil if none does.
 	joining chan<- *kmsg.JoinGroupResponse
 	syncing chan<- *kmsg.SyncGroupResponse
 }
 
-// An offer is an assignor that a member supports, and its input.
-type offer struct {
+// A joinProtocol is an assignor that a member supports, and its input.
+type joinProtocol struct {
 	Name     string `json:"name"`
 	Metadata []byte `json:"metadata"`
 }
 
-func (m *classicMember) offer(name string) (offer, bool) {
-	if i := slices.IndexFunc(m.Protocols, func(o offer) bool { return o.Name == name }); i >= 0 {
+func (m *classicMember) protocolNamed(name string) (joinProtocol, bool) {
+	if i := slices.IndexFunc(m.Protocols, func(o joinProtocol) bool { return o.Name == name }); i >= 0 {
 		return m.Protocols[i], true
 	}
-	return offer{}, false
+	return joinProtocol{}, false
 }
 
 // refuse answers the member's waiting requests with an error.
@@ -83,7 +83,7 @@ func (m *classicMember) refuse(err error) {
 	m.joining, m.syncing = nil, nil
 }
 
-func (c *classic) add(m *classicMember) {
+func (c *classicGroup) add(m *classicMember) {
 	c.joined++
 	m.rank = c.joined
 	put(&c.members, m.ID, m)
@@ -92,12 +92,12 @@ func (c *classic) add(m *classicMember) {
 	}
 }
 
-func (c *classic) inOrder() []*classicMember {
+func (c *classicGroup) inOrder() []*classicMember {
 	return slices.SortedFunc(maps.Values(c.members), func(a, b *classicMember) int { return cmp.Compare(a.rank, b.rank) })
 }
 
 // find returns the member that a request claims to come from.
-func (c *classic) find(id, instance string) (*classicMember, error) {
+func (c *classicGroup) find(id, instance string) (*classicMember, error) {
 	m := c.members[id]
 	if instance != "" {
 		m = c.static[instance]
@@ -136,9 +136,9 @@ func (s *shard) admitClassic(g *group, who committer) error {
 	return err
 }
 
-func (s *shard) heartbeat(req *kmsg.HeartbeatRequest) error {
+func (s *shard) classicHeartbeat(req *kmsg.HeartbeatRequest) error {
 	if g := s.groups[req.Group]; g != nil && g.Type == consumerType {
-		return s.heartbeatAsGuest(g, req)
+		return s.heartbeatInConsumerGroup(g, req)
 	}
 	g, _, err := s.current(req.Group, req.MemberID, orEmpty(req.InstanceID), req.Generation)
 	if err == nil && g.classic.state == preparing {
@@ -150,7 +150,7 @@ func (s *shard) heartbeat(req *kmsg.HeartbeatRequest) error {
 // sync sends the member's assignment to reply, once the leader has given it. After an error it sends nothing.
 func (s *shard) sync(req *kmsg.SyncGroupRequest, reply chan<- *kmsg.SyncGroupResponse) error {
 	if g := s.groups[req.Group]; g != nil && g.Type == consumerType {
-		resp, err := s.syncAsGuest(g, req)
+		resp, err := s.syncConsumerGroup(g, req)
 		if err == nil {
 			reply <- resp
 		}
@@ -166,7 +166,7 @@ func (s *shard) sync(req *kmsg.SyncGroupRequest, reply chan<- *kmsg.SyncGroupRes
 		return kerr.RebalanceInProgress
 	}
 	m.refuse(kerr.RebalanceInProgress) // An earlier request, which the client has given up on.
-	m.syncing, m.owesSync = reply, false
+	m.syncing, m.awaitsSync = reply, false
 	if g.classic.state == stable {
 		s.answerSync(g, m)
 	} else if m.ID == g.Leader {
@@ -195,13 +195,13 @@ func (s *shard) answerSync(g *group, m *classicMember) {
 
 // leave removes one member from a group of any type. An admin may name a static member by its instance id alone.
 func (s *shard) leave(g *group, id, instance string) error {
-	defer s.file(g)
+	defer s.reindex(g)
 	if g.Type != classicType {
 		return s.evict(g, id, instance)
 	}
 	c := &g.classic
-	if _, ok := c.invited[id]; ok {
-		delete(c.invited, id)
+	if _, ok := c.pendingMembers[id]; ok {
+		delete(c.pendingMembers, id)
 		s.tryGeneration(g)
 		return nil
 	}
@@ -225,12 +225,12 @@ func (s *shard) removeClassic(g *group, m *classicMember, why string) {
 
 func (s *shard) tickClassic(g *group) {
 	c := &g.classic
-	maps.DeleteFunc(c.invited, func(_ string, lapses time.Time) bool { return !s.now.Before(lapses) })
+	maps.DeleteFunc(c.pendingMembers, func(_ string, lapses time.Time) bool { return !s.now.Before(lapses) })
 	before := len(c.members)
 	for _, m := range c.members {
 		if m.joining == nil && m.syncing == nil && !s.now.Before(m.expires) {
 			s.removeClassic(g, m, "its session timed out")
-		} else if m.owesSync && !s.now.Before(c.deadline) {
+		} else if m.awaitsSync && !s.now.Before(c.deadline) {
 			s.removeClassic(g, m, "it did not sync within the rebalance timeout")
 		}
 	}

@@ -65,7 +65,9 @@ func (j *joiner) sync() {
 
 func (j *joiner) beat() error {
 	return j.do(func(s *shard) error {
-		return s.heartbeat(&kmsg.HeartbeatRequest{Group: "g", MemberID: j.id, InstanceID: orNil(j.instance), Generation: j.joined.Generation})
+		return s.classicHeartbeat(&kmsg.HeartbeatRequest{
+			Group: "g", MemberID: j.id, InstanceID: orNil(j.instance), Generation: j.joined.Generation,
+		})
 	})
 }
 

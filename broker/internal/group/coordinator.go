@@ -92,7 +92,9 @@ func (c *Coordinator) apis() []protocol.API {
 		protocol.Serve(0, 1, c.describeShareOffsets),
 		protocol.Serve(0, 0, c.alterShareOffsets),
 		protocol.Serve(0, 0, c.deleteShareOffsets),
-		errandCall.API(c.node, func(ctx context.Context, e errand) ([]report, error) { return c.runErrand(ctx, &e), nil }),
+		shardCall.API(c.node, func(ctx context.Context, e shardRequest) ([]shardResponse, error) {
+			return c.serveShardRequest(ctx, &e), nil
+		}),
 	}
 }
 

@@ -42,7 +42,7 @@ func applicant(who *protocol.Caller, req *kmsg.JoinGroupRequest) *classicMember 
 		m.RebalanceTimeout = m.SessionTimeout
 	}
 	for _, p := range req.Protocols {
-		m.Protocols = append(m.Protocols, offer{p.Name, bytes.Clone(p.Metadata)})
+		m.Protocols = append(m.Protocols, joinProtocol{p.Name, bytes.Clone(p.Metadata)})
 	}
 	return m
 }
@@ -51,12 +51,12 @@ func applicant(who *protocol.Caller, req *kmsg.JoinGroupRequest) *classicMember 
 func (s *shard) join(who *protocol.Caller, req *kmsg.JoinGroupRequest, reply chan<- *kmsg.JoinGroupResponse) error {
 	g := s.group(req.Group)
 	next := applicant(who, req)
-	defer s.file(g)
+	defer s.reindex(g)
 	if err := s.checkApplicant(next, req.ProtocolType); err != nil {
 		return err
 	}
 	if g.Type == consumerType && g.hasMembers() {
-		resp, err := s.joinAsGuest(g, who, next, req)
+		resp, err := s.joinConsumerGroup(g, who, next, req)
 		if err == nil {
 			reply <- resp
 		}
@@ -75,7 +75,7 @@ func (s *shard) join(who *protocol.Caller, req *kmsg.JoinGroupRequest, reply cha
 		next.ID = newMemberID(cmp.Or(next.Instance, next.ClientID))
 		if next.Instance == "" && req.Version >= 4 {
 			// A client that loses our reply and tries again must not leave a member behind each time.
-			put(&c.invited, next.ID, s.now.Add(next.SessionTimeout))
+			put(&c.pendingMembers, next.ID, s.now.Add(next.SessionTimeout))
 			reply <- joinRefusal(next.ID, kerr.MemberIDRequired)
 			return nil
 		}
@@ -85,7 +85,7 @@ func (s *shard) join(who *protocol.Caller, req *kmsg.JoinGroupRequest, reply cha
 		s.rejoin(g, known, next, req.Version)
 		return nil
 	}
-	delete(c.invited, next.ID)
+	delete(c.pendingMembers, next.ID)
 	c.add(next)
 	g.ProtocolType = req.ProtocolType
 	if c.state == empty || s.now.Before(c.gatherUntil) {
@@ -108,14 +108,14 @@ func (s *shard) checkApplicant(m *classicMember, protocolType string) error {
 // vet decides whether a client may join, and returns the member that it is or replaces, if any.
 func (s *shard) vet(g *group, next *classicMember, protocolType string) (known *classicMember, err error) {
 	c, limits := &g.classic, &s.env.config
-	switch _, invited := c.invited[next.ID]; {
+	switch _, pendingMembers := c.pendingMembers[next.ID]; {
 	case g.Type == shareType:
 		return nil, kerr.InconsistentGroupProtocol
-	case next.ID == "" && len(c.invited) >= maxInvited:
+	case next.ID == "" && len(c.pendingMembers) >= maxInvited:
 		return nil, kerr.CoordinatorLoadInProgress // The client backs off while some lapse.
 	case next.ID == "":
 		known = c.static[next.Instance]
-	case !invited || next.Instance != "":
+	case !pendingMembers || next.Instance != "":
 		if known, err = c.find(next.ID, next.Instance); err != nil {
 			return nil, err
 		}
@@ -124,15 +124,15 @@ func (s *shard) vet(g *group, next *classicMember, protocolType string) (known *
 		return nil, kerr.GroupMaxSizeReached
 	}
 	if protocolType == "" || len(c.members) > 0 && protocolType != g.ProtocolType ||
-		!slices.ContainsFunc(next.Protocols, func(o offer) bool { return c.allOffer(o.Name) }) {
+		!slices.ContainsFunc(next.Protocols, func(o joinProtocol) bool { return c.allOffer(o.Name) }) {
 		return nil, kerr.InconsistentGroupProtocol
 	}
 	return known, nil
 }
 
-func (c *classic) allOffer(name string) bool {
+func (c *classicGroup) allOffer(name string) bool {
 	for _, m := range c.members {
-		if _, ok := m.offer(name); !ok {
+		if _, ok := m.protocolNamed(name); !ok {
 			return false
 		}
 	}
@@ -144,7 +144,7 @@ func (s *shard) rejoin(g *group, old, next *classicMember, version int16) {
 	c := &g.classic
 	restarted := old.ID != next.ID
 	leader := g.Leader
-	unchanged := slices.EqualFunc(old.Protocols, next.Protocols, func(a, b offer) bool {
+	unchanged := slices.EqualFunc(old.Protocols, next.Protocols, func(a, b joinProtocol) bool {
 		return a.Name == b.Name && bytes.Equal(a.Metadata, b.Metadata)
 	})
 	if restarted {
@@ -155,7 +155,7 @@ func (s *shard) rejoin(g *group, old, next *classicMember, version int16) {
 	next.Instance = old.Instance
 	next.Assignment = old.Assignment
 	next.rank = old.rank
-	next.owesSync = old.owesSync
+	next.awaitsSync = old.awaitsSync
 	delete(c.members, old.ID)
 	c.members[next.ID] = next
 	if next.Instance != "" {
@@ -193,7 +193,7 @@ func (g *group) generation(to *classicMember) *kmsg.JoinGroupResponse {
 	}
 	if to.ID == g.Leader {
 		for _, m := range g.classic.inOrder() {
-			o, _ := m.offer(g.Protocol)
+			o, _ := m.protocolNamed(g.Protocol)
 			resp.Members = append(resp.Members, kmsg.JoinGroupResponseMember{
 				MemberID: m.ID, InstanceID: orNil(m.Instance), ProtocolMetadata: o.Metadata,
 			})
@@ -208,7 +208,7 @@ func (s *shard) rebalance(g *group) {
 	if c.state != preparing {
 		c.state, c.deadline = preparing, s.now.Add(c.rebalanceTimeout())
 		for _, m := range c.members {
-			m.owesSync = false
+			m.awaitsSync = false
 			if m.syncing != nil {
 				m.refuse(kerr.RebalanceInProgress)
 				m.expires = s.now.Add(m.SessionTimeout)
@@ -218,7 +218,7 @@ func (s *shard) rebalance(g *group) {
 	s.tryGeneration(g)
 }
 
-func (c *classic) rebalanceTimeout() (longest time.Duration) {
+func (c *classicGroup) rebalanceTimeout() (longest time.Duration) {
 	for _, m := range c.members {
 		longest = max(longest, m.RebalanceTimeout)
 	}
@@ -233,7 +233,7 @@ func (s *shard) tryGeneration(g *group) {
 	}
 	late := !s.now.Before(c.deadline)
 	for _, m := range c.members {
-		if !late && (m.joining == nil || len(c.invited) > 0 || s.now.Before(c.gatherUntil)) {
+		if !late && (m.joining == nil || len(c.pendingMembers) > 0 || s.now.Before(c.gatherUntil)) {
 			return
 		}
 		if m.joining == nil && m.Instance == "" { // A static member keeps its place for its whole session.
@@ -259,13 +259,13 @@ func (s *shard) tryGeneration(g *group) {
 		m.Assignment = nil
 	}
 	for _, m := range present {
-		m.owesSync = true
+		m.awaitsSync = true
 		s.answerJoin(m, g.generation(m))
 	}
 }
 
 // chooseProtocol lets each member vote for its favourite among the protocols that all support.
-func (c *classic) chooseProtocol() (winner string) {
+func (c *classicGroup) chooseProtocol() (winner string) {
 	members := c.inOrder()
 	votes := map[string]int{}
 	for _, o := range members[0].Protocols {

@@ -64,7 +64,7 @@ func (s *shard) EndTxn(producer int64, commit bool, _ int64) {
 			}
 		}
 		delete(g.pending, producer)
-		s.file(g)
+		s.reindex(g)
 	}
 	delete(s.txns, producer)
 }
@@ -128,7 +128,7 @@ func (s *shard) admit(who committer, commits []commit) error {
 	case g.Type == classicType:
 		return s.admitClassic(g, who)
 	default:
-		return g.modern.admit(who, commits)
+		return g.consumerGroup.admit(who, commits)
 	}
 }
 
@@ -139,7 +139,7 @@ func (s *shard) fetchable(req kmsg.OffsetFetchRequestGroup) (*group, error) {
 		return &group{}, nil
 	}
 	if g.Type == consumerType && (req.MemberID != nil || req.MemberEpoch >= 0) {
-		if m := g.modern.members[orEmpty(req.MemberID)]; m == nil {
+		if m := g.consumerGroup.members[orEmpty(req.MemberID)]; m == nil {
 			return nil, kerr.UnknownMemberID
 		} else if m.Epoch != req.MemberEpoch {
 			return nil, kerr.StaleMemberEpoch
@@ -253,8 +253,8 @@ func (s *shard) forget(g *group) {
 	}
 	g.header = header{Type: classicType}
 	g.stored = false
-	g.classic = classic{}
-	s.file(g)
+	g.classic = classicGroup{}
+	s.reindex(g)
 }
 
 // sweep removes expired offsets, those of deleted topics, and the groups that are left with

@@ -67,7 +67,7 @@ func (s *shard) commitAsOwner(owner string, c OwnedOffset) (Outcome, error) {
 	}
 	g := s.group(c.Group)
 	p := partition{t.Name, c.Partition.Index}
-	defer s.file(g)
+	defer s.reindex(g)
 	switch {
 	case c.Offset < 0:
 		return Failed, protocol.Errorf(kerr.InvalidRequest, "offset %d is negative", c.Offset)

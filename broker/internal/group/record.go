@@ -112,14 +112,14 @@ func (s *shard) Replay(rec coord.Record, origin coord.Origin) error {
 		return nil // The step that wrote it has made the change.
 	}
 	g := s.group(id)
-	defer s.file(g)
+	defer s.reindex(g)
 	switch kind {
 	case offsetKind:
 		return s.replayOffset(g, p, rec.Value, origin)
 	case headerKind:
 		return g.replayHeader(rec.Value)
 	case memberKind:
-		return replayEntry(&g.modern.members, memberID, rec.Value, func(m *member) { m.id = memberID })
+		return replayEntry(&g.consumerGroup.members, memberID, rec.Value, func(m *member) { m.id = memberID })
 	case shareKind:
 		return replayEntry(&g.shares, p, rec.Value, func(*shareState) {})
 	}
@@ -134,7 +134,7 @@ func (g *group) replayHeader(value []byte) error {
 		}
 	}
 	g.header = h.header
-	g.classic = classic{}
+	g.classic = classicGroup{}
 	for _, m := range h.Members {
 		if m == nil {
 			return errors.New("a group's member is null")

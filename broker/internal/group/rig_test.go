@@ -163,7 +163,7 @@ func (r *rig) expectOffset(topic string, want int64) {
 	_ = r.do(func(s *shard) error {
 		r.t.Helper()
 		g := s.group("g")
-		defer s.file(g)
+		defer s.reindex(g)
 		got := s.fetch(g, partition{topic, 0}, true)
 		if got.ErrorCode != 0 {
 			got.Offset = -2

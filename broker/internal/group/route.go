@@ -19,16 +19,16 @@ import (
 )
 
 const (
-	// routeWait bounds an errand, which outlasts an election or two.
+	// routeWait bounds a shardRequest. It outlasts an election or two.
 	routeWait = time.Minute
-	// maxErrandCommits keeps a request between brokers, and the batch that it writes, to a few MB unless metadata is long.
-	maxErrandCommits = 5000
+	// maxRoutedCommits keeps a request between brokers, and the batch that it writes, to a few MB unless metadata is long.
+	maxRoutedCommits = 5000
 )
 
-var errandCall = node.Call[errand, []report]{Key: protocol.CallGroupErrand, Name: "GroupErrand"}
+var shardCall = node.Call[shardRequest, []shardResponse]{Key: protocol.CallGroupShards, Name: "GroupShards"}
 
-// An errand is work that a broker asks of shards, wherever they are. It has one kind of work, which is safe to repeat.
-type errand struct {
+// A shardRequest is work that a broker asks of shards, wherever they are. It has one kind of work, which is safe to repeat.
+type shardRequest struct {
 	Shards    []int32
 	Owner     string                  `json:",omitempty"`
 	Commits   map[int32][]OwnedOffset `json:",omitempty"` // By shard.
@@ -37,8 +37,8 @@ type errand struct {
 	Share     *shareCall              `json:",omitempty"`
 }
 
-// A report is one shard's answer to an errand.
-type report struct {
+// A shardResponse is one shard's answer to a shardRequest.
+type shardResponse struct {
 	Failure  *node.Failure `json:",omitempty"`
 	Outcomes []outcome     `json:",omitempty"`
 	Lowered  int           `json:",omitempty"`
@@ -51,7 +51,7 @@ type outcome struct {
 	Failure *node.Failure `json:",omitempty"`
 }
 
-func (s *shard) runErrand(e *errand, index int32) (r report, err error) {
+func (s *shard) serveShardRequest(e *shardRequest, index int32) (r shardResponse, err error) {
 	for _, c := range e.Commits[index] {
 		result, err := s.commitAsOwner(e.Owner, c)
 		r.Outcomes = append(r.Outcomes, outcome{result, node.FailureOf(err)})
@@ -67,58 +67,58 @@ func (s *shard) runErrand(e *errand, index int32) (r report, err error) {
 	return r, err
 }
 
-// runErrand runs an errand on shards of this broker.
-func (c *Coordinator) runErrand(ctx context.Context, e *errand) []report {
-	reports := make([]report, len(e.Shards))
+// serveShardRequest runs a request on shards of this broker.
+func (c *Coordinator) serveShardRequest(ctx context.Context, e *shardRequest) []shardResponse {
+	responses := make([]shardResponse, len(e.Shards))
 	var wg sync.WaitGroup
 	for i, index := range e.Shards {
 		wg.Go(func() {
-			reports[i].Failure = node.FailureOf(c.runOn(ctx, index, func(s *shard) (err error) {
-				reports[i], err = s.runErrand(e, index)
+			responses[i].Failure = node.FailureOf(c.runOn(ctx, index, func(s *shard) (err error) {
+				responses[i], err = s.serveShardRequest(e, index)
 				return err
 			}))
 		})
 	}
 	wg.Wait()
-	return reports
+	return responses
 }
 
-// route takes an errand to the leaders of its shards, and follows those that move, until ctx ends or routeWait has passed.
-func (c *Coordinator) route(ctx context.Context, e errand) map[int32]report {
+// route takes a request to the leaders of its shards, and follows those that move, until ctx ends or routeWait has passed.
+func (c *Coordinator) route(ctx context.Context, e shardRequest) map[int32]shardResponse {
 	ctx, cancel := context.WithTimeout(ctx, routeWait)
 	defer cancel()
-	return coord.Route(ctx, c.node.ForCoordinators(), coord.Request[report]{
+	return coord.Route(ctx, c.node.ForCoordinators(), coord.Request[shardResponse]{
 		Topic:  Topic,
 		Shards: e.Shards,
-		Send: func(ctx context.Context, leader int32, shards []int32) []report {
+		Send: func(ctx context.Context, leader int32, shards []int32) []shardResponse {
 			return c.deliver(ctx, leader, e.only(shards))
 		},
-		Again: func(r report) bool { return coord.IsRetriable(r.Failure.Err()) },
+		Again: func(r shardResponse) bool { return coord.IsRetriable(r.Failure.Err()) },
 	})
 }
 
-// only returns the part of the errand that concerns some of its shards.
-func (e errand) only(shards []int32) *errand {
+// only returns the part of the request that concerns some of its shards.
+func (e shardRequest) only(shards []int32) *shardRequest {
 	e.Shards = shards
 	e.Commits = maps.Clone(e.Commits)
 	maps.DeleteFunc(e.Commits, func(index int32, _ []OwnedOffset) bool { return !slices.Contains(shards, index) })
 	return &e
 }
 
-// deliver returns a report for each shard of an errand that one broker leads.
-func (c *Coordinator) deliver(ctx context.Context, leader int32, e *errand) []report {
+// deliver returns a response for each shard of a request that one broker leads.
+func (c *Coordinator) deliver(ctx context.Context, leader int32, e *shardRequest) []shardResponse {
 	if leader == c.node.ID() {
-		return c.runErrand(ctx, e)
+		return c.serveShardRequest(ctx, e)
 	}
-	reports, err := errandCall.Send(ctx, c.node, leader, *e)
-	if err == nil && len(reports) != len(e.Shards) {
-		err = fmt.Errorf("got %d answers to %d questions", len(reports), len(e.Shards))
+	responses, err := shardCall.Send(ctx, c.node, leader, *e)
+	if err == nil && len(responses) != len(e.Shards) {
+		err = fmt.Errorf("got %d answers to %d questions", len(responses), len(e.Shards))
 	}
 	if err != nil {
 		err = protocol.Errorf(kerr.CoordinatorNotAvailable, "reach the group coordinator on broker %d: %w", leader, err)
-		return slices.Repeat([]report{{Failure: node.FailureOf(err)}}, len(e.Shards))
+		return slices.Repeat([]shardResponse{{Failure: node.FailureOf(err)}}, len(e.Shards))
 	}
-	return reports
+	return responses
 }
 
 // An OwnedResult answers an OwnedOffset. Err is set if the outcome is Failed.
@@ -140,19 +140,19 @@ func (c *Coordinator) CommitAsOwner(ctx context.Context, owner string, offsets [
 		return slices.Repeat([]OwnedResult{{Err: err}}, len(offsets))
 	}
 	results := make([]OwnedResult, 0, len(offsets))
-	for chunk := range slices.Chunk(offsets, maxErrandCommits) {
+	for chunk := range slices.Chunk(offsets, maxRoutedCommits) {
 		commits := map[int32][]OwnedOffset{}
 		for _, o := range chunk {
 			index := coord.PartitionFor(o.Group, len(t.Partitions))
 			commits[index] = append(commits[index], o)
 		}
-		reports := c.route(ctx, errand{Shards: slices.Collect(maps.Keys(commits)), Owner: owner, Commits: commits})
+		responses := c.route(ctx, shardRequest{Shards: slices.Collect(maps.Keys(commits)), Owner: owner, Commits: commits})
 		taken := map[int32]int{}
 		for _, o := range chunk {
 			index := coord.PartitionFor(o.Group, len(t.Partitions))
-			result := OwnedResult{Err: reports[index].Failure.Err()}
+			result := OwnedResult{Err: responses[index].Failure.Err()}
 			if result.Err == nil {
-				answer := reports[index].Outcomes[taken[index]]
+				answer := responses[index].Outcomes[taken[index]]
 				result = OwnedResult{answer.Outcome, answer.Failure.Err()}
 			}
 			results = append(results, result)
@@ -162,8 +162,8 @@ func (c *Coordinator) CommitAsOwner(ctx context.Context, owner string, offsets [
 	return results
 }
 
-// broadcast routes an errand to all shards, of which there are none before the first group. It returns one of their errors.
-func (c *Coordinator) broadcast(ctx context.Context, e errand, take func(report)) (err error) {
+// broadcast routes a request to all shards, of which there are none before the first group. It returns one of their errors.
+func (c *Coordinator) broadcast(ctx context.Context, e shardRequest, take func(shardResponse)) (err error) {
 	e.Shards = coord.AllShards(c.node.ForCoordinators(), Topic)
 	for _, r := range c.route(ctx, e) {
 		take(r)
@@ -175,13 +175,13 @@ func (c *Coordinator) broadcast(ctx context.Context, e errand, take func(report)
 // Lower brings every group's offsets and share start offsets down to the bounds, and counts those that it changed.
 // Unless owner is empty, it touches only what that owner wrote. After an error it may have done a part.
 func (c *Coordinator) Lower(ctx context.Context, owner string, bounds []Bound) (lowered int, err error) {
-	err = c.broadcast(ctx, errand{Owner: owner, Bounds: bounds}, func(r report) { lowered += r.Lowered })
+	err = c.broadcast(ctx, shardRequest{Owner: owner, Bounds: bounds}, func(r shardResponse) { lowered += r.Lowered })
 	return lowered, err
 }
 
 // Consumers lists, in order, the groups whose members read any of the partitions, or that have an offset for one in an open transaction.
 func (c *Coordinator) Consumers(ctx context.Context, partitions []metadata.PartitionID) (groups []string, err error) {
-	err = c.broadcast(ctx, errand{Consumers: partitions}, func(r report) { groups = append(groups, r.Groups...) })
+	err = c.broadcast(ctx, shardRequest{Consumers: partitions}, func(r shardResponse) { groups = append(groups, r.Groups...) })
 	slices.Sort(groups)
 	return groups, err
 }
@@ -202,6 +202,6 @@ func (c *Coordinator) callShare(ctx context.Context, call *shareCall) (ShareStat
 	if index < 0 {
 		return ShareState{}, notFound(call.Group)
 	}
-	r := c.route(ctx, errand{Shards: []int32{index}, Share: call})[index]
+	r := c.route(ctx, shardRequest{Shards: []int32{index}, Share: call})[index]
 	return r.State, r.Failure.Err()
 }

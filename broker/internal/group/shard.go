@@ -82,8 +82,8 @@ type group struct {
 	header
 	stored bool // Whether the log holds a header.
 
-	classic classic
-	modern  modern
+	classic       classicGroup
+	consumerGroup consumerGroup
 
 	offsets map[partition]offset
 	pending map[int64]map[partition]offset // By producer, until its transaction ends.
@@ -106,10 +106,10 @@ type partition struct {
 	index int32
 }
 
-func (g *group) hasMembers() bool { return len(g.classic.members)+len(g.modern.members) > 0 }
+func (g *group) hasMembers() bool { return len(g.classic.members)+len(g.consumerGroup.members) > 0 }
 
 // busy reports whether the group has members, or clients that are about to be.
-func (g *group) busy() bool { return g.hasMembers() || len(g.classic.invited) > 0 }
+func (g *group) busy() bool { return g.hasMembers() || len(g.classic.pendingMembers) > 0 }
 
 func (g *group) hasOffsets() bool { return len(g.offsets)+len(g.pending)+len(g.shares) > 0 }
 
@@ -143,7 +143,7 @@ func (s *shard) step(now time.Time, decide func(*shard) error) ([]coord.Record, 
 	return records, err
 }
 
-// group returns the group with an id, adding it if there is none. The caller files it afterwards.
+// group returns the group with an id, adding it if there is none. The caller calls reindex afterwards.
 func (s *shard) group(id string) *group {
 	g := s.groups[id]
 	if g == nil {
@@ -153,8 +153,8 @@ func (s *shard) group(id string) *group {
 	return g
 }
 
-// file brings the shard's indexes up to date with a group that has changed.
-func (s *shard) file(g *group) {
+// reindex brings the shard's indexes up to date with a group that has changed.
+func (s *shard) reindex(g *group) {
 	if g.busy() {
 		s.busy[g] = true
 		return
@@ -175,13 +175,13 @@ func (s *shard) Start(ctx context.Context, now time.Time) {
 			m.expires = now.Add(m.SessionTimeout)
 		}
 		session, _ := s.env.timing(image, g)
-		for _, m := range g.modern.members {
+		for _, m := range g.consumerGroup.members {
 			m.expires = now.Add(session)
 			m.revokeBy = now.Add(m.RebalanceTimeout)
-			if m.Guest != nil {
-				m.expires = now.Add(m.Guest.SessionTimeout)
+			if m.Classic != nil {
+				m.expires = now.Add(m.Classic.SessionTimeout)
 			}
-			g.modern.index(m)
+			g.consumerGroup.index(m)
 		}
 	}
 }
@@ -193,9 +193,9 @@ func (s *shard) Tick(now time.Time) []coord.Record {
 			if g.Type == classicType {
 				s.tickClassic(g)
 			} else {
-				s.tickModern(g)
+				s.tickConsumerGroup(g)
 			}
-			s.file(g)
+			s.reindex(g)
 		}
 		if !now.Before(s.nextSweep) && s.sweep() {
 			s.nextSweep = now.Add(s.env.config.Offsets.RetentionInterval)

@@ -140,7 +140,7 @@ func (s *shard) serveLeader(c *shareCall) (ShareState, error) {
 // alterShare sets start offsets for an admin, making the group if need be.
 func (s *shard) alterShare(id string, starts []commit) error {
 	g := s.group(id)
-	defer s.file(g)
+	defer s.reindex(g)
 	if err := s.becomeShare(g); err != nil {
 		return err
 	}

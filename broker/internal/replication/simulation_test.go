@@ -351,7 +351,7 @@ func (s *simulation) crash(b *simBroker) {
 	had := len(b.log)
 	switch s.rand.IntN(8) {
 	case 0:
-		b.disk = b.disk + 1
+		b.disk++
 		b.log = nil
 		b.lostData = true
 		b.damaged = false

@@ -120,7 +120,7 @@ func (c *Coordinator) sendTo(
 	if err != nil {
 		return func(partition) error { return err }
 	}
-	codes := verdicts{}
+	codes := partitionCodes{}
 	for _, marker := range resp.(*kmsg.WriteTxnMarkersResponse).Markers {
 		for _, t := range marker.Topics {
 			for _, p := range t.Partitions {
@@ -131,11 +131,11 @@ func (c *Coordinator) sendTo(
 	return codes.of
 }
 
-// verdicts are another broker's error codes.
-type verdicts map[partition]int16
+// partitionCodes are another broker's error codes.
+type partitionCodes map[partition]int16
 
 // of takes silence about a partition for a failure.
-func (v verdicts) of(p partition) error {
+func (v partitionCodes) of(p partition) error {
 	if code, ok := v[p]; ok {
 		return kerr.ErrorForCode(code)
 	}

@@ -21,7 +21,7 @@ const verifyWait = 10 * time.Second
 // errUnverified means that the write was not made, and may be tried again.
 var errUnverified = errors.New("the write could not be verified with the transaction coordinator")
 
-// A Write is a transactional batch that waits for its coordinator's word.
+// A Write is a transactional batch that is appended once its coordinator has verified it.
 type Write struct {
 	Lead  *replica.Lead
 	Batch batch.Batch
@@ -92,7 +92,7 @@ func forClient(err error, retry *kerr.Error, knowsAbortable bool) error {
 	return err
 }
 
-// An attempt is a write on its way through its gate.
+// An attempt is one guarded write. Its gate orders it against the markers of the same producer and partition.
 type attempt struct {
 	lead *replica.Lead
 	do   func() error
@@ -113,8 +113,10 @@ func (c *Coordinator) guard(ctx context.Context, id string, from producer, add b
 		a.gate, done = c.gates.use(gateKey{a.partition(), from.id})
 		defer done()
 		a.gate.Lock()
-		if state, known := a.lead.Log().Producer(from.id); known && state.TxnFirstOffset >= 0 &&
-			state.Epoch == from.epoch || !add && !c.verifies {
+		state, known := a.lead.Log().Producer(from.id)
+		continues := known && state.TxnFirstOffset >= 0 && state.Epoch == from.epoch
+		unchecked := !add && !c.verifies
+		if continues || unchecked {
 			*a.err = a.do()
 		} else {
 			a.markers = a.gate.markers
@@ -125,11 +127,12 @@ func (c *Coordinator) guard(ctx context.Context, id string, from producer, add b
 	if len(opening) == 0 {
 		return
 	}
-	verdict := c.verify(ctx, id, from, add, opening)
+	errorOf := c.verify(ctx, id, from, add, opening)
 	var again []*attempt
 	for _, a := range opening {
 		a.gate.Lock()
-		switch *a.err = errors.Join(a.lead.Err(), verdict(a.partition())); {
+		*a.err = errors.Join(a.lead.Err(), errorOf(a.partition()))
+		switch {
 		case *a.err != nil:
 		case a.gate.markers == a.markers:
 			*a.err = a.do()
@@ -175,7 +178,7 @@ func (c *Coordinator) verify(ctx context.Context, id string, from producer, add 
 	}
 }
 
-func (c *Coordinator) askCoordinator(ctx context.Context, asked kmsg.AddPartitionsToTxnRequestTransaction) (verdicts, error) {
+func (c *Coordinator) askCoordinator(ctx context.Context, asked kmsg.AddPartitionsToTxnRequestTransaction) (partitionCodes, error) {
 	ctx, cancel := context.WithTimeout(ctx, verifyWait)
 	defer cancel()
 	_, broker, err := c.runtime.Locate(ctx, asked.TransactionalID)
@@ -187,7 +190,7 @@ func (c *Coordinator) askCoordinator(ctx context.Context, asked kmsg.AddPartitio
 		return nil, err
 	}
 	resp := answer.(*kmsg.AddPartitionsToTxnResponse)
-	codes := verdicts{}
+	codes := partitionCodes{}
 	for _, txn := range resp.Transactions {
 		for _, t := range txn.Topics {
 			for _, p := range t.Partitions {

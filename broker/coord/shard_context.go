@@ -21,8 +21,8 @@ const (
 	maxWriteBytes = 64 << 20
 )
 
-// A slot is one shard for one leader epoch.
-type slot[S Shard] struct {
+// A shardContext is one shard for one leader epoch.
+type shardContext[S Shard] struct {
 	log    Log
 	opts   Options
 	logger *slog.Logger
@@ -35,14 +35,14 @@ type slot[S Shard] struct {
 	applied int64 // The end of what the shard reflects, which is the log's end.
 }
 
-func newSlot[S Shard](ctx context.Context, log Log, shard S, opts Options, logger *slog.Logger) *slot[S] {
-	s := &slot[S]{log: log, opts: opts, logger: logger, shard: shard, ready: make(chan struct{})}
+func newShardContext[S Shard](ctx context.Context, log Log, shard S, opts Options, logger *slog.Logger) *shardContext[S] {
+	s := &shardContext[S]{log: log, opts: opts, logger: logger, shard: shard, ready: make(chan struct{})}
 	s.ctx, s.drop = context.WithCancelCause(ctx)
 	return s
 }
 
 // run is the shard's life: load, tick, stop.
-func (s *slot[S]) run() {
+func (s *shardContext[S]) run() {
 	defer context.AfterFunc(s.log.Context(), func() { s.drop(context.Cause(s.log.Context())) })()
 	if err := s.load(); err != nil {
 		s.fail(err)
@@ -64,7 +64,7 @@ func (s *slot[S]) run() {
 	}
 }
 
-func (s *slot[S]) tick(shard Ticker) {
+func (s *shardContext[S]) tick(shard Ticker) {
 	ticker := time.NewTicker(s.opts.Tick)
 	defer ticker.Stop()
 	for {
@@ -81,7 +81,7 @@ func (s *slot[S]) tick(shard Ticker) {
 }
 
 // fail drops the shard, and logs why unless it is only that leadership has moved.
-func (s *slot[S]) fail(err error) {
+func (s *shardContext[S]) fail(err error) {
 	if s.ctx.Err() == nil && s.log.Context().Err() == nil {
 		s.logger.Error("coordinator shard is out of service", "error", err)
 	}
@@ -89,7 +89,7 @@ func (s *slot[S]) fail(err error) {
 }
 
 // locked runs f with the shard, unless it has been dropped.
-func (s *slot[S]) locked(f func()) error {
+func (s *shardContext[S]) locked(f func()) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := errors.Join(context.Cause(s.log.Context()), context.Cause(s.ctx)); err != nil {
@@ -100,7 +100,7 @@ func (s *slot[S]) locked(f func()) error {
 }
 
 // load replays the log to its end, above the high watermark too: a leader's records all commit, or it stops leading.
-func (s *slot[S]) load() error {
+func (s *shardContext[S]) load() error {
 	offset, end := s.log.Bounds()
 	for offset < end && s.ctx.Err() == nil {
 		batches, err := s.log.ReadBatches(offset, loadChunkBytes)
@@ -124,7 +124,7 @@ func (s *slot[S]) load() error {
 	return s.ctx.Err()
 }
 
-func (s *slot[S]) replay(b batch.Batch) error {
+func (s *shardContext[S]) replay(b batch.Batch) error {
 	if b.Control() {
 		ender, wanted := any(s.shard).(TxnEnder)
 		if m, ok := b.Marker(); ok && wanted {
@@ -148,7 +148,7 @@ func (s *slot[S]) replay(b batch.Batch) error {
 	return nil
 }
 
-func (s *slot[S]) appendRecords(p batch.Producer, records []Record) error {
+func (s *shardContext[S]) appendRecords(p batch.Producer, records []Record) error {
 	if len(records) == 0 {
 		return nil
 	}
@@ -165,7 +165,7 @@ func (s *slot[S]) appendRecords(p batch.Producer, records []Record) error {
 	return s.append(b)
 }
 
-func (s *slot[S]) append(b batch.Batch) error {
+func (s *shardContext[S]) append(b batch.Batch) error {
 	base, err := s.log.AppendOwn(b)
 	if errors.Is(err, kerr.InvalidProducerEpoch) || errors.Is(err, kerr.TransactionCoordinatorFenced) || errors.Is(err, kerr.InvalidTxnState) {
 		return err // The producer was refused; the log and the shard are sound.

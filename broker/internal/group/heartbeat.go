@@ -11,28 +11,28 @@ import (
 	"github.com/kmirror/kmirror/protocol"
 )
 
-// A pulse is the heartbeat of a consumer or share group's member. What has not changed since its last one is nil, or -1.
-type pulse struct {
+// A heartbeat is the heartbeat of a consumer or share group's member. What has not changed since its last one is nil, or -1.
+type heartbeat struct {
 	who                               *protocol.Caller
 	groupType, group, member          string
 	epoch                             int32
 	instance, rack, pattern, assignor *string
 	rebalanceTimeoutMillis            int32
 	topics                            []string
-	owned                             slots
-	guest                             *guest // Set if it stands for a JoinGroup.
+	owned                             partitionSet
+	classic                           *classicMemberMetadata // Set if it stands for a JoinGroup.
 }
 
-// A verdict answers a pulse.
-type verdict struct {
+// A heartbeatResult answers a heartbeat.
+type heartbeatResult struct {
 	member   string
 	epoch    int32
 	interval time.Duration
-	assigned slots // Nil if the member knows.
+	assigned partitionSet // Nil if the member knows.
 }
 
 // check refuses a heartbeat that is wrong whatever the state of its group.
-func (p *pulse) check(assignors []string) error {
+func (p *heartbeat) check(assignors []string) error {
 	invalid := func(why string) error { return protocol.Errorf(kerr.InvalidRequest, "%s", why) }
 	consumer := p.groupType == consumerType
 	joining := p.epoch == joinEpoch
@@ -43,7 +43,7 @@ func (p *pulse) check(assignors []string) error {
 		return invalid("an instance id or rack must be null or not empty")
 	case max(len(p.group), len(p.member), len(orEmpty(p.instance)), len(orEmpty(p.rack)), len(orEmpty(p.pattern))) > maxNameBytes:
 		return invalid("an id or pattern is longer than 32767 bytes")
-	case p.epoch < awayEpoch || p.epoch == awayEpoch && p.instance == nil:
+	case p.epoch < staticLeaveEpoch || p.epoch == staticLeaveEpoch && p.instance == nil:
 		return invalid("the member epoch must be at least -1, or -2 with an instance id")
 	case joining && consumer && (p.rebalanceTimeoutMillis < 0 || p.owned == nil || len(p.owned) > 0):
 		return invalid("a member that joins must give a rebalance timeout and an empty list of partitions")
@@ -58,25 +58,25 @@ func (p *pulse) check(assignors []string) error {
 	return nil
 }
 
-// pulse handles a heartbeat that has passed its check.
-func (s *shard) pulse(p *pulse) (verdict, error) {
+// consumerHeartbeat handles a heartbeat that has passed its check.
+func (s *shard) consumerHeartbeat(p *heartbeat) (heartbeatResult, error) {
 	g, err := s.groupFor(p)
 	if err != nil {
-		return verdict{}, err
+		return heartbeatResult{}, err
 	}
-	defer s.file(g)
+	defer s.reindex(g)
 	old, err := s.identify(g, p)
 	if err != nil {
 		s.downgrade(g) // If it was upgraded for this member.
-		return verdict{}, err
+		return heartbeatResult{}, err
 	}
 	if p.epoch < 0 {
-		s.depart(g, old, p.epoch)
-		return verdict{member: p.member, epoch: p.epoch}, nil
+		s.leaveConsumerGroup(g, old, p.epoch)
+		return heartbeatResult{member: p.member, epoch: p.epoch}, nil
 	}
 	m, changed := s.update(g, old, p)
-	if changed || g.modern.planned != s.image.Index {
-		s.plan(g)
+	if changed || g.consumerGroup.targetsCheckedAt != s.image.Index {
+		s.updateTargets(g)
 	}
 	before := m.Assigned
 	if s.reconcile(g, m, p.owned) || changed {
@@ -84,22 +84,22 @@ func (s *shard) pulse(p *pulse) (verdict, error) {
 	}
 	sessionTimeout, interval := s.env.timing(s.image, g)
 	m.expires = s.now.Add(sessionTimeout)
-	v := verdict{member: m.id, epoch: m.Epoch, interval: interval}
+	v := heartbeatResult{member: m.id, epoch: m.Epoch, interval: interval}
 	// A client sends its subscription again after any error, when it may have missed a reply.
 	if p.epoch != m.Epoch || p.topics != nil || p.pattern != nil || !before.same(m.Assigned) || p.owned != nil && !p.owned.same(m.Assigned) {
-		v.assigned = slots{}
+		v.assigned = partitionSet{}
 		maps.Copy(v.assigned, m.Assigned)
 	}
 	return v, nil
 }
 
 // groupFor finds the group, or makes it for a member that joins. A classic group becomes a consumer group.
-func (s *shard) groupFor(p *pulse) (*group, error) {
+func (s *shard) groupFor(p *heartbeat) (*group, error) {
 	g := s.groups[p.group]
 	if p.epoch == joinEpoch && (g == nil || g.Type == classicType && p.groupType == consumerType && !g.hasMembers()) {
 		g = s.group(p.group)
 		g.header = header{Type: p.groupType, ProtocolType: p.groupType}
-		g.classic = classic{}
+		g.classic = classicGroup{}
 	} else if p.epoch == joinEpoch && g.Type == classicType && p.groupType == consumerType {
 		return g, s.upgrade(g)
 	}
@@ -107,23 +107,23 @@ func (s *shard) groupFor(p *pulse) (*group, error) {
 }
 
 // identify returns the member that sent a heartbeat, or the static one that it takes over from, or nil for a new one.
-func (s *shard) identify(g *group, p *pulse) (*member, error) {
-	m := g.modern.members[p.member]
-	namesake := g.modern.static[orEmpty(p.instance)]
+func (s *shard) identify(g *group, p *heartbeat) (*member, error) {
+	m := g.consumerGroup.members[p.member]
+	sameInstance := g.consumerGroup.static[orEmpty(p.instance)]
 	switch {
-	case namesake != nil && namesake != m && p.epoch != joinEpoch:
+	case sameInstance != nil && sameInstance != m && p.epoch != joinEpoch:
 		return nil, protocol.Errorf(kerr.FencedInstanceID, "another member has taken instance id %q", *p.instance)
-	case namesake != nil && namesake != m && (namesake.Epoch != awayEpoch && namesake.Guest == nil || m != nil):
-		return nil, protocol.Errorf(kerr.UnreleasedInstanceID, "member %q still has instance id %q", namesake.id, *p.instance)
-	case namesake != nil && namesake != m:
-		return namesake, nil
+	case sameInstance != nil && sameInstance != m && (sameInstance.Epoch != staticLeaveEpoch && sameInstance.Classic == nil || m != nil):
+		return nil, protocol.Errorf(kerr.UnreleasedInstanceID, "member %q still has instance id %q", sameInstance.id, *p.instance)
+	case sameInstance != nil && sameInstance != m:
+		return sameInstance, nil
 	case m == nil && p.epoch == joinEpoch:
 		return nil, s.checkRoom(g)
-	case m == nil, p.instance != nil && namesake == nil && p.epoch != joinEpoch:
+	case m == nil, p.instance != nil && sameInstance == nil && p.epoch != joinEpoch:
 		return nil, protocol.Errorf(kerr.UnknownMemberID, "%q is not a member of group %q", p.member, g.id)
 	case p.epoch <= joinEpoch || p.epoch == m.Epoch:
 		return m, nil
-	case p.epoch == m.PreviousEpoch && m.Epoch != awayEpoch && (g.Type == shareType || p.owned != nil && p.owned.within(m.Assigned)):
+	case p.epoch == m.PreviousEpoch && m.Epoch != staticLeaveEpoch && (g.Type == shareType || p.owned != nil && p.owned.within(m.Assigned)):
 		return m, nil // It missed the reply that gave it its epoch.
 	}
 	return nil, protocol.Errorf(kerr.FencedMemberEpoch,
@@ -135,26 +135,26 @@ func (s *shard) checkRoom(g *group) error {
 	if g.Type == shareType {
 		limit = s.env.config.Groups.MaxShareSize
 	}
-	if n := len(g.modern.members); n >= limit {
+	if n := len(g.consumerGroup.members); n >= limit {
 		return protocol.Errorf(kerr.GroupMaxSizeReached, "group %q has the %d members that group.%s.max.size allows", g.id, n, g.Type)
 	}
 	return nil
 }
 
-func (s *shard) depart(g *group, m *member, epoch int32) {
+func (s *shard) leaveConsumerGroup(g *group, m *member, epoch int32) {
 	if epoch == leaveEpoch {
-		s.removeModern(g, m, "it left")
-		s.shrunk(g)
+		s.removeMember(g, m, "it left")
+		s.afterRemoval(g)
 		return
 	}
-	g.modern.unindex(m)
-	m.Epoch, m.Revoking = awayEpoch, nil
-	g.modern.index(m)
+	g.consumerGroup.unindex(m)
+	m.Epoch, m.Revoking = staticLeaveEpoch, nil
+	g.consumerGroup.index(m)
 	s.write(memberKey(g.id, m.id), m)
 }
 
 // update applies what a heartbeat says about its sender, and reports whether any of it is new.
-func (s *shard) update(g *group, old *member, p *pulse) (*member, bool) {
+func (s *shard) update(g *group, old *member, p *heartbeat) (*member, bool) {
 	if old == nil {
 		old = &member{}
 	}
@@ -163,7 +163,7 @@ func (s *shard) update(g *group, old *member, p *pulse) (*member, bool) {
 	m.ClientID = p.who.ClientID
 	m.Host = p.who.Host
 	m.Principal = p.who.Principal
-	m.Guest = p.guest
+	m.Classic = p.classic
 	if p.epoch == joinEpoch { // It says all there is, and has given up all that it held.
 		m.Instance = orEmpty(p.instance)
 		m.Rack = ""
@@ -184,7 +184,7 @@ func (s *shard) update(g *group, old *member, p *pulse) (*member, bool) {
 		m.Topics = slices.Compact(slices.Sorted(slices.Values(p.topics)))
 	}
 	details := func(m *member) any {
-		return [...]any{m.ClientID, m.Host, m.Principal, m.Rack, m.Pattern, m.Assignor, m.RebalanceTimeout, m.Guest}
+		return [...]any{m.ClientID, m.Host, m.Principal, m.Rack, m.Pattern, m.Assignor, m.RebalanceTimeout, m.Classic}
 	}
 	if p.epoch != joinEpoch && details(&m) == details(old) && slices.Equal(m.Topics, old.Topics) {
 		return old, false
@@ -192,18 +192,18 @@ func (s *shard) update(g *group, old *member, p *pulse) (*member, bool) {
 	if old.id != "" && old.id != m.id {
 		s.erase(memberKey(g.id, old.id))
 	}
-	g.modern.unindex(old)
-	g.modern.index(&m)
+	g.consumerGroup.unindex(old)
+	g.consumerGroup.index(&m)
 	return &m, true
 }
 
 // reconcile takes a member one step towards its target, given what it says that it owns, and reports whether it moved.
-func (s *shard) reconcile(g *group, m *member, owned slots) bool {
+func (s *shard) reconcile(g *group, m *member, owned partitionSet) bool {
 	if m.Epoch == g.Epoch && len(m.Revoking) == 0 && m.Assigned.same(m.Target) {
 		return false
 	}
 	// mayOwn is false only if the member has just told us that it has none of them.
-	mayOwn := func(partitions slots) bool {
+	mayOwn := func(partitions partitionSet) bool {
 		still, _ := partitions.split(owned)
 		return g.Type == consumerType && len(partitions) > 0 && (owned == nil || len(still) > 0)
 	}
@@ -211,8 +211,8 @@ func (s *shard) reconcile(g *group, m *member, owned slots) bool {
 		return false
 	}
 	was := *m
-	g.modern.unindex(m)
-	defer g.modern.index(m)
+	g.consumerGroup.unindex(m)
+	defer g.consumerGroup.index(m)
 	if m.Assigned, m.Revoking = m.Assigned.split(m.Target); mayOwn(m.Revoking) {
 		m.revokeBy = s.now.Add(m.RebalanceTimeout)
 		return true
@@ -222,8 +222,8 @@ func (s *shard) reconcile(g *group, m *member, owned slots) bool {
 		m.PreviousEpoch, m.Epoch = m.Epoch, g.Epoch
 	}
 	for p := range m.Target {
-		if _, has := m.Assigned[p]; !has && (g.Type == shareType || g.modern.holders[p] == nil) {
-			put((*map[slot]int32)(&m.Assigned), p, m.Epoch)
+		if _, has := m.Assigned[p]; !has && (g.Type == shareType || g.consumerGroup.holders[p] == nil) {
+			put((*map[topicPartition]int32)(&m.Assigned), p, m.Epoch)
 		}
 	}
 	return was.Epoch != m.Epoch || len(was.Revoking) > 0 || !was.Assigned.same(m.Assigned)

@@ -22,27 +22,27 @@ type consumer struct {
 	id, instance, pattern string
 	topics                []string
 	epoch                 int32
-	owned                 slots
+	owned                 partitionSet
 }
 
 func (r *rig) consumer(id string, topics ...string) *consumer {
-	return &consumer{rig: r, id: id, topics: topics, owned: slots{}}
+	return &consumer{rig: r, id: id, topics: topics, owned: partitionSet{}}
 }
 
-func (c *consumer) send(epoch int32) (v verdict, err error) {
-	p := &pulse{who: client, groupType: consumerType, group: "g", member: c.id, epoch: epoch, instance: orNil(c.instance),
+func (c *consumer) send(epoch int32) (v heartbeatResult, err error) {
+	p := &heartbeat{who: client, groupType: consumerType, group: "g", member: c.id, epoch: epoch, instance: orNil(c.instance),
 		pattern: &c.pattern, rebalanceTimeoutMillis: 30_000, topics: append([]string{}, c.topics...), owned: c.owned}
 	if err := p.check(nil); err != nil {
 		return v, err
 	}
-	return v, c.do(func(s *shard) error { v, err = s.pulse(p); return err })
+	return v, c.do(func(s *shard) error { v, err = s.consumerHeartbeat(p); return err })
 }
 
 func (c *consumer) beat() error {
 	v, err := c.send(c.epoch)
 	c.epoch = v.epoch
 	if err != nil {
-		c.owned = slots{}
+		c.owned = partitionSet{}
 	} else if v.assigned != nil {
 		c.owned = v.assigned
 	}
@@ -50,7 +50,7 @@ func (c *consumer) beat() error {
 }
 
 func (c *consumer) leave(epoch int32) error {
-	c.owned = slots{}
+	c.owned = partitionSet{}
 	c.epoch = 0
 	_, err := c.send(epoch)
 	return err
@@ -94,7 +94,7 @@ func TestNoPartitionHasTwoOwnersWhateverHappens(t *testing.T) {
 			},
 			"lose reply": func(t *rapid.T) { c := pick(t); _, _ = c.send(c.epoch) },
 			"leave":      func(t *rapid.T) { _ = pick(t).leave(leaveEpoch) },
-			"restart":    func(*rapid.T) { _ = all[0].leave(awayEpoch); all[0].id += "+" },
+			"restart":    func(*rapid.T) { _ = all[0].leave(staticLeaveEpoch); all[0].id += "+" },
 			"subscribe": func(t *rapid.T) {
 				pick(t).topics = rapid.SliceOfN(rapid.SampledFrom([]string{"t", "u", "none"}), 0, 2).Draw(t, "topics")
 			},
@@ -117,7 +117,7 @@ func TestNoPartitionHasTwoOwnersWhateverHappens(t *testing.T) {
 		for _, topic := range r.image.Topics {
 			wanted := slices.ContainsFunc(all, func(c *consumer) bool { return slices.Contains(c.topics, topic.Name) })
 			for index := range int32(len(topic.Partitions)) {
-				if c := taken[slot{topic.ID, index}]; wanted != (c != nil) || wanted && !slices.Contains(c.topics, topic.Name) {
+				if c := taken[topicPartition{topic.ID, index}]; wanted != (c != nil) || wanted && !slices.Contains(c.topics, topic.Name) {
 					t.Fatalf("%s-%d is owned by %v", topic.Name, index, c)
 				}
 			}
@@ -125,8 +125,8 @@ func TestNoPartitionHasTwoOwnersWhateverHappens(t *testing.T) {
 	})
 }
 
-func owners(t *rapid.T, all []*consumer) map[slot]*consumer {
-	taken := map[slot]*consumer{}
+func owners(t *rapid.T, all []*consumer) map[topicPartition]*consumer {
+	taken := map[topicPartition]*consumer{}
 	for _, c := range all {
 		for p := range c.owned {
 			if taken[p] != nil {
@@ -143,11 +143,11 @@ func (r *rig) membership() string {
 	if g == nil {
 		return ""
 	}
-	holders := map[slot]string{}
-	for p, m := range g.modern.holders {
+	holders := map[topicPartition]string{}
+	for p, m := range g.consumerGroup.holders {
 		holders[p] = m.id
 	}
-	text, err := json.Marshal([]any{g.header, g.modern.inOrder(), holders})
+	text, err := json.Marshal([]any{g.header, g.consumerGroup.inOrder(), holders})
 	r.expect(err, nil)
 	return string(text)
 }
@@ -179,7 +179,7 @@ func TestAStaticConsumerKeepsItsPartitionsWhileAway(t *testing.T) {
 	r.settle(old, other)
 	had, epoch := old.owned, other.epoch
 	r.expect(next.beat(), kerr.UnreleasedInstanceID)
-	r.expect(old.leave(awayEpoch), nil)
+	r.expect(old.leave(staticLeaveEpoch), nil)
 	r.expect(other.beat(), nil)
 	r.settle(next, other)
 	if !next.owned.same(had) || other.epoch != epoch {
@@ -255,7 +255,7 @@ func TestUniformIsEvenAndMovesOnlyWhatANewMemberNeeds(t *testing.T) {
 		var subscribers []subscriber
 		for n := 1; n < 9; n++ {
 			subscribers = append(subscribers, subscriber{topics: topics})
-			all := slots{}
+			all := partitionSet{}
 			for i, target := range assign("uniform", subscribers) {
 				if len(target) < total/n || len(target) > (total+n-1)/n || i < n-1 && !target.within(subscribers[i].had) {
 					t.Fatalf("member %d of %d went from %v to %v", i, n, subscribers[i].had, target)
@@ -277,8 +277,8 @@ func TestRangesAreCoPartitionedAndSharesLeaveNobodyOut(t *testing.T) {
 		ranged := assign("range", subscribers)
 		shared := assign("simple", subscribers)
 		handedOut := 0
-		inRanges := slots{}
-		inShares := slots{}
+		inRanges := partitionSet{}
+		inShares := partitionSet{}
 		for i := range subscribers {
 			bySize := map[int][]int32{}
 			ranged[i].byTopic(func(id protocol.UUID, indexes []int32) {

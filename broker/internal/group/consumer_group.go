@@ -19,61 +19,63 @@ import (
 
 // The member epochs with a meaning of their own.
 const (
-	joinEpoch  = 0
-	leaveEpoch = -1
-	awayEpoch  = -2 // A static member that has stopped, and keeps its partitions for its next run.
+	joinEpoch        = 0
+	leaveEpoch       = -1
+	staticLeaveEpoch = -2 // A static member that has stopped, and keeps its partitions for its next run.
 )
 
-// modern is the membership of a consumer or share group, in which the broker assigns.
-type modern struct {
+// consumerGroup is the membership of a consumer or share group, in which the broker assigns.
+type consumerGroup struct {
 	members map[string]*member
-	static  map[string]*member // By instance id.
-	holders map[slot]*member   // Who has each partition Assigned or Revoking. It means nothing in a share group.
-	// planned is the image that the targets were last checked against.
-	planned uint64
+	static  map[string]*member         // By instance id.
+	holders map[topicPartition]*member // Who has each partition Assigned or Revoking. It means nothing in a share group.
+	// targetsCheckedAt is the image that the targets were last checked against.
+	targetsCheckedAt uint64
 }
 
 // A member moves towards its Target, and takes the group's epoch once it has nothing left to give up.
 type member struct {
-	Instance         string        `json:"instance,omitempty"`
-	Rack             string        `json:"rack,omitempty"`
-	ClientID         string        `json:"clientId"`
-	Host             string        `json:"host"`
-	Principal        string        `json:"principal"` // Its pattern matches only the topics that it may describe.
-	RebalanceTimeout time.Duration `json:"rebalanceTimeout,omitempty"`
-	Topics           []string      `json:"topics,omitempty"`
-	Pattern          string        `json:"pattern,omitempty"`
-	Assignor         string        `json:"assignor,omitempty"`
-	Epoch            int32         `json:"epoch"`
-	PreviousEpoch    int32         `json:"previousEpoch"`
-	Target           slots         `json:"target,omitempty"`
-	Assigned         slots         `json:"assigned,omitempty"`
-	Revoking         slots         `json:"revoking,omitempty"`
-	Guest            *guest        `json:"guest,omitempty"` // Set if it speaks the classic protocol.
+	Instance         string                 `json:"instance,omitempty"`
+	Rack             string                 `json:"rack,omitempty"`
+	ClientID         string                 `json:"clientId"`
+	Host             string                 `json:"host"`
+	Principal        string                 `json:"principal"` // Its pattern matches only the topics that it may describe.
+	RebalanceTimeout time.Duration          `json:"rebalanceTimeout,omitempty"`
+	Topics           []string               `json:"topics,omitempty"`
+	Pattern          string                 `json:"pattern,omitempty"`
+	Assignor         string                 `json:"assignor,omitempty"`
+	Epoch            int32                  `json:"epoch"`
+	PreviousEpoch    int32                  `json:"previousEpoch"`
+	Target           partitionSet           `json:"target,omitempty"`
+	Assigned         partitionSet           `json:"assigned,omitempty"`
+	Revoking         partitionSet           `json:"revoking,omitempty"`
+	Classic          *classicMemberMetadata `json:"guest,omitempty"` // Set if it speaks the classic protocol.
 
 	id                string
 	expires, revokeBy time.Time
-	rejoinBy          time.Time // Not zero once a guest has been told to join again.
+	rejoinBy          time.Time // Not zero once a classic member has been told to join again.
 }
 
 // name identifies a member across the restarts of a static one.
 func (m *member) name() string { return cmp.Or(m.Instance, m.id) }
 
-// A slot is a partition as broker-side assignment names it.
-type slot struct {
+// A topicPartition is a partition as broker-side assignment names it.
+type topicPartition struct {
 	topic protocol.UUID
 	index int32
 }
 
-// slots is a set of partitions. For those that a member holds, it gives the epoch at which it got them.
+// partitionSet is a set of partitions. For those that a member holds, it gives the epoch at which it got them.
 // Once it belongs to a member it is replaced, never changed.
-type slots map[slot]int32
+type partitionSet map[topicPartition]int32
 
-// MarshalText lets a slot be a key in JSON.
-func (p slot) MarshalText() ([]byte, error) { return fmt.Appendf(nil, "%s:%d", p.topic, p.index), nil }
+// MarshalText lets a topicPartition be a key in JSON.
+func (p topicPartition) MarshalText() ([]byte, error) {
+	return fmt.Appendf(nil, "%s:%d", p.topic, p.index), nil
+}
 
 // UnmarshalText reverses MarshalText.
-func (p *slot) UnmarshalText(text []byte) error {
+func (p *topicPartition) UnmarshalText(text []byte) error {
 	topic, index, _ := bytes.Cut(text, []byte(":"))
 	n, err := strconv.ParseInt(string(index), 10, 32)
 	if err != nil {
@@ -84,18 +86,18 @@ func (p *slot) UnmarshalText(text []byte) error {
 }
 
 // split divides a into what is also in b and what is not.
-func (a slots) split(b slots) (in, out slots) {
+func (a partitionSet) split(b partitionSet) (in, out partitionSet) {
 	for p, epoch := range a {
 		if _, ok := b[p]; ok {
-			put((*map[slot]int32)(&in), p, epoch)
+			put((*map[topicPartition]int32)(&in), p, epoch)
 		} else {
-			put((*map[slot]int32)(&out), p, epoch)
+			put((*map[topicPartition]int32)(&out), p, epoch)
 		}
 	}
 	return in, out
 }
 
-func (a slots) within(b slots) bool {
+func (a partitionSet) within(b partitionSet) bool {
 	for p := range a {
 		if _, ok := b[p]; !ok {
 			return false
@@ -104,19 +106,19 @@ func (a slots) within(b slots) bool {
 	return true
 }
 
-func (a slots) same(b slots) bool { return len(a) == len(b) && a.within(b) }
+func (a partitionSet) same(b partitionSet) bool { return len(a) == len(b) && a.within(b) }
 
-func (a slots) sorted() []slot {
-	return slices.SortedFunc(maps.Keys(a), func(x, y slot) int {
+func (a partitionSet) sorted() []topicPartition {
+	return slices.SortedFunc(maps.Keys(a), func(x, y topicPartition) int {
 		return cmp.Or(bytes.Compare(x.topic[:], y.topic[:]), cmp.Compare(x.index, y.index))
 	})
 }
 
 // byTopic calls f for each topic in order, with its partitions in order.
-func (a slots) byTopic(f func(topic protocol.UUID, indexes []int32)) {
+func (a partitionSet) byTopic(f func(topic protocol.UUID, indexes []int32)) {
 	for rest := a.sorted(); len(rest) > 0; {
 		topic := rest[0].topic
-		indexes := []int32(nil)
+		var indexes []int32
 		for ; len(rest) > 0 && rest[0].topic == topic; rest = rest[1:] {
 			indexes = append(indexes, rest[0].index)
 		}
@@ -124,29 +126,29 @@ func (a slots) byTopic(f func(topic protocol.UUID, indexes []int32)) {
 	}
 }
 
-func (d *modern) index(m *member) {
+func (d *consumerGroup) index(m *member) {
 	put(&d.members, m.id, m)
 	if m.Instance != "" {
 		put(&d.static, m.Instance, m)
 	}
-	for _, held := range []slots{m.Assigned, m.Revoking} {
+	for _, held := range []partitionSet{m.Assigned, m.Revoking} {
 		for p := range held {
 			put(&d.holders, p, m)
 		}
 	}
 }
 
-func (d *modern) unindex(m *member) {
+func (d *consumerGroup) unindex(m *member) {
 	delete(d.members, m.id)
 	delete(d.static, m.Instance)
-	for _, held := range []slots{m.Assigned, m.Revoking} {
+	for _, held := range []partitionSet{m.Assigned, m.Revoking} {
 		for p := range held {
 			delete(d.holders, p)
 		}
 	}
 }
 
-func (d *modern) inOrder() []*member {
+func (d *consumerGroup) inOrder() []*member {
 	return slices.SortedFunc(maps.Values(d.members), func(a, b *member) int {
 		return cmp.Or(cmp.Compare(a.name(), b.name()), cmp.Compare(a.id, b.id))
 	})
@@ -154,25 +156,25 @@ func (d *modern) inOrder() []*member {
 
 // admit checks a commit. As in KIP-1251, an epoch that a heartbeat has just overtaken is good
 // enough for the partitions that the member already had then.
-func (d *modern) admit(who committer, commits []commit) error {
+func (d *consumerGroup) admit(who committer, commits []commit) error {
 	m := d.members[who.member]
 	switch {
 	case m == nil:
 		return kerr.UnknownMemberID
-	case m.Guest == nil && !who.transactional && !who.knowsEpochs:
+	case m.Classic == nil && !who.transactional && !who.knowsEpochs:
 		return kerr.UnsupportedVersion
 	case who.epoch == m.Epoch:
 		return nil
 	case who.epoch < m.Epoch &&
-		!slices.ContainsFunc(commits, func(c commit) bool { return !m.heldSince(slot{c.topicID, c.index}, who.epoch) }):
+		!slices.ContainsFunc(commits, func(c commit) bool { return !m.heldSince(topicPartition{c.topicID, c.index}, who.epoch) }):
 		return nil
-	case who.transactional || m.Guest != nil:
+	case who.transactional || m.Classic != nil:
 		return kerr.IllegalGeneration
 	}
 	return kerr.StaleMemberEpoch
 }
 
-func (m *member) heldSince(p slot, epoch int32) bool {
+func (m *member) heldSince(p topicPartition, epoch int32) bool {
 	since, held := m.Assigned[p]
 	if !held {
 		since, held = m.Revoking[p]
@@ -180,11 +182,11 @@ func (m *member) heldSince(p slot, epoch int32) bool {
 	return held && since <= epoch
 }
 
-// evict removes a consumer for a LeaveGroup, which an admin or a guest sends.
+// evict removes a consumer for a LeaveGroup, which an admin or a classic member sends.
 func (s *shard) evict(g *group, id, instance string) error {
-	m := g.modern.members[id]
+	m := g.consumerGroup.members[id]
 	if instance != "" {
-		m = g.modern.static[instance]
+		m = g.consumerGroup.static[instance]
 	}
 	if m == nil || g.Type != consumerType {
 		return kerr.UnknownMemberID
@@ -192,36 +194,36 @@ func (s *shard) evict(g *group, id, instance string) error {
 	if id != "" && id != m.id {
 		return kerr.FencedInstanceID
 	}
-	s.removeModern(g, m, "it left, or an admin removed it")
-	s.shrunk(g)
+	s.removeMember(g, m, "it left, or an admin removed it")
+	s.afterRemoval(g)
 	return nil
 }
 
-// removeModern takes a member out. The caller then calls shrunk.
-func (s *shard) removeModern(g *group, m *member, why string) {
+// removeMember takes a member out. The caller then calls afterRemoval.
+func (s *shard) removeMember(g *group, m *member, why string) {
 	s.env.logger.Info("removed a member", "group", g.id, "member", m.id, "reason", why)
-	g.modern.unindex(m)
+	g.consumerGroup.unindex(m)
 	s.erase(memberKey(g.id, m.id))
 }
 
-func (s *shard) tickModern(g *group) {
-	before := len(g.modern.members)
-	for _, m := range g.modern.members {
+func (s *shard) tickConsumerGroup(g *group) {
+	before := len(g.consumerGroup.members)
+	for _, m := range g.consumerGroup.members {
 		if !s.now.Before(m.expires) {
-			s.removeModern(g, m, "its session timed out")
+			s.removeMember(g, m, "its session timed out")
 		} else if len(m.Revoking) > 0 && !s.now.Before(m.revokeBy) || !m.rejoinBy.IsZero() && !s.now.Before(m.rejoinBy) {
-			s.removeModern(g, m, "it did not give up its partitions within the rebalance timeout")
+			s.removeMember(g, m, "it did not give up its partitions within the rebalance timeout")
 		}
 	}
-	if len(g.modern.members) < before {
-		s.shrunk(g)
+	if len(g.consumerGroup.members) < before {
+		s.afterRemoval(g)
 	}
 }
 
-// shrunk follows the removal of members.
-func (s *shard) shrunk(g *group) {
+// afterRemoval follows the removal of members.
+func (s *shard) afterRemoval(g *group) {
 	if !s.downgrade(g) {
-		s.plan(g)
+		s.updateTargets(g)
 	}
 }
 
@@ -238,8 +240,8 @@ func compilePattern(pattern string) (*regexp.Regexp, error) {
 // resolve gives the existing topics that each member subscribes to, in order.
 func (s *shard) resolve(g *group) map[*member][]*metadata.Topic {
 	matches := map[[3]string][]string{}
-	resolved := make(map[*member][]*metadata.Topic, len(g.modern.members))
-	for _, m := range g.modern.members {
+	resolved := make(map[*member][]*metadata.Topic, len(g.consumerGroup.members))
+	for _, m := range g.consumerGroup.members {
 		key := [3]string{m.Pattern, m.Principal, m.Host}
 		if _, done := matches[key]; !done && m.Pattern != "" {
 			matches[key] = s.match(m)
@@ -269,10 +271,10 @@ func (s *shard) match(m *member) (names []string) {
 	return names
 }
 
-// plan starts a new epoch with new targets, if members, subscriptions or topics have changed.
-func (s *shard) plan(g *group) {
-	g.modern.planned = s.image.Index
-	members := g.modern.inOrder()
+// updateTargets starts a new epoch with new targets, if members, subscriptions or topics have changed.
+func (s *shard) updateTargets(g *group) {
+	g.consumerGroup.targetsCheckedAt = s.image.Index
+	members := g.consumerGroup.inOrder()
 	topics := s.resolve(g)
 	assignor := s.chooseAssignor(g, members)
 	digest := fnv.New64a()
@@ -290,7 +292,7 @@ func (s *shard) plan(g *group) {
 	if digest.Sum64() == g.Digest {
 		return
 	}
-	g.Epoch = g.Epoch + 1
+	g.Epoch++
 	g.Digest = digest.Sum64()
 	g.Protocol = assignor
 	g.EmptySince = 0
@@ -328,7 +330,7 @@ func (g *group) state() string {
 	if !g.hasMembers() {
 		return "Empty"
 	}
-	for _, m := range g.modern.members {
+	for _, m := range g.consumerGroup.members {
 		if g.Type == consumerType && (m.Epoch != g.Epoch || len(m.Revoking) > 0 || !m.Assigned.same(m.Target)) {
 			return "Reconciling"
 		}
