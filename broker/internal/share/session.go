@@ -38,7 +38,6 @@ type session struct {
 	// partitions gives the share-partition that the session last checked against the coordinator, or nil. An admin
 	// can alter offsets only while a group is empty, so checking whenever a member arrives catches it.
 	partitions map[topicIDPartition]*partition
-	ids        map[topicIDPartition]*partition
 	turn       int // Rotates the partition that is read first.
 }
 
