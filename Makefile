@@ -34,7 +34,7 @@ archive-%:
 	rm -rf "$(DIST)/$(NAME)"
 	GOOS=$(word 1,$(subst -, ,$*)) GOARCH=$(word 2,$(subst -, ,$*)) \
 		$(MAKE) build BIN="$(DIST)/$(NAME)/bin" VERSION=$(VERSION) BUILD_FLAGS=-trimpath LINK_FLAGS='-s -w'
-	cp -R LICENSE README.md docs examples monitoring packaging "$(DIST)/$(NAME)/"
+	cp -R LICENSE README.md CHANGELOG.md docs examples monitoring packaging "$(DIST)/$(NAME)/"
 	tar -C "$(DIST)" $(if $(findstring GNU,$(shell tar --version)),--owner=0 --group=0,--uid 0 --gid 0) -czf "$(DIST)/$(NAME).tar.gz" "$(NAME)"
 	rm -rf "$(DIST)/$(NAME)"
 
