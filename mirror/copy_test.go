@@ -252,7 +252,8 @@ func TestFailedOrStaleListingTakesNothingForDeleted(t *testing.T) {
 	var long atomic.Bool
 	lies := 0
 	source.ControlKey(kmsg.Metadata.Int16(), func(r kmsg.Request) (kmsg.Response, error, bool) {
-		if source.KeepControl(); long.Load() || len(r.(*kmsg.MetadataRequest).Topics) == 0 {
+		source.KeepControl()
+		if long.Load() || len(r.(*kmsg.MetadataRequest).Topics) == 0 {
 			return nil, nil, false
 		} else if began.IsZero() {
 			began = time.Now()

@@ -130,7 +130,8 @@ func TestNothingIsServedToStrangersOrToAUserWithoutGrants(t *testing.T) {
 			t.Errorf("API key %d has no row", api.ApiKey)
 			continue
 		}
-		if fill(reflect.ValueOf(req).Elem(), id); want.edit != nil {
+		fill(reflect.ValueOf(req).Elem(), id)
+		if want.edit != nil {
 			want.edit(req)
 		}
 		send := func(o protocol.ConnOptions) (kmsg.Response, error) {

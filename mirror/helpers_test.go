@@ -208,7 +208,8 @@ var epoch = time.Now()
 func recordOf(text string) *kgo.Record {
 	r := &kgo.Record{Topic: "t", Value: []byte(text), Timestamp: epoch}
 	if key, value, keyed := strings.Cut(text, "="); keyed {
-		if r.Key = []byte(key); value == "" {
+		r.Key = []byte(key)
+		if value == "" {
 			r.Value = nil
 		}
 	}
@@ -323,7 +324,8 @@ func (e *endpoint) tryRead(ctx context.Context, topic string, partition int32) (
 func recordsOf(t *testing.T, batches []byte) (records []batch.Record) {
 	for b := range batch.All(batches) {
 		for r, err := range b.Records(batch.MaxDecompressed) {
-			if ok(t, err); !b.Control() {
+			ok(t, err)
+			if !b.Control() {
 				records = append(records, r)
 			}
 		}

@@ -179,7 +179,8 @@ func TestDescribeDoesNotWaitForABlackHoledSource(t *testing.T) {
 		took = append(took, time.Since(began))
 	}
 	t.Logf("describe took %v", took)
-	if slices.Sort(took); took[2] > 2*time.Second { // The median, so that one stall of the machine does not count.
+	slices.Sort(took)
+	if took[2] > 2*time.Second { // The median, so that one stall of the machine does not count.
 		t.Error("that is outside the promise of 2 s")
 	}
 }

@@ -33,7 +33,8 @@ func TestCreateNamesWhatIsWrongWithItsSettings(t *testing.T) {
 		"this very cluster":            {"bootstrap.servers=" + dr.addrs[0]},
 	} {
 		_, err := dr.Admin.Create(t.Context(), "dr", settings(pairs...), admin.CreateOptions{})
-		if refused(t, err, want); !errors.Is(err, kerr.InvalidConfig) || strings.Contains(err.Error(), "s3cret") {
+		refused(t, err, want)
+		if !errors.Is(err, kerr.InvalidConfig) || strings.Contains(err.Error(), "s3cret") {
 			t.Errorf("%v: got %v, want INVALID_CONFIG and no secret", pairs, err)
 		}
 	}

@@ -146,7 +146,8 @@ func TestPromoteDoesNotSkipTheOffsetsOfAPartitionThatChangesLeader(t *testing.T)
 // reportLogEnd has the source's leader claim a log end above its high watermark, while end returns one.
 func (f *fake) reportLogEnd(end func() int64) {
 	f.ControlKey(kmsg.ListOffsets.Int16(), func(r kmsg.Request) (kmsg.Response, error, bool) {
-		if f.KeepControl(); r.(*kmsg.ListOffsetsRequest).ReplicaID != -2 {
+		f.KeepControl()
+		if r.(*kmsg.ListOffsetsRequest).ReplicaID != -2 {
 			return nil, nil, false
 		}
 		offset := end()

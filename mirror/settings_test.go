@@ -24,7 +24,8 @@ func TestFetchSettingsComeFromTheBrokerUnlessTheMirrorOverridesThem(t *testing.T
 	var limits, partitionBytes atomic.Value
 	source.ControlKey(kmsg.Fetch.Int16(), func(r kmsg.Request) (kmsg.Response, error, bool) {
 		req := r.(*kmsg.FetchRequest)
-		if limits.Store([3]int32{req.MinBytes, req.MaxBytes, req.MaxWaitMillis}); len(req.Topics) > 0 {
+		limits.Store([3]int32{req.MinBytes, req.MaxBytes, req.MaxWaitMillis})
+		if len(req.Topics) > 0 {
 			partitionBytes.Store(req.Topics[0].Partitions[0].PartitionMaxBytes)
 		}
 		return nil, nil, false

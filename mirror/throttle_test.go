@@ -119,7 +119,8 @@ func TestThrottleOnTheWire(t *testing.T) {
 			bytes := dr.BytesFrom(source.addrs...)
 			now := time.Now()
 			i := slices.IndexFunc(readings, func(r reading) bool { return now.Sub(r.at) <= time.Second })
-			if readings = append(readings, reading{now, bytes}); i >= 0 {
+			readings = append(readings, reading{now, bytes})
+			if i >= 0 {
 				worst = max(worst, float64(bytes-readings[i].bytes)/float64(rate))
 			}
 			if took := now.Sub(readings[0].at); took >= window {

@@ -12,4 +12,5 @@ const (
 	CallAbortTransactions int16 = 12782
 	CallCheckLogs         int16 = 12781
 	CallReadCopy          int16 = 12780
+	CallCommitLogs        int16 = 12779
 )

@@ -70,7 +70,8 @@ func Start(t testing.TB, o Options) *Cluster {
 	c.rig = rig.Start(t, rig.Options{
 		Brokers: o.Brokers, FromZero: true, Dir: o.Dir, Settings: settings, Logger: o.Logger,
 		Configure: func(id int32, cfg *broker.Config) {
-			if cfg.Intercept = c.controls.interceptor(id); o.Configure != nil {
+			cfg.Intercept = c.controls.interceptor(id)
+			if o.Configure != nil {
 				o.Configure(id, cfg)
 			}
 		},

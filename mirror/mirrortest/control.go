@@ -59,7 +59,8 @@ func (c *Cluster) CurrentNode() int32 {
 // until wakeup returns or the broker stops. Later requests on the same connection wait, since answers keep their order.
 func (c *Cluster) SleepControl(wakeup func()) {
 	var sleeper *call
-	if c.controls.inCall(func(now *call) { sleeper = now }); sleeper == nil {
+	c.controls.inCall(func(now *call) { sleeper = now })
+	if sleeper == nil {
 		return
 	}
 	c.controls.leave()
@@ -179,7 +180,8 @@ func (cs *controls) consult(ctx context.Context, node int32, req kmsg.Request) (
 			return verdict{err: ctx.Err(), handled: true}
 		}
 		var gone bool // It may have gone while an earlier one slept.
-		if cs.inCall(func(*call) { now.control, gone = c, c.dropped }); gone {
+		cs.inCall(func(*call) { now.control, gone = c, c.dropped })
+		if gone {
 			continue
 		}
 		v.resp, v.err, v.handled = c.fn(req)

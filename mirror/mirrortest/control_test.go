@@ -112,7 +112,8 @@ func TestControlBehavesAsKfakesDoes(t *testing.T) {
 		"keeping lasts until it is dropped": func(t *testing.T, c controlled) {
 			n := 0
 			c.ControlKey(metadataKey, func(req kmsg.Request) (kmsg.Response, error, bool) {
-				if n++; n == 1 {
+				n++
+				if n == 1 {
 					c.KeepControl()
 				} else if n == 3 {
 					c.DropControl()
@@ -218,7 +219,8 @@ func TestControlBehavesAsKfakesDoes(t *testing.T) {
 func sleeperLetsOthersThrough(t *testing.T, c controlled) {
 	asleep, wake, got, n := make(chan bool), make(chan bool), make(chan string), 0
 	c.ControlKey(metadataKey, func(req kmsg.Request) (kmsg.Response, error, bool) {
-		if n++; n > 1 {
+		n++
+		if n > 1 {
 			return nil, nil, false
 		}
 		for range 2 {

@@ -5,9 +5,10 @@ import (
 
 	"github.com/kmirror/kmirror/broker/internal/replica"
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol"
 )
 
-var commitLogsCall = Call[[]metadata.PartitionID, struct{}]{Key: 12779, Name: "CommitLogs"}
+var commitLogsCall = Call[[]metadata.PartitionID, struct{}]{Key: protocol.CallCommitLogs, Name: "CommitLogs"}
 
 // CommitLogs asks the leaders of those fenced partitions whose high watermarks wait below min.insync.replicas to commit
 // what they hold. The caller learns of the outcome from the high watermarks.

@@ -45,7 +45,8 @@ func (g *Group[K, In, Out]) Do(ctx context.Context, key K, in In) (none Out, err
 		return none, err
 	}
 	queue, sending := g.pending[key]
-	if g.pending[key] = append(queue, c); !sending {
+	g.pending[key] = append(queue, c)
+	if !sending {
 		g.senders.Go(func() { g.drain(key) })
 	}
 	g.mu.Unlock()
@@ -68,7 +69,8 @@ func (g *Group[K, In, Out]) drain(key K) {
 			err = fmt.Errorf("got %d answers to %d questions", len(outs), len(ins))
 		}
 		for i, c := range calls {
-			if c.err = err; err == nil {
+			c.err = err
+			if err == nil {
 				c.out = outs[i]
 			}
 			close(c.done)
@@ -86,7 +88,8 @@ func (g *Group[K, In, Out]) take(key K) (calls []*call[In, Out]) {
 			calls = append(calls, queue[0])
 		}
 	}
-	if g.pending[key] = queue; len(calls) == 0 {
+	g.pending[key] = queue
+	if len(calls) == 0 {
 		delete(g.pending, key)
 	}
 	return calls

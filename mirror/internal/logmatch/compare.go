@@ -57,7 +57,8 @@ func (c *cursor) peek(ctx context.Context) (batch.Batch, error) {
 		if fresh {
 			break
 		}
-		if c.maxBytes = min(max(2*c.maxBytes, minReadBytes), maxReadBytes); c.offset != c.bufEnd {
+		c.maxBytes = min(max(2*c.maxBytes, minReadBytes), maxReadBytes)
+		if c.offset != c.bufEnd {
 			c.maxBytes = minReadBytes
 		}
 		var err error
@@ -90,11 +91,14 @@ func compare(ctx context.Context, local, source Log, from, to, limit int64, maxB
 		}
 		theirs.offset = max(theirs.offset, a.BaseOffset())
 		agrees, differs, next, err := against(ctx, a, &theirs)
-		if scan.differs = differs; err != nil || differs != None {
+		scan.differs = differs
+		if err != nil || differs != None {
 			return scan, err
 		}
-		if scan.bytes += len(a); agrees && a.EndOffset() <= limit {
-			if scan.agreed = a.EndOffset(); scan.bytes >= maxBytes {
+		scan.bytes += len(a)
+		if agrees && a.EndOffset() <= limit {
+			scan.agreed = a.EndOffset()
+			if scan.bytes >= maxBytes {
 				break
 			}
 		}

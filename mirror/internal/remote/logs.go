@@ -83,7 +83,8 @@ func (c *Client) listOffsets(ctx context.Context, leader int32, parts []Partitio
 		o := &all[i]
 		for j, field := range []*int64{&o.Start, &o.HighWatermark, &o.End} {
 			answer, ok := answers[j][partitionKey{p.Topic, p.Index}]
-			if *field = answer.Offset; answer.ErrorCode != 0 {
+			*field = answer.Offset
+			if answer.ErrorCode != 0 {
 				o.err = kerr.ErrorForCode(answer.ErrorCode)
 			} else if !ok || answer.Offset < 0 {
 				o.err = errors.New("its answer has no offset for the partition")

@@ -27,7 +27,7 @@ type Probed struct {
 }
 
 type reached struct {
-	Listing
+	listing   Listing
 	canMirror bool
 	err       error
 }
@@ -42,21 +42,24 @@ func Probe(ctx context.Context, cfg Config, dialer protocol.Dialer) (Probed, err
 	for _, r := range c.reachAll(ctx, strings.Split(cfg.Bootstrap, ",")) {
 		switch {
 		case r.err != nil:
-			failures, found.Warnings = append(failures, r.err), append(found.Warnings, r.err.Error())
+			failures = append(failures, r.err)
+			found.Warnings = append(found.Warnings, r.err.Error())
 		case first == nil:
 			first = &r
-		case r.ClusterID != first.ClusterID:
-			return Probed{}, fmt.Errorf("bootstrap.servers leads to two clusters, %s and %s", first.ClusterID, r.ClusterID)
+		case r.listing.ClusterID != first.listing.ClusterID:
+			return Probed{}, fmt.Errorf("bootstrap.servers leads to two clusters, %s and %s", first.listing.ClusterID, r.listing.ClusterID)
 		}
 	}
 	if first == nil {
 		return Probed{}, errors.Join(failures...)
 	}
-	found.ClusterID, found.CanMirror, found.Brokers = first.ClusterID, first.canMirror, slices.Sorted(maps.Values(first.Brokers))
+	found.ClusterID = first.listing.ClusterID
+	found.CanMirror = first.canMirror
+	found.Brokers = slices.Sorted(maps.Values(first.listing.Brokers))
 	failures = nil
 	for i, r := range c.reachAll(ctx, found.Brokers) {
-		if r.err == nil && r.ClusterID != found.ClusterID {
-			r.err = fmt.Errorf("%s leads from here to the cluster %s, not to %s", found.Brokers[i], r.ClusterID, found.ClusterID)
+		if r.err == nil && r.listing.ClusterID != found.ClusterID {
+			r.err = fmt.Errorf("%s leads from here to the cluster %s, not to %s", found.Brokers[i], r.listing.ClusterID, found.ClusterID)
 		}
 		if r.err != nil {
 			failures = append(failures, fmt.Errorf("%w; the source advertises that address, so check its advertised.listeners", r.err))
@@ -99,5 +102,5 @@ func (c *Client) reach(ctx context.Context, address string) reached {
 	if v, _ := conn.Version(kmsg.Fetch.Int16(), math.MaxInt16); v < 4 {
 		return reached{err: fmt.Errorf("the source at %s is too old: it cannot send record batches of format v2", address)}
 	}
-	return reached{Listing: l, canMirror: canMirror(conn)}
+	return reached{listing: l, canMirror: canMirror(conn)}
 }

@@ -115,7 +115,8 @@ func (c *Client) explainHangUp(ctx context.Context, err error) error {
 
 func list(ctx context.Context, from kmsg.Requestor, names []string) (Listing, error) {
 	req := kmsg.NewPtrMetadataRequest()
-	if req.AllowAutoTopicCreation = false; names != nil {
+	req.AllowAutoTopicCreation = false
+	if names != nil {
 		req.Topics = make([]kmsg.MetadataRequestTopic, len(names))
 	}
 	for i := range names {
@@ -206,7 +207,8 @@ func (c *Client) AnyBrokerKnows(ctx context.Context, brokers map[int32]string, t
 			}
 		})
 	}
-	if wg.Wait(); len(failures) == len(brokers) {
+	wg.Wait()
+	if len(failures) == len(brokers) {
 		return nil, errors.Join(failures...)
 	}
 	return known, nil

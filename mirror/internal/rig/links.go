@@ -99,7 +99,8 @@ func (l *links) set(addresses []string, f fault) {
 	}
 	for conn := range l.conns {
 		if slices.Contains(addresses, conn.address) {
-			if conn.silent.Store(true); f == cut {
+			conn.silent.Store(true)
+			if f == cut {
 				_ = conn.Conn.Close()
 			}
 		}

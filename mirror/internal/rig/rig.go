@@ -54,7 +54,8 @@ func Start(t testing.TB, o Options) *Cluster {
 		Brokers: o.Brokers, FromZero: o.FromZero, Dir: o.Dir, Settings: settings, Logger: o.Logger,
 		Extensions: func() []broker.Extension { return append([]broker.Extension{mirror.New()}, o.Beside...) },
 		Configure: func(id int32, cfg *broker.Config) {
-			if cfg.Dialer = c.links.over(cfg.Dialer); o.Configure != nil {
+			cfg.Dialer = c.links.over(cfg.Dialer)
+			if o.Configure != nil {
 				o.Configure(id, cfg)
 			}
 		},

@@ -138,7 +138,8 @@ func plotOf(title string, samples []mirrormsg.Sample, now time.Time, value func(
 		x := plotWidth * (1 - now.Sub(time.UnixMilli(s.Millis)).Seconds()/plotSpan.Seconds())
 		points = append(points, fmt.Sprintf("%.1f,%.1f", x, plotHeight-2-(plotHeight-4)*float64(value(s))/float64(max(1, top))))
 	}
-	if p.Top, p.Points = format(top), strings.Join(points, " "); len(points) > 0 {
+	p.Top, p.Points = format(top), strings.Join(points, " ")
+	if len(points) > 0 {
 		left, _, _ := strings.Cut(points[0], ",")
 		p.Area = fmt.Sprintf("M%s V%d H%s Z", p.Points, plotHeight, left)
 	}

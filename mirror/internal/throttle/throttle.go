@@ -27,8 +27,8 @@ const (
 // A Limiter is one rate. The zero Limiter has no limit.
 type Limiter struct {
 	mu      sync.Mutex
-	rate    float64 // Bytes a second; 0 for no limit.
-	balance float64
+	rate    float64   // Bytes a second; 0 for no limit.
+	balance float64   // Bytes that may be spent; negative while there is a debt.
 	at      time.Time // When balance was last brought up to date.
 	flows   int
 	waiting []*Flow // A flow is here once for each of its requests.
@@ -45,7 +45,8 @@ func (l *Limiter) SetRate(bytesPerSecond int64) {
 	if rate == l.rate {
 		return
 	}
-	if l.refill(); rate < l.rate { // A debt made at a high rate must not take long to pay at a low one.
+	l.refill()
+	if rate < l.rate { // A debt made at a high rate must not take long to pay at a low one.
 		l.balance *= rate / l.rate
 	}
 	l.rate = rate
@@ -61,7 +62,8 @@ func (l *Limiter) Rate() int64 {
 
 func (l *Limiter) refill() {
 	now := time.Now()
-	l.balance, l.at = min(l.balance+now.Sub(l.at).Seconds()*l.rate, savedSeconds*l.rate), now
+	l.balance = min(l.balance+now.Sub(l.at).Seconds()*l.rate, savedSeconds*l.rate)
+	l.at = now
 }
 
 func (l *Limiter) wake() {
@@ -70,9 +72,9 @@ func (l *Limiter) wake() {
 
 // A Flow is one user of a Limiter. It may have several requests at once.
 type Flow struct {
-	limiter  *Limiter
-	progress float64
-	last     float64 // The size of its last response.
+	limiter  *Limiter // Its lock guards the other fields.
+	progress float64  // The bytes that it has had, per unit of weight.
+	last     float64  // The size of its last response.
 }
 
 // NewFlow returns a flow, which must be closed.
@@ -84,29 +86,36 @@ func (l *Limiter) NewFlow() *Flow {
 }
 
 // Close gives up the flow's share.
-func (f *Flow) Close() {
-	f.limiter.mu.Lock()
-	defer f.limiter.mu.Unlock()
-	f.limiter.flows--
+func (f *Flow) Close() { f.limiter.dropFlow() }
+
+func (l *Limiter) dropFlow() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.flows--
 }
 
 // Wait returns once a request may go, or ctx has ended. It says how many of maxBytes the request may ask for,
 // and how long it waited. The size of the response must be passed to spend, which is nil if there is no limit.
 func (f *Flow) Wait(ctx context.Context, maxBytes, weight int) (allowed int, waited time.Duration, spend func(bytes int)) {
-	l := f.limiter
+	return f.limiter.reserve(ctx, f, maxBytes, weight)
+}
+
+func (l *Limiter) reserve(ctx context.Context, f *Flow, maxBytes, weight int) (allowed int, waited time.Duration, spend func(bytes int)) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.rate == 0 {
-		return maxBytes, 0, nil
+	if l.rate > 0 {
+		waited = l.awaitTurnLocked(ctx, f)
 	}
-	if waited = f.awaitTurn(ctx); l.rate == 0 {
+	if l.rate == 0 { // The limit may also have been lifted meanwhile.
 		return maxBytes, waited, nil
 	}
 	// A flow starts small, since all that were idle may get data at the same moment.
 	most := requestSeconds * l.rate
 	allowed = max(1, min(maxBytes, int(min(most, max(2*f.last, most/float64(l.flows))))))
-	reserved, share := min(2*f.last, max(f.last, float64(allowed))), 1/float64(max(1, weight))
-	l.progress, l.balance = f.progress, l.balance-reserved
+	reserved := min(2*f.last, max(f.last, float64(allowed)))
+	share := 1 / float64(max(1, weight))
+	l.progress = f.progress
+	l.balance -= reserved
 	f.progress += reserved * share
 	rate := l.rate
 	return allowed, waited, func(bytes int) {
@@ -120,10 +129,11 @@ func (f *Flow) Wait(ctx context.Context, maxBytes, weight int) (allowed int, wai
 	}
 }
 
-// awaitTurn returns when there is no debt and no waiting flow has had less than f. It needs the lock, which it lets go meanwhile.
-func (f *Flow) awaitTurn(ctx context.Context) (waited time.Duration) {
-	l, began := f.limiter, time.Now()
-	f.progress, l.waiting = max(f.progress, l.progress), append(l.waiting, f)
+// awaitTurnLocked returns when there is no debt and no waiting flow has had less than f. It lets go of the lock while it waits.
+func (l *Limiter) awaitTurnLocked(ctx context.Context, f *Flow) (waited time.Duration) {
+	began := time.Now()
+	f.progress = max(f.progress, l.progress)
+	l.waiting = append(l.waiting, f)
 	for l.refill(); l.rate > 0 && ctx.Err() == nil; l.refill() {
 		var paid <-chan time.Time
 		if l.balance < 0 {

@@ -56,7 +56,8 @@ func (c *command) report(result admin.Result, w wording) error {
 			changed = append(changed, t.Topic)
 		}
 		for _, cut := range t.Cuts {
-			if cuts = append(cuts, []any{t.Topic, cut.Partition, cut.Offset, cut.Records, cut.Reason}); t.Err != nil || c.dryRun {
+			cuts = append(cuts, []any{t.Topic, cut.Partition, cut.Offset, cut.Records, cut.Reason})
+			if t.Err != nil || c.dryRun {
 				cutHeader = "TOPIC PARTITION WOULD-CUT-AT-OFFSET RECORDS REASON"
 			}
 		}
