@@ -25,7 +25,8 @@ func TestCopyHasTheSourcesIDOffsetsAndBytes(t *testing.T) {
 	t.Parallel()
 	source, dr := startFake(t, kfake.NumBrokers(3), kfake.SeedTopics(6, "t")), startNode(t, 1, "mirror.num.replica.fetchers=2")
 	produce := func() {
-		for i, codec := range []kgo.CompressionCodec{kgo.NoCompression(), kgo.GzipCompression(), kgo.SnappyCompression(), kgo.Lz4Compression(), kgo.ZstdCompression()} {
+		for i, codec := range []kgo.CompressionCodec{kgo.NoCompression(), kgo.GzipCompression(), kgo.SnappyCompression(), kgo.Lz4Compression(),
+			kgo.ZstdCompression()} {
 			r := recordOf(strings.Repeat("compressible ", 100))
 			r.Partition = int32(i)
 			ok(t, source.client(kgo.ProducerBatchCompression(codec)).ProduceSync(t.Context(), r).FirstErr())
@@ -104,7 +105,8 @@ func TestCopyOfALostSourceDoesNotDrainAway(t *testing.T) {
 	source.create("t", 1, "segment.ms=1")
 	source.write("a", "b")
 	dr.follow(source.endpoint)
-	source.ControlKey(kmsg.DescribeConfigs.Int16(), func(req kmsg.Request) (kmsg.Response, error, bool) { // So that kfake deletes nothing itself.
+	// So that kfake deletes nothing itself.
+	source.ControlKey(kmsg.DescribeConfigs.Int16(), func(req kmsg.Request) (kmsg.Response, error, bool) {
 		source.KeepControl()
 		return &kmsg.DescribeConfigsResponse{Version: req.GetVersion(), Resources: []kmsg.DescribeConfigsResponseResource{{
 			ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: "t", Configs: []kmsg.DescribeConfigsResponseResourceConfig{
@@ -261,11 +263,14 @@ func TestFailedOrStaleListingTakesNothingForDeleted(t *testing.T) {
 		long.Store(time.Since(began) > 3*time.Second) // Longer than a second look takes.
 		if source.CurrentNode() == 0 {
 			return nil, nil, false
-		} else if lies++; lies%8 == 0 && time.Since(began) < time.Second {
+		}
+		lies++
+		if lies%8 == 0 && time.Since(began) < time.Second {
 			return nil, errors.New("hang up"), true
 		}
 		stale := *honest
-		stale.Version, stale.Topics = r.GetVersion(), []kmsg.MetadataResponseTopic{{Topic: new("t"), ErrorCode: kerr.UnknownTopicOrPartition.Code}}
+		stale.Version = r.GetVersion()
+		stale.Topics = []kmsg.MetadataResponseTopic{{Topic: new("t"), ErrorCode: kerr.UnknownTopicOrPartition.Code}}
 		return &stale, nil, true
 	})
 	eventually(t, "the lies to end", func() bool {

@@ -76,7 +76,8 @@ func TestFailbackAfterAnUncleanElectionEndsWithABDAndCSaved(t *testing.T) {
 	t.Parallel()
 	home, dr := startNode(t, 4, "unclean.leader.election.enable=true"), startNode(t, 1)
 	created := must((&kmsg.CreateTopicsRequest{TimeoutMillis: 30_000, Topics: []kmsg.CreateTopicsRequestTopic{{
-		Topic: "t", NumPartitions: -1, ReplicationFactor: -1, ReplicaAssignment: []kmsg.CreateTopicsRequestTopicReplicaAssignment{{Replicas: []int32{3, 4}}},
+		Topic: "t", NumPartitions: -1, ReplicationFactor: -1,
+		ReplicaAssignment: []kmsg.CreateTopicsRequestTopicReplicaAssignment{{Replicas: []int32{3, 4}}},
 	}}}).RequestWith(t.Context(), home.kafka))(t)
 	equal(t, "error code", created.Topics[0].ErrorCode, 0)
 	brokertest.AwaitListed(t, home.addrs, "t")
@@ -363,7 +364,8 @@ func TestFollowerWhoseCleanerActedOnACutMarkerFetchesItsLogAfresh(t *testing.T) 
 	}})
 	dr := &node{c, connect(t, c.Addrs())}
 	created := must((&kmsg.CreateTopicsRequest{TimeoutMillis: 30_000, Topics: []kmsg.CreateTopicsRequestTopic{{
-		Topic: "t", NumPartitions: -1, ReplicationFactor: -1, ReplicaAssignment: []kmsg.CreateTopicsRequestTopicReplicaAssignment{{Replicas: []int32{1, 2}}},
+		Topic: "t", NumPartitions: -1, ReplicationFactor: -1,
+		ReplicaAssignment: []kmsg.CreateTopicsRequestTopicReplicaAssignment{{Replicas: []int32{1, 2}}},
 	}}}).RequestWith(t.Context(), dr.kafka))(t)
 	equal(t, "error code", created.Topics[0].ErrorCode, 0)
 	ok(t, source.set("t", "cleanup.policy", "compact"))

@@ -166,18 +166,17 @@ func TestNothingIsCopiedBeyondTheLastMirroredOffset(t *testing.T) {
 	equal(t, "end", dr.read("t", 0).end, last+1)
 }
 
-func TestWhatAReceiptNamesSurvivesAPowerCut(t *testing.T) {
+func TestRecordsAndMarkersOfAFailoverSurviveAPowerCut(t *testing.T) {
 	t.Parallel()
 	source := startFake(t, kfake.SeedTopics(1, "t"))
-	values := strings.Split("abcdefghijklmnopqrst", "")
-	source.write(values...)
+	source.transactions()
 	for seed := range uint64(4) {
 		dr := startNode(t, 1)
 		dr.follow(source.endpoint)
 		dr.FailOver(t, "dr", "t")
 		ok(t, dr.CutPower(1, seed))
 		ok(t, dr.Restart(1))
-		dr.holds(values...)
+		equal(t, "end, with one ABORT marker", dr.read("t", 0).end, 5)
 	}
 }
 

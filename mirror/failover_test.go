@@ -57,7 +57,8 @@ func TestFailoverKeepsTheCommittedTransactionAndAbortsTheOpenOne(t *testing.T) {
 			ok(t, dr.send(batchOf(batch.NoProducer(), "new")))
 			equal(t, "committed values", dr.committed(3), []string{"A", "B", "new"})
 			equal(t, "mirror.name", dr.setting("t", "mirror.name"), "")
-			equal(t, "second run", dr.FailOver(t, "dr", "t").Topics, []admin.TopicResult{{Topic: "t", Unchanged: true, Partitions: 1, Receipts: want}})
+			equal(t, "second run", dr.FailOver(t, "dr", "t").Topics,
+				[]admin.TopicResult{{Topic: "t", Unchanged: true, Partitions: 1, Receipts: want}})
 		})
 	}
 }
@@ -95,7 +96,8 @@ func TestFailoverWorksFromEveryState(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			// No wait for the source can end before the test would.
-			source, dr := startFake(t, kfake.SeedTopics(2, "t")), startNode(t, 1, "request.timeout.ms=900000", "socket.connection.setup.timeout.ms=900000")
+			source := startFake(t, kfake.SeedTopics(2, "t"))
+			dr := startNode(t, 1, "request.timeout.ms=900000", "socket.connection.setup.timeout.ms=900000")
 			source.write("a")
 			dr.follow(source.endpoint)
 			reach(source, dr)
@@ -163,6 +165,7 @@ func (e *endpoint) leaderOf(topic string) int32 {
 
 func TestFailoverCompletesWhenABrokerDiesInTheMiddle(t *testing.T) {
 	leader := func(dr *node) int32 { return dr.leaderOf("t") }
+	controller := func(dr *node) int32 { return must(dr.adm.BrokerMetadata(dr.t.Context()))(dr.t).Controller }
 	for name, tc := range map[string]struct {
 		victim func(*node) int32
 		// The victim dies during the first write to disk, on any broker, whose path has this in it.
@@ -171,7 +174,7 @@ func TestFailoverCompletesWhenABrokerDiesInTheMiddle(t *testing.T) {
 		"the leader, as the stop is recorded":          {leader, "__mirror_state-0"},
 		"the leader, having appended the ABORT marker": {leader, "/t-0/"},
 		"the coordinator":                              {func(dr *node) int32 { return dr.leaderOf("__mirror_state") }, "__mirror_state-0"},
-		"the controller":                               {func(dr *node) int32 { return must(dr.adm.BrokerMetadata(dr.t.Context()))(dr.t).Controller }, "__mirror_state-0"},
+		"the controller":                               {controller, "__mirror_state-0"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -297,7 +300,8 @@ func TestEveryWriteIsAcceptedTheMomentFiveHundredTopicsHaveFailedOver(t *testing
 	req := &kmsg.ProduceRequest{Acks: -1, TimeoutMillis: 30_000}
 	for _, topic := range topics {
 		req.Topics = append(req.Topics, kmsg.ProduceRequestTopic{
-			Topic: topic, TopicID: source.TopicInfo(topic).TopicID, Partitions: []kmsg.ProduceRequestTopicPartition{{Records: batchOf(batch.NoProducer(), "v")}},
+			Topic: topic, TopicID: source.TopicInfo(topic).TopicID,
+			Partitions: []kmsg.ProduceRequestTopicPartition{{Records: batchOf(batch.NoProducer(), "v")}},
 		})
 	}
 	dr.FailOver(t, "dr", "t.*")

@@ -35,15 +35,23 @@ func rows() map[int16]row {
 	}
 	add(nil, kmsg.ApiVersions, kmsg.DescribeCluster, kmsg.ListGroups, kmsg.ListTransactions)
 	add(kerr.IllegalSaslState, kmsg.SASLHandshake, kmsg.SASLAuthenticate)
-	add(kerr.TopicAuthorizationFailed, kmsg.Produce, kmsg.Fetch, kmsg.ListOffsets, kmsg.Metadata, kmsg.CreateTopics, kmsg.DeleteTopics, kmsg.DeleteRecords,
-		kmsg.OffsetForLeaderEpoch, kmsg.DescribeConfigs, kmsg.AlterConfigs, kmsg.IncrementalAlterConfigs, kmsg.CreatePartitions, kmsg.DescribeProducers,
+	add(kerr.TopicAuthorizationFailed, kmsg.Produce, kmsg.Fetch, kmsg.ListOffsets, kmsg.Metadata, kmsg.CreateTopics, kmsg.DeleteTopics,
+		kmsg.DeleteRecords,
+		kmsg.OffsetForLeaderEpoch, kmsg.DescribeConfigs, kmsg.AlterConfigs, kmsg.IncrementalAlterConfigs, kmsg.CreatePartitions,
+		kmsg.DescribeProducers,
 		kmsg.DescribeTopicPartitions)
-	add(kerr.GroupAuthorizationFailed, kmsg.OffsetCommit, kmsg.OffsetFetch, kmsg.FindCoordinator, kmsg.JoinGroup, kmsg.Heartbeat, kmsg.LeaveGroup, kmsg.SyncGroup,
-		kmsg.DescribeGroups, kmsg.DeleteGroups, kmsg.OffsetDelete, kmsg.ConsumerGroupHeartbeat, kmsg.ConsumerGroupDescribe, kmsg.ShareGroupHeartbeat,
-		kmsg.ShareGroupDescribe, kmsg.ShareFetch, kmsg.ShareAcknowledge, kmsg.DescribeShareGroupOffsets, kmsg.AlterShareGroupOffsets, kmsg.DeleteShareGroupOffsets)
-	add(kerr.TransactionalIDAuthorizationFailed, kmsg.InitProducerID, kmsg.AddOffsetsToTxn, kmsg.EndTxn, kmsg.TxnOffsetCommit, kmsg.DescribeTransactions)
-	add(kerr.ClusterAuthorizationFailed, kmsg.AddPartitionsToTxn, kmsg.WriteTxnMarkers, kmsg.DescribeACLs, kmsg.CreateACLs, kmsg.DeleteACLs, kmsg.DescribeLogDirs,
-		kmsg.ElectLeaders, kmsg.AlterPartitionAssignments, kmsg.ListPartitionReassignments, kmsg.DescribeUserSCRAMCredentials, kmsg.AlterUserSCRAMCredentials,
+	add(kerr.GroupAuthorizationFailed, kmsg.OffsetCommit, kmsg.OffsetFetch, kmsg.FindCoordinator, kmsg.JoinGroup, kmsg.Heartbeat,
+		kmsg.LeaveGroup, kmsg.SyncGroup,
+		kmsg.DescribeGroups, kmsg.DeleteGroups, kmsg.OffsetDelete, kmsg.ConsumerGroupHeartbeat, kmsg.ConsumerGroupDescribe,
+		kmsg.ShareGroupHeartbeat,
+		kmsg.ShareGroupDescribe, kmsg.ShareFetch, kmsg.ShareAcknowledge, kmsg.DescribeShareGroupOffsets, kmsg.AlterShareGroupOffsets,
+		kmsg.DeleteShareGroupOffsets)
+	add(kerr.TransactionalIDAuthorizationFailed, kmsg.InitProducerID, kmsg.AddOffsetsToTxn, kmsg.EndTxn, kmsg.TxnOffsetCommit,
+		kmsg.DescribeTransactions)
+	add(kerr.ClusterAuthorizationFailed, kmsg.AddPartitionsToTxn, kmsg.WriteTxnMarkers, kmsg.DescribeACLs, kmsg.CreateACLs, kmsg.DeleteACLs,
+		kmsg.DescribeLogDirs,
+		kmsg.ElectLeaders, kmsg.AlterPartitionAssignments, kmsg.ListPartitionReassignments, kmsg.DescribeUserSCRAMCredentials,
+		kmsg.AlterUserSCRAMCredentials,
 		kmsg.UnregisterBroker, kmsg.ListConfigResources)
 	for key := range kmsg.Key(12) { // The mirror RPCs.
 		add(kerr.ClusterAuthorizationFailed, kmsg.Key(mirrormsg.KeyCreateMirror)+key)
@@ -113,9 +121,11 @@ func TestNothingIsServedToStrangersOrToAUserWithoutGrants(t *testing.T) {
 	var offsets kadm.Offsets
 	offsets.AddOffset("t", 0, 1, -1)
 	ok(t, g.adm.CommitAllOffsets(ctx, "hidden", offsets))
-	must(g.kafka.Request(ctx, &kmsg.InitProducerIDRequest{TransactionalID: new("hidden"), TransactionTimeoutMillis: 60_000, ProducerID: -1, ProducerEpoch: -1}))(t)
+	must(g.kafka.Request(ctx, &kmsg.InitProducerIDRequest{TransactionalID: new("hidden"), TransactionTimeoutMillis: 60_000, ProducerID: -1,
+		ProducerEpoch: -1}))(t)
 	state := func() any {
-		return []any{must(g.adm.ListEndOffsets(ctx, "t"))(t), must(g.adm.ListStartOffsets(ctx, "t"))(t), must(g.adm.ListTopics(ctx))(t), must(g.adm.ListGroups(ctx))(t),
+		return []any{must(g.adm.ListEndOffsets(ctx, "t"))(t), must(g.adm.ListStartOffsets(ctx, "t"))(t), must(g.adm.ListTopics(ctx))(t),
+			must(g.adm.ListGroups(ctx))(t),
 			must(g.adm.DescribeTopicConfigs(ctx, "t"))(t), must(g.Admin.List(ctx))(t)}
 	}
 	before, id := state(), must(g.adm.ListTopics(ctx, "t"))(t)["t"].ID

@@ -242,7 +242,8 @@ func (e *endpoint) sendTo(partition int32, b batch.Batch) error {
 	detail := must(e.adm.ListTopics(e.t.Context(), "t"))(e.t)["t"]
 	resp, err := e.kafka.Broker(int(detail.Partitions[partition].Leader)).RetriableRequest(e.t.Context(), &kmsg.ProduceRequest{
 		Acks: -1, TimeoutMillis: 30_000,
-		Topics: []kmsg.ProduceRequestTopic{{Topic: "t", TopicID: detail.ID, Partitions: []kmsg.ProduceRequestTopicPartition{{Partition: partition, Records: b}}}},
+		Topics: []kmsg.ProduceRequestTopic{{Topic: "t", TopicID: detail.ID,
+			Partitions: []kmsg.ProduceRequestTopicPartition{{Partition: partition, Records: b}}}},
 	})
 	if err != nil {
 		return err
@@ -350,7 +351,9 @@ func (e *endpoint) holds(want ...string) {
 func (e *endpoint) sameAs(source *endpoint, topic string, partitions int32) {
 	e.t.Helper()
 	for p := range partitions {
-		if got, want := e.read(topic, p), source.read(topic, p); got.start != want.start || got.end != want.end || !bytes.Equal(got.batches, want.batches) {
+		got := e.read(topic, p)
+		want := source.read(topic, p)
+		if got.start != want.start || got.end != want.end || !bytes.Equal(got.batches, want.batches) {
 			e.t.Fatalf("%s-%d holds %d bytes at offsets %d to %d; the source holds %d at %d to %d",
 				topic, p, len(got.batches), got.start, got.end, len(want.batches), want.start, want.end)
 		}

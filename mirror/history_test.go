@@ -175,7 +175,9 @@ func (h *history) settle() {
 	kept := slices.Concat(h.standby.saved(), slices.Collect(maps.Values(ours)))
 	for value := range h.held[h.standby] {
 		key, _, _ := strings.Cut(value, "=")
-		superseded := h.compacted && slices.ContainsFunc(kept, func(v string) bool { return strings.HasPrefix(v, key+"=") && serial(v) > serial(value) })
+		superseded := h.compacted && slices.ContainsFunc(kept, func(v string) bool {
+			return strings.HasPrefix(v, key+"=") && serial(v) > serial(value)
+		})
 		if !superseded && !slices.Contains(kept, value) {
 			h.t.Fatalf("%s is neither in the log nor in truncated/", value)
 		}

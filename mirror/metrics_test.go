@@ -62,10 +62,14 @@ func TestEachTroubleIsNamedAndMovesAMetric(t *testing.T) {
 		cause         func(*fake, watched)
 		words, metric string
 	}{
-		"source down":              {func(source *fake, _ watched) { source.Close() }, "--remove to fail over", "mirror_unhealthy_partitions source-unreachable dr"},
-		"topic denied":             {deny(kmsg.Fetch, kerr.TopicAuthorizationFailed), "grant the mirror READ", "mirror_unhealthy_partitions source-denied dr"},
-		"topic recreated":          {func(source *fake, _ watched) { source.recreate("x") }, "recreated on the source", "mirror_partitions dr FAILED"},
-		"group sync failing alone": {deny(kmsg.ListGroups, kerr.ClusterAuthorizationFailed), "sync of groups", "mirror_sync_errors_total groups dr"},
+		"source down": {func(source *fake, _ watched) { source.Close() }, "--remove to fail over",
+			"mirror_unhealthy_partitions source-unreachable dr"},
+		"topic denied": {deny(kmsg.Fetch, kerr.TopicAuthorizationFailed), "grant the mirror READ",
+			"mirror_unhealthy_partitions source-denied dr"},
+		"topic recreated": {func(source *fake, _ watched) { source.recreate("x") }, "recreated on the source",
+			"mirror_partitions dr FAILED"},
+		"group sync failing alone": {deny(kmsg.ListGroups, kerr.ClusterAuthorizationFailed), "sync of groups",
+			"mirror_sync_errors_total groups dr"},
 		"throttle below the inflow": {func(source *fake, dr watched) {
 			dr.alter("mirror.throttled.rate=2000")
 			eventually(source.t, "the lag to grow", func() bool {

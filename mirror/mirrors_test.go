@@ -39,7 +39,8 @@ func TestCreateNamesWhatIsWrongWithItsSettings(t *testing.T) {
 		}
 	}
 	refused(t, errOf(dr.Admin.Create(t.Context(), "../dr", settings(servers), admin.CreateOptions{})), "is not allowed")
-	created := must(dr.Admin.Create(t.Context(), "dr", settings(servers, "acks=all", "security.protocol=plaintext "), admin.CreateOptions{DryRun: true}))(t)
+	created := must(dr.Admin.Create(t.Context(), "dr", settings(servers, "acks=all", "security.protocol=plaintext "),
+		admin.CreateOptions{DryRun: true}))(t)
 	equal(t, "warnings", created.Warnings, []string{"these settings mean nothing to a mirror, and are ignored: acks"})
 	equal(t, "mirrors", must(dr.Admin.List(t.Context()))(t), nil)
 }
@@ -73,14 +74,16 @@ func TestCreateNamesTheStepThatFails(t *testing.T) {
 		refused(t, errOf(dr.Admin.Create(t.Context(), "dr", settings("bootstrap.servers="+address), admin.CreateOptions{})), want)
 	}
 	dr.HealLinks()
-	created := must(dr.Admin.Create(t.Context(), "dr", settings("bootstrap.servers=typo.invalid:9092,"+source.addrs[0]), admin.CreateOptions{}))(t)
+	created := must(dr.Admin.Create(t.Context(), "dr", settings("bootstrap.servers=typo.invalid:9092,"+source.addrs[0]),
+		admin.CreateOptions{}))(t)
 	equal(t, "brokers and warnings", []int{len(created.SourceBrokers), len(created.Warnings)}, []int{2, 1})
 }
 
 func TestMirrorIsDeletedOnlyOnceItsTopicsHaveStopped(t *testing.T) {
 	source, dr := startPair(t)
 	dr.follow(source.endpoint)
-	equal(t, "mirrors", must(dr.Admin.List(t.Context()))(t), []admin.Mirror{{Mirror: "dr", Topics: 1, SourceBootstrap: source.addrs[0], SourceClusterID: "kfake"}})
+	equal(t, "mirrors", must(dr.Admin.List(t.Context()))(t),
+		[]admin.Mirror{{Mirror: "dr", Topics: 1, SourceBootstrap: source.addrs[0], SourceClusterID: "kfake"}})
 	refused(t, errOf(dr.Admin.Delete(t.Context(), "dr")), "have not stopped: t")
 	dr.FailOver(t, "dr", "t")
 	refused(t, errOf(dr.Admin.Resume(t.Context(), "dr", topicT, admin.ResumeOptions{})), "--add mirrors it again")
@@ -105,7 +108,8 @@ func TestAddWaitsForASourceBrokerThatHasNotHeardOfANewTopic(t *testing.T) {
 	source.write("a")
 	source.ControlKey(kmsg.DescribeConfigs.Int16(), func(req kmsg.Request) (kmsg.Response, error, bool) {
 		resp := req.ResponseKind().(*kmsg.DescribeConfigsResponse)
-		resp.Resources = []kmsg.DescribeConfigsResponseResource{{ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: "t", ErrorCode: kerr.UnknownTopicOrPartition.Code}}
+		resp.Resources = []kmsg.DescribeConfigsResponseResource{{ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: "t",
+			ErrorCode: kerr.UnknownTopicOrPartition.Code}}
 		return resp, nil, true
 	})
 	dr.follow(source.endpoint)
@@ -133,7 +137,8 @@ func TestStaleLeaderCannotOverwriteAPartitionsState(t *testing.T) {
 	source, dr := startPair(t)
 	dr.follow(source.endpoint)
 	dr.FailOver(t, "dr", "t")
-	found := must(dr.Request(t.Context(), 1, &kmsg.FindCoordinatorRequest{CoordinatorType: mirrormsg.CoordinatorType, CoordinatorKeys: []string{"dr"}}))(t)
+	found := must(dr.Request(t.Context(), 1, &kmsg.FindCoordinatorRequest{CoordinatorType: mirrormsg.CoordinatorType,
+		CoordinatorKeys: []string{"dr"}}))(t)
 	equal(t, "coordinator", found.(*kmsg.FindCoordinatorResponse).Coordinators[0].NodeID, 1)
 	key := mirrormsg.StateKey{SourceClusterID: "kfake", TopicID: source.TopicInfo("t").TopicID}
 	read := func() mirrormsg.PartitionState {
@@ -142,7 +147,8 @@ func TestStaleLeaderCannotOverwriteAPartitionsState(t *testing.T) {
 	}
 	stale := read()
 	stale.State, stale.LeaderEpoch, stale.Revision = admin.Mirroring, 0, stale.Revision+1
-	must(dr.Request(t.Context(), 1, &mirrormsg.WriteMirrorStatesRequest{Topics: []mirrormsg.TopicStates{{StateKey: key, States: []mirrormsg.PartitionState{stale}}}}))(t)
+	must(dr.Request(t.Context(), 1, &mirrormsg.WriteMirrorStatesRequest{Topics: []mirrormsg.TopicStates{{StateKey: key,
+		States: []mirrormsg.PartitionState{stale}}}}))(t)
 	equal(t, "state", read().State, admin.Stopped)
 }
 
@@ -188,7 +194,8 @@ func TestUnknownSourceSettingIsNamedAndAFailingSyncFailsAlone(t *testing.T) {
 	source.ControlKey(kmsg.DescribeConfigs.Int16(), func(r kmsg.Request) (kmsg.Response, error, bool) {
 		return &kmsg.DescribeConfigsResponse{Version: r.GetVersion(), Resources: []kmsg.DescribeConfigsResponseResource{{
 			ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: "t",
-			Configs: []kmsg.DescribeConfigsResponseResourceConfig{{Name: "vendor.tier", Value: new("hot"), Source: kmsg.ConfigSourceDynamicTopicConfig}},
+			Configs: []kmsg.DescribeConfigsResponseResourceConfig{{Name: "vendor.tier", Value: new("hot"),
+				Source: kmsg.ConfigSourceDynamicTopicConfig}},
 		}}}, nil, true
 	})
 	refused(t, errors.New(must(dr.add(source.endpoint, admin.AddOptions{}))(t).Warnings[0]), "vendor.tier")

@@ -201,7 +201,8 @@ func TestSlowRoundOfSyncDoesNotUndoPromotesLastOne(t *testing.T) {
 			}
 		})
 		old := kmsg.OffsetFetchResponseGroupTopic{Topic: "t", TopicID: id, Partitions: []kmsg.OffsetFetchResponseGroupTopicPartition{{Offset: 3}}}
-		return &kmsg.OffsetFetchResponse{Version: r.GetVersion(), Groups: []kmsg.OffsetFetchResponseGroup{{Group: "g", Topics: []kmsg.OffsetFetchResponseGroupTopic{old}}}}, nil, true
+		return &kmsg.OffsetFetchResponse{Version: r.GetVersion(),
+			Groups: []kmsg.OffsetFetchResponseGroup{{Group: "g", Topics: []kmsg.OffsetFetchResponseGroupTopic{old}}}}, nil, true
 	})
 	dr.alter("mirror.metadata.refresh.interval.ms=3600000")
 	<-held

@@ -37,7 +37,8 @@ func startGuarded(t *testing.T, protocol string, pairs ...string) *guarded {
 	g := &guarded{}
 	c := rig.Start(t, rig.Options{
 		Settings: settings(append([]string{
-			"listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SECURE:" + protocol, "inter.broker.listener.name=SECURE", "sasl.enabled.mechanisms=PLAIN",
+			"listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SECURE:" + protocol, "inter.broker.listener.name=SECURE",
+			"sasl.enabled.mechanisms=PLAIN",
 			"sasl.jaas.config=" + securitytest.Login("Plain", "user_dr=s3cret"), "super.users=User:ANONYMOUS",
 			"authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer",
 		}, pairs...)...),
@@ -55,11 +56,13 @@ func startGuarded(t *testing.T, protocol string, pairs ...string) *guarded {
 }
 
 func (g *guarded) login(pairs ...string) map[string]string {
-	return settings(append([]string{"bootstrap.servers=" + g.addr, "security.protocol=SASL_PLAINTEXT", "sasl.mechanism=PLAIN", "sasl.username=dr", "sasl.password=s3cret"}, pairs...)...)
+	return settings(append([]string{"bootstrap.servers=" + g.addr, "security.protocol=SASL_PLAINTEXT", "sasl.mechanism=PLAIN",
+		"sasl.username=dr", "sasl.password=s3cret"}, pairs...)...)
 }
 
 func (g *guarded) grant(b *kadm.ACLBuilder, ops ...kadm.ACLOperation) {
-	for _, result := range must(g.adm.CreateACLs(g.t.Context(), b.ResourcePatternType(kadm.ACLPatternLiteral).Allow("User:dr").AllowHosts().Operations(ops...)))(g.t) {
+	for _, result := range must(g.adm.CreateACLs(g.t.Context(),
+		b.ResourcePatternType(kadm.ACLPatternLiteral).Allow("User:dr").AllowHosts().Operations(ops...)))(g.t) {
 		ok(g.t, result.Err)
 	}
 }
@@ -73,13 +76,15 @@ func TestAMirrorSaysWhyItIsRefusedAndRecovers(t *testing.T) {
 	t.Parallel()
 	ca := securitytest.NewAuthority(t)
 	shows := func(id *securitytest.Identity) []string {
-		return []string{"ssl.keystore.key=" + id.KeyPEM(), "ssl.keystore.certificate.chain=" + id.CertificatePEM(), "ssl.truststore.certificates=" + ca.CertificatePEM()}
+		return []string{"ssl.keystore.key=" + id.KeyPEM(), "ssl.keystore.certificate.chain=" + id.CertificatePEM(),
+			"ssl.truststore.certificates=" + ca.CertificatePEM()}
 	}
 	source := startGuarded(t, "SASL_SSL", append(shows(ca.Issue("broker")), "listener.name.secure.ssl.client.auth=required")...)
 	dr, ctx := startNode(t, 1), t.Context()
 	good := source.login(append(shows(ca.Issue("dr")), "security.protocol=SASL_SSL")...)
 	for words, pair := range map[string]string{
-		"SASL authentication failed": "sasl.password=wrong", "TLS handshake failed": "ssl.truststore.certificates=", "is security.protocol right": "security.protocol=SASL_PLAINTEXT",
+		"SASL authentication failed": "sasl.password=wrong", "TLS handshake failed": "ssl.truststore.certificates=",
+		"is security.protocol right": "security.protocol=SASL_PLAINTEXT",
 	} {
 		bad := maps.Clone(good)
 		maps.Copy(bad, settings(pair))
@@ -97,7 +102,8 @@ func TestAMirrorSaysWhyItIsRefusedAndRecovers(t *testing.T) {
 	dr.AwaitCaughtUp(t, "u")
 	source.grant(kadm.NewACLs().Topics("t"), kadm.OpRead)
 	dr.AwaitCaughtUp(t, "t")
-	for words, edit := range map[string][]string{"invalid username or password": {"sasl.password=wrong"}, "expired on": shows(ca.Issue("dr", securitytest.Expired))} {
+	for words, edit := range map[string][]string{"invalid username or password": {"sasl.password=wrong"},
+		"expired on": shows(ca.Issue("dr", securitytest.Expired))} {
 		ok(t, dr.Admin.Alter(ctx, "dr", settings(edit...)))
 		dr.awaitWords("t", words)
 		source.writeOne("t")
@@ -114,10 +120,13 @@ func (e *endpoint) writeOne(topic string) {
 func TestAMirrorOutlivesItsTokensAndCallsOnlyListedURLs(t *testing.T) {
 	t.Parallel()
 	issuer := securitytest.NewIssuer(t, 3*time.Second)
-	source := startGuarded(t, "SASL_PLAINTEXT", "sasl.enabled.mechanisms=OAUTHBEARER", "sasl.jaas.config=", "super.users=User:ANONYMOUS;User:dr",
+	source := startGuarded(t, "SASL_PLAINTEXT", "sasl.enabled.mechanisms=OAUTHBEARER", "sasl.jaas.config=",
+		"super.users=User:ANONYMOUS;User:dr",
 		"sasl.oauthbearer.jwks.endpoint.url="+issuer.JWKSURL, "sasl.oauthbearer.expected.audience=kafka", "connections.max.reauth.ms=1000")
-	file := settings("bootstrap.servers="+source.addr, "security.protocol=SASL_PLAINTEXT", "sasl.mechanism=OAUTHBEARER", "sasl.oauthbearer.token.endpoint.url="+issuer.TokenURL,
-		"sasl.login.refresh.window.factor=0.3", "sasl.jaas.config="+securitytest.Login("OAuthBearer", `clientId=dr clientSecret="`+securitytest.ClientSecret+`"`))
+	file := settings("bootstrap.servers="+source.addr, "security.protocol=SASL_PLAINTEXT", "sasl.mechanism=OAUTHBEARER",
+		"sasl.oauthbearer.token.endpoint.url="+issuer.TokenURL,
+		"sasl.login.refresh.window.factor=0.3", "sasl.jaas.config="+securitytest.Login("OAuthBearer",
+			`clientId=dr clientSecret="`+securitytest.ClientSecret+`"`))
 	ctx := t.Context()
 	refused(t, errOf(startNode(t, 1).Admin.Create(ctx, "dr", file, admin.CreateOptions{})), "mirror.allowed.urls="+issuer.TokenURL)
 	equal(t, "tokens asked for", issuer.Issued.Load(), 0)
@@ -181,7 +190,9 @@ func TestSecretsStayOutOfLogsAnswersAndTheDataDirectory(t *testing.T) {
 
 // hasSecret looks for "s3cret" as it is and in base64, at each of its three alignments.
 func hasSecret(data []byte) bool {
-	return slices.ContainsFunc([]string{"s3cret", "czNjcmV0", "MzY3Jld", "zM2NyZX"}, func(form string) bool { return bytes.Contains(data, []byte(form)) })
+	return slices.ContainsFunc([]string{"s3cret", "czNjcmV0", "MzY3Jld", "zM2NyZX"}, func(form string) bool {
+		return bytes.Contains(data, []byte(form))
+	})
 }
 
 func TestUnencryptedSecretsGetOneWarning(t *testing.T) {

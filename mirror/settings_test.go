@@ -20,7 +20,8 @@ import (
 func TestFetchSettingsComeFromTheBrokerUnlessTheMirrorOverridesThem(t *testing.T) {
 	t.Parallel()
 	source := startFake(t, kfake.SeedTopics(1, "t"))
-	dr := startNode(t, 1, "replica.fetch.min.bytes=2", "replica.fetch.max.bytes=3000", "replica.fetch.response.max.bytes=4000", "replica.fetch.wait.max.ms=55")
+	dr := startNode(t, 1, "replica.fetch.min.bytes=2", "replica.fetch.max.bytes=3000", "replica.fetch.response.max.bytes=4000",
+		"replica.fetch.wait.max.ms=55")
 	var limits, partitionBytes atomic.Value
 	source.ControlKey(kmsg.Fetch.Int16(), func(r kmsg.Request) (kmsg.Response, error, bool) {
 		req := r.(*kmsg.FetchRequest)
@@ -32,7 +33,8 @@ func TestFetchSettingsComeFromTheBrokerUnlessTheMirrorOverridesThem(t *testing.T
 	})
 	dr.follow(source.endpoint)
 	eventually(t, "the broker's limits", func() bool { return limits.Load() == [3]int32{2, 4000, 55} && partitionBytes.Load() == int32(3000) })
-	dr.alter("replica.fetch.min.bytes=5", "replica.fetch.max.bytes=6000", "replica.fetch.response.max.bytes=7000", "replica.fetch.wait.max.ms=88")
+	dr.alter("replica.fetch.min.bytes=5", "replica.fetch.max.bytes=6000", "replica.fetch.response.max.bytes=7000",
+		"replica.fetch.wait.max.ms=88")
 	eventually(t, "the mirror's limits", func() bool { return limits.Load() == [3]int32{5, 7000, 88} && partitionBytes.Load() == int32(6000) })
 }
 
@@ -53,7 +55,8 @@ func TestStateTopicHasTheConfiguredShape(t *testing.T) {
 	dr := startNode(t, 3, "mirror.topic.num.partitions=7", "mirror.topic.replication.factor=2")
 	dr.Mirror(t, "dr", startFake(t).addrs)
 	eventually(t, "7 partitions of 2 replicas", func() bool {
-		topic := must((&kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{{Topic: new("__mirror_state")}}}).RequestWith(t.Context(), dr.kafka))(t).Topics[0]
+		topic := must((&kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{{Topic: new("__mirror_state")}}}).RequestWith(t.Context(),
+			dr.kafka))(t).Topics[0]
 		return len(topic.Partitions) == 7 && len(topic.Partitions[0].Replicas) == 2
 	})
 }
@@ -93,7 +96,8 @@ func TestShortTimeoutsEndWaitsThatLongOnesWouldNot(t *testing.T) {
 	dr := startNode(t, 1, "request.timeout.ms=900000", "socket.connection.setup.timeout.ms=900000")
 	dr.Mirror(t, "dr", source.addrs)
 	dr.BlackholeLink(source.addrs...)
-	_, err := dr.Admin.Create(t.Context(), "other", settings("bootstrap.servers="+source.addrs[0], "socket.connection.setup.timeout.ms=50"), admin.CreateOptions{})
+	_, err := dr.Admin.Create(t.Context(), "other", settings("bootstrap.servers="+source.addrs[0], "socket.connection.setup.timeout.ms=50"),
+		admin.CreateOptions{})
 	refused(t, err, "cannot reach the source")
 	dr.alter("request.timeout.ms=50")
 	refused(t, errOf(dr.Admin.Add(t.Context(), "dr", topicT, admin.AddOptions{Timeout: time.Hour})), "does not answer")

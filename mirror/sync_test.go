@@ -22,7 +22,8 @@ import (
 // commitAt commits an offset in partition 0 for a group that has no members.
 func (e *endpoint) commitAt(group, topic string, offset int64, leaderEpoch int32) {
 	e.t.Helper()
-	ok(e.t, e.adm.CommitAllOffsets(e.t.Context(), group, kadm.Offsets{topic: {0: {Topic: topic, At: offset, LeaderEpoch: leaderEpoch, Metadata: "note"}}}))
+	ok(e.t, e.adm.CommitAllOffsets(e.t.Context(), group,
+		kadm.Offsets{topic: {0: {Topic: topic, At: offset, LeaderEpoch: leaderEpoch, Metadata: "note"}}}))
 }
 
 // offsetsOf returns a group's offsets in partition 0, by topic.
@@ -294,7 +295,9 @@ func TestAHaltedTopicNeverPartsAGrantFromItsDenial(t *testing.T) {
 
 func TestFilterThatDoesNotParseIsRefusedAtCreate(t *testing.T) {
 	source, n := startPair(t)
-	for key, value := range map[string]string{"mirror.groups.include": "(", "mirror.groups.exclude": "*-test", "mirror.acl.include": "TOPICS;.*"} {
-		refused(t, errOf(n.Admin.Create(t.Context(), "dr", map[string]string{"bootstrap.servers": source.addrs[0], key: value}, admin.CreateOptions{})), key)
+	for key, value := range map[string]string{"mirror.groups.include": "(", "mirror.groups.exclude": "*-test",
+		"mirror.acl.include": "TOPICS;.*"} {
+		refused(t, errOf(n.Admin.Create(t.Context(), "dr", map[string]string{"bootstrap.servers": source.addrs[0], key: value},
+			admin.CreateOptions{})), key)
 	}
 }

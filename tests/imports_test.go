@@ -13,7 +13,10 @@ func TestImportsPointOneWay(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	layers := map[string]int{"protocol": 1, "storage": 2, "broker": 3, "mirror": 4, "tools": 5, "tests": 5, "internal": 5, "bench": 5, "examples": 5}
+	layers := map[string]int{
+		"protocol": 1, "storage": 2, "broker": 3, "mirror": 4,
+		"tools": 5, "tests": 5, "internal": 5, "bench": 5, "examples": 5,
+	}
 	layers["internal/watch"] = 1
 	layers["internal/sleep"] = 1 // The rest of internal is for tests and benchmarks.
 	layer := func(path string) int { return cmp.Or(layers[path], layers[strings.Split(path, "/")[0]]) }

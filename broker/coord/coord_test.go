@@ -60,7 +60,8 @@ func (c *cluster) Attach(host *broker.Host) error {
 func start(t *testing.T, brokers int) *cluster {
 	t.Parallel()
 	c := &cluster{replicas: brokers}
-	c.Cluster = brokertest.Start(t, brokertest.Options{Brokers: brokers, Extensions: func() []broker.Extension { return []broker.Extension{c} }})
+	c.Cluster = brokertest.Start(t, brokertest.Options{Brokers: brokers,
+		Extensions: func() []broker.Extension { return []broker.Extension{c} }})
 	for _, id := range c.IDs() {
 		if _, err := c.member(id).runtime.Topic(t.Context()); err != nil {
 			t.Fatal(err)

@@ -32,7 +32,8 @@ func TestFailOverAndBack(t *testing.T) {
 	main.Kill(t)
 	dr.FailOver(t, "dr", "t")
 	write(t, dr, "on dr")
-	ok(t, kadm.NewClient(mirrortest.NewClient(t, dr)).CommitAllOffsets(t.Context(), "app", kadm.Offsets{"t": {0: {Topic: "t", At: 2, LeaderEpoch: -1}}}))
+	ok(t, kadm.NewClient(mirrortest.NewClient(t, dr)).CommitAllOffsets(t.Context(), "app",
+		kadm.Offsets{"t": {0: {Topic: "t", At: 2, LeaderEpoch: -1}}}))
 
 	main.Restart(t)
 	equal(t, "cuts", len(main.FailBack(t, "back", dr, "t").Topics[0].Cuts), 1)

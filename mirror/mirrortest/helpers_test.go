@@ -38,7 +38,8 @@ func equal[T any](t *testing.T, what string, got, want T) {
 }
 
 func clientOf(t *testing.T, c mirrortest.Source, opts ...kgo.Opt) *kgo.Client {
-	return mirrortest.NewClient(t, c, append(opts, kgo.ProducerLinger(0), kgo.ProducerBatchCompression(kgo.NoCompression()), kgo.DisableClientMetrics())...)
+	return mirrortest.NewClient(t, c, append(opts, kgo.ProducerLinger(0), kgo.ProducerBatchCompression(kgo.NoCompression()),
+		kgo.DisableClientMetrics())...)
 }
 
 // write puts each value in a batch of its own, in the topic "t".

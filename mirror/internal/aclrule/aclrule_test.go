@@ -30,7 +30,8 @@ func TestRulesMatchWholeFields(t *testing.T) {
 
 func TestBadRulesNameTheirField(t *testing.T) {
 	for list, want := range map[string]string{
-		"TOPICS": "resource type", "*;(": "regular expression", "*;;READ": "a name", "*;*;PEEK": "operation", "*;*;*;maybe": "ALLOW or DENY", "*;*;*;*;*;*": "five fields",
+		"TOPICS": "resource type", "*;(": "regular expression", "*;;READ": "a name", "*;*;PEEK": "operation", "*;*;*;maybe": "ALLOW or DENY",
+		"*;*;*;*;*;*": "five fields",
 	} {
 		if _, err := Parse(list); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want %q", list, err, want)

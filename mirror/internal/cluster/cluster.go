@@ -66,7 +66,9 @@ func askAll[A any](brokers brokerSet, ask func(broker int32) (A, error), take fu
 
 // PreviewCuts asks the leaders of topics what adding them to a mirror would cut. It returns a result with one cut for each partition
 // whose leader answered, and the errors of the leaders that did not.
-func (c *Client) PreviewCuts(ctx context.Context, mirror string, topics []*metadata.Topic, timeoutMillis int32) ([]mirrormsg.TopicResult, []error) {
+func (c *Client) PreviewCuts(
+	ctx context.Context, mirror string, topics []*metadata.Topic, timeoutMillis int32,
+) ([]mirrormsg.TopicResult, []error) {
 	query := CutsQuery{Mirror: mirror, TimeoutMillis: timeoutMillis}
 	leaders := brokerSet{}
 	for _, t := range topics {

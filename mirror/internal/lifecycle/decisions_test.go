@@ -81,6 +81,12 @@ func TestWhereToCut(t *testing.T) {
 	}
 }
 
+func TestCompactionNeverStandsInTheWayOfEmptyingALog(t *testing.T) {
+	if CompactionPassed(0, 50) || !CompactionPassed(1, 50) {
+		t.Error("only a cut that keeps compacted records is passed")
+	}
+}
+
 func TestSourceIsReadForABatchAcrossOurEndOnlyIfItCanHaveOne(t *testing.T) {
 	for name, tc := range map[string]struct {
 		matchEnd, sourceStart, highWatermark int64

@@ -12,7 +12,9 @@ import (
 )
 
 // DescribeMirrors serves DescribeMirrors. It joins the partitions' status with the health of sync, and never asks a source.
-func (s *Server) DescribeMirrors(ctx context.Context, req *mirrormsg.DescribeMirrorsRequest, resp *mirrormsg.DescribeMirrorsResponse) error {
+func (s *Server) DescribeMirrors(
+	ctx context.Context, req *mirrormsg.DescribeMirrorsRequest, resp *mirrormsg.DescribeMirrorsResponse,
+) error {
 	v := s.intents.Recent(ctx)
 	mirrors, topics, err := selectToDescribe(v, req.Selection)
 	if err != nil {

@@ -9,7 +9,9 @@ import (
 )
 
 // pauseTopics serves PauseMirrorTopics.
-func (s *Server) pauseTopics(ctx context.Context, req *mirrormsg.PauseMirrorTopicsRequest, resp *mirrormsg.PauseMirrorTopicsResponse) error {
+func (s *Server) pauseTopics(
+	ctx context.Context, req *mirrormsg.PauseMirrorTopicsRequest, resp *mirrormsg.PauseMirrorTopicsResponse,
+) error {
 	ctx, cancel := within(ctx, req.TimeoutMillis)
 	defer cancel()
 	results, err := s.selectTopics(ctx, req.Selection, true)

@@ -214,7 +214,8 @@ func (c *Client) askLastMirrored(ctx context.Context, ourID string, topics []str
 	if !canMirror(conn) {
 		return answers, nil
 	}
-	resp, err := request[*mirrormsg.LastMirroredOffsetsResponse](ctx, conn, &mirrormsg.LastMirroredOffsetsRequest{ClusterID: ourID, Topics: distinct(topics)})
+	req := &mirrormsg.LastMirroredOffsetsRequest{ClusterID: ourID, Topics: distinct(topics)}
+	resp, err := request[*mirrormsg.LastMirroredOffsetsResponse](ctx, conn, req)
 	if err != nil {
 		return nil, err
 	}

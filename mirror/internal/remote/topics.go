@@ -61,7 +61,8 @@ func (t Topic) Partition(index int32) (Partition, error) {
 	case t.Err != nil:
 		return Partition{}, t.Err
 	case int(index) >= len(t.Partitions):
-		return Partition{}, protocol.Errorf(kerr.UnknownTopicOrPartition, "the source lists only %d partition(s) of %q", len(t.Partitions), t.Name)
+		return Partition{}, protocol.Errorf(kerr.UnknownTopicOrPartition, "the source lists only %d partition(s) of %q", len(t.Partitions),
+			t.Name)
 	case t.Partitions[index].Address == "":
 		return Partition{}, protocol.Errorf(kerr.LeaderNotAvailable, "the partition has no leader on the source")
 	}
@@ -149,7 +150,13 @@ func list(ctx context.Context, from kmsg.Requestor, names []string) (Listing, er
 }
 
 func (l Listing) topicOf(rt kmsg.MetadataResponseTopic) Topic {
-	t := Topic{Name: *rt.Topic, ID: rt.TopicID, Internal: rt.IsInternal, Err: kerr.ErrorForCode(rt.ErrorCode), Partitions: make([]Partition, len(rt.Partitions))}
+	t := Topic{
+		Name:       *rt.Topic,
+		ID:         rt.TopicID,
+		Internal:   rt.IsInternal,
+		Err:        kerr.ErrorForCode(rt.ErrorCode),
+		Partitions: make([]Partition, len(rt.Partitions)),
+	}
 	for _, p := range rt.Partitions {
 		if p.Partition < 0 || int(p.Partition) >= len(t.Partitions) {
 			t.Err = fmt.Errorf("the source lists partition %d among only %d", p.Partition, len(t.Partitions))
@@ -236,7 +243,9 @@ func (c *Client) Settings(ctx context.Context, topics []string) (map[string]Topi
 			return nil, err
 		}
 		maps.Copy(all, answers)
-		topics = slices.DeleteFunc(slices.Clone(topics), func(name string) bool { return !errors.Is(all[name].Err, kerr.UnknownTopicOrPartition) })
+		topics = slices.DeleteFunc(slices.Clone(topics), func(name string) bool {
+			return !errors.Is(all[name].Err, kerr.UnknownTopicOrPartition)
+		})
 		if len(topics) == 0 || pause > 2*time.Second || !sleep.For(ctx, pause) {
 			return all, nil
 		}
@@ -249,7 +258,8 @@ func (c *Client) askSettings(ctx context.Context, topics []string) (map[string]T
 	for names := range slices.Chunk(topics, topicsPerRequest) {
 		req := kmsg.NewPtrDescribeConfigsRequest()
 		for _, name := range names {
-			req.Resources = append(req.Resources, kmsg.DescribeConfigsRequestResource{ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: name})
+			req.Resources = append(req.Resources, kmsg.DescribeConfigsRequestResource{ResourceType: kmsg.ConfigResourceTypeTopic,
+				ResourceName: name})
 			all[name] = TopicSettings{Err: errors.New("the source's answer leaves out the topic's settings")}
 		}
 		resp, err := request[*kmsg.DescribeConfigsResponse](ctx, c.kafka, req)

@@ -106,7 +106,8 @@ func (v *view) paginate(topics []report.Total, number int) {
 		return !strings.Contains(strings.ToLower(t.Topic), strings.ToLower(v.Filter))
 	})
 	slices.SortStableFunc(topics, func(a, b report.Total) int {
-		return cmp.Or(cmp.Compare(min(1, b.Unhealthy), min(1, a.Unhealthy)), cmp.Compare(uint64(b.Lag), uint64(a.Lag))) // An unknown lag is the largest.
+		// An unknown lag is the largest.
+		return cmp.Or(cmp.Compare(min(1, b.Unhealthy), min(1, a.Unhealthy)), cmp.Compare(uint64(b.Lag), uint64(a.Lag)))
 	})
 	pages := max(1, (len(topics)+topicsPerPage-1)/topicsPerPage)
 	v.Matching, v.Page = len(topics), min(max(number, 1), pages)

@@ -52,17 +52,24 @@ type action struct {
 func actions() []action {
 	mirror, topics := []string{"mirror"}, []string{"mirror", "topic"}
 	return []action{
-		{"create", "Create a mirror, after reaching each broker of its source", []string{"mirror", "mirror-config"}, []string{"dry-run"}, (*command).create},
-		{"add", "Start copying topics, which are read-only here (also --start)", topics, []string{"replication-factor", "truncate", "dry-run", "timeout"}, (*command).add},
-		{"remove", "Fail over: make topics writable now, with or without the source (also --stop)", topics, []string{"dry-run", "timeout"}, (*command).remove},
-		{"promote", "Cut over without loss, once the source's producers have stopped", topics, []string{"quiet-period", "dry-run", "timeout"}, (*command).promote},
+		{"create", "Create a mirror, after reaching each broker of its source", []string{"mirror", "mirror-config"}, []string{"dry-run"},
+			(*command).create},
+		{"add", "Start copying topics, which are read-only here (also --start)", topics,
+			[]string{"replication-factor", "truncate", "dry-run", "timeout"}, (*command).add},
+		{"remove", "Fail over: make topics writable now, with or without the source (also --stop)", topics, []string{"dry-run", "timeout"},
+			(*command).remove},
+		{"promote", "Cut over without loss, once the source's producers have stopped", topics, []string{"quiet-period", "dry-run", "timeout"},
+			(*command).promote},
 		{"pause", "Stop copying topics, and keep them read-only", topics, []string{"timeout"}, (*command).pause},
 		{"resume", "Restart paused and failed partitions", topics, []string{"truncate", "recopy", "timeout"}, (*command).resume},
-		{"verify", "Compare topics, their settings, group offsets and ACLs with the source, and exit 1 if they differ", topics, nil, (*command).verify},
-		{"alter", "Change a mirror's settings, without a restart", mirror, []string{"add-config", "delete-config", "mirror-config"}, (*command).alter},
+		{"verify", "Compare topics, their settings, group offsets and ACLs with the source, and exit 1 if they differ", topics, nil,
+			(*command).verify},
+		{"alter", "Change a mirror's settings, without a restart", mirror, []string{"add-config", "delete-config", "mirror-config"},
+			(*command).alter},
 		{"delete", "Delete a mirror whose topics have all stopped", mirror, nil, (*command).delete},
 		{"list", "List the mirrors", nil, nil, (*command).list},
-		{"describe", "Show each partition's offsets, lag, state and RPO, and the causes of trouble", nil, []string{"mirror", "topic", "unhealthy", "watch"}, (*command).describe},
+		{"describe", "Show each partition's offsets, lag, state and RPO, and the causes of trouble", nil,
+			[]string{"mirror", "topic", "unhealthy", "watch"}, (*command).describe},
 	}
 }
 

@@ -54,25 +54,32 @@ func TestALifeCycleFromTheCommandLine(t *testing.T) {
 	expect(t, in+" --add --topic a,b", 0, `Already in mirror dr: \[a, b\]`, "")
 	expect(t, at+" --list", 0, "MIRROR TOPICS SOURCE-BOOTSTRAP SOURCE-CLUSTER-ID dr 2 "+address+" kfake", "")
 	dr.AwaitCaughtUp(t)
-	expect(t, at+" --describe --topic a", 0, `MIRROR TOPIC PARTITION SOURCE-OFFSET DESTINATION-OFFSET LAG STATE RPO dr a 0 0 0 0 MIRRORING [\d.]+s`, "")
+	expect(t, at+" --describe --topic a", 0,
+		`MIRROR TOPIC PARTITION SOURCE-OFFSET DESTINATION-OFFSET LAG STATE RPO dr a 0 0 0 0 MIRRORING [\d.]+s`, "")
 	expect(t, at+" --describe --unhealthy", 0, "MIRROR .* RPO", "")
 	expect(t, in+" --verify --topic a", 0, "The copy in mirror dr equals the source .*", "") // No bar, since this is no terminal.
 	expect(t, in+" --pause --topic a", 0, `Paused 1 topic\(s\) in mirror dr: \[a\]`, "")
 	expect(t, in+" --resume --topic .*", 0, `Resumed 2 topic\(s\) in mirror dr: \[a, b\]`, "")
-	expect(t, in+" --alter --add-config mirror.topics.exclude=[x,y],linger.ms=5 --json", 0, `.*"mirror.topics.exclude": "x,y".*`, "Warning: linger.ms .*")
+	expect(t, in+" --alter --add-config mirror.topics.exclude=[x,y],linger.ms=5 --json", 0, `.*"mirror.topics.exclude": "x,y".*`,
+		"Warning: linger.ms .*")
 	expect(t, in+" --alter --delete-config mirror.topic.exclude", 1, "", "Error: .*mirror.topics.exclude.*")
-	expect(t, in+" --alter --mirror-config m.properties --json", 0, `{ "mirror": "dr", "settings": { "bootstrap.servers": "`+address+`" } }`, ".*")
-	expect(t, in+" --promote --topic a --quiet-period 10ms", 0, `Promoted 1 topic\(s\) from mirror dr: \[a\] TOPIC PARTITION LAST-MIRRORED-OFFSET .* a 0 -1 0 0 0`, "")
+	expect(t, in+" --alter --mirror-config m.properties --json", 0, `{ "mirror": "dr", "settings": { "bootstrap.servers": "`+address+`" } }`,
+		".*")
+	expect(t, in+" --promote --topic a --quiet-period 10ms", 0,
+		`Promoted 1 topic\(s\) from mirror dr: \[a\] TOPIC PARTITION LAST-MIRRORED-OFFSET .* a 0 -1 0 0 0`, "")
 	if err := mirrortest.NewClient(t, dr).ProduceSync(t.Context(), &kgo.Record{Topic: "a"}).FirstErr(); err != nil {
 		t.Fatal(err)
 	}
-	expect(t, in+" --add --topic a", 1, "TOPIC PARTITION WOULD-CUT-AT-OFFSET RECORDS REASON a 0 0 1 .*", `Error: a: 1 record\(s\) here would be cut.*`)
+	expect(t, in+" --add --topic a", 1, "TOPIC PARTITION WOULD-CUT-AT-OFFSET RECORDS REASON a 0 0 1 .*",
+		`Error: a: 1 record\(s\) here would be cut.*`)
 
 	dr.CutLink(source)
 	dr.Await(t, func(p admin.Partition) bool { return len(p.Causes) > 0 }, "b")
-	expect(t, at+" --describe --unhealthy", 1, `.* RPO dr b 0 - 0 - MIRRORING \S+ dr: b-0, since \S+: cannot fetch .*`, `Error: 1 partition\(s\) .*`)
-	expect(t, at+" --describe --topic b --json", 0, `\[ { "mirror": "dr", "topic": "b", "partition": 0, "sourceOffset": null, "destinationOffset": 0, `+
-		`"lag": null, "state": "MIRRORING", "rpoSeconds": [\d.]+, "errorMessage": "cannot fetch [^"]*" } \]`, ".*")
+	expect(t, at+" --describe --unhealthy", 1, `.* RPO dr b 0 - 0 - MIRRORING \S+ dr: b-0, since \S+: cannot fetch .*`,
+		`Error: 1 partition\(s\) .*`)
+	expect(t, at+" --describe --topic b --json", 0,
+		`\[ { "mirror": "dr", "topic": "b", "partition": 0, "sourceOffset": null, "destinationOffset": 0, `+
+			`"lag": null, "state": "MIRRORING", "rpoSeconds": [\d.]+, "errorMessage": "cannot fetch [^"]*" } \]`, ".*")
 	expect(t, in+" --delete", 1, "", "Error: .* have not stopped: b.*")
 	expect(t, in+" --stop --topic .*", 0, `Removed 1 topic\(s\) from mirror dr: \[b\] Already removed from mirror dr: \[a\] TOPIC .*`, "")
 	expect(t, in+" --delete", 0, "Deleted mirror dr", "")
@@ -107,7 +114,8 @@ func TestUnhealthyNamesTheCauseAndExitsOne(t *testing.T) {
 			dr.Await(t, func(p admin.Partition) bool {
 				return p.State == tc.state && slices.ContainsFunc(p.Causes, func(c admin.Cause) bool { return strings.Contains(c.Message, tc.cause) })
 			})
-			expect(t, line, 1, fmt.Sprintf(`MIRROR .* RPO dr a 0 .* %s \S+ dr: a-0, since \S+: .*%s.*`, tc.state, tc.cause), `Error: 1 partition\(s\) are unhealthy`)
+			expect(t, line, 1, fmt.Sprintf(`MIRROR .* RPO dr a 0 .* %s \S+ dr: a-0, since \S+: .*%s.*`, tc.state, tc.cause),
+				`Error: 1 partition\(s\) are unhealthy`)
 		})
 	}
 }
@@ -152,7 +160,8 @@ func TestMistakesOnTheCommandLineExitTwoBeforeAnyConnection(t *testing.T) {
 		expect(t, line, 2, "", "Error: .*"+regexp.QuoteMeta(want)+".*--help for usage.")
 	}
 	expect(t, "--help", 0, ".*--promote --mirror NAME --topic PATTERN.*", "")
-	expect(t, at+"--list --command-config "+file(t, "ssl.truststore.location=none.jks"), 1, "", "Error: m.properties: ssl.truststore.location=none.jks: open none.jks: no such file.*")
+	expect(t, at+"--list --command-config "+file(t, "ssl.truststore.location=none.jks"), 1, "",
+		"Error: m.properties: ssl.truststore.location=none.jks: open none.jks: no such file.*")
 }
 
 func TestAddConfigKeepsCommasThatBelongToAValue(t *testing.T) {

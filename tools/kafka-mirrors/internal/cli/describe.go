@@ -28,7 +28,8 @@ func (c *command) describe(ctx context.Context) error {
 	} else {
 		err = c.printTable("MIRROR TOPIC PARTITION SOURCE-OFFSET DESTINATION-OFFSET LAG STATE RPO", len(d.Partitions), func(i int) []any {
 			p := d.Partitions[i]
-			return []any{p.Mirror, p.Topic, p.Partition, known(p.SourceOffset), known(p.DestinationOffset), known(p.Lag()), p.State, report.Span(p.RPO)}
+			return []any{p.Mirror, p.Topic, p.Partition, known(p.SourceOffset), known(p.DestinationOffset), known(p.Lag()), p.State,
+				report.Span(p.RPO)}
 		})
 		c.printNotes(lines(d.Troubles()))
 		if !c.unhealthy {
@@ -60,7 +61,8 @@ func history(d admin.Description) []string {
 		}
 	}
 	for _, o := range d.MovedOffsets {
-		notes = append(notes, fmt.Sprintf("%s: group %q has moved here for %s %v; delete those offsets to sync them again", o.Mirror, o.Group, o.Topic, o.Partitions))
+		notes = append(notes, fmt.Sprintf("%s: group %q has moved here for %s %v; delete those offsets to sync them again", o.Mirror, o.Group,
+			o.Topic, o.Partitions))
 	}
 	return notes
 }

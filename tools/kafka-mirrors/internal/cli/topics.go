@@ -23,7 +23,8 @@ func (c *command) remove(ctx context.Context) error {
 }
 
 func (c *command) promote(ctx context.Context) error {
-	result, err := c.client.Promote(ctx, c.mirror, c.topics, admin.PromoteOptions{QuietPeriod: c.quietPeriod, DryRun: c.dryRun, Timeout: c.timeout})
+	result, err := c.client.Promote(ctx, c.mirror, c.topics,
+		admin.PromoteOptions{QuietPeriod: c.quietPeriod, DryRun: c.dryRun, Timeout: c.timeout})
 	return errors.Join(err, c.report(result, wording{"Promoted", "Would promote", "from", "Already removed from"}))
 }
 
@@ -62,7 +63,8 @@ func (c *command) report(result admin.Result, w wording) error {
 			}
 		}
 		for _, r := range t.Receipts {
-			receipts = append(receipts, []any{t.Topic, r.Partition, r.LastMirroredOffset, known(r.LostRecords), r.AbortedTransactions, r.ExpiringRecords})
+			receipts = append(receipts, []any{t.Topic, r.Partition, r.LastMirroredOffset, known(r.LostRecords), r.AbortedTransactions,
+				r.ExpiringRecords})
 		}
 	}
 	if c.dryRun {

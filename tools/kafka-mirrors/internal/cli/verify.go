@@ -52,5 +52,6 @@ func (c *command) verify(ctx context.Context) error {
 	if err == nil {
 		c.say("The copy in mirror %s equals the source over these offsets:", c.mirror)
 	}
-	return errors.Join(err, c.printRows("TOPIC PARTITION EQUAL-FROM UP-TO", ranges), c.printRows("DIFFERENCE TOPIC PARTITION OFFSET DETAIL", differences))
+	return errors.Join(err, c.printRows("TOPIC PARTITION EQUAL-FROM UP-TO", ranges),
+		c.printRows("DIFFERENCE TOPIC PARTITION OFFSET DETAIL", differences))
 }
