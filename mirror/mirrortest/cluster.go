@@ -172,5 +172,6 @@ func (c *Cluster) change(t testing.TB, verb string, ids []int32, do func(...int3
 func (c *Cluster) Close() {
 	c.life.Lock()
 	defer c.life.Unlock()
-	c.closed, c.failed = true, errors.Join(c.failed, each(c.rig.Kill)(c.rig.IDs()...))
+	c.closed = true
+	c.failed = errors.Join(c.failed, each(c.rig.Kill)(c.rig.IDs()...))
 }

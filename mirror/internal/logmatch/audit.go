@@ -19,7 +19,9 @@ type Audited struct {
 // has read about maxBytes. Unlike compare it wants the very same batches in both logs. If compacted is set, either
 // may lack records, and those that both hold must be equal.
 func Audit(ctx context.Context, local, source Log, from, to int64, maxBytes int, compacted bool) (Audited, error) {
-	ours, theirs, bytes := cursor{log: local, offset: from}, cursor{log: source, offset: from}, 0
+	ours := cursor{log: local, offset: from}
+	theirs := cursor{log: source, offset: from}
+	bytes := 0
 	for {
 		if next := min(ours.offset, theirs.offset); bytes >= maxBytes && next > from {
 			return Audited{Next: min(next, to), Bytes: bytes}, nil
@@ -29,7 +31,8 @@ func Audit(ctx context.Context, local, source Log, from, to int64, maxBytes int,
 		if err := errors.Join(errOurs, errTheirs); err != nil {
 			return Audited{}, err
 		}
-		haveOurs, haveTheirs := a != nil && a.BaseOffset() < to, b != nil && b.BaseOffset() < to
+		haveOurs := a != nil && a.BaseOffset() < to
+		haveTheirs := b != nil && b.BaseOffset() < to
 		var at int64
 		var problem string
 		switch {
@@ -37,14 +40,20 @@ func Audit(ctx context.Context, local, source Log, from, to int64, maxBytes int,
 			return Audited{Next: to, Bytes: bytes}, nil
 		case !haveOurs || haveTheirs && b.EndOffset() <= a.BaseOffset():
 			at, problem = alone(b, compacted, "the source has a batch that is missing here")
-			theirs.offset, ours.offset, bytes = b.EndOffset(), max(ours.offset, b.EndOffset()), bytes+len(b)
+			theirs.offset = b.EndOffset()
+			ours.offset = max(ours.offset, b.EndOffset())
+			bytes = bytes+len(b)
 		case !haveTheirs || a.EndOffset() <= b.BaseOffset():
 			at, problem = alone(a, compacted, "there is a batch here that the source does not have")
-			ours.offset, theirs.offset, bytes = a.EndOffset(), max(theirs.offset, a.EndOffset()), bytes+len(a)
+			ours.offset = a.EndOffset()
+			theirs.offset = max(theirs.offset, a.EndOffset())
+			bytes = bytes+len(a)
 		default:
 			at, problem = overlapping(a, b, compacted)
 			end := min(a.EndOffset(), b.EndOffset())
-			ours.offset, theirs.offset, bytes = end, end, bytes+len(b)
+			ours.offset = end
+			theirs.offset = end
+			bytes = bytes+len(b)
 		}
 		if problem != "" {
 			return Audited{Next: max(at, from), Problem: problem, Bytes: bytes}, nil

@@ -83,7 +83,8 @@ type scanned struct {
 // first difference, or at the first agreement once it has compared maxBytes. No boundary above limit is an agreement.
 func compare(ctx context.Context, local, source Log, from, to, limit int64, maxBytes int) (scanned, error) {
 	scan := scanned{agreed: None, differs: None}
-	ours, theirs := cursor{log: local, offset: from}, cursor{log: source, offset: from}
+	ours := cursor{log: local, offset: from}
+	theirs := cursor{log: source, offset: from}
 	for ours.offset < to {
 		a, err := ours.peek(ctx)
 		if err != nil || a == nil || a.BaseOffset() >= to {
@@ -122,7 +123,8 @@ func against(ctx context.Context, a batch.Batch, theirs *cursor) (agrees bool, d
 		if err != nil || differs != None || b.EndOffset() > a.EndOffset() {
 			return false, differs, a.EndOffset(), err
 		}
-		agrees, theirs.offset = agrees || common, b.EndOffset()
+		agrees = agrees || common
+		theirs.offset = b.EndOffset()
 	}
 	return agrees, None, a.EndOffset(), nil
 }

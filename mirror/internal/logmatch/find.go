@@ -46,13 +46,15 @@ func Find(ctx context.Context, local, source Log, bound int64) (Match, error) {
 			break
 		}
 		// Bisect below the window. What that finds may be a coincidence, so it gets a window of its own.
-		agreed, limit := s.agreed, end-1
+		agreed := s.agreed
+		limit := end-1
 		for lo, hi := low, from; s.agreed == None && lo < hi; {
 			mid := lo + (hi-lo)/2
 			if probe, err := scan(mid, hi, limit, 0); err != nil {
 				return m, err
 			} else if probe.agreed != None {
-				agreed, lo = probe.agreed, probe.agreed
+				agreed = probe.agreed
+				lo = probe.agreed
 			} else {
 				hi = mid
 			}

@@ -70,7 +70,8 @@ func Compile(text string) (Pattern, error) {
 // Split cuts a list at its commas, except those inside brackets or after a backslash, and drops empty items.
 func Split(list string) []string {
 	var items []string
-	depth, start := 0, 0
+	depth := 0
+	start := 0
 	for i := 0; i < len(list); i++ {
 		switch list[i] {
 		case '\\':
@@ -81,7 +82,8 @@ func Split(list string) []string {
 			depth = max(0, depth-1)
 		case ',':
 			if depth == 0 {
-				items, start = append(items, strings.TrimSpace(list[start:i])), i+1
+				items = append(items, strings.TrimSpace(list[start:i]))
+				start = i+1
 			}
 		}
 	}

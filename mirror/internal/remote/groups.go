@@ -61,7 +61,8 @@ func (c *Client) listGroups(ctx context.Context, share bool, wanted func(string)
 
 // CommitsRequest asks for all the offsets of some groups.
 func CommitsRequest(share bool, groups []string) kmsg.Request {
-	consumers, shares := kmsg.NewPtrOffsetFetchRequest(), kmsg.NewPtrDescribeShareGroupOffsetsRequest()
+	consumers := kmsg.NewPtrOffsetFetchRequest()
+	shares := kmsg.NewPtrDescribeShareGroupOffsetsRequest()
 	for _, group := range groups {
 		consumers.Groups = append(consumers.Groups, kmsg.OffsetFetchRequestGroup{Group: group, MemberEpoch: -1})
 		shares.Groups = append(shares.Groups, kmsg.DescribeShareGroupOffsetsRequestGroup{GroupID: group})

@@ -103,7 +103,8 @@ type partitionKey struct {
 func offsetsRequest(parts []Partition, replica int32, timestamp int64) *kmsg.ListOffsetsRequest {
 	req := kmsg.NewPtrListOffsetsRequest()
 	req.ReplicaID = replica
-	topics, asked := map[string]int{}, map[partitionKey]bool{}
+	topics := map[string]int{}
+	asked := map[partitionKey]bool{}
 	for _, p := range parts {
 		if asked[partitionKey{p.Topic, p.Index}] { // Kafka refuses a partition that is named twice.
 			continue
@@ -111,7 +112,8 @@ func offsetsRequest(parts []Partition, replica int32, timestamp int64) *kmsg.Lis
 		asked[partitionKey{p.Topic, p.Index}] = true
 		i, ok := topics[p.Topic]
 		if !ok {
-			i, topics[p.Topic] = len(req.Topics), len(req.Topics)
+			i = len(req.Topics)
+			topics[p.Topic] = len(req.Topics)
 			req.Topics = append(req.Topics, kmsg.ListOffsetsRequestTopic{Topic: p.Topic})
 		}
 		req.Topics[i].Partitions = append(req.Topics[i].Partitions,
@@ -133,9 +135,14 @@ func (c *Client) Log(p Partition, o Offsets) logmatch.Log {
 
 func (c *Client) read(ctx context.Context, p Partition, offset int64, maxBytes int32) ([]byte, error) {
 	rp := kmsg.NewFetchRequestTopicPartition()
-	rp.Partition, rp.CurrentLeaderEpoch, rp.FetchOffset, rp.PartitionMaxBytes = p.Index, p.Epoch, offset, maxBytes
+	rp.Partition = p.Index
+	rp.CurrentLeaderEpoch = p.Epoch
+	rp.FetchOffset = offset
+	rp.PartitionMaxBytes = maxBytes
 	req := kmsg.NewPtrFetchRequest()
-	req.ReplicaID, req.SessionEpoch, req.MaxBytes = consumer, -1, maxBytes
+	req.ReplicaID = consumer
+	req.SessionEpoch = -1
+	req.MaxBytes = maxBytes
 	req.Topics = []kmsg.FetchRequestTopic{{Topic: p.Topic, Partitions: []kmsg.FetchRequestTopicPartition{rp}}}
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
 	defer cancel()

@@ -79,19 +79,22 @@ func (c *Client) reachAll(ctx context.Context, addresses []string) []reached {
 }
 
 func (c *Client) reach(ctx context.Context, address string) reached {
-	step, hint := "TCP", ""
+	step := "TCP"
+	hint := ""
 	traced := Client{cfg: c.cfg, security: c.security, dialer: func(ctx context.Context, network, address string) (net.Conn, error) {
 		conn, err := c.dialer(ctx, network, address)
 		if errors.As(err, new(*net.DNSError)) {
 			step = "DNS"
 		} else if err == nil {
-			step, hint = "Kafka handshake", " (is it a Kafka listener, and is security.protocol right for it?)"
+			step = "Kafka handshake"
+			hint = " (is it a Kafka listener, and is security.protocol right for it?)"
 		}
 		return conn, err
 	}}
 	conn, l, err := traced.connect(ctx, address)
 	if alert, ok := errors.AsType[*net.OpError](err); ok && alert.Op == "remote error" {
-		step, hint = "TLS handshake", " (does the source trust our certificate?)" // TLS 1.3 says so only at the first read.
+		step = "TLS handshake"
+		hint = " (does the source trust our certificate?)" // TLS 1.3 says so only at the first read.
 	}
 	if errors.Is(err, security.ErrTLS) || errors.Is(err, security.ErrSASL) { // They name their step.
 		return reached{err: fmt.Errorf("cannot reach the source at %s: %w", address, err)}

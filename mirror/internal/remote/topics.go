@@ -195,7 +195,8 @@ func (c *Client) AnyBrokerKnows(ctx context.Context, brokers map[int32]string, t
 	var mu sync.Mutex
 	var wg sync.WaitGroup
 	var failures []error
-	known, names := map[string]bool{}, slices.Collect(maps.Keys(topics))
+	known := map[string]bool{}
+	names := slices.Collect(maps.Keys(topics))
 	for id := range brokers {
 		wg.Go(func() {
 			l, err := list(ctx, c.kafka.Broker(int(id)), names)

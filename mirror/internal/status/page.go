@@ -79,14 +79,16 @@ func (v view) Since(millis int64) string {
 
 // Serve writes the page. The query's q filters the topics by a part of their name, and page picks a page of them.
 func Serve(w http.ResponseWriter, r *http.Request, c Cluster) {
-	v, all := view{Cluster: c, Filter: strings.TrimSpace(r.URL.Query().Get("q"))}, report.Of(c.Described...)
+	v := view{Cluster: c, Filter: strings.TrimSpace(r.URL.Query().Get("q"))}
+	all := report.Of(c.Described...)
 	for _, listed := range c.Listed {
 		if i := slices.IndexFunc(c.Described, func(d mirrormsg.DescribedMirror) bool { return d.Mirror == listed.Mirror }); i >= 0 {
 			v.Mirrors = append(v.Mirrors, mirrorOf(listed, c.Described[i], all, c.Now))
 		}
 	}
 	troubles := all.Troubles()
-	v.Troubles, v.MoreTroubles = troubles[:min(len(troubles), maxTroubles)], max(0, len(troubles)-maxTroubles)
+	v.Troubles = troubles[:min(len(troubles), maxTroubles)]
+	v.MoreTroubles = max(0, len(troubles)-maxTroubles)
 	number, _ := strconv.Atoi(r.URL.Query().Get("page")) // Anything else is the first page.
 	v.paginate(all.Topics(), number)
 	var html bytes.Buffer
@@ -110,8 +112,11 @@ func (v *view) paginate(topics []report.Total, number int) {
 		return cmp.Or(cmp.Compare(min(1, b.Unhealthy), min(1, a.Unhealthy)), cmp.Compare(uint64(b.Lag), uint64(a.Lag)))
 	})
 	pages := max(1, (len(topics)+topicsPerPage-1)/topicsPerPage)
-	v.Matching, v.Page = len(topics), min(max(number, 1), pages)
-	v.Topics, v.Previous, v.Next = topics[(v.Page-1)*topicsPerPage:min(len(topics), v.Page*topicsPerPage)], v.Page-1, (v.Page+1)%(pages+1)
+	v.Matching = len(topics)
+	v.Page = min(max(number, 1), pages)
+	v.Topics = topics[(v.Page-1)*topicsPerPage:min(len(topics), v.Page*topicsPerPage)]
+	v.Previous = v.Page-1
+	v.Next = (v.Page+1)%(pages+1)
 }
 
 func mirrorOf(listed mirrormsg.ListedMirror, d mirrormsg.DescribedMirror, all report.Description, now time.Time) mirror {
@@ -130,16 +135,19 @@ func mirrorOf(listed mirrormsg.ListedMirror, d mirrormsg.DescribedMirror, all re
 
 func plotOf(title string, samples []mirrormsg.Sample, now time.Time, value func(mirrormsg.Sample) int64, format func(int64) string) plot {
 	samples = slices.DeleteFunc(slices.Clone(samples), func(s mirrormsg.Sample) bool { return now.Sub(time.UnixMilli(s.Millis)) > plotSpan })
-	p, top := plot{Title: title, Now: "no samples yet"}, int64(0)
+	p := plot{Title: title, Now: "no samples yet"}
+	top := int64(0)
 	for _, s := range samples {
-		top, p.Now = max(top, value(s)), format(value(s))
+		top = max(top, value(s))
+		p.Now = format(value(s))
 	}
 	var points []string
 	for _, s := range samples {
 		x := plotWidth * (1 - now.Sub(time.UnixMilli(s.Millis)).Seconds()/plotSpan.Seconds())
 		points = append(points, fmt.Sprintf("%.1f,%.1f", x, plotHeight-2-(plotHeight-4)*float64(value(s))/float64(max(1, top))))
 	}
-	p.Top, p.Points = format(top), strings.Join(points, " ")
+	p.Top = format(top)
+	p.Points = strings.Join(points, " ")
 	if len(points) > 0 {
 		left, _, _ := strings.Cut(points[0], ",")
 		p.Area = fmt.Sprintf("M%s V%d H%s Z", p.Points, plotHeight, left)

@@ -12,7 +12,9 @@ import (
 // progressRow shows t, given how it stood a while ago.
 func progressRow(t, before report.Total, elapsed time.Duration) []any {
 	const width = 20
-	bar, rate, left := "-", int64(-1), time.Duration(-1)
+	bar := "-"
+	rate := int64(-1)
+	left := time.Duration(-1)
 	if t.Lag >= 0 {
 		share := 1 - float64(t.Lag)/float64(max(1, t.Copied+t.Lag))
 		bar = fmt.Sprintf("[%-*s] %3d%%", width, strings.Repeat("#", int(share*width)), int(share*100))
@@ -30,7 +32,8 @@ func progressRow(t, before report.Total, elapsed time.Duration) []any {
 
 // watchProgress redraws a terminal every second, and appends to anything else.
 func (c *command) watchProgress(ctx context.Context) error {
-	before, then := map[string]report.Total{}, time.Time{}
+	before := map[string]report.Total{}
+	then := time.Time{}
 	for ctx.Err() == nil {
 		d, err := c.client.Describe(ctx, c.mirror, c.topics...)
 		switch {
@@ -43,7 +46,8 @@ func (c *command) watchProgress(ctx context.Context) error {
 			if isTerminal(c.stdout) {
 				fmt.Fprint(c.stdout, "\x1b[H\x1b[2J")
 			}
-			topics, elapsed := d.Topics(), time.Since(then)
+			topics := d.Topics()
+			elapsed := time.Since(then)
 			if err := c.printTable("MIRROR TOPIC PROGRESS LAG RECORDS/S TIME-LEFT RPO STATE", len(topics), func(i int) []any {
 				return progressRow(topics[i], before[topics[i].Topic], elapsed)
 			}); err != nil {
