@@ -113,9 +113,10 @@ func TestControlBehavesAsKfakesDoes(t *testing.T) {
 			n := 0
 			c.ControlKey(metadataKey, func(req kmsg.Request) (kmsg.Response, error, bool) {
 				n++
-				if n == 1 {
+				switch n {
+				case 1:
 					c.KeepControl()
-				} else if n == 3 {
+				case 3:
 					c.DropControl()
 				}
 				return answer(req, fmt.Sprint(n)), nil, true

@@ -42,18 +42,18 @@ func Audit(ctx context.Context, local, source Log, from, to int64, maxBytes int,
 			at, problem = alone(b, compacted, "the source has a batch that is missing here")
 			theirs.offset = b.EndOffset()
 			ours.offset = max(ours.offset, b.EndOffset())
-			bytes = bytes+len(b)
+			bytes += len(b)
 		case !haveTheirs || a.EndOffset() <= b.BaseOffset():
 			at, problem = alone(a, compacted, "there is a batch here that the source does not have")
 			ours.offset = a.EndOffset()
 			theirs.offset = max(theirs.offset, a.EndOffset())
-			bytes = bytes+len(a)
+			bytes += len(a)
 		default:
 			at, problem = overlapping(a, b, compacted)
 			end := min(a.EndOffset(), b.EndOffset())
 			ours.offset = end
 			theirs.offset = end
-			bytes = bytes+len(b)
+			bytes += len(b)
 		}
 		if problem != "" {
 			return Audited{Next: max(at, from), Problem: problem, Bytes: bytes}, nil

@@ -47,7 +47,7 @@ func Find(ctx context.Context, local, source Log, bound int64) (Match, error) {
 		}
 		// Bisect below the window. What that finds may be a coincidence, so it gets a window of its own.
 		agreed := s.agreed
-		limit := end-1
+		limit := end - 1
 		for lo, hi := low, from; s.agreed == None && lo < hi; {
 			mid := lo + (hi-lo)/2
 			if probe, err := scan(mid, hi, limit, 0); err != nil {

@@ -86,12 +86,13 @@ func (m *Meters) sample(at time.Time) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for name, meter := range m.meters {
-		history := append(m.history[name], mirrormsg.Sample{
+		kept := m.history[name][max(0, len(m.history[name])+1-historySamples):]
+		kept = append(kept, mirrormsg.Sample{
 			Millis:         at.UnixMilli(),
 			Lag:            meter.Lag.Load(),
 			BytesPerSecond: meter.Bytes.Swap(0) / int64(sampleEvery/time.Second),
 		})
-		m.history[name] = history[max(0, len(history)-historySamples):]
+		m.history[name] = kept
 	}
 }
 

@@ -83,7 +83,7 @@ func Split(list string) []string {
 		case ',':
 			if depth == 0 {
 				items = append(items, strings.TrimSpace(list[start:i]))
-				start = i+1
+				start = i + 1
 			}
 		}
 	}

@@ -114,9 +114,9 @@ func (v *view) paginate(topics []report.Total, number int) {
 	pages := max(1, (len(topics)+topicsPerPage-1)/topicsPerPage)
 	v.Matching = len(topics)
 	v.Page = min(max(number, 1), pages)
-	v.Topics = topics[(v.Page-1)*topicsPerPage:min(len(topics), v.Page*topicsPerPage)]
-	v.Previous = v.Page-1
-	v.Next = (v.Page+1)%(pages+1)
+	v.Topics = topics[(v.Page-1)*topicsPerPage : min(len(topics), v.Page*topicsPerPage)]
+	v.Previous = v.Page - 1
+	v.Next = (v.Page + 1) % (pages + 1)
 }
 
 func mirrorOf(listed mirrormsg.ListedMirror, d mirrormsg.DescribedMirror, all report.Description, now time.Time) mirror {

@@ -89,7 +89,7 @@ func parseSettings(args []string) (map[string]string, error) {
 			if m == nil {
 				return nil, usagef("--add-config number %d does not start with KEY=", i+1) // Its text may be a secret.
 			}
-			settings[m[1]] = m[2]+m[3]
+			settings[m[1]] = m[2] + m[3]
 			rest = m[4]
 		}
 	}
