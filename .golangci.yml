@@ -4,7 +4,9 @@ run:
   timeout: 15m
 linters:
   default: standard
-  enable: [copyloopvar, errorlint, gocritic, misspell, nolintlint, unconvert]
+  enable: [copyloopvar, errorlint, gocritic, lll, misspell, nolintlint, unconvert]
+  settings:
+    lll: {line-length: 140, tab-width: 1}
   exclusions:
     # Close, Flush, Remove and printing: code that depends on their errors checks them.
     presets: [std-error-handling]

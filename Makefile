@@ -59,6 +59,7 @@ docs:
 
 lint: $(LINT)
 	$(GO) vet -tags interop ./...
+	$(GO) run ./internal/lint .
 	"$(LINT)" run --allow-parallel-runners
 
 $(LINT):

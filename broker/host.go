@@ -87,7 +87,7 @@ func (h *Host) AuthorizeCluster(who *protocol.Caller, op kmsg.ACLOperation) erro
 	return h.node.Access().AuthorizeCluster(who, op)
 }
 
-// Image is the current metadata. The broker's leaderships and fences already match it.
+// Image is the current metadata. The broker's replicas already match it.
 func (h *Host) Image() *metadata.Image { return h.node.Image() }
 
 // Watch returns Image, and a channel that is closed when there is a newer one.
@@ -108,7 +108,7 @@ func (h *Host) Send(ctx context.Context, broker int32, req kmsg.Request) (kmsg.R
 	return h.node.Send(ctx, broker, req)
 }
 
-// Lead returns this broker's leadership of a partition, fenced or not. It is the same value throughout an epoch.
+// Lead returns this broker's leadership of a partition, read-only or not. It is the same value throughout an epoch.
 func (h *Host) Lead(topic string, partition int32) (*Lead, error) {
 	lead, err := h.node.Replicas().Lead(topic, partition, replica.AnyEpoch)
 	return (*Lead)(lead), err

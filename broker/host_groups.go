@@ -28,7 +28,7 @@ const (
 // The calls below work from any broker. They follow coordinators that move, until ctx ends or for a minute, and can be repeated.
 
 // CommitOffsets commits offsets and share start offsets under an owner's name, and returns a result for each.
-// The coordinator decides, so no client's commit can be overwritten by a race. They do not expire while their topic is fenced.
+// The coordinator decides, so no client's commit can be overwritten by a race. They do not expire while their topic is read-only.
 func (h *Host) CommitOffsets(ctx context.Context, owner string, offsets []OwnedOffset) []OwnedResult {
 	return h.groups.CommitAsOwner(ctx, owner, offsets)
 }

@@ -33,7 +33,7 @@ func (h *Host) DamagedLeads() (leads []*Lead) {
 // ErrDamaged is wrapped by the error of reading stored bytes that are not what was written.
 var ErrDamaged = storage.ErrDamaged
 
-// CommitLogs has the leaders of some fenced partitions move their high watermarks to their logs' ends, even below
+// CommitLogs has the leaders of some read-only partitions move their high watermarks to their logs' ends, even below
 // min.insync.replicas, as a failover would. It does not wait for that.
 func (h *Host) CommitLogs(ctx context.Context, partitions []metadata.PartitionID) {
 	h.node.CommitLogs(ctx, partitions)

@@ -8,7 +8,7 @@ import (
 )
 
 // AbortTransactions aborts every ongoing local transaction that includes any of the partitions, and lists their
-// transactional ids. Fence the partitions first: then no transaction can join them, and their own markers are dropped.
+// transactional ids. Make the partitions read-only first: then no transaction can join them, and their own markers are dropped.
 // It works from any broker, follows coordinators that move until ctx ends or for a minute, and can be repeated.
 func (h *Host) AbortTransactions(ctx context.Context, partitions []metadata.PartitionID) ([]string, error) {
 	return h.txns.AbortTouching(ctx, partitions)

@@ -43,9 +43,9 @@ func (l *Lead) Producers() []storage.ProducerState { return l.inner().Log().Prod
 // RetainedFrom is where retention would put the log's start now, were it not suspended.
 func (l *Lead) RetainedFrom(now time.Time) int64 { return l.inner().Log().RetainedFrom(now) }
 
-// FinalBelow is the lowest offset at which a cut undoes all that was written after it. Below it, compaction may have
+// MinTruncationOffset is the lowest offset at which a cut undoes all that was written after it. Below it, compaction may have
 // dropped a record for the sake of a later one.
-func (l *Lead) FinalBelow() int64 { return l.inner().Log().FinalBelow() }
+func (l *Lead) MinTruncationOffset() int64 { return l.inner().Log().MinTruncationOffset() }
 
 // Damage lists the ranges of the log that cannot be read.
 func (l *Lead) Damage() []storage.Damage { return l.inner().Damage() }
@@ -90,5 +90,5 @@ func (l *Lead) RaiseEpoch(ctx context.Context, atLeast int32) error {
 	return l.inner().RaiseEpoch(ctx, atLeast)
 }
 
-// ReleaseFence makes the partition writable, if its topic is becoming so. When it returns, this broker takes writes.
-func (l *Lead) ReleaseFence(ctx context.Context) error { return l.inner().ReleaseFence(ctx) }
+// MakeWritable makes the partition writable, if its topic is becoming so. When it returns, this broker takes writes.
+func (l *Lead) MakeWritable(ctx context.Context) error { return l.inner().MakeWritable(ctx) }

@@ -280,18 +280,18 @@ func TestTheNextCoordinatorWritesTheMarkersThatTheLastOneOwed(t *testing.T) {
 	f.wantCommitted("a", "raw")
 }
 
-func TestAFenceRefusesTransactionsAndDropsTheirMarkers(t *testing.T) {
+func TestAReadOnlyTopicRefusesTransactionsAndDropsTheirMarkers(t *testing.T) {
 	f, host := startGroups(t, 3, nil)
-	f.create("fenced", [][]int32{{1, 2}})
+	f.create("read-only", [][]int32{{1, 2}})
 	f.create("free", [][]int32{{2, 3}})
 	touching := f.Client(t, kgo.TransactionalID("touching"))
 	other := f.Client(t, kgo.TransactionalID("other"))
-	f.begin(touching, to("fenced", "lost"), to("free", "lost"))
+	f.begin(touching, to("read-only", "lost"), to("free", "lost"))
 	f.begin(other, to("free", "kept"))
-	fence := &metadata.Fence{Owner: "test", Reason: "for a test"}
-	f.must(host.Change(f.ctx, metadata.Change{AlterTopic: &metadata.AlterTopic{Name: "fenced", Owner: "test", Fence: fence}})[0])
+	readOnly := &metadata.ReadOnly{Owner: "test", Reason: "for a test"}
+	f.must(host.Change(f.ctx, metadata.Change{AlterTopic: &metadata.AlterTopic{Name: "read-only", Owner: "test", ReadOnly: readOnly}})[0])
 	for _, want := range [][]string{{"touching"}, nil} {
-		if got, err := host.AbortTransactions(f.ctx, []metadata.PartitionID{{Topic: "fenced"}}); err != nil || !slices.Equal(got, want) {
+		if got, err := host.AbortTransactions(f.ctx, []metadata.PartitionID{{Topic: "read-only"}}); err != nil || !slices.Equal(got, want) {
 			t.Fatalf("aborted %v: %v; want %v", got, err, want)
 		}
 	}
@@ -301,17 +301,17 @@ func TestAFenceRefusesTransactionsAndDropsTheirMarkers(t *testing.T) {
 	}
 	f.must(other.EndTransaction(f.ctx, kgo.TryCommit))
 	f.wantCommitted("free", "kept")
-	lead, err := host.Lead("fenced", 0)
+	lead, err := host.Lead("read-only", 0)
 	f.must(err)
 	if end := lead.Offsets().End; end != 1 {
-		t.Errorf("the fenced log ends at %d, so it has taken a marker", end)
+		t.Errorf("the read-only log ends at %d, so it has taken a marker", end)
 	}
 	for _, h := range host.byID.Range { // The coordinator may be any of them.
 		f.must(h.(*broker.Host).CatchUp(f.ctx))
 	}
 	p := f.rawProducer()
-	wantCode(t, "add", p.add("fenced"), kerr.PolicyViolation)
-	wantCode(t, "a write that would add", p.write(1, 12, "fenced"), kerr.PolicyViolation)
+	wantCode(t, "add", p.add("read-only"), kerr.PolicyViolation)
+	wantCode(t, "a write that would add", p.write(1, 12, "read-only"), kerr.PolicyViolation)
 }
 
 // transform copies topic t to topic out in transactions, and starts afresh after any error, as a supervisor would make it.

@@ -61,16 +61,17 @@ func stamped(value string, at time.Time) batch.Batch {
 	return batch.Build(batch.NoProducer(), []batch.Record{{Timestamp: at.UnixMilli(), Value: []byte(value)}})
 }
 
-func TestRetentionTrimsEveryReplicaButRestsBehindAFence(t *testing.T) {
+func TestRetentionTrimsEveryReplicaButIsSuspendedWhileReadOnly(t *testing.T) {
 	f, host := startGroups(t, 3, eagerUpkeep())
 	size := len(stamped("0", time.Now()))
 	f.create("sized", [][]int32{{1, 2}}, "segment.bytes=14", fmt.Sprint("retention.bytes=", 2*size))
 	f.create("aged", [][]int32{{1, 2}}, "segment.bytes=14", "retention.ms=3600000")
-	f.create("fenced", [][]int32{{1}})
-	for _, topic := range []string{"fenced", "sized", "aged"} {
+	f.create("read-only", [][]int32{{1}})
+	for _, topic := range []string{"read-only", "sized", "aged"} {
 		if topic == "sized" {
 			f.must(host.Change(f.ctx, metadata.Change{AlterTopic: &metadata.AlterTopic{
-				Name: "fenced", Owner: "test", Fence: &metadata.Fence{Owner: "test"}, Edit: metadata.Edit{Set: map[string]string{"retention.ms": "1"}},
+				Name: "read-only", Owner: "test", ReadOnly: &metadata.ReadOnly{Owner: "test"},
+				Edit: metadata.Edit{Set: map[string]string{"retention.ms": "1"}},
 			}})[0])
 		}
 		for i, age := range []time.Duration{3 * time.Hour, 0, 2 * time.Hour, time.Second} {
@@ -82,7 +83,7 @@ func TestRetentionTrimsEveryReplicaButRestsBehindAFence(t *testing.T) {
 	f.awaitStored(1, "sized", "2", "3")
 	f.awaitStored(2, "sized", "2", "3")
 	f.awaitStored(2, "aged", "1", "2", "3")
-	f.wantValues("fenced", numbers(0, 4))
+	f.wantValues("read-only", numbers(0, 4))
 }
 
 func TestCompactionRunsOnEveryReplica(t *testing.T) {

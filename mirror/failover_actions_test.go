@@ -145,7 +145,7 @@ func TestPartitionTakesNoWritesUntilItsInSyncReplicasHoldTheMarkers(t *testing.T
 	receipt := dr.startFailOver()
 	<-held
 	time.Sleep(time.Second) // Time enough for the rest of the failover, if nothing holds it.
-	if p := hosts.of(leader).Image().Topics["t"].Partitions[0]; !p.Fenced && slices.Contains(p.ISR, follower) {
+	if p := hosts.of(leader).Image().Topics["t"].Partitions[0]; !p.ReadOnly && slices.Contains(p.ISR, follower) {
 		t.Errorf("the partition takes writes, although broker %d is in sync without the ABORT marker", follower)
 	}
 	release()

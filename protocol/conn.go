@@ -42,14 +42,15 @@ type ConnOptions struct {
 // A Conn is a client's connection to one broker. One goroutine may Send while another Receives what was sent;
 // Request and Exchange do both. Close may be called at any time. After an I/O error it is closed.
 type Conn struct {
-	conn           net.Conn
-	reader         *bufio.Reader
-	firstByteAt    time.Time // Set by Receive.
-	formatter      *kmsg.RequestFormatter
-	versions       map[int16]kmsg.ApiVersionsResponseApiKey // By API key. Fixed once Dial has returned.
-	maxBytes       int                                      // The largest response that is accepted.
-	out            []byte                                   // Send's buffer.
-	sent, received atomic.Int32                             // The correlation ids of the last request and the last response. Equal when none is unanswered.
+	conn        net.Conn
+	reader      *bufio.Reader
+	firstByteAt time.Time // Set by Receive.
+	formatter   *kmsg.RequestFormatter
+	versions    map[int16]kmsg.ApiVersionsResponseApiKey // By API key. Fixed once Dial has returned.
+	maxBytes    int                                      // The largest response that is accepted.
+	out         []byte                                   // Send's buffer.
+	// The correlation ids of the last request and the last response. Equal when none is unanswered.
+	sent, received atomic.Int32
 
 	address   string
 	handshake func(context.Context, *Conn) error

@@ -135,7 +135,7 @@ func TestMarkersThatTheCleanerActedOnAreFinal(t *testing.T) {
 	put(t, l, marker(2, false), inTxn(2, 1, "b=2"), marker(1, true), marker(2, true), plain("c=1"))
 	must(t, l.Compact(t.Context(), t0, 1<<20))
 	l = restart(t, l)
-	equal(t, "cleaned to, and final below", []int64{l.CleanedTo(), l.FinalBelow()}, []int64{3, 6})
+	equal(t, "cleaned to, and final below", []int64{l.CleanedTo(), l.MinTruncationOffset()}, []int64{3, 6})
 	must(t, l.AdvanceStart(3))
-	equal(t, "final below, with the cleaned part gone", l.FinalBelow(), 0)
+	equal(t, "final below, with the cleaned part gone", l.MinTruncationOffset(), 0)
 }

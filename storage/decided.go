@@ -7,10 +7,10 @@ import (
 	"github.com/kmirror/kmirror/protocol/batch"
 )
 
-// FinalBelow is the lowest offset at which a cut leaves the records before it as they would be had the later
+// MinTruncationOffset is the lowest offset at which a cut leaves the records before it as they would be had the later
 // ones never been written. The cleaner has acted on what lies below: the records up to CleanedTo, and the
 // markers that told it which of those were committed.
-func (l *Log) FinalBelow() int64 {
+func (l *Log) MinTruncationOffset() int64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.cleanedTo <= l.start {

@@ -50,12 +50,12 @@ type Change struct {
 	SetBrokerState   *SetBrokerState   `json:",omitempty"`
 	Unregister       *int32            `json:",omitempty"`
 	ClaimProducerIDs *ClaimProducerIDs `json:",omitempty"`
-	SetISR           *SetISR           `json:",omitempty"`
+	AlterPartition   *AlterPartition   `json:"SetISR,omitempty"`
 	LeaveISR         *LeaveISR         `json:",omitempty"`
 	RestoreReplica   *RestoreReplica   `json:",omitempty"`
 	ElectByLogs      *ElectByLogs      `json:",omitempty"`
 	RaiseEpoch       *RaiseEpoch       `json:",omitempty"`
-	ReleaseFence     *Leadership       `json:",omitempty"`
+	MakeWritable     *Leadership       `json:"ReleaseFence,omitempty"`
 }
 
 // CreateTopic makes a topic. The controller does not check its settings.
@@ -68,21 +68,21 @@ type CreateTopic struct {
 	Assignment                    [][]int32
 	Configs                       map[string]string
 	Internal                      bool
-	Fence                         *Fence // Fences every partition from birth.
+	ReadOnly                      *ReadOnly `json:"Fence"` // Makes every partition read-only from the start.
 }
 
 // AlterTopic changes a topic. Fields left at zero change nothing.
 type AlterTopic struct {
 	Name    string
 	LocalID uint64 // If not zero, the topic must be this creation of the name.
-	// Owner passes a fence with this owner. If set, the topic must have that fence, or be given it by Fence.
+	// Owner may change a topic that it holds read-only. If set, it must hold the topic, or take it by ReadOnly.
 	Owner string
 	Edit
-	// Partitions raises the partition count. New partitions are fenced if the topic's fence is not lifting.
+	// Partitions raises the partition count. New partitions are read-only if the topic is, unless that is ending.
 	Partitions int
 	Assignment [][]int32 // Of the new partitions, if not left to the controller.
-	// Fence replaces the topic's fence. One that is not Lifting fences every partition; a Lifting one fences no more.
-	Fence *Fence
+	// ReadOnly replaces the topic's. Unless it is Ending, it makes every partition read-only.
+	ReadOnly *ReadOnly `json:"Fence"`
 	// ID gives the topic another topic id. It needs Owner.
 	ID protocol.UUID
 }
@@ -126,7 +126,7 @@ func (e Edit) Applied(settings map[string]string) map[string]string {
 	return next
 }
 
-// DeleteTopic deletes a topic that has no fence.
+// DeleteTopic deletes a topic that is not read-only.
 type DeleteTopic struct {
 	Name    string
 	LocalID uint64

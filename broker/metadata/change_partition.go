@@ -22,9 +22,9 @@ type Leadership struct {
 	LeaderEpoch int32
 }
 
-// SetISR is a leader's proposal. Whether it is accepted or not, the partition's Epoch moves on, so that no
+// AlterPartition is a leader's proposal. Whether it is accepted or not, the partition's Epoch moves on, so that no
 // delayed copy of it can be accepted later.
-type SetISR struct {
+type AlterPartition struct {
 	Leadership
 	Epoch int32
 	ISR   []int32

@@ -7,7 +7,7 @@
 //     next image, so comparing pointers finds what changed.
 //   - A partition's leader is in its ISR, and its ISR is among its replicas.
 //   - A replica is in at most one of the ISR, the ELR and the last known ELR.
-//   - A partition is Fenced only if its topic has a Fence, and a topic has one only while a partition is.
+//   - A partition is read-only only if its topic has a ReadOnly, and a topic has one only while a partition is.
 //
 // The package exists for kmirror's promised Go API (broker.Start and mirror.New) and may change.
 package metadata
@@ -87,32 +87,32 @@ type Topic struct {
 	LocalID    uint64            `json:"localId"`
 	Internal   bool              `json:"internal,omitempty"` // A coordinator's log.
 	Configs    map[string]string `json:"configs,omitempty"`
-	Fence      *Fence            `json:"fence,omitempty"`
+	ReadOnly   *ReadOnly         `json:"fence,omitempty"`
 	Partitions []Partition       `json:"partitions,omitempty"`
 }
 
-// A Fence makes a topic read-only for everyone but its owner. It lifts one partition at a time.
-type Fence struct {
+// A ReadOnly makes a topic read-only for everyone but its owner. It ends one partition at a time.
+type ReadOnly struct {
 	Owner string `json:"owner"`
 	// Reason completes the refusal `topic "t" is read-only ...`.
 	Reason string `json:"reason"`
-	// Lifting lets leaders release their partitions, and gives writers a retriable error until they have.
-	Lifting bool `json:"lifting,omitempty"`
-	// Sets holds settings that the topic has for exactly as long as it has the fence.
+	// Ending lets leaders make their partitions writable, and gives writers a retriable error until they have.
+	Ending bool `json:"lifting,omitempty"`
+	// Sets holds settings that the topic has for exactly as long as it is read-only.
 	Sets map[string]string `json:"sets,omitempty"`
 	// Alterable names the settings that others may still change. A trailing * matches any ending.
 	Alterable []string `json:"alterable,omitempty"`
 }
 
-// Refusal is the error for an attempt to change a topic behind f.
-func (f *Fence) Refusal(topic string) error {
-	return protocol.Errorf(kerr.PolicyViolation, "topic %q is read-only %s", topic, f.Reason)
+// Refusal is the error for an attempt to change a read-only topic.
+func (r *ReadOnly) Refusal(topic string) error {
+	return protocol.Errorf(kerr.PolicyViolation, "topic %q is read-only %s", topic, r.Reason)
 }
 
 // Allows reports whether someone other than the owner may change a setting.
-func (f *Fence) Allows(setting string) bool {
-	_, held := f.Sets[setting]
-	return !held && slices.ContainsFunc(f.Alterable, func(name string) bool {
+func (r *ReadOnly) Allows(setting string) bool {
+	_, held := r.Sets[setting]
+	return !held && slices.ContainsFunc(r.Alterable, func(name string) bool {
 		prefix, wild := strings.CutSuffix(name, "*")
 		return name == setting || wild && strings.HasPrefix(setting, prefix)
 	})
@@ -125,28 +125,28 @@ type Partition struct {
 	Leader   int32   `json:"l"`
 	// LeaderEpoch grows whenever the leader changes or restarts, or a replica is removed or discards its log.
 	// Epoch grows with every change to the partition.
-	LeaderEpoch int32   `json:"le,omitempty"`
-	Epoch       int32   `json:"e,omitempty"`
-	Offline     []int32 `json:"off,omitempty"` // Replicas whose log has failed since their broker registered.
-	Fenced      bool    `json:"f,omitempty"`
-	Move        *Move   `json:"move,omitempty"`
+	LeaderEpoch  int32         `json:"le,omitempty"`
+	Epoch        int32         `json:"e,omitempty"`
+	Offline      []int32       `json:"off,omitempty"` // Replicas whose log has failed since their broker registered.
+	ReadOnly     bool          `json:"f,omitempty"`
+	Reassignment *Reassignment `json:"move,omitempty"`
 	Eligibility
 	// RiskEpoch is the leader epoch that the last election from outside the ISR began. What a replica wrote before
 	// it, and the leader lacks, may exist nowhere else.
 	RiskEpoch int32 `json:"re,omitempty"`
 }
 
-// A Move is a reassignment under way. Meanwhile the partition's replicas are those of both lists.
-type Move struct {
+// A Reassignment is a reassignment under way. Meanwhile the partition's replicas are those of both lists.
+type Reassignment struct {
 	From []int32 `json:"from"`
 	To   []int32 `json:"to"`
 }
 
-// Adding lists the replicas that the move creates.
-func (m *Move) Adding() []int32 { return Without(m.To, m.From...) }
+// Adding lists the replicas that the reassignment creates.
+func (r *Reassignment) Adding() []int32 { return Without(r.To, r.From...) }
 
-// Removing lists the replicas that the move deletes.
-func (m *Move) Removing() []int32 { return Without(m.From, m.To...) }
+// Removing lists the replicas that the reassignment deletes.
+func (r *Reassignment) Removing() []int32 { return Without(r.From, r.To...) }
 
 // Without returns a copy of a list of brokers with some left out.
 func Without(ids []int32, drop ...int32) []int32 {

@@ -110,15 +110,17 @@ func TestARecordThatDoesNotFollowIsRefused(t *testing.T) {
 // Nodes of format 1 read these names, on disk and in changes, whatever the fields are called in Go.
 func TestJSONNamesAreThoseOfFormatOne(t *testing.T) {
 	for want, value := range map[string]any{
-		`{"r":null,"i":null,"l":0,"f":true,"move":{"from":null,"to":null}}`:                     Partition{Fenced: true, Move: &Move{}},
-		`{"SetISR":{"topic":"","index":0,"LeaderEpoch":0,"Epoch":0,"ISR":null,"Joining":null}}`: Change{SetISR: &SetISR{}},
-		`{"ReleaseFence":{"topic":"","index":0,"LeaderEpoch":0}}`:                               Change{ReleaseFence: &Leadership{}},
+		`{"r":null,"i":null,"l":0,"f":true,"move":{"from":null,"to":null}}`: Partition{
+			ReadOnly: true, Reassignment: &Reassignment{},
+		},
+		`{"SetISR":{"topic":"","index":0,"LeaderEpoch":0,"Epoch":0,"ISR":null,"Joining":null}}`: Change{AlterPartition: &AlterPartition{}},
+		`{"ReleaseFence":{"topic":"","index":0,"LeaderEpoch":0}}`:                               Change{MakeWritable: &Leadership{}},
 	} {
 		if got, _ := json.Marshal(value); string(got) != want {
 			t.Errorf("got %s, want %s", got, want)
 		}
 	}
-	for _, value := range []any{CreateTopic{Fence: &Fence{Lifting: true}}, AlterTopic{Fence: &Fence{Lifting: true}}} {
+	for _, value := range []any{CreateTopic{ReadOnly: &ReadOnly{Ending: true}}, AlterTopic{ReadOnly: &ReadOnly{Ending: true}}} {
 		if got, _ := json.Marshal(value); !strings.Contains(string(got), `"Fence":{"owner":"","reason":"","lifting":true}`) {
 			t.Errorf("got %s", got)
 		}

@@ -116,9 +116,9 @@ func (h *handlers) listReassignments(_ context.Context, who *protocol.Caller, re
 	for _, topic := range topics {
 		out := kmsg.ListPartitionReassignmentsResponseTopic{Topic: topic.Topic}
 		for _, index := range topic.Partitions {
-			if _, p, err := image.Partition(topic.Topic, index); err == nil && p.Move != nil {
+			if _, p, err := image.Partition(topic.Topic, index); err == nil && p.Reassignment != nil {
 				out.Partitions = append(out.Partitions, kmsg.ListPartitionReassignmentsResponseTopicPartition{
-					Partition: index, Replicas: p.Replicas, AddingReplicas: p.Move.Adding(), RemovingReplicas: p.Move.Removing(),
+					Partition: index, Replicas: p.Replicas, AddingReplicas: p.Reassignment.Adding(), RemovingReplicas: p.Reassignment.Removing(),
 				})
 			}
 		}

@@ -103,8 +103,8 @@ func (d *decision) operate(c metadata.Change) error {
 		return d.unregister(*c.Unregister)
 	case c.ClaimProducerIDs != nil:
 		return d.claimProducerIDs(c.ClaimProducerIDs)
-	case c.SetISR != nil:
-		return d.setISR(c.SetISR)
+	case c.AlterPartition != nil:
+		return d.alterPartition(c.AlterPartition)
 	case c.LeaveISR != nil:
 		return d.leaveISR(c.LeaveISR)
 	case c.RestoreReplica != nil:
@@ -113,8 +113,8 @@ func (d *decision) operate(c metadata.Change) error {
 		return d.electByLogs(c.ElectByLogs)
 	case c.RaiseEpoch != nil:
 		return d.raiseEpoch(c.RaiseEpoch)
-	case c.ReleaseFence != nil:
-		return d.releaseFence(*c.ReleaseFence)
+	case c.MakeWritable != nil:
+		return d.makeWritable(*c.MakeWritable)
 	case len(c.Put)+len(c.Require) == 0:
 		return protocol.Errorf(kerr.InvalidRequest, "the change is of no kind that this controller knows")
 	}

@@ -89,7 +89,9 @@ func (s *scenario) restart(id int32, last lastRun) {
 
 // propose is the leader's word on who is in sync and who stays eligible.
 func (s *scenario) propose(e metadata.Eligibility, isr ...int32) {
-	s.must(metadata.Change{SetISR: &metadata.SetISR{Leadership: s.leadership(), Epoch: s.partition().Epoch, ISR: isr, Eligibility: e}})
+	s.must(metadata.Change{
+		AlterPartition: &metadata.AlterPartition{Leadership: s.leadership(), Epoch: s.partition().Epoch, ISR: isr, Eligibility: e},
+	})
 }
 
 // report describes a log whose epochs 0, 1 and so on end at the given offsets.
@@ -256,7 +258,7 @@ func TestAReassignmentEndsOnceTheNewReplicaIsInSync(t *testing.T) {
 	s := newScenario(t, metadata.NewestFormat, 1, 2)
 	s.must(metadata.Change{Reassign: &metadata.Reassign{PartitionID: partitionT, Replicas: []int32{4, 2}}})
 	join := func(brokerEpoch int64) error {
-		return s.decide(metadata.Change{SetISR: &metadata.SetISR{
+		return s.decide(metadata.Change{AlterPartition: &metadata.AlterPartition{
 			Leadership: s.leadership(), Epoch: s.partition().Epoch, ISR: []int32{1, 2, 4}, Joining: map[int32]int64{4: brokerEpoch},
 		}})
 	}
@@ -279,7 +281,7 @@ func TestAReadOnlyTopicRefusesEveryoneButItsOwner(t *testing.T) {
 		return metadata.Change{AlterTopic: &c}
 	}
 	set := func(name string) metadata.Edit { return metadata.Edit{Set: map[string]string{name: "1"}} }
-	s.must(alter(metadata.AlterTopic{Owner: "m", Fence: &metadata.Fence{Owner: "m", Alterable: []string{"local.*"}}}))
+	s.must(alter(metadata.AlterTopic{Owner: "m", ReadOnly: &metadata.ReadOnly{Owner: "m", Alterable: []string{"local.*"}}}))
 	for i, tc := range []struct {
 		change metadata.Change
 		want   error
@@ -290,9 +292,9 @@ func TestAReadOnlyTopicRefusesEveryoneButItsOwner(t *testing.T) {
 		{alter(metadata.AlterTopic{Owner: "other", Edit: set("retention.ms")}), kerr.PolicyViolation},
 		{alter(metadata.AlterTopic{Edit: set("local.x")}), nil},
 		{alter(metadata.AlterTopic{Owner: "m", Edit: set("retention.ms")}), nil},
-		{metadata.Change{ReleaseFence: new(s.leadership())}, metadata.ErrConflict},
-		{alter(metadata.AlterTopic{Owner: "m", Fence: &metadata.Fence{Owner: "m", Lifting: true}}), nil},
-		{metadata.Change{ReleaseFence: new(s.leadership())}, nil},
+		{metadata.Change{MakeWritable: new(s.leadership())}, metadata.ErrConflict},
+		{alter(metadata.AlterTopic{Owner: "m", ReadOnly: &metadata.ReadOnly{Owner: "m", Ending: true}}), nil},
+		{metadata.Change{MakeWritable: new(s.leadership())}, nil},
 		{metadata.Change{DeleteTopic: &metadata.DeleteTopic{Name: "t"}}, nil},
 	} {
 		if err := s.decide(tc.change); !errors.Is(err, tc.want) {

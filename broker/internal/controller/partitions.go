@@ -25,7 +25,7 @@ func (d *decision) put(t *metadata.Topic, index int32, p metadata.Partition) {
 	d.emit(metadata.Record{Partition: &metadata.PartitionRecord{Topic: t.Name, Index: index, Partition: p}})
 }
 
-// settle completes p's move if it can, gives it the leader that it should have, and records it if it has changed.
+// settle completes p's reassignment if it can, gives it the leader that it should have, and records it if it has changed.
 func (d *decision) settle(t *metadata.Topic, index int32, p metadata.Partition) {
 	d.completeMove(&p)
 	d.chooseLeader(&p)
@@ -35,7 +35,7 @@ func (d *decision) settle(t *metadata.Topic, index int32, p metadata.Partition) 
 	}
 	old := t.Partitions[index]
 	sameReplicas := slices.Equal(p.ISR, old.ISR) && slices.Equal(p.Offline, old.Offline) && p.SameEligibility(old.Eligibility)
-	if p.Leader != old.Leader || p.Epoch != old.Epoch || p.Move != old.Move || !sameReplicas {
+	if p.Leader != old.Leader || p.Epoch != old.Epoch || p.Reassignment != old.Reassignment || !sameReplicas {
 		d.put(t, index, p)
 	}
 }
@@ -65,14 +65,14 @@ func (d *decision) successor(p metadata.Partition) int32 {
 
 // completeMove drops the old replicas once the new ones are in sync, and one of those that stay can lead.
 func (d *decision) completeMove(p *metadata.Partition) {
-	if p.Move == nil || len(metadata.Without(p.Move.Adding(), p.ISR...)) > 0 {
+	if p.Reassignment == nil || len(metadata.Without(p.Reassignment.Adding(), p.ISR...)) > 0 {
 		return
 	}
 	next := *p
-	next.Replicas, next.Move = p.Move.To, nil
-	next.ISR = metadata.Without(p.ISR, p.Move.Removing()...)
-	next.Offline = metadata.Without(p.Offline, p.Move.Removing()...)
-	shrinksBelowTarget := len(p.Move.To) < len(p.Move.From) && len(next.ISR) < len(p.Move.To)
+	next.Replicas, next.Reassignment = p.Reassignment.To, nil
+	next.ISR = metadata.Without(p.ISR, p.Reassignment.Removing()...)
+	next.Offline = metadata.Without(p.Offline, p.Reassignment.Removing()...)
+	shrinksBelowTarget := len(p.Reassignment.To) < len(p.Reassignment.From) && len(next.ISR) < len(p.Reassignment.To)
 	if !shrinksBelowTarget && d.successor(next) != metadata.NoLeader {
 		*p = next
 	}
@@ -95,7 +95,7 @@ func (d *decision) led(l metadata.Leadership) (*metadata.Topic, metadata.Partiti
 	return t, p, err
 }
 
-func (d *decision) setISR(c *metadata.SetISR) error {
+func (d *decision) alterPartition(c *metadata.AlterPartition) error {
 	t, p, err := d.led(c.Leadership)
 	if err != nil {
 		return err
@@ -185,11 +185,11 @@ func (d *decision) reassign(c *metadata.Reassign) error {
 		return err
 	}
 	from := p.Replicas
-	if p.Move != nil {
-		from = p.Move.From
+	if p.Reassignment != nil {
+		from = p.Reassignment.From
 	}
 	if c.Replicas == nil {
-		return d.cancelMove(t, c.PartitionID, p)
+		return d.cancelReassignment(t, c.PartitionID, p)
 	}
 	if err := d.checkReplicas(c.Replicas); err != nil {
 		return err
@@ -198,26 +198,26 @@ func (d *decision) reassign(c *metadata.Reassign) error {
 		return protocol.Errorf(kerr.InvalidReplicationFactor,
 			"%s has %d replica(s), and the request does not allow that to change", c.PartitionID, len(from))
 	}
-	// Replicas of an earlier, unfinished move may be in the ISR, so they stay until this one completes.
-	p.Move = &metadata.Move{From: slices.Concat(from, metadata.Without(p.ISR, from...)), To: c.Replicas}
-	p.Replicas = slices.Concat(p.Move.To, p.Move.Removing())
+	// Replicas of an earlier, unfinished reassignment may be in the ISR, so they stay until this one completes.
+	p.Reassignment = &metadata.Reassignment{From: slices.Concat(from, metadata.Without(p.ISR, from...)), To: c.Replicas}
+	p.Replicas = slices.Concat(p.Reassignment.To, p.Reassignment.Removing())
 	p.Epoch++
 	d.settle(t, c.Index, p)
 	return nil
 }
 
-func (d *decision) cancelMove(t *metadata.Topic, id metadata.PartitionID, p metadata.Partition) error {
-	if p.Move == nil {
+func (d *decision) cancelReassignment(t *metadata.Topic, id metadata.PartitionID, p metadata.Partition) error {
+	if p.Reassignment == nil {
 		return protocol.Errorf(kerr.NoReassignmentInProgress, "%s is not being reassigned", id)
 	}
-	isr := metadata.Without(p.ISR, p.Move.Adding()...)
+	isr := metadata.Without(p.ISR, p.Reassignment.Adding()...)
 	if len(isr) == 0 {
 		return protocol.Errorf(kerr.InvalidReplicaAssignment, "only the new replicas of %s are in sync, so going back would lose records", id)
 	}
-	p.Replicas = p.Move.From
+	p.Replicas = p.Reassignment.From
 	p.ISR = isr
-	p.Offline = metadata.Without(p.Offline, p.Move.Adding()...)
-	p.Move = nil
+	p.Offline = metadata.Without(p.Offline, p.Reassignment.Adding()...)
+	p.Reassignment = nil
 	d.settle(t, id.Index, p)
 	return nil
 }
@@ -228,7 +228,7 @@ func (p Policy) Tidy(image *metadata.Image, rebalance bool) Decision {
 	for _, name := range image.TopicNames() {
 		t := image.Topics[name]
 		for i, part := range t.Partitions {
-			if preferred := part.Replicas[0]; rebalance && part.Leader != preferred && part.Move == nil && d.successor(part) == preferred {
+			if preferred := part.Replicas[0]; rebalance && part.Leader != preferred && part.Reassignment == nil && d.successor(part) == preferred {
 				part.Leader = preferred
 				d.put(t, int32(i), part)
 			} else if part.Leader == metadata.NoLeader || len(part.Offline) > 0 {

@@ -170,7 +170,7 @@ func TestRepeatedChangesTakeEffectOnceUnderAnyController(t *testing.T) {
 		{Require: []metadata.Entry{{Space: "s", Key: "k"}}, Put: []metadata.Entry{{Space: "s", Key: "k", Value: []byte("v")}}},
 		{RaiseEpoch: &metadata.RaiseEpoch{Leadership: metadata.Leadership{PartitionID: metadata.PartitionID{Topic: "grown"}}}},
 		// This one is refused, and still has a record.
-		{SetISR: &metadata.SetISR{Leadership: metadata.Leadership{PartitionID: metadata.PartitionID{Topic: "grown", Index: 1}}}},
+		{AlterPartition: &metadata.AlterPartition{Leadership: metadata.Leadership{PartitionID: metadata.PartitionID{Topic: "grown", Index: 1}}}},
 	}
 	for i := range changes {
 		changes[i].Serial = uint64(1 + i)

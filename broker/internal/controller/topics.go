@@ -29,7 +29,7 @@ func (d *decision) createTopic(c *metadata.CreateTopic) error {
 	if err := d.checkFreeID(c.ID); err != nil {
 		return err
 	}
-	if err := d.checkCollision(c.Name); err != nil && c.Fence == nil {
+	if err := d.checkCollision(c.Name); err != nil && c.ReadOnly == nil {
 		return err
 	}
 	t := &metadata.Topic{Name: c.Name, ID: c.ID, LocalID: c.LocalID, Internal: c.Internal, Configs: metadata.Edit{}.Applied(c.Configs)}
@@ -37,7 +37,7 @@ func (d *decision) createTopic(c *metadata.CreateTopic) error {
 	if len(c.Assignment) > 0 {
 		count = len(c.Assignment)
 	}
-	setFence(t, c.Fence)
+	setReadOnly(t, c.ReadOnly)
 	var err error
 	if t.Partitions, err = d.newPartitions(t, 0, count, c.ReplicationFactor, c.Assignment); err == nil {
 		d.emit(metadata.Record{Topic: t})
@@ -90,7 +90,7 @@ func (d *decision) newPartitions(t *metadata.Topic, first, count, replicas int, 
 		if len(isr) == 0 {
 			return nil, protocol.Errorf(kerr.InvalidReplicaAssignment, "none of the brokers %v is running", ids)
 		}
-		partitions[i] = metadata.Partition{Replicas: ids, ISR: isr, Leader: isr[0], Fenced: t.Fence != nil && !t.Fence.Lifting}
+		partitions[i] = metadata.Partition{Replicas: ids, ISR: isr, Leader: isr[0], ReadOnly: t.ReadOnly != nil && !t.ReadOnly.Ending}
 	}
 	return partitions, nil
 }
@@ -141,8 +141,8 @@ func (d *decision) deleteTopic(c *metadata.DeleteTopic) error {
 	switch {
 	case err != nil:
 		return err
-	case t.Fence != nil:
-		return t.Fence.Refusal(t.Name)
+	case t.ReadOnly != nil:
+		return t.ReadOnly.Refusal(t.Name)
 	case t.Internal:
 		return protocol.Errorf(kerr.InvalidTopicException, "topic %q holds a coordinator's state and cannot be deleted", t.Name)
 	}
@@ -160,10 +160,10 @@ func (d *decision) alterTopic(c *metadata.AlterTopic) error {
 	}
 	next := t.Header()
 	next.Configs = c.Applied(t.Configs)
-	if t.Fence != nil {
-		maps.Copy(next.Configs, t.Fence.Sets)
+	if t.ReadOnly != nil {
+		maps.Copy(next.Configs, t.ReadOnly.Sets)
 	}
-	if err := checkFence(t, next.Configs, c); err != nil {
+	if err := checkReadOnly(t, next.Configs, c); err != nil {
 		return err
 	}
 	if metadata.HasID(c.ID) && c.ID != t.ID {
@@ -172,8 +172,8 @@ func (d *decision) alterTopic(c *metadata.AlterTopic) error {
 		}
 		next.ID = c.ID
 	}
-	if c.Fence != nil {
-		setFence(next, c.Fence)
+	if c.ReadOnly != nil {
+		setReadOnly(next, c.ReadOnly)
 	}
 	if c.Partitions != 0 {
 		if next.Partitions, err = d.addedPartitions(t, next, c); err != nil {
@@ -181,10 +181,10 @@ func (d *decision) alterTopic(c *metadata.AlterTopic) error {
 		}
 	}
 	d.emit(metadata.Record{Topic: next})
-	if c.Fence != nil && !c.Fence.Lifting {
+	if c.ReadOnly != nil && !c.ReadOnly.Ending {
 		for i, p := range t.Partitions {
-			if !p.Fenced {
-				p.Fenced = true
+			if !p.ReadOnly {
+				p.ReadOnly = true
 				d.put(t, int32(i), p)
 			}
 		}
@@ -205,65 +205,65 @@ func (d *decision) addedPartitions(t, next *metadata.Topic, c *metadata.AlterTop
 			"topic %q already has %d partition(s); %d would not be an increase", t.Name, have, c.Partitions)
 	}
 	model := t.Partitions[0].Replicas
-	if move := t.Partitions[0].Move; move != nil {
-		model = move.To
+	if reassignment := t.Partitions[0].Reassignment; reassignment != nil {
+		model = reassignment.To
 	}
 	return d.newPartitions(next, have, c.Partitions, len(model), c.Assignment)
 }
 
-// checkFence decides whether c, which would leave t with configs, may pass t's fence.
-func checkFence(t *metadata.Topic, configs map[string]string, c *metadata.AlterTopic) error {
-	switch fence := t.Fence; {
-	case c.Fence != nil && (c.Owner == "" || c.Fence.Owner != c.Owner), metadata.HasID(c.ID) && c.Owner == "":
-		return protocol.Errorf(kerr.InvalidRequest, "only a fence's owner can set it or change the topic id")
-	case fence == nil && c.Owner != "" && (c.Fence == nil || c.Fence.Lifting):
-		return protocol.Errorf(metadata.ErrConflict, "topic %q is no longer fenced", t.Name)
-	case fence == nil && c.Owner != "" && t.Internal:
-		return protocol.Errorf(kerr.InvalidTopicException, "topic %q holds a coordinator's state and cannot be fenced", t.Name)
-	case fence == nil || fence.Owner == c.Owner:
+// checkReadOnly decides whether c, which would leave t with configs, may change t although it is read-only.
+func checkReadOnly(t *metadata.Topic, configs map[string]string, c *metadata.AlterTopic) error {
+	switch readOnly := t.ReadOnly; {
+	case c.ReadOnly != nil && (c.Owner == "" || c.ReadOnly.Owner != c.Owner), metadata.HasID(c.ID) && c.Owner == "":
+		return protocol.Errorf(kerr.InvalidRequest, "only an owner can make a topic read-only or change its id")
+	case readOnly == nil && c.Owner != "" && (c.ReadOnly == nil || c.ReadOnly.Ending):
+		return protocol.Errorf(metadata.ErrConflict, "topic %q is no longer read-only", t.Name)
+	case readOnly == nil && c.Owner != "" && t.Internal:
+		return protocol.Errorf(kerr.InvalidTopicException, "topic %q holds a coordinator's state and cannot be read-only", t.Name)
+	case readOnly == nil || readOnly.Owner == c.Owner:
 		return nil
 	case c.Owner != "" || c.Partitions != 0:
-		return fence.Refusal(t.Name)
+		return readOnly.Refusal(t.Name)
 	}
 	for _, name := range slices.Concat(slices.Sorted(maps.Keys(configs)), slices.Sorted(maps.Keys(t.Configs))) {
 		before, had := t.Configs[name]
-		if after, has := configs[name]; (before != after || had != has) && !t.Fence.Allows(name) {
-			return protocol.Errorf(kerr.PolicyViolation, "%s cannot be changed: %w", name, t.Fence.Refusal(t.Name))
+		if after, has := configs[name]; (before != after || had != has) && !t.ReadOnly.Allows(name) {
+			return protocol.Errorf(kerr.PolicyViolation, "%s cannot be changed: %w", name, t.ReadOnly.Refusal(t.Name))
 		}
 	}
 	return nil
 }
 
-// setFence replaces t's fence, and the settings that come and go with it.
-func setFence(t *metadata.Topic, fence *metadata.Fence) {
-	if t.Fence != nil {
-		for name := range t.Fence.Sets {
+// setReadOnly replaces t's ReadOnly, and the settings that come and go with it.
+func setReadOnly(t *metadata.Topic, readOnly *metadata.ReadOnly) {
+	if t.ReadOnly != nil {
+		for name := range t.ReadOnly.Sets {
 			delete(t.Configs, name)
 		}
 	}
-	t.Fence = fence
-	if fence != nil {
-		maps.Copy(t.Configs, fence.Sets)
+	t.ReadOnly = readOnly
+	if readOnly != nil {
+		maps.Copy(t.Configs, readOnly.Sets)
 	}
 }
 
-func (d *decision) releaseFence(l metadata.Leadership) error {
+func (d *decision) makeWritable(l metadata.Leadership) error {
 	t, p, err := d.led(l)
-	if err != nil || !p.Fenced {
+	if err != nil || !p.ReadOnly {
 		return err
 	}
-	if !t.Fence.Lifting {
-		return protocol.Errorf(metadata.ErrConflict, "the fence of topic %q is not lifting", t.Name)
+	if !t.ReadOnly.Ending {
+		return protocol.Errorf(metadata.ErrConflict, "topic %q is to stay read-only", t.Name)
 	}
-	p.Fenced = false
+	p.ReadOnly = false
 	d.put(t, l.Index, p)
 	for i := len(t.Partitions) - 1; i >= 0; i-- { // From the end, since releases tend to come in order.
-		if t.Partitions[i].Fenced && int32(i) != l.Index {
+		if t.Partitions[i].ReadOnly && int32(i) != l.Index {
 			return nil
 		}
 	}
 	next := t.Header()
-	setFence(next, nil)
+	setReadOnly(next, nil)
 	d.emit(metadata.Record{Topic: next})
 	return nil
 }

@@ -288,7 +288,7 @@ func (s *shard) expire(g *group) (kept int) {
 		t := s.liveTopic(p.topic, o.localID)
 		switch due := cmp.Or(o.expires, max(o.time, g.EmptySince)+retention); {
 		case g.unsettled(p), t != nil && (!known || subscribed[p.topic]):
-		case t != nil && t.Fence != nil && o.owner != "":
+		case t != nil && t.ReadOnly != nil && o.owner != "":
 			// This may be the only copy left of a lost source's offset. Renewing it, rather
 			// than just sparing it, leaves its consumers time to come over after a failover.
 			if now-o.time > retention/10 {

@@ -124,12 +124,12 @@ func TestAnOwnerGivesWayToClients(t *testing.T) {
 	r.expectOwned(OwnedOffset{Share: true}, Failed)
 }
 
-func TestAnOwnersOffsetsLastAsLongAsTheFenceAndThenSome(t *testing.T) {
+func TestAnOwnersOffsetsLastWhileTheTopicIsReadOnlyAndThenSome(t *testing.T) {
 	r := newRig(t)
-	fenced := r.image.Topics["t"].Header()
-	fenced.Fence = &metadata.Fence{Owner: "m"}
+	readOnly := r.image.Topics["t"].Header()
+	readOnly.ReadOnly = &metadata.ReadOnly{Owner: "m"}
 	open := r.image.Topics["t"].Header()
-	r.apply(metadata.Record{Topic: fenced})
+	r.apply(metadata.Record{Topic: readOnly})
 	r.expectOwned(OwnedOffset{Offset: 50}, Applied)
 	r.wait(3 * week)
 	r.apply(metadata.Record{Topic: open})

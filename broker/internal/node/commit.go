@@ -10,7 +10,7 @@ import (
 
 var commitLogsCall = Call[[]metadata.PartitionID, struct{}]{Key: protocol.CallCommitLogs, Name: "CommitLogs"}
 
-// CommitLogs asks the leaders of those fenced partitions whose high watermarks wait below min.insync.replicas to commit
+// CommitLogs asks the leaders of those read-only partitions whose high watermarks wait below min.insync.replicas to commit
 // what they hold. The caller learns of the outcome from the high watermarks.
 func (n *Node) CommitLogs(ctx context.Context, partitions []metadata.PartitionID) {
 	image := n.Image()
@@ -27,7 +27,7 @@ func (n *Node) CommitLogs(ctx context.Context, partitions []metadata.PartitionID
 
 func (n *Node) serveCommitLogs(_ context.Context, partitions []metadata.PartitionID) (struct{}, error) {
 	for _, id := range partitions {
-		if lead, err := n.replicas.Lead(id.Topic, id.Index, replica.AnyEpoch); err == nil && lead.ID() == id && lead.Fenced() {
+		if lead, err := n.replicas.Lead(id.Topic, id.Index, replica.AnyEpoch); err == nil && lead.ID() == id && lead.ReadOnly() {
 			lead.CommitSoon()
 		}
 	}

@@ -163,7 +163,7 @@ func (f *follower) truncate(d replication.Divergence, leaderStart int64) (err er
 	log := f.p.log
 	logger := f.p.logger()
 	o := log.Offsets()
-	ours := replication.FollowerLog{Epochs: log, Start: o.Start, End: o.End, CleanedTo: log.FinalBelow()}
+	ours := replication.FollowerLog{Epochs: log, Start: o.Start, End: o.End, CleanedTo: log.MinTruncationOffset()}
 	offset, afresh := replication.Truncation(ours, d)
 	var saved string
 	switch {

@@ -50,11 +50,11 @@ func (l *Lead) Bounds() (start, end int64) {
 	return o.Start, o.End
 }
 
-// Fenced reports whether the partition is fenced.
-func (l *Lead) Fenced() bool {
+// ReadOnly reports whether the partition is read-only.
+func (l *Lead) ReadOnly() bool {
 	l.p.mu.Lock()
 	defer l.p.mu.Unlock()
-	return l.p.fence != nil
+	return l.p.readOnly != nil
 }
 
 // Settled reports whether the high watermark has reached whatever an earlier leader may have given out.
@@ -79,7 +79,7 @@ func (l *Lead) ReadBatches(offset int64, maxBytes int) ([]byte, error) {
 	return batches, errors.Join(l.Err(), err)
 }
 
-// write runs f, which changes the log, while the epoch lasts and the fence stays as it is.
+// write runs f, which changes the log, while the epoch lasts and readOnly stays as it is.
 func (l *Lead) write(f func(p *Partition, now time.Time) error) error {
 	p := l.p
 	p.writing.Lock()
@@ -98,15 +98,15 @@ func (l *Lead) write(f func(p *Partition, now time.Time) error) error {
 	return err
 }
 
-// refusal is the fence's answer to a client's write. It needs writing or mu.
+// refusal is a read-only partition's answer to a client's write. It needs writing or mu.
 func (p *Partition) refusal() error {
 	switch {
-	case p.fence == nil:
+	case p.readOnly == nil:
 		return nil
-	case p.fence.Lifting:
+	case p.readOnly.Ending:
 		return protocol.Errorf(kerr.NotLeaderForPartition, "%s is about to become writable; try again", p.id)
 	}
-	return p.fence.Refusal(p.id.Topic)
+	return p.readOnly.Refusal(p.id.Topic)
 }
 
 // shortOfReplicas describes an ISR that is too small for acks=all. It needs writing or mu.
@@ -118,7 +118,7 @@ func (p *Partition) shortOfReplicas(code *kerr.Error) error {
 	return nil
 }
 
-// Admit checks a client's records against the fence and the topic's settings, and returns the batch for Produce.
+// Admit checks a client's records against the topic's settings and readOnly, and returns the batch for Produce.
 func (l *Lead) Admit(records []byte, memory *budget.Budget) (batch.Batch, error) {
 	l.p.mu.Lock()
 	rules := l.p.config.rules
@@ -205,7 +205,7 @@ func (l *Lead) DeleteRecords(offset int64) (start int64, err error) {
 		}
 		start = max(offset, o.Start)
 		switch {
-		case p.fence != nil:
+		case p.readOnly != nil:
 			return p.refusal()
 		case !p.config.log.Delete:
 			return protocol.Errorf(kerr.PolicyViolation, "records of %s cannot be deleted, since its cleanup.policy lacks delete", p.id)
@@ -257,7 +257,7 @@ func (l *Lead) review(image *metadata.Image, now time.Time) {
 	if dropped := metadata.Without(l.p.meta.ISR, proposal.ISR...); len(dropped) > 0 {
 		s.opts.Logger.Warn("replicas have fallen out of sync", "topic", l.p.id.Topic, "partition", l.p.id.Index, "brokers", dropped)
 	}
-	s.outbox.send(metadata.Change{SetISR: &metadata.SetISR{
+	s.outbox.send(metadata.Change{AlterPartition: &metadata.AlterPartition{
 		Leadership: l.leadership(), Epoch: proposal.Epoch, ISR: proposal.ISR, Joining: proposal.Joining, Eligibility: proposal.Eligibility,
 	}}, nil)
 }

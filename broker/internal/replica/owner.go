@@ -1,6 +1,6 @@
 package replica
 
-// The methods here are for the owner of a partition's fence.
+// The methods here are for the owner of a read-only partition.
 
 import (
 	"context"
@@ -15,33 +15,33 @@ import (
 	"github.com/kmirror/kmirror/storage"
 )
 
-// writeFenced is write for a partition that must be fenced.
-func (l *Lead) writeFenced(f func(p *Partition, now time.Time) error) error {
+// writeAsOwner is write for a partition that must be read-only.
+func (l *Lead) writeAsOwner(f func(p *Partition, now time.Time) error) error {
 	return l.write(func(p *Partition, now time.Time) error {
-		if p.fence == nil {
-			return protocol.Errorf(kerr.InvalidRequest, "%s is not fenced, so only producers write to it", p.id)
+		if p.readOnly == nil {
+			return protocol.Errorf(kerr.InvalidRequest, "%s is not read-only, so only producers write to it", p.id)
 		}
 		return f(p, now)
 	})
 }
 
-// AppendAt appends whole batches to a fenced partition at their own offsets, which may leave gaps.
+// AppendAt appends whole batches to a read-only partition at their own offsets, which may leave gaps.
 // It checks their CRCs, and stamps them in place with the leader epoch.
 func (l *Lead) AppendAt(batches []byte) error {
-	return l.writeFenced(func(p *Partition, now time.Time) error {
+	return l.writeAsOwner(func(p *Partition, now time.Time) error {
 		return p.checkedAppend(p.log.AppendAt(batches, l.epoch, now))
 	})
 }
 
-// AdvanceStart durably moves a fenced partition's start up. Beyond the end, it leaves an empty log there.
+// AdvanceStart durably moves a read-only partition's start up. Beyond the end, it leaves an empty log there.
 func (l *Lead) AdvanceStart(offset int64) error {
-	return l.writeFenced(func(p *Partition, _ time.Time) error { return p.log.AdvanceStart(offset) })
+	return l.writeAsOwner(func(p *Partition, _ time.Time) error { return p.log.AdvanceStart(offset) })
 }
 
-// AbortOpenTxns ends each open transaction of a fenced partition with an ABORT marker that has the
+// AbortOpenTxns ends each open transaction of a read-only partition with an ABORT marker that has the
 // producer's last epochs. It returns their producer ids.
 func (l *Lead) AbortOpenTxns() (aborted []int64, err error) {
-	err = l.writeFenced(func(p *Partition, now time.Time) error {
+	err = l.writeAsOwner(func(p *Partition, now time.Time) error {
 		for _, producer := range p.log.Producers() {
 			if producer.TxnFirstOffset < 0 {
 				continue
@@ -84,14 +84,14 @@ func (l *Lead) commit() {
 	l.review(l.p.set.state.Load().image, time.Now())
 }
 
-// Cut saves a fenced partition's batches that do not end at or below offset under truncated/, and removes
+// Cut saves a read-only partition's batches that do not end at or below offset under truncated/, and removes
 // them. Below the start, it leaves an empty log at offset. It returns the directory of the saved files, or "" if
 // there were no such batches. Followers find the cut by epoch, so Cut begins a new one, which ends this Lead.
 //
 // If there is no room to save the batches, nothing has changed and the Lead goes on. After any other error the cut
 // may have happened. Either way nothing is lost, and the caller may look at the log and try again.
 func (l *Lead) Cut(ctx context.Context, offset int64) (saved string, err error) {
-	err = l.writeFenced(func(p *Partition, now time.Time) error {
+	err = l.writeAsOwner(func(p *Partition, now time.Time) error {
 		saved, err = p.log.Cut(offset, now)
 		if saved == "" && errors.Is(err, storage.ErrNoRoom) {
 			return err
@@ -121,8 +121,8 @@ func (l *Lead) RaiseEpoch(ctx context.Context, atLeast int32) error {
 	return l.p.set.opts.Change(ctx, metadata.Change{RaiseEpoch: &metadata.RaiseEpoch{Leadership: l.leadership(), AtLeast: atLeast}})[0]
 }
 
-// ReleaseFence makes the partition writable, if its topic's fence is lifting. When it returns, this broker
+// MakeWritable makes the partition writable, if its topic's ReadOnly is ending. When it returns, this broker
 // takes writes. Calls made at the same time share one write to the metadata log.
-func (l *Lead) ReleaseFence(ctx context.Context) error {
-	return l.p.set.opts.Change(ctx, metadata.Change{ReleaseFence: new(l.leadership())})[0]
+func (l *Lead) MakeWritable(ctx context.Context) error {
+	return l.p.set.opts.Change(ctx, metadata.Change{MakeWritable: new(l.leadership())})[0]
 }

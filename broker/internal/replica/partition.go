@@ -32,12 +32,12 @@ type Partition struct {
 	// departure is set from when the replica asks to discard its log until it has, or might rejoin the ISR without.
 	departure atomic.Pointer[departure]
 
-	// writing is held across a leader's check and its write, and across a change of role or fence.
+	// writing is held across a leader's check and its write, and across a change of role or of readOnly.
 	writing sync.Mutex
 
 	mu       sync.Mutex
 	meta     metadata.Partition
-	fence    *metadata.Fence // Nil unless this partition is fenced.
+	readOnly *metadata.ReadOnly // Nil while this partition is writable.
 	config   *config
 	lead     *Lead
 	failure  error // Why the replica is offline. Always set if log is nil.
@@ -74,9 +74,9 @@ func (p *Partition) update(image *metadata.Image, t *metadata.Topic, c *config) 
 	lostCopy := len(meta.ISR) == 1 && len(p.meta.ISR) > 1
 	p.meta = meta
 	p.config = c
-	p.fence = nil
-	if meta.Fenced {
-		p.fence = t.Fence
+	p.readOnly = nil
+	if meta.ReadOnly {
+		p.readOnly = t.ReadOnly
 	}
 	if p.lead != nil && p.lead.epoch != meta.LeaderEpoch {
 		p.endLead()

@@ -4,7 +4,7 @@
 // Invariants:
 //
 //   - A log is written only through the Lead of the current leader epoch, or by the follower of that epoch.
-//   - No write that starts after a fence has been applied here passes it, other than the owner's.
+//   - Once a partition is read-only here, no write starts other than its owner's.
 //   - A replica whose log cannot be written, or is damaged, is offline: it leaves the ISR unless it is the last member,
 //     and comes back by itself when its log works again.
 //   - A follower saves under truncated/ whatever it cuts that may have been committed.
@@ -136,7 +136,7 @@ func (s *Set) applyTopic(image *metadata.Image, old *topic, meta *metadata.Topic
 	if old.meta == nil || defaultsChanged || !maps.Equal(old.meta.Configs, meta.Configs) {
 		t.config = s.newConfig(image, meta)
 	}
-	topicChanged := t.config != old.config || meta.Fence != old.meta.Fence || meta.ID != old.meta.ID
+	topicChanged := t.config != old.config || meta.ReadOnly != old.meta.ReadOnly || meta.ID != old.meta.ID
 	for i, part := range meta.Partitions {
 		p := t.partitions[i]
 		switch {

@@ -120,8 +120,8 @@ func (s *Set) checkpoint() {
 	}
 }
 
-// retain applies retention where we lead; followers take their start from us. It rests behind a fence, or the
-// copy of a lost source would drain away.
+// retain applies retention where we lead; followers take their start from us. It is suspended while a partition is
+// read-only, or the copy of a lost source would be deleted with time.
 func (s *Set) retain() {
 	for p := range s.healthy {
 		lead, err := p.Lead(AnyEpoch)
@@ -129,7 +129,7 @@ func (s *Set) retain() {
 			continue
 		}
 		err = lead.write(func(p *Partition, now time.Time) error {
-			if start := p.log.RetainedFrom(now); p.fence == nil && start > lead.Offsets().Start {
+			if start := p.log.RetainedFrom(now); p.readOnly == nil && start > lead.Offsets().Start {
 				s.opts.Logger.Info("deleting records by retention", "topic", p.id.Topic, "partition", p.id.Index, "below", start)
 				return p.log.AdvanceStart(start)
 			}

@@ -286,7 +286,7 @@ func (s *simulation) review(b *simBroker) {
 		Log: b.log, End: b.log.end(), HighWatermark: b.highWatermark, Brokers: s.images[b.seen-1].Brokers, MaxLag: maxLag, Now: s.now,
 	}
 	if p, due := b.leader.Propose(view); due {
-		b.proposal = &metadata.Change{SetISR: &metadata.SetISR{
+		b.proposal = &metadata.Change{AlterPartition: &metadata.AlterPartition{
 			Leadership: metadata.Leadership{PartitionID: id, LeaderEpoch: b.partition.LeaderEpoch},
 			Epoch:      p.Epoch, ISR: p.ISR, Joining: p.Joining, Eligibility: p.Eligibility,
 		}}

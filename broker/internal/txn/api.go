@@ -107,8 +107,8 @@ func (c *Coordinator) checkWritable(who *protocol.Caller, p partition) error {
 		return err
 	case t.Internal:
 		return kerr.InvalidTopicException
-	case meta.Fenced && !t.Fence.Lifting: // While it lifts, the leader makes the write wait.
-		return t.Fence.Refusal(t.Name)
+	case meta.ReadOnly && !t.ReadOnly.Ending: // While that ends, the leader makes the write wait.
+		return t.ReadOnly.Refusal(t.Name)
 	}
 	return nil
 }

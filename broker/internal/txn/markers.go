@@ -76,16 +76,16 @@ func (c *Coordinator) writeMarker(ctx context.Context, p partition, m batch.Mark
 	if err == nil {
 		return func() error { return lead.AwaitReplicated(ctx, offset+1) }, nil
 	}
-	if !lead.Fenced() {
+	if !lead.ReadOnly() {
 		return nil, err
 	}
-	// A fenced log belongs to the fence's owner, who settles its transactions, so the marker is dropped. But only
-	// if the fence is current: a deposed leader may not have heard that it was lifted.
+	// A read-only log belongs to its owner, who settles its transactions, so the marker is dropped. But only
+	// if it is still read-only: a deposed leader may not have heard that it has become writable.
 	return func() error {
 		if err := c.node.Controller().CatchUp(ctx); err != nil {
 			return err
 		}
-		if !lead.Fenced() {
+		if !lead.ReadOnly() {
 			return kerr.NotLeaderForPartition
 		}
 		return lead.Err()

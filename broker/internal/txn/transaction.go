@@ -7,7 +7,7 @@
 // Invariants:
 //
 //   - A Prepare record is the decision. No marker is sent before it is committed, and it is never revised.
-//   - Complete is written only once every partition has committed its marker, or is deleted or fenced.
+//   - Complete is written only once every partition has committed its marker, or is deleted or read-only.
 //   - A leader opens a transaction in a log only if the coordinator has that partition in the Ongoing
 //     transaction, and no marker has passed since. So every open transaction gets its marker.
 //   - No client is given the highest epoch, so an abort can always raise it.

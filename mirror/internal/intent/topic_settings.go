@@ -59,8 +59,8 @@ func keepsRecords(setting string) bool {
 func (m *Mirror) DiffTopicSettings(
 	schema *props.Schema, ours map[string]string, theirs map[string]remote.Setting,
 ) (edit metadata.Edit, skipped []string) {
-	fence := m.Fence()
-	synced := func(name string) bool { return !strings.HasPrefix(name, "mirror.") && !fence.Allows(name) }
+	readOnly := m.ReadOnly()
+	synced := func(name string) bool { return !strings.HasPrefix(name, "mirror.") && !readOnly.Allows(name) }
 	wanted := func(name string) bool {
 		setting, ok := theirs[name]
 		return ok && (setting.Override || keepsRecords(name))

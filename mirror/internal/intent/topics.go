@@ -128,7 +128,7 @@ func (s *Store) addChange(v *View, m *Mirror, a Addition, opts AddOptions, skipp
 			Name:              name,
 			ID:                a.Source.ID,
 			LocalID:           entry.LocalID,
-			Fence:             m.Fence(),
+			ReadOnly:          m.ReadOnly(),
 			Configs:           edit.Set,
 			Partitions:        len(a.Source.Partitions),
 			ReplicationFactor: int(cmp.Or(opts.ReplicationFactor, -1)),
@@ -139,7 +139,7 @@ func (s *Store) addChange(v *View, m *Mirror, a Addition, opts AddOptions, skipp
 		Name:       name,
 		ID:         a.Source.ID,
 		LocalID:    entry.LocalID,
-		Fence:      m.Fence(),
+		ReadOnly:   m.ReadOnly(),
 		Owner:      Owner(m.Name),
 		Edit:       edit,
 		Partitions: len(a.Source.Partitions),
@@ -167,9 +167,9 @@ func (s *Store) Request(ctx context.Context, mirror string, names []string, amen
 		}
 		change := v.replace(topicSpace, name, stored.Encode(entry))
 		if entry.Goal == lifecycle.Stop { // Each partition's leader may now make it writable.
-			fence := *t.Fence
-			fence.Lifting = true
-			change.AlterTopic = &metadata.AlterTopic{Name: name, LocalID: t.LocalID, Owner: fence.Owner, Fence: &fence}
+			readOnly := *t.ReadOnly
+			readOnly.Ending = true
+			change.AlterTopic = &metadata.AlterTopic{Name: name, LocalID: t.LocalID, Owner: readOnly.Owner, ReadOnly: &readOnly}
 		}
 		return change, nil
 	})

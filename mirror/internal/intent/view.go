@@ -93,7 +93,7 @@ func (v *View) replace(space, key string, value []byte) *metadata.Change {
 func (v *View) nextRequest() int64 { return int64(v.Image.Index) + 1 }
 
 // Stopped reports whether every partition of t takes writes.
-func (t *Topic) Stopped() bool { return t.Fence == nil }
+func (t *Topic) Stopped() bool { return t.ReadOnly == nil }
 
 // Follows reports whether t is meant to follow the source: it is neither paused nor removed.
 func (t *Topic) Follows() bool { return t.Entry.Goal == lifecycle.Follow }
@@ -105,7 +105,7 @@ func (t *Topic) Removed() bool { return t.Entry.Goal == lifecycle.Stop }
 // knows of a failover.
 func (t *Topic) ShownState(partition int32, recorded mirrormsg.State) mirrormsg.State {
 	switch {
-	case !t.Partitions[partition].Fenced:
+	case !t.Partitions[partition].ReadOnly:
 		return mirrormsg.Stopped
 	case t.Removed():
 		return mirrormsg.Stopping
@@ -134,9 +134,9 @@ func Owner(mirror string) string { return "mirror " + mirror }
 // cluster, leaves them alone.
 func (m *Mirror) ACLOwner() string { return Owner(m.Name) + " of " + m.Entry.SourceClusterID }
 
-// Fence returns a new fence that makes a topic of m read-only.
-func (m *Mirror) Fence() *metadata.Fence {
-	return &metadata.Fence{
+// ReadOnly returns what makes a topic of m read-only.
+func (m *Mirror) ReadOnly() *metadata.ReadOnly {
+	return &metadata.ReadOnly{
 		Owner:     Owner(m.Name),
 		Reason:    fmt.Sprintf("while mirror %q copies it; remove it from the mirror to write", m.Name),
 		Sets:      map[string]string{nameSetting: m.Name},

@@ -103,7 +103,7 @@ const (
 	AwaitReplicas     Action = "wait for the in-sync replicas"
 	SyncToDisk        Action = "sync the log"
 	ClampOffsets      Action = "clamp the synced group offsets"
-	MakeWritable      Action = "lift the fence"
+	MakeWritable      Action = "make the partition writable"
 )
 
 // A Step is some actions, and the state to record once all of them have succeeded.

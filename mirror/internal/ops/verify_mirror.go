@@ -253,7 +253,9 @@ func (x *verification) localLog(t *intent.Topic, index int32, span lifecycle.Spa
 }
 
 // compareLogs goes on within the cursor's partition. That is done at the end of what both logs hold, or at their first difference.
-func (x *verification) compareLogs(ctx context.Context, local, source logmatch.Log, compacted bool, maxStepBytes int) (done bool, err error) {
+func (x *verification) compareLogs(
+	ctx context.Context, local, source logmatch.Log, compacted bool, maxStepBytes int,
+) (done bool, err error) {
 	at := &x.cursor
 	at.Offset = max(at.Offset, local.Start, source.Start)
 	at.End = min(cmp.Or(at.End, local.End), local.End, source.End)

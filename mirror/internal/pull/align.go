@@ -115,7 +115,7 @@ func (p *partition) truncate(ctx context.Context, r *lifecycle.Record, d lifecyc
 	if err := p.engine.shared.lowerOffsets(ctx, anyOwner, p.lead.ID(), commonEnd); err != nil {
 		return fmt.Errorf("lower the offsets of groups: %w", err)
 	}
-	if lifecycle.CompactionPassed(d.CutOffset, p.lead.FinalBelow()) {
+	if lifecycle.CompactionPassed(d.CutOffset, p.lead.MinTruncationOffset()) {
 		return errors.New("compaction has passed the cut meanwhile")
 	}
 	saved, err := p.lead.Cut(ctx, d.CutOffset)

@@ -68,7 +68,7 @@ func (l logPair) readEvidence(ctx context.Context) (lifecycle.Evidence, remote.P
 		}
 		e.Straddled = len(next) > 0 && batch.Batch(next).BaseOffset() < e.Local.End
 	}
-	e.CleanedEnd = l.lead.FinalBelow()
+	e.CleanedEnd = l.lead.MinTruncationOffset()
 	return e, leader, nil
 }
 

@@ -20,7 +20,7 @@ func (e *Engine) Describe(t *intent.Topic, now time.Time, receipts bool) []mirro
 			offline = e.logCause(t.Name, index)
 		}
 		ours := meta.Leader == e.host.ID()
-		if ours && meta.Fenced && i < len(driven) && driven[i] != nil && driven[i].isCurrent(t) {
+		if ours && meta.ReadOnly && i < len(driven) && driven[i] != nil && driven[i].isCurrent(t) {
 			described = append(described, driven[i].describe(now, offline, receipts))
 			continue
 		}

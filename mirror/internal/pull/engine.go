@@ -159,7 +159,7 @@ func (e *Engine) reconcileTopic(v *intent.View, name string) {
 		settings = intent.ParseTopicSettings(e.host.TopicSettings(t.Topic))
 	}
 	ours := func(i int) bool {
-		return i < len(partitions) && t.Partitions[i].Fenced && t.Partitions[i].Leader == e.host.ID()
+		return i < len(partitions) && t.Partitions[i].ReadOnly && t.Partitions[i].Leader == e.host.ID()
 	}
 	old := e.partitionsOf(name)
 	for i, p := range old {

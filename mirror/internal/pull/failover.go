@@ -63,7 +63,7 @@ func (p *partition) raiseEpoch(ctx context.Context, atLeast int32) error {
 }
 
 func (p *partition) makeWritable(ctx context.Context) error {
-	if err := p.lead.ReleaseFence(ctx); err != nil {
+	if err := p.lead.MakeWritable(ctx); err != nil {
 		return err
 	}
 	p.mu.Lock()

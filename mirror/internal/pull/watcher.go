@@ -260,7 +260,9 @@ func (w *sourceWatcher) confirmOtherCluster(err error) lifecycle.Cause {
 }
 
 // confirmGone returns the topics that have been deleted or recreated, by the word of every source broker that answers, and the cause.
-func (w *sourceWatcher) confirmGone(ctx context.Context, listing remote.Listing, topics map[string][]*partition) map[string]lifecycle.Cause {
+func (w *sourceWatcher) confirmGone(
+	ctx context.Context, listing remote.Listing, topics map[string][]*partition,
+) map[string]lifecycle.Cause {
 	now := time.Now()
 	inDoubt := map[string]protocol.UUID{}
 	for name, partitions := range topics {

@@ -16,8 +16,8 @@ func DiffSettings(
 	m *intent.Mirror, schema *props.Schema, t *intent.Topic, theirs map[string]remote.Setting,
 ) (alter *metadata.AlterTopic, skipped []string) {
 	edit, skipped := m.DiffTopicSettings(schema, t.Configs, theirs)
-	if fence := m.Fence(); !slices.Equal(t.Fence.Alterable, fence.Alterable) { // mirror.topic.properties.exclude has changed.
-		return &metadata.AlterTopic{Edit: edit, Fence: fence}, skipped
+	if readOnly := m.ReadOnly(); !slices.Equal(t.ReadOnly.Alterable, readOnly.Alterable) { // mirror.topic.properties.exclude has changed.
+		return &metadata.AlterTopic{Edit: edit, ReadOnly: readOnly}, skipped
 	}
 	if len(edit.Set)+len(edit.Delete) > 0 {
 		return &metadata.AlterTopic{Edit: edit}, skipped
