@@ -1,7 +1,10 @@
 package mirror_test
 
 import (
+	"bytes"
 	"context"
+	"encoding/binary"
+	"net"
 	"slices"
 	"strings"
 	"sync"
@@ -17,6 +20,7 @@ import (
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror/admin"
 	"github.com/kmirror/kmirror/mirror/internal/rig"
+	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
@@ -111,21 +115,73 @@ func TestPromoteDoesNotSkipTheLastSyncOfATopicThatOneListingLacks(t *testing.T) 
 	equal(t, "offsets", dr.offsetsOf("g"), map[string]int64{"t": 10})
 }
 
+// A newLeaderConn leads to another broker. While moving is set, that broker's answers to sync, whose BrokerStatus asks for no receipts,
+// show a partition as PREPARING.
+type newLeaderConn struct {
+	net.Conn
+	moving *atomic.Bool
+	edit   atomic.Bool // The next frame is such an answer.
+	edited bytes.Buffer
+}
+
+func (c *newLeaderConn) Write(frame []byte) (int, error) {
+	if c.moving.Load() && bytes.Contains(frame, []byte(`"Receipts":false`)) {
+		c.edit.Store(true)
+	}
+	return c.Conn.Write(frame)
+}
+
+func (c *newLeaderConn) Read(p []byte) (int, error) {
+	if c.edit.Swap(false) {
+		if err := c.editAnswer(); err != nil {
+			return 0, err
+		}
+	}
+	if c.edited.Len() > 0 {
+		return c.edited.Read(p)
+	}
+	return c.Conn.Read(p)
+}
+
+func (c *newLeaderConn) editAnswer() error {
+	size, err := protocol.ReadFrameSize(c.Conn, 1<<20)
+	if err != nil {
+		return err
+	}
+	frame, err := protocol.ReadFrameBody(c.Conn, size, nil)
+	if err != nil {
+		return err
+	}
+	const correlationIDBytes = 4
+	_, answer, _ := bytes.Cut(frame[correlationIDBytes:], []byte("\n"))
+	var resp mirrormsg.DescribeMirrorsResponse
+	resp.Version = int16(binary.BigEndian.Uint16(answer))
+	if err := resp.ReadFrom(answer[2:]); err != nil {
+		return err
+	}
+	for _, m := range resp.Mirrors {
+		for _, topic := range m.Topics {
+			topic.Partitions[0].State = mirrormsg.Preparing
+		}
+	}
+	copy(answer[2:], resp.AppendTo(nil)) // It is as long as it was.
+	c.edited.Write(binary.BigEndian.AppendUint32(nil, uint32(size)))
+	c.edited.Write(frame)
+	return nil
+}
+
 func TestPromoteDoesNotSkipTheOffsetsOfAPartitionThatChangesLeader(t *testing.T) {
 	t.Parallel()
 	// While moving is set, leaders tell sync what a new leader does before it has loaded the partition's state.
 	var moving atomic.Bool
 	c := rig.Start(t, rig.Options{Brokers: 3, Configure: func(_ int32, cfg *broker.Config) {
-		cfg.Intercept = func(_ context.Context, req kmsg.Request, serve func() kmsg.Response) (kmsg.Response, error) {
-			resp := serve()
-			if r, is := req.(*mirrormsg.DescribeMirrorsRequest); is && r.LeadersOnly && !r.Receipts && moving.Load() {
-				for _, m := range resp.(*mirrormsg.DescribeMirrorsResponse).Mirrors {
-					for _, topic := range m.Topics {
-						topic.Partitions[0].State = mirrormsg.Preparing
-					}
-				}
+		dial := cfg.Dialer
+		cfg.Dialer = func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := dial(ctx, network, address)
+			if err != nil {
+				return nil, err
 			}
-			return resp, nil
+			return &newLeaderConn{Conn: conn, moving: &moving}, nil
 		}
 	}})
 	source, dr := startFake(t, kfake.SeedTopics(3, "t")), &node{c, connect(t, c.Addrs())}
