@@ -58,6 +58,9 @@ func (h *Host) AddConfigResource(kind kmsg.ConfigResourceType, r ConfigResource)
 // ID is the broker's node.id.
 func (h *Host) ID() int32 { return h.node.ID() }
 
+// Ready returns why the broker cannot do all its work, such as changing the metadata, or nil.
+func (h *Host) Ready() error { return h.monitor.Ready() }
+
 // Logger is the broker's logger.
 func (h *Host) Logger() *slog.Logger { return h.node.Logger() }
 

@@ -2,6 +2,7 @@ package broker
 
 import (
 	"context"
+	"slices"
 
 	"github.com/kmirror/kmirror/broker/internal/node"
 	"github.com/kmirror/kmirror/broker/internal/replica"
@@ -33,8 +34,27 @@ func (h *Host) DamagedLeads() (leads []*Lead) {
 // ErrDamaged is wrapped by the error of reading stored bytes that are not what was written.
 var ErrDamaged = storage.ErrDamaged
 
+// ErrNoRoom is wrapped by the error of a write that would eat into the disk's reserve.
+var ErrNoRoom = storage.ErrNoRoom
+
 // CommitLogs has the leaders of some read-only partitions move their high watermarks to their logs' ends, even below
 // min.insync.replicas, as a failover would. It does not wait for that.
 func (h *Host) CommitLogs(ctx context.Context, partitions []metadata.PartitionID) {
 	h.node.CommitLogs(ctx, partitions)
+}
+
+// AwaitOffline returns once Image shows a faulty replica as offline, or when ctx ends.
+func (h *Host) AwaitOffline(ctx context.Context, fault ReplicaFault) {
+	for {
+		image, newer := h.Watch()
+		_, p, err := image.Partition(fault.Partition.Topic, fault.Partition.Index)
+		if err != nil || slices.Contains(p.Offline, fault.Broker) {
+			return
+		}
+		select {
+		case <-newer:
+		case <-ctx.Done():
+			return
+		}
+	}
 }

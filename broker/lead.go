@@ -75,6 +75,20 @@ func (l *Lead) Cut(ctx context.Context, offset int64) (saved string, err error) 
 	return l.inner().Cut(ctx, offset)
 }
 
+// A Replacement is a new log that is filled beside a partition's, and then takes its place at once.
+type Replacement = replica.Replacement
+
+// NewReplacement starts an empty replacement, which the caller must discard. The error wraps ErrNoRoom unless expectedBytes fit.
+func (l *Lead) NewReplacement(expectedBytes int64) (*Replacement, error) {
+	return l.inner().NewReplacement(expectedBytes)
+}
+
+// FirstEpoch is the leader epoch at the log's start, or -1.
+func (l *Lead) FirstEpoch() int32 { return l.inner().Log().EpochAt(l.Offsets().Start) }
+
+// Size is the number of bytes in the log.
+func (l *Lead) Size() int64 { return l.inner().Log().Size() }
+
 // AwaitISR returns once every member of the ISR, whatever its size, holds the whole log and nothing else, and the high
 // watermark is at its end.
 func (l *Lead) AwaitISR(ctx context.Context) error { return l.inner().AwaitISR(ctx) }
@@ -91,4 +105,7 @@ func (l *Lead) RaiseEpoch(ctx context.Context, atLeast int32) error {
 }
 
 // MakeWritable makes the partition writable, if its topic is becoming so. When it returns, this broker takes writes.
-func (l *Lead) MakeWritable(ctx context.Context) error { return l.inner().MakeWritable(ctx) }
+// Retention then runs again, with the given grace, which may be zero.
+func (l *Lead) MakeWritable(ctx context.Context, grace metadata.RetentionGrace) error {
+	return l.inner().MakeWritable(ctx, grace)
+}

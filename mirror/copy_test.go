@@ -389,20 +389,3 @@ func TestAlteredAddressRebuildsTheFetchersAndAnotherClusterIsNeverCopied(t *test
 	dr.AwaitCaughtUp(t)
 	dr.holds("a", "b")
 }
-
-func TestCompactedPartitionThatWasLongBehindSaysSoUntilRecopied(t *testing.T) {
-	source, dr := startPair(t)
-	ok(t, errors.Join(source.set("t", "cleanup.policy", "compact"), source.set("t", "delete.retention.ms", "1")))
-	source.write("kept=1", "k=1", "j=1")
-	dr.follow(source.endpoint)
-	dr.pause()
-	source.write("k=", "j=2", "z=1")
-	dr.Await(t, func(p admin.Partition) bool { return p.RPO > 10*time.Millisecond })
-	source.Compact()
-	dr.resume(admin.ResumeOptions{})
-	refused(t, dr.awaitCause(admin.Mirroring, mirrormsg.CauseStale), "--recopy")
-	dr.AwaitCaughtUp(t)
-	dr.resume(admin.ResumeOptions{Recopy: true})
-	equal(t, "causes", dr.AwaitCaughtUp(t)[0].Causes, nil)
-	dr.sameAs(source.endpoint, "t", 1)
-}

@@ -321,6 +321,7 @@ func TestNothingStartsByItselfWhenTheCoordinatorMovesOrTheSourceReturns(t *testi
 	dr.AwaitCaughtUp(t)
 	must(dr.Admin.Pause(t.Context(), "dr", []string{"paused"}, admin.PauseOptions{}))(t)
 	dr.FailOver(t, "dr", "t")
+	before := dr.setting("t", "segment.bytes")
 	ok(t, dr.Stop(dr.leaderOf("__mirror_state")))
 	for _, topic := range []string{"t", "paused", "running"} {
 		source.fill(topic, 0, "late", 1)
@@ -330,6 +331,6 @@ func TestNothingStartsByItselfWhenTheCoordinatorMovesOrTheSourceReturns(t *testi
 	dr.AwaitCaughtUp(t, "running")
 	for topic, state := range map[string]admin.State{"t": admin.Stopped, "paused": admin.Paused} {
 		equal(t, topic+"'s end", dr.Await(t, func(p admin.Partition) bool { return p.State == state }, topic)[0].DestinationOffset, 0)
-		equal(t, topic+"'s setting", dr.setting(topic, "segment.bytes"), "1073741824")
+		equal(t, topic+"'s setting", dr.setting(topic, "segment.bytes"), before)
 	}
 }

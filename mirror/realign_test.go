@@ -49,10 +49,10 @@ func TestCutToTheStartIsNotMadeAgainWhileFollowersAreSlow(t *testing.T) {
 	dr.follow(source.endpoint)
 	dr.FailOver(t, "dr", "t")
 	source.write("c", "d")
-	source.trimTo(3)
+	source.trimTo(4) // With no record to copy, there is no new copy to wait for.
 	stalled.Store(true)
 	_, _ = dr.add(source.endpoint, admin.AddOptions{Truncate: true, Timeout: 2 * time.Second}) // It cannot finish yet.
-	dr.Await(t, func(p admin.Partition) bool { return p.State == admin.Preparing && p.DestinationOffset == 3 })
+	dr.Await(t, func(p admin.Partition) bool { return p.State == admin.Preparing && p.DestinationOffset == 4 })
 	// A new request starts the step again, as its timeout would.
 	refused(t, errOf(dr.Admin.Resume(t.Context(), "dr", topicT, admin.ResumeOptions{Timeout: time.Second})), "not yet mirroring")
 	stalled.Store(false)

@@ -95,6 +95,7 @@ type Dir struct {
 	logs        map[logKey]*Log
 	unopened    map[logKey]mark // The other logs on disk.
 	vanished    map[logKey]mark // Logs that had synced records, and whose directories are gone.
+	replacing   map[logKey]bool // Logs in unopened whose replacement is not yet in their place.
 	trash       []string        // The directories of removed logs, until they are deleted.
 	unrecovered bool            // A log in unopened was closed without a sync.
 	closed      bool
@@ -106,7 +107,7 @@ func OpenDir(fs vfs.FS, path string, o DirOptions) (*Dir, error) {
 	d := &Dir{
 		path: filepath.Clean(path), logger: cmp.Or(o.Logger, slog.New(slog.DiscardHandler)),
 		files:    fileCache{limit: cmp.Or(o.MaxOpenFiles, defaultMaxOpenFiles), pinned: map[*handle]bool{}},
-		nameSeed: maphash.MakeSeed(), logs: map[logKey]*Log{}, unopened: map[logKey]mark{},
+		nameSeed: maphash.MakeSeed(), logs: map[logKey]*Log{}, unopened: map[logKey]mark{}, replacing: map[logKey]bool{},
 	}
 	d.fs = yieldingFS{fs, &d.files}
 	d.files.fs = d.fs
@@ -143,6 +144,11 @@ func (d *Dir) open() (err error) {
 	}
 	if err := d.loadIdentity(entries); err != nil {
 		return err
+	}
+	if slices.Contains(entries, vfs.Entry{Name: replacingName, IsDir: true}) {
+		if entries, err = d.recoverReplacements(); err != nil {
+			return err
+		}
 	}
 	d.wasClean = slices.Contains(entries, vfs.Entry{Name: cleanName})
 	marks, err := d.loadCheckpoint()
@@ -272,6 +278,7 @@ func (d *Dir) List() []LogID {
 func (d *Dir) claim(id LogID) (l *Log, m mark, unopened bool, unlock func(), err error) {
 	lock := &d.naming[maphash.Comparable(d.nameSeed, id.key())%uint64(len(d.naming))]
 	lock.Lock()
+	err = d.finishReplacement(id)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.closed {

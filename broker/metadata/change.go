@@ -55,7 +55,7 @@ type Change struct {
 	RestoreReplica   *RestoreReplica   `json:",omitempty"`
 	ElectByLogs      *ElectByLogs      `json:",omitempty"`
 	RaiseEpoch       *RaiseEpoch       `json:",omitempty"`
-	MakeWritable     *Leadership       `json:"ReleaseFence,omitempty"`
+	MakeWritable     *MakeWritable     `json:"ReleaseFence,omitempty"`
 }
 
 // CreateTopic makes a topic. The controller does not check its settings.

@@ -52,6 +52,15 @@ const MaxRaisedEpoch = 1 << 30
 type RaiseEpoch struct {
 	Leadership
 	AtLeast int32
+	// Alone leaves the leader as the only replica that can be elected, since it is about to replace its log. A leader that is
+	// shutting down gets only the new epoch.
+	Alone bool `json:",omitempty"`
+}
+
+// MakeWritable ends a partition's being read-only, if its topic's ReadOnly is ending.
+type MakeWritable struct {
+	Leadership
+	Grace *RetentionGrace `json:",omitempty"`
 }
 
 // RestoreReplica says that a log that had failed works again, so that its replica may rejoin the ISR.

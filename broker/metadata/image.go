@@ -134,6 +134,14 @@ type Partition struct {
 	// RiskEpoch is the leader epoch that the last election from outside the ISR began. What a replica wrote before
 	// it, and the leader lacks, may exist nowhere else.
 	RiskEpoch int32 `json:"re,omitempty"`
+	// Grace is what its owner gave the partition when it last became writable.
+	Grace *RetentionGrace `json:"grace,omitempty"`
+}
+
+// A RetentionGrace lets the records below EndOffset stay for Millis longer than retention.ms.
+type RetentionGrace struct {
+	EndOffset int64 `json:"end"`
+	Millis    int64 `json:"ms"`
 }
 
 // A Reassignment is a reassignment under way. Meanwhile the partition's replicas are those of both lists.

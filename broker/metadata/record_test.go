@@ -114,7 +114,7 @@ func TestJSONNamesAreThoseOfFormatOne(t *testing.T) {
 			ReadOnly: true, Reassignment: &Reassignment{},
 		},
 		`{"SetISR":{"topic":"","index":0,"LeaderEpoch":0,"Epoch":0,"ISR":null,"Joining":null}}`: Change{AlterPartition: &AlterPartition{}},
-		`{"ReleaseFence":{"topic":"","index":0,"LeaderEpoch":0}}`:                               Change{MakeWritable: &Leadership{}},
+		`{"ReleaseFence":{"topic":"","index":0,"LeaderEpoch":0}}`:                               Change{MakeWritable: &MakeWritable{}},
 	} {
 		if got, _ := json.Marshal(value); string(got) != want {
 			t.Errorf("got %s, want %s", got, want)

@@ -114,7 +114,7 @@ func (d *decision) operate(c metadata.Change) error {
 	case c.RaiseEpoch != nil:
 		return d.raiseEpoch(c.RaiseEpoch)
 	case c.MakeWritable != nil:
-		return d.makeWritable(*c.MakeWritable)
+		return d.makeWritable(c.MakeWritable)
 	case len(c.Put)+len(c.Require) == 0:
 		return protocol.Errorf(kerr.InvalidRequest, "the change is of no kind that this controller knows")
 	}

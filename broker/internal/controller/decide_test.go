@@ -292,9 +292,9 @@ func TestAReadOnlyTopicRefusesEveryoneButItsOwner(t *testing.T) {
 		{alter(metadata.AlterTopic{Owner: "other", Edit: set("retention.ms")}), kerr.PolicyViolation},
 		{alter(metadata.AlterTopic{Edit: set("local.x")}), nil},
 		{alter(metadata.AlterTopic{Owner: "m", Edit: set("retention.ms")}), nil},
-		{metadata.Change{MakeWritable: new(s.leadership())}, metadata.ErrConflict},
+		{metadata.Change{MakeWritable: &metadata.MakeWritable{Leadership: s.leadership()}}, metadata.ErrConflict},
 		{alter(metadata.AlterTopic{Owner: "m", ReadOnly: &metadata.ReadOnly{Owner: "m", Ending: true}}), nil},
-		{metadata.Change{MakeWritable: new(s.leadership())}, nil},
+		{metadata.Change{MakeWritable: &metadata.MakeWritable{Leadership: s.leadership()}}, nil},
 		{metadata.Change{DeleteTopic: &metadata.DeleteTopic{Name: "t"}}, nil},
 	} {
 		if err := s.decide(tc.change); !errors.Is(err, tc.want) {

@@ -150,11 +150,17 @@ func (d *decision) leaveISR(c *metadata.LeaveISR) error {
 
 func (d *decision) raiseEpoch(c *metadata.RaiseEpoch) error {
 	t, p, err := d.led(c.Leadership)
-	if err == nil {
-		p.LeaderEpoch = max(p.LeaderEpoch+1, min(c.AtLeast, metadata.MaxRaisedEpoch))
-		d.put(t, c.Index, p)
+	if err != nil {
+		return err
 	}
-	return err
+	p.LeaderEpoch = max(p.LeaderEpoch+1, min(c.AtLeast, metadata.MaxRaisedEpoch))
+	if c.Alone && d.active(p.Leader) {
+		p.ISR = []int32{p.Leader}
+		p.Eligibility = metadata.Eligibility{}
+		p.RiskEpoch = p.LeaderEpoch
+	}
+	d.put(t, c.Index, p)
+	return nil
 }
 
 func (d *decision) elect(c *metadata.Elect) error {

@@ -247,8 +247,8 @@ func setReadOnly(t *metadata.Topic, readOnly *metadata.ReadOnly) {
 	}
 }
 
-func (d *decision) makeWritable(l metadata.Leadership) error {
-	t, p, err := d.led(l)
+func (d *decision) makeWritable(l *metadata.MakeWritable) error {
+	t, p, err := d.led(l.Leadership)
 	if err != nil || !p.ReadOnly {
 		return err
 	}
@@ -256,6 +256,7 @@ func (d *decision) makeWritable(l metadata.Leadership) error {
 		return protocol.Errorf(metadata.ErrConflict, "topic %q is to stay read-only", t.Name)
 	}
 	p.ReadOnly = false
+	p.Grace = l.Grace
 	d.put(t, l.Index, p)
 	for i := len(t.Partitions) - 1; i >= 0; i-- { // From the end, since releases tend to come in order.
 		if t.Partitions[i].ReadOnly && int32(i) != l.Index {

@@ -54,7 +54,7 @@ func New(n *node.Node, registry *prometheus.Registry) *Monitor {
 	}
 	m.Register(newHealth(n))
 	m.mux.HandleFunc("GET /healthz", check(func() error { return context.Cause(n.Context()) }))
-	m.mux.HandleFunc("GET /readyz", check(m.ready))
+	m.mux.HandleFunc("GET /readyz", check(m.Ready))
 	m.mux.Handle("GET /metrics", m.limited(promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{})))
 	if n.Config().Metrics.Pprof {
 		m.mux.Handle("GET /debug/pprof/", m.limited(http.HandlerFunc(pprof.Index)))
@@ -108,7 +108,8 @@ func started(n *node.Node) bool {
 
 var errStarting = errors.New("the broker has not yet joined its cluster")
 
-func (m *Monitor) ready() error {
+// Ready returns why the broker cannot do all its work, such as changing the metadata, or nil.
+func (m *Monitor) Ready() error {
 	switch {
 	case !started(m.node):
 		return errStarting

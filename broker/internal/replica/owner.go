@@ -123,6 +123,21 @@ func (l *Lead) RaiseEpoch(ctx context.Context, atLeast int32) error {
 
 // MakeWritable makes the partition writable, if its topic's ReadOnly is ending. When it returns, this broker
 // takes writes. Calls made at the same time share one write to the metadata log.
-func (l *Lead) MakeWritable(ctx context.Context) error {
-	return l.p.set.opts.Change(ctx, metadata.Change{MakeWritable: new(l.leadership())})[0]
+func (l *Lead) MakeWritable(ctx context.Context, grace metadata.RetentionGrace) error {
+	change := &metadata.MakeWritable{Leadership: l.leadership()}
+	if grace.Millis > 0 {
+		change.Grace = &grace
+	}
+	return l.p.set.opts.Change(ctx, metadata.Change{MakeWritable: change})[0]
+}
+
+// retainedFrom is where retention puts the log's start now. It needs writing or mu.
+func (p *Partition) retainedFrom(now time.Time) int64 {
+	if grace := p.meta.Grace; grace != nil {
+		start := p.log.RetainedFrom(now.Add(-time.Duration(grace.Millis) * time.Millisecond))
+		if start < grace.EndOffset {
+			return start
+		}
+	}
+	return p.log.RetainedFrom(now)
 }

@@ -34,6 +34,8 @@ type Partition struct {
 
 	// writing is held across a leader's check and its write, and across a change of role or of readOnly.
 	writing sync.Mutex
+	// replacement is set while a new log waits for its leader epoch. Guarded by writing.
+	replacement *Replacement
 
 	mu       sync.Mutex
 	meta     metadata.Partition

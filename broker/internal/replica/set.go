@@ -149,6 +149,9 @@ func (s *Set) applyTopic(image *metadata.Image, old *topic, meta *metadata.Topic
 			t.partitions[i] = p
 		case !topicChanged && part.Epoch == old.meta.Partitions[i].Epoch:
 			continue
+		case p.installReplacement(part):
+			p = s.reopenReplaced(p, t.config)
+			t.partitions[i] = p
 		}
 		p.update(image, meta, t.config)
 	}
@@ -171,6 +174,10 @@ func (s *Set) open(id metadata.PartitionID, c *config) *Partition {
 		dir = slices.MinFunc(s.opts.Dirs, func(a, b *storage.Dir) int { return s.logsIn[a] - s.logsIn[b] })
 		s.logsIn[dir]++
 	}
+	return s.openIn(dir, id, c)
+}
+
+func (s *Set) openIn(dir *storage.Dir, id metadata.PartitionID, c *config) *Partition {
 	p := &Partition{set: s, id: id, dir: dir}
 	log, err := dir.Open(logID(id), c.log)
 	if err != nil {

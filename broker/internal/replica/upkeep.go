@@ -129,7 +129,7 @@ func (s *Set) retain() {
 			continue
 		}
 		err = lead.write(func(p *Partition, now time.Time) error {
-			if start := p.log.RetainedFrom(now); p.readOnly == nil && start > lead.Offsets().Start {
+			if start := p.retainedFrom(now); p.readOnly == nil && start > lead.Offsets().Start {
 				s.opts.Logger.Info("deleting records by retention", "topic", p.id.Topic, "partition", p.id.Index, "below", start)
 				return p.log.AdvanceStart(start)
 			}

@@ -138,6 +138,11 @@ func (c *Client) complete(
 			*p = describeLeaderless(t, i, record, whyLeaderless(*p, t.Partitions[i].Leader, silent))
 		case record.State == mirrormsg.Stopped:
 			p.Receipts = []mirrormsg.Receipt{record.Receipt.Wire()}
+			for _, cause := range record.Causes {
+				if lifecycle.NeedsRepair(cause.Kind) {
+					p.Causes = append(p.Causes, cause.Wire())
+				}
+			}
 		case readErr != nil:
 			p.Causes = []mirrormsg.Cause{{Kind: mirrormsg.CauseLocalError, Message: "its receipt cannot be read: " + readErr.Error()}}
 		}

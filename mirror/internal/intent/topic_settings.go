@@ -2,19 +2,24 @@ package intent
 
 import (
 	"fmt"
+	"math"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
 	"github.com/kmirror/kmirror/protocol/props"
 )
 
 // TopicSettings are the settings of a topic that copying depends on.
 type TopicSettings struct {
+	MinISR          int
 	Compacted       bool
 	DeleteRetention time.Duration
+	Retention       lifecycle.Retention
 
 	allThrottled bool
 	throttled    map[replica]bool
@@ -25,9 +30,14 @@ type replica struct{ partition, broker int32 }
 // ParseTopicSettings reads a topic's settings in force.
 func ParseTopicSettings(v props.Values) *TopicSettings {
 	s := &TopicSettings{
+		MinISR:          v.Int("min.insync.replicas"),
 		Compacted:       slices.Contains(v.List("cleanup.policy"), "compact"),
 		DeleteRetention: v.Millis("delete.retention.ms"),
 		throttled:       map[replica]bool{},
+	}
+	s.Retention = lifecycle.Retention{Age: -1, Bytes: -1}
+	if slices.Contains(v.List("cleanup.policy"), "delete") {
+		s.Retention = lifecycle.Retention{Age: v.Millis("retention.ms"), Bytes: v.Long("retention.bytes")}
 	}
 	for _, item := range v.List(throttledReplicasSetting) {
 		var r replica
@@ -51,6 +61,7 @@ func keepsRecords(setting string) bool {
 	return slices.Contains([]string{
 		"retention.ms", "retention.bytes", "cleanup.policy", "delete.retention.ms",
 		"min.compaction.lag.ms", "max.compaction.lag.ms", "min.cleanable.dirty.ratio", "max.message.bytes",
+		"segment.bytes", "segment.ms", // Retention and compaction act on whole segments.
 	}, setting)
 }
 
@@ -67,6 +78,9 @@ func (m *Mirror) DiffTopicSettings(
 	}
 	edit.Set = map[string]string{}
 	for name, setting := range theirs {
+		if name == "delete.retention.ms" && setting.Value == "-1" { // Redpanda's word for never.
+			setting.Value = strconv.FormatInt(math.MaxInt64, 10)
+		}
 		value, isSet := ours[name]
 		switch {
 		case !synced(name) || !wanted(name) || isSet && value == setting.Value:

@@ -17,6 +17,8 @@ const (
 	Keep Verdict = iota
 	// Truncate says that the log must be cut, and may be.
 	Truncate
+	// Replace says that no record of the log can stay, and that all may go. They go only once a new copy is whole.
+	Replace
 	// Refuse says that records would have to be cut, and nobody has allowed it. The partition fails, with its log intact.
 	Refuse
 )
@@ -42,8 +44,12 @@ func DecideCut(f Facts, c Comparison, partition int32, followForks bool) Decisio
 		return Decision{Verdict: Keep}
 	}
 	d := Decision{Verdict: Truncate, CutOffset: c.CutOffset, Cut: c.Cut(partition)}
-	if d.Cut.Records > 0 && !mayTruncate(f, followForks) {
+	switch {
+	case d.Cut.Records == 0:
+	case !mayTruncate(f, followForks):
 		d.Verdict = Refuse
+	case d.CutOffset == 0 && !c.Source.Empty():
+		d.Verdict = Replace
 	}
 	return d
 }

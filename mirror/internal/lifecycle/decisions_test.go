@@ -160,21 +160,23 @@ func TestWhetherToCutAndWithWhosePermission(t *testing.T) {
 		comparison  Comparison
 		want        outcome
 	}{
-		"a prefix is kept":                     {mirrored, truncate, true, whole, outcome{Keep, 0, 0}},
-		"a fork is not cut unasked":            {mirrored, plain, false, forked, outcome{Refuse, 60, 40}},
-		"--truncate allows it":                 {mirrored, truncate, false, forked, outcome{Truncate, 60, 40}},
-		"on a first add too":                   {firstAdd, truncate, false, forked, outcome{Truncate, 60, 40}},
-		"but not once it has been answered":    {mirrored, Intent{Request: 1, Truncate: true}, false, forked, outcome{Refuse, 60, 40}},
-		"the policy follow allows it":          {mirrored, plain, true, forked, outcome{Truncate, 60, 40}},
-		"but never on a first add":             {firstAdd, plain, true, forked, outcome{Refuse, 60, 40}},
-		"--recopy empties a failed partition":  {broken, recopy, false, whole, outcome{Truncate, 0, 100}},
-		"a failure alone does not":             {broken, plain, false, whole, outcome{Keep, 0, 0}},
-		"--recopy spares a healthy one":        {mirrored, recopy, false, whole, outcome{Keep, 0, 0}},
-		"and ends once it has been answered":   {broken, Intent{Request: 1, Recopy: true}, false, whole, outcome{Keep, 0, 0}},
-		"a cut of no records needs no leave":   {firstAdd, plain, false, empty, outcome{Truncate, 0, 0}},
-		"an emptied log is not cut again":      {emptied, plain, false, empty, outcome{Keep, 0, 0}},
-		"unless it lies beyond the source":     {emptied, plain, false, emptyAboveSource, outcome{Truncate, 0, 0}},
-		"or the cut was recorded but not made": {emptied, truncate, false, refilled, outcome{Truncate, 0, 40}},
+		"a prefix is kept":                      {mirrored, truncate, true, whole, outcome{Keep, 0, 0}},
+		"a fork is not cut unasked":             {mirrored, plain, false, forked, outcome{Refuse, 60, 40}},
+		"--truncate allows it":                  {mirrored, truncate, false, forked, outcome{Truncate, 60, 40}},
+		"on a first add too":                    {firstAdd, truncate, false, forked, outcome{Truncate, 60, 40}},
+		"but not once it has been answered":     {mirrored, Intent{Request: 1, Truncate: true}, false, forked, outcome{Refuse, 60, 40}},
+		"the policy follow allows it":           {mirrored, plain, true, forked, outcome{Truncate, 60, 40}},
+		"but never on a first add":              {firstAdd, plain, true, forked, outcome{Refuse, 60, 40}},
+		"--recopy replaces a failed partition":  {broken, recopy, false, whole, outcome{Replace, 0, 100}},
+		"or empties it, if the source is empty": {broken, recopy, false, Comparison{Local: Span{0, 100}}, outcome{Truncate, 0, 100}},
+		"a replacement needs permission too":    {firstAdd, plain, true, refilled, outcome{Refuse, 0, 40}},
+		"a failure alone does not":              {broken, plain, false, whole, outcome{Keep, 0, 0}},
+		"--recopy spares a healthy one":         {mirrored, recopy, false, whole, outcome{Keep, 0, 0}},
+		"and ends once it has been answered":    {broken, Intent{Request: 1, Recopy: true}, false, whole, outcome{Keep, 0, 0}},
+		"a cut of no records needs no leave":    {firstAdd, plain, false, empty, outcome{Truncate, 0, 0}},
+		"an emptied log is not cut again":       {emptied, plain, false, empty, outcome{Keep, 0, 0}},
+		"unless it lies beyond the source":      {emptied, plain, false, emptyAboveSource, outcome{Truncate, 0, 0}},
+		"or the cut was recorded but not made":  {emptied, truncate, false, refilled, outcome{Replace, 0, 40}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			d := DecideCut(Facts{Record: tc.record, Intent: tc.intent}, tc.comparison, 0, tc.followForks)

@@ -52,12 +52,14 @@ type Facts struct {
 	MaybeDiverged bool
 	// Fatal is set when a fetch has met something that cannot be copied.
 	Fatal Cause
+	// Unmendable is set when the log has damage that the source's batches do not fit, as after compaction there.
+	Unmendable bool
 }
 
 // PendingRequest reports whether the operator's last request is still to be answered.
 func (f Facts) PendingRequest() bool { return f.Record.Request != f.Intent.Request }
 
-// Recopy reports whether the partition is to be emptied and copied again. One that has no cause has no need to.
+// Recopy reports whether the partition is to be copied again at the operator's request. One that has no cause has no need to.
 func (f Facts) Recopy() bool {
 	return f.PendingRequest() && f.Intent.Recopy && len(f.Record.Causes) > 0
 }
@@ -75,7 +77,7 @@ func (f Facts) failure() Cause {
 	return Cause{}
 }
 
-func isFailure(c Cause) bool { return c.Kind != mirrormsg.CauseStale }
+func isFailure(c Cause) bool { return !NeedsRepair(c.Kind) }
 
 // failureCanEnd reports whether the failure ends by itself once the source's metadata is right again.
 func (f Facts) failureCanEnd() bool {
@@ -96,6 +98,7 @@ const (
 	StopFetching      Action = "stop fetching"
 	Align             Action = "find the common prefix with the source"
 	CheckDivergence   Action = "compare with the source"
+	Repair            Action = "copy the partition again"
 	MakeReceipt       Action = "note the last mirrored offset"
 	LowerReceipt      Action = "confirm the last mirrored offset"
 	RaiseEpoch        Action = "raise the leader epoch"
@@ -115,8 +118,11 @@ type Step struct {
 
 // NeedsSource reports whether the step reads from the source, and so may wait for a long time.
 func (s Step) NeedsSource() bool {
-	return slices.Contains(s.Do, Align) || slices.Contains(s.Do, CheckDivergence)
+	return slices.Contains(s.Do, Align) || slices.Contains(s.Do, CheckDivergence) || s.Repairs()
 }
+
+// Repairs reports whether the step is one slice of a repair, during which fetching goes on.
+func (s Step) Repairs() bool { return slices.Contains(s.Do, Repair) }
 
 // Fail returns the step that records a failure.
 func Fail(because Cause) Step { return Step{Then: mirrormsg.Failed, Because: because} }
@@ -173,6 +179,8 @@ func nextWhileFollowing(f Facts) (Step, bool) {
 		return Step{Do: []Action{StopFetching, Align, AwaitReplicas}, Then: mirrormsg.Mirroring}, true
 	case f.PendingRequest():
 		return Step{Then: mirrormsg.Mirroring}, true
+	case f.Unmendable, f.Record.NeedsRepair() && !f.MaybeDiverged: // Damage may be what keeps the logs from being compared.
+		return Step{Do: []Action{Repair}}, true
 	}
 	return Step{Do: []Action{StopFetching, CheckDivergence}}, f.MaybeDiverged
 }

@@ -33,6 +33,10 @@ func untilRest(t rapid.TB, f Facts) (rest Facts, states []mirrormsg.State, done 
 		if step.NeedsSource() {
 			f.MaybeDiverged = false
 		}
+		if step.Repairs() {
+			f.Record.Causes = nil
+			f.Unmendable = false
+		}
 		if step.Then != mirrormsg.Unknown {
 			f.Record = step.After(f.Record, f.Intent, 0)
 			states = append(states, step.Then)
@@ -122,6 +126,7 @@ func TestFromAnyFactsTheLifeCycleRestsAndAFailoverNeedsNoSource(t *testing.T) {
 			},
 			Source:        SourceStatus{Known: flag("known")},
 			MaybeDiverged: flag("diverged"),
+			Unmendable:    flag("unmendable"),
 		}
 		if f.Record.State == failed {
 			f.Record.Causes = []Cause{{Kind: kinds.Draw(t, "failure")}}

@@ -49,7 +49,12 @@ type Record struct {
 	SourceOffset   int64 `json:"sourceOffset,omitzero"`
 	CaughtUpMillis int64 `json:"caughtUpMillis,omitzero"`
 
-	// Causes are the lasting ones: why the partition has failed, which comes first, and that it may have missed tombstones.
+	// WholeMillis is a moment at which the log held nothing that the source's cleaner had dropped, or 0. It is set when copying
+	// begins. For delete.retention.ms from then, and from each catching up, no tombstone can be missed.
+	WholeMillis int64       `json:"wholeMillis,omitzero"`
+	Replacement Replacement `json:"replacement,omitzero"`
+
+	// Causes are the lasting ones: why the partition has failed, which comes first, and why it needs a repair.
 	Causes     []Cause     `json:"causes,omitempty"`
 	LostRanges []LostRange `json:"lostRanges,omitempty"` // In order of offset.
 	Cuts       []Cut       `json:"cuts,omitempty"`       // At most one: the cut that the last request led to.
@@ -90,12 +95,14 @@ type Cut struct {
 
 // A Receipt accounts for one partition's failover.
 type Receipt struct {
-	Partition           int32          `json:"partition"`
-	LastMirroredOffset  int64          `json:"lastMirroredOffset"`
-	LostRecords         int64          `json:"lostRecords"` // Offsets that the source was seen to hold beyond it, or NotKnown.
-	AbortedTransactions int32          `json:"abortedTransactions"`
-	ExpiringRecords     int64          `json:"expiringRecords"` // Offsets that retention deletes once it runs again.
-	Unknown             stored.Unknown `json:"-"`
+	Partition           int32 `json:"partition"`
+	LastMirroredOffset  int64 `json:"lastMirroredOffset"`
+	LostRecords         int64 `json:"lostRecords"` // Offsets that the source was seen to hold beyond it, or NotKnown.
+	AbortedTransactions int32 `json:"abortedTransactions"`
+	ExpiringRecords     int64 `json:"expiringRecords"` // Offsets that retention deletes once it runs again.
+	// OutageMillis is how long the copy had not been up to date. That time does not count against the retention of what it holds.
+	OutageMillis int64          `json:"outageMillis,omitzero"`
+	Unknown      stored.Unknown `json:"-"`
 }
 
 // NewerThan reports whether r was written after other.

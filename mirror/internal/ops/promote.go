@@ -3,9 +3,11 @@ package ops
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -23,6 +25,9 @@ import (
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
+// minCheckTime is the least that replicas get to read their logs before a promotion.
+const minCheckTime = 2 * time.Second
+
 // A promotion is a planned cutover: it fails topics over once that loses nothing, or leaves them all mirroring.
 type promotion struct {
 	server *Server
@@ -33,6 +38,8 @@ type promotion struct {
 	quietPeriod time.Duration
 	dryRun      bool
 
+	// checkedAll is set if the replicas had the time to read all that they hold.
+	checkedAll bool
 	sourceEnds map[cluster.PartitionName]*sourceEndOffset
 }
 
@@ -72,6 +79,7 @@ func (s *Server) promote(ctx context.Context, req *mirrormsg.RemoveTopicsFromMir
 
 	waiting, cancel := within(ctx, req.TimeoutMillis)
 	defer cancel()
+	p.watchAndCheck(waiting, v)
 	if found := p.awaitQuiet(waiting); len(found) > 0 {
 		for _, name := range p.names {
 			why := cmp.Or(text.Some(found[name]), text.Some(found[allTopics]), "it is ready, but other topics are not")
@@ -82,11 +90,37 @@ func (s *Server) promote(ctx context.Context, req *mirrormsg.RemoveTopicsFromMir
 
 	stopping, cancel := within(ctx, req.TimeoutMillis)
 	defer cancel()
-	s.failOver(stopping, req, results)
+	out.Warnings = s.failOver(stopping, req, results)
+	if !p.checkedAll {
+		out.Warnings = append(out.Warnings, "the quiet period was too short to check every stored byte for damage; --verify does that")
+	}
 	if !p.dryRun {
 		out.Warnings = append(out.Warnings, p.checkForLateWrites(stopping, results)...)
 	}
 	return nil
+}
+
+// watchAndCheck starts the quiet period, and spends it on having the replicas read their logs. Damage that they find becomes a cause,
+// which stops the promotion until it is mended.
+func (p *promotion) watchAndCheck(ctx context.Context, v *intent.View) {
+	ctx, cancel := context.WithTimeout(ctx, max(p.quietPeriod, minCheckTime))
+	defer cancel()
+	ranges := coordinatorLogs(v.Image)
+	var topics []*intent.Topic
+	for _, name := range p.names {
+		topics = append(topics, v.Topics[name])
+		ranges = append(ranges, wholeLogs(v.Topics[name].Topic)...)
+	}
+	var reading sync.WaitGroup
+	reading.Go(func() { p.readSourceEnds(ctx, topics) })
+	faults := p.server.host.CheckReplicas(ctx, ranges)
+	p.checkedAll = ctx.Err() == nil
+	reading.Wait()
+	for _, fault := range faults {
+		if errors.Is(fault.Err, kerr.KafkaStorageError) {
+			p.server.host.AwaitOffline(ctx, fault)
+		}
+	}
 }
 
 // awaitQuiet returns nothing once the cutover would lose nothing, or else what was last in the way.
@@ -194,7 +228,10 @@ func (p *promotion) readSourceEnds(ctx context.Context, topics []*intent.Topic) 
 // obstacleIn returns why one partition is not ready, or "".
 func (p *promotion) obstacleIn(d mirrormsg.DescribedPartition, end *sourceEndOffset) string {
 	quiet := time.Since(end.since) >= p.quietPeriod
+	cause, unsound := findCause(d, stopsPromotion)
 	switch {
+	case unsound:
+		return fmt.Sprintf("partition %d (%s)", d.Partition, cause.Message)
 	case d.State != mirrormsg.Mirroring || d.SourceOffset == lifecycle.NotKnown:
 		return explain(d)
 	case end.err != nil:

@@ -23,18 +23,17 @@ func (s *Server) removeTopics(
 	if req.Promote { // It has the timeout once for waiting, and once more for the failover.
 		return s.promote(ctx, req, &resp.Outcome)
 	}
-	s.failOver(bounded, req, results)
+	resp.Warnings = s.failOver(bounded, req, results)
 	return nil
 }
 
 // failOver stops topics, waits until they take writes, and fills in their receipts. A dry run fills in what those would be now.
-func (s *Server) failOver(ctx context.Context, req *mirrormsg.RemoveTopicsFromMirrorRequest, results topicResults) {
+func (s *Server) failOver(ctx context.Context, req *mirrormsg.RemoveTopicsFromMirrorRequest, results topicResults) (warnings []string) {
 	if req.ValidateOnly {
 		ctx, cancel := context.WithTimeout(ctx, cluster.DescribeTimeout)
 		defer cancel()
 		hasReceipt := func(_ *intent.Topic, p mirrormsg.DescribedPartition) bool { return len(p.Receipts) > 0 }
-		s.awaitReceipts(ctx, results, condition{holds: hasReceipt, receipts: true, unmet: "could not fail over now"})
-		return
+		return s.awaitReceipts(ctx, results, condition{holds: hasReceipt, receipts: true, unmet: "could not fail over now"})
 	}
 	s.request(ctx, req.Mirror, results, func(t *intent.Topic, entry *intent.TopicEntry) (bool, error) {
 		entry.Goal = lifecycle.Stop
@@ -43,18 +42,21 @@ func (s *Server) failOver(ctx context.Context, req *mirrormsg.RemoveTopicsFromMi
 	stopped := func(_ *intent.Topic, p mirrormsg.DescribedPartition) bool {
 		return p.State == mirrormsg.Stopped && len(p.Receipts) > 0
 	}
-	s.awaitReceipts(ctx, results, condition{holds: stopped, receipts: true, unmet: "do not yet take writes, and their failover goes on"})
+	const unmet = "do not yet take writes, and their failover goes on"
+	warnings = s.awaitReceipts(ctx, results, condition{holds: stopped, receipts: true, unmet: unmet})
 	for _, r := range results {
 		if !r.Unchanged && r.ErrorCode == 0 {
 			s.host.Logger().Info("topic has failed over", "mirror", req.Mirror, "topic", r.Topic, "partitions", r.Partitions)
 		}
 	}
+	return warnings
 }
 
 // awaitReceipts waits for a condition, and gives results the receipt of each partition in which it holds.
-func (s *Server) awaitReceipts(ctx context.Context, results topicResults, c condition) {
+func (s *Server) awaitReceipts(ctx context.Context, results topicResults, c condition) (warnings []string) {
 	v := s.intents.View()
-	for name, partitions := range s.await(ctx, results, results.unfailed(), c) {
+	described := s.await(ctx, results, results.unfailed(), c)
+	for name, partitions := range described {
 		r := results.of(name)
 		for _, p := range partitions {
 			if c.holds(v.Topics[name], p) {
@@ -62,4 +64,5 @@ func (s *Server) awaitReceipts(ctx context.Context, results topicResults, c cond
 			}
 		}
 	}
+	return failoverWarnings(described)
 }

@@ -86,6 +86,8 @@ func (s *Server) verifyMirror(ctx context.Context, req *mirrormsg.VerifyMirrorRe
 		for _, span := range s.cluster.Spans(ctx, topics) {
 			x.cursor.Total += span.End - span.Start
 		}
+		x.covered = coordinatorLogs(v.Image)
+		x.reportRepairs(ctx, v, topics)
 		err = x.compareMetadata(ctx, topics)
 	} else if json.Unmarshal(req.Cursor, &x.cursor) != nil || x.cursor.Partition < 0 {
 		err = protocol.Errorf(kerr.InvalidRequest, "the cursor is not one that VerifyMirror returned")
@@ -105,6 +107,18 @@ func (s *Server) verifyMirror(ctx context.Context, req *mirrormsg.VerifyMirrorRe
 func (x *verification) differ(kind, topic string, partition int32, offset int64, format string, args ...any) {
 	d := mirrormsg.Difference{Kind: kind, Topic: topic, Partition: partition, Offset: offset, Message: fmt.Sprintf(format, args...)}
 	x.resp.Differences = append(x.resp.Differences, d)
+}
+
+// reportRepairs reports the partitions that differ from the source outside the offsets and records that both hold.
+func (x *verification) reportRepairs(ctx context.Context, v *intent.View, topics []*intent.Topic) {
+	described := x.server.cluster.Describe(ctx, v, topics, cluster.DescribeOptions{})
+	for _, t := range topics {
+		for _, p := range described.Partitions[t.Name] {
+			if cause, found := findCause(p, lifecycle.NeedsRepair); found {
+				x.differ("records", t.Name, p.Partition, -1, "%s", cause.Message)
+			}
+		}
+	}
 }
 
 // checkReplicas has each replica read its own bytes, since the comparison has read only the leader's.

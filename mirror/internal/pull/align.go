@@ -34,6 +34,8 @@ func (p *partition) align(ctx context.Context, f *lifecycle.Facts) (instead *lif
 		return fail(lifecycle.Forked(decision.Cut, time.Now())), nil
 	case lifecycle.Truncate:
 		return nil, p.truncate(ctx, &f.Record, decision, c.CommonEnd)
+	case lifecycle.Replace:
+		return nil, p.replace(ctx, &f.Record, decision, c.CommonEnd)
 	}
 	if f.Recopy() { // The log is empty by now.
 		p.forgetOldCopy(&f.Record)
@@ -53,14 +55,22 @@ func (p *partition) checkDivergence(ctx context.Context, f *lifecycle.Facts) (in
 	if err != nil {
 		return failOrRetry(err)
 	}
+	if instead := p.stepAfterDivergence(c); instead != nil {
+		return instead, nil
+	}
+	return nil, p.prepareToFetch(ctx, &f.Record, c, leader)
+}
+
+// stepAfterDivergence returns the step for a mirroring partition whose log is no prefix of the source's, or nil if it is one.
+func (p *partition) stepAfterDivergence(c lifecycle.Comparison) *lifecycle.Step {
 	decision := lifecycle.DecideDivergence(c, p.index, p.watcher.followForks.Load())
 	switch decision.Verdict {
 	case lifecycle.Refuse:
-		return fail(lifecycle.Forked(decision.Cut, time.Now())), nil
+		return fail(lifecycle.Forked(decision.Cut, time.Now()))
 	case lifecycle.Truncate:
-		return &lifecycle.Step{Then: mirrormsg.Preparing}, nil
+		return &lifecycle.Step{Then: mirrormsg.Preparing}
 	}
-	return nil, p.prepareToFetch(ctx, &f.Record, c, leader)
+	return nil
 }
 
 func fail(because lifecycle.Cause) *lifecycle.Step {
@@ -135,6 +145,7 @@ func (p *partition) forgetOldCopy(r *lifecycle.Record) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.progress = progress{sourceEnd: notKnown, sourceEpoch: p.progress.sourceEpoch}
+	p.facts.Unmendable = false
 }
 
 // prepareToFetch readies a log that agrees with that of the source's leader. If the source's retention has overtaken it, the loss
@@ -154,13 +165,19 @@ func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c l
 			return err
 		}
 	}
+	if err := p.checkHead(ctx, r, c, leader); err != nil {
+		return err
+	}
 	last, err := readLastBatch(p.lead)
 	if err != nil {
 		return err
 	}
-	r.Emptied = false
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.settings.Compacted && (!r.Aligned || r.Emptied) {
+		r.WholeMillis = lifecycle.WholeAtAlignment(*r, last, time.Now())
+	}
+	r.Emptied = false
 	p.facts.MaybeDiverged = false
 	p.fetch.comparedWith = &leader
 	p.fetch.last = last

@@ -5,6 +5,7 @@ package pull
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 
 	"github.com/kmirror/kmirror/broker"
@@ -72,8 +73,26 @@ func (l logPair) readEvidence(ctx context.Context) (lifecycle.Evidence, remote.P
 	return e, leader, nil
 }
 
+// readLocal passes over damage as over a gap, so that the rest of a damaged log can be compared and copying goes on.
 func (l logPair) readLocal(_ context.Context, offset int64, maxBytes int) ([]byte, error) {
-	return l.lead.ReadBatches(offset, maxBytes)
+	for {
+		batches, err := l.lead.ReadBatches(offset, maxBytes)
+		if !errors.Is(err, broker.ErrDamaged) {
+			return batches, err
+		}
+		from := offset
+		for _, d := range l.lead.Damage() {
+			if d.EndOffset > from && offset == from {
+				offset = d.EndOffset
+			}
+		}
+		if offset == from {
+			return nil, err
+		}
+		if offset >= spanOf(l.lead).End {
+			return nil, nil
+		}
+	}
 }
 
 // sourcesLastMirrored returns how far the source had copied this partition from us when it last failed over, or zero if it never has.

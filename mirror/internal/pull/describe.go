@@ -2,6 +2,7 @@ package pull
 
 import (
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/kmirror/kmirror/mirror/internal/intent"
@@ -13,6 +14,11 @@ import (
 func (e *Engine) Describe(t *intent.Topic, now time.Time, receipts bool) []mirrormsg.DescribedPartition {
 	var described []mirrormsg.DescribedPartition
 	driven := e.partitionsOf(t.Name)
+	var failoverCauses []mirrormsg.Cause
+	if len(driven) > 0 {
+		failoverCauses = e.failoverCauses(t)
+	}
+	minISR := sync.OnceValue(func() int { return intent.ParseTopicSettings(e.host.TopicSettings(t.Topic)).MinISR })
 	for i, meta := range t.Partitions {
 		index := int32(i)
 		var offline lifecycle.Cause
@@ -20,15 +26,26 @@ func (e *Engine) Describe(t *intent.Topic, now time.Time, receipts bool) []mirro
 			offline = e.logCause(t.Name, index)
 		}
 		ours := meta.Leader == e.host.ID()
+		var ofReplicas []mirrormsg.Cause
+		if ours && len(meta.ISR) < len(meta.Replicas) && (meta.ReadOnly || receipts) {
+			ofReplicas = replicaCauses(meta, minISR())
+		}
 		if ours && meta.ReadOnly && i < len(driven) && driven[i] != nil && driven[i].isCurrent(t) {
-			described = append(described, driven[i].describe(now, offline, receipts))
+			d := driven[i].describe(now, offline, receipts)
+			d.Causes = slices.Concat(d.Causes, failoverCauses, ofReplicas)
+			described = append(described, d)
 			continue
 		}
 		if !ours && meta.Leader >= 0 {
 			continue
 		}
 		if lead, err := e.host.Lead(t.Name, index); err == nil {
-			described = append(described, describeUndriven(t, index, lead.Offsets().HighWatermark))
+			d := describeUndriven(t, index, lead.Offsets().HighWatermark)
+			if offline.IsSet() {
+				d.Causes = append(d.Causes, offline.Wire())
+			}
+			d.Causes = append(d.Causes, ofReplicas...)
+			described = append(described, d)
 		} else if offline.IsSet() {
 			causes := []mirrormsg.Cause{offline.Wire()}
 			described = append(described, mirrormsg.DescribedPartition{Partition: index, Leader: meta.Leader, Causes: causes})
@@ -50,7 +67,11 @@ func describeUndriven(t *intent.Topic, index int32, highWatermark int64) mirrorm
 func (p *partition) describe(now time.Time, offline lifecycle.Cause, receipts bool) mirrormsg.DescribedPartition {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	d := p.facts.Record.Describe(now)
+	record := p.facts.Record
+	if p.progress.stale.IsSet() { // It may not have been saved yet.
+		record = record.WithCause(p.progress.stale)
+	}
+	d := record.Describe(now)
 	d.Partition = p.index
 	d.Leader = p.engine.host.ID()
 	d.DestinationOffset = p.lead.Offsets().HighWatermark
@@ -68,6 +89,12 @@ func (p *partition) describe(now time.Time, offline lifecycle.Cause, receipts bo
 	}
 	if offline.IsSet() {
 		d.Causes = append(d.Causes, offline.Wire())
+	}
+	if repair := p.repairing.cause; repair.IsSet() {
+		d.Causes = append(d.Causes, repair.Wire())
+		if d.State == mirrormsg.Preparing {
+			retriable = lifecycle.Cause{} // The step that failed was the repair.
+		}
 	}
 	if offline.IsSet() && retriable.Kind == mirrormsg.CauseLocalError {
 		retriable = lifecycle.Cause{} // It says the same, less well.

@@ -6,9 +6,13 @@ import (
 	"context"
 	"time"
 
+	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
+
+// minOutageMillis is above the RPO of a healthy copy.
+const minOutageMillis = 2000
 
 // makeReceipt notes in r where copying has ended, and the leader epoch that the failover must reach.
 func (p *partition) makeReceipt(r *lifecycle.Record) {
@@ -30,8 +34,12 @@ func (p *partition) receiptLocked(now time.Time) lifecycle.Receipt {
 		Partition:          p.index,
 		LastMirroredOffset: offsets.End - 1,
 		LostRecords:        notKnown,
-		ExpiringRecords:    max(0, p.lead.RetainedFrom(now)-offsets.Start),
 	}
+	if rpo := p.rpoMillisLocked(now); rpo > minOutageMillis {
+		receipt.OutageMillis = rpo
+	}
+	retainedFrom := p.lead.RetainedFrom(now.Add(-time.Duration(receipt.OutageMillis) * time.Millisecond))
+	receipt.ExpiringRecords = max(0, retainedFrom-offsets.Start)
 	if p.progress.sourceEnd != notKnown {
 		receipt.LostRecords = max(0, p.progress.sourceEnd-offsets.End)
 	}
@@ -62,8 +70,9 @@ func (p *partition) raiseEpoch(ctx context.Context, atLeast int32) error {
 	return p.lead.Err()
 }
 
-func (p *partition) makeWritable(ctx context.Context) error {
-	if err := p.lead.MakeWritable(ctx); err != nil {
+func (p *partition) makeWritable(ctx context.Context, receipt lifecycle.Receipt) error {
+	grace := metadata.RetentionGrace{EndOffset: receipt.LastMirroredOffset + 1, Millis: receipt.OutageMillis}
+	if err := p.lead.MakeWritable(ctx, grace); err != nil {
 		return err
 	}
 	p.mu.Lock()

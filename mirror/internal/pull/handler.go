@@ -161,9 +161,10 @@ func (p *partition) retryLocked(err error) fetch.Next {
 func (p *partition) noteAppendedLocked(r fetch.Result, appended []byte) {
 	p.progress.caughtUp = p.caughtUpLocked()
 	if len(appended) > 0 {
-		p.checkStaleLocked(appended, r.AsOf)
+		p.noticeStaleLocked(appended)
 		p.fetch.last = lifecycle.LastBatchOf(appended)
 	}
+	p.noticeHeadLocked(r.LogStartOffset)
 	_, end := p.lead.Bounds()
 	p.progress.observe(end, r.HighWatermark, r.AsOf)
 	if r.Ranged { // The partition is outside the fetch session, whose rounds therefore say nothing of it.

@@ -51,7 +51,7 @@ type partition struct {
 	facts    lifecycle.Facts
 	settings *intent.TopicSettings // Set by the first onIntent.
 	loaded   bool                  // The stored record has been read. No step is taken before.
-	unsaved  bool                  // A write of the record has failed, and may or may not have happened.
+	unsaved  bool                  // The stored record may differ from facts.Record, as after a write that failed.
 	retired  bool                  // The engine has dropped the partition. Nothing is due any more.
 	writable bool                  // The failover is complete. Nothing is due any more.
 	// wantsFetcher says that the watcher is to keep the partition with a fetcher. The worker makes it follow facts.ShouldFetch.
@@ -62,6 +62,7 @@ type partition struct {
 	mirroringSinceMillis int64
 	fetch                fetchState
 	progress             progress
+	repairing            repairState
 }
 
 // isCurrent reports whether p still stands for its partition of t.
@@ -74,6 +75,9 @@ func (p *partition) onIntent(asked lifecycle.Intent, settings *intent.TopicSetti
 	p.mu.Lock()
 	newRequest := asked.Request != p.facts.Intent.Request
 	p.facts.Intent = asked
+	if p.settings == nil || p.settings.Retention != settings.Retention {
+		p.repairing.headCheckedAt = notKnown
+	}
 	p.settings = settings
 	if newRequest { // The operator may know of a repair that we have not yet seen.
 		p.facts.Source = lifecycle.SourceStatus{}
@@ -96,6 +100,7 @@ func (p *partition) retire() {
 	p.engine.scheduler.interrupt(p)
 	p.stopFetching()
 	p.watcher.leave(p)
+	p.discardNewCopy()
 }
 
 // follows reports whether the partition is meant to follow the source.
@@ -120,14 +125,25 @@ func (p *partition) dueInLocked() *workQueue {
 	if !p.loaded {
 		return local
 	}
-	step, due := lifecycle.Next(p.facts)
+	step, due := p.nextStepLocked()
 	switch {
 	case due && step.NeedsSource():
 		return &p.watcher.queue
-	case due || p.wantsFetcher != p.facts.ShouldFetch() || p.needsSaveLocked():
+	case due || p.hasChoresLocked():
 		return local
 	}
 	return nil
+}
+
+// nextStepLocked is lifecycle.Next, except that a repair, which is due for a long time, lets chores go first.
+func (p *partition) nextStepLocked() (lifecycle.Step, bool) {
+	step, due := lifecycle.Next(p.facts)
+	return step, due && !(step.Repairs() && p.hasChoresLocked())
+}
+
+// hasChoresLocked reports whether fetching is to start or stop, or the record to be saved.
+func (p *partition) hasChoresLocked() bool {
+	return p.wantsFetcher != p.facts.ShouldFetch() || p.needsSaveLocked()
 }
 
 // advance does the one thing that is due, if it belongs in q. Every decision belongs in package lifecycle.
@@ -137,14 +153,16 @@ func (p *partition) advance(ctx context.Context, q *workQueue) error {
 	loaded := p.loaded
 	wantsFetcher := p.wantsFetcher
 	belongs := p.dueInLocked() == q
+	step, due := p.nextStepLocked()
 	p.mu.Unlock()
 	if !belongs {
 		return nil
 	}
-	step, due := lifecycle.Next(f)
 	switch {
 	case !loaded:
 		return p.noteOutcome(ctx, p.load(ctx))
+	case due && step.Repairs(): // It has a cause of its own, beside that of fetching.
+		return p.take(ctx, step, f)
 	case due:
 		return p.noteOutcome(ctx, p.take(ctx, step, f))
 	case !wantsFetcher && f.ShouldFetch():
@@ -197,9 +215,11 @@ func (p *partition) load(ctx context.Context) error {
 		return err
 	}
 	record := lifecycle.Resume(stored, p.addEpoch, time.Now().UnixMilli())
+	record, settled := record.SettleReplacement(p.lead.FirstEpoch())
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.facts.Record = record
+	p.unsaved = settled
 	p.loaded = true
 	p.fetch.last = last
 	p.facts.MaybeDiverged = damaged // With no last batch to fetch again, only a comparison can confirm the log.
@@ -233,6 +253,7 @@ func (p *partition) take(ctx context.Context, step lifecycle.Step, f lifecycle.F
 	if err := p.save(ctx, step.After(f.Record, f.Intent, time.Now().UnixMilli())); err != nil {
 		return err
 	}
+	p.endRepair() // If one is still due in the new state, it begins again.
 	if step.Then == mirrormsg.Failed {
 		p.engine.log.Error("partition has failed",
 			"mirror", p.watcher.mirror, "topic", p.topic, "partition", p.index, "cause", step.Because.Message)
@@ -248,6 +269,8 @@ func (p *partition) perform(ctx context.Context, action lifecycle.Action, f *lif
 		return p.align(ctx, f)
 	case lifecycle.CheckDivergence:
 		return p.checkDivergence(ctx, f)
+	case lifecycle.Repair:
+		return p.repair(ctx, f)
 	}
 	ctx, cancel := context.WithTimeout(ctx, localTimeout)
 	defer cancel()
@@ -269,7 +292,7 @@ func (p *partition) perform(ctx context.Context, action lifecycle.Action, f *lif
 	case lifecycle.ClampOffsets:
 		err = p.engine.shared.lowerOffsets(ctx, intent.Owner(p.watcher.mirror), p.lead.ID(), f.Record.Receipt.LastMirroredOffset+1)
 	case lifecycle.MakeWritable:
-		err = p.makeWritable(ctx)
+		err = p.makeWritable(ctx, f.Record.Receipt)
 	default:
 		panic(fmt.Sprintf("no code for the action %q", action))
 	}

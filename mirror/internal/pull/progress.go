@@ -3,12 +3,9 @@ package pull
 // This file follows how far a copy is behind its source, for lag and RPO.
 
 import (
-	"slices"
 	"time"
 
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
-	"github.com/kmirror/kmirror/protocol/batch"
-	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
 // progress is how the copy stands to the source. It is guarded by partition.mu.
@@ -111,9 +108,8 @@ func (p *partition) withProgressLocked(r lifecycle.Record) lifecycle.Record {
 			r.CaughtUpMillis = caughtUp.UnixMilli()
 		}
 	}
-	isStale := func(c lifecycle.Cause) bool { return c.Kind == mirrormsg.CauseStale }
-	if p.progress.stale.IsSet() && !slices.ContainsFunc(r.Causes, isStale) {
-		r.Causes = append(slices.Clip(r.Causes), p.progress.stale)
+	if p.progress.stale.IsSet() {
+		r = r.WithCause(p.progress.stale)
 	}
 	return r
 }
@@ -124,42 +120,6 @@ func (p *partition) needsSaveLocked() bool {
 	r := p.withProgressLocked(*saved)
 	return p.unsaved || r.SourceEpoch != saved.SourceEpoch || r.SourceOffset != saved.SourceOffset ||
 		r.CaughtUpMillis != saved.CaughtUpMillis || len(r.Causes) != len(saved.Causes)
-}
-
-// checkStaleLocked notes when a compacted partition has been behind for so long that the source may have dropped a tombstone or
-// a marker that we never saw. Appended are the batches that follow p.fetch.last.
-func (p *partition) checkStaleLocked(appended []byte, now time.Time) {
-	last := p.fetch.last
-	if !p.settings.Compacted || !last.Present || p.progress.stale.IsSet() {
-		return
-	}
-	limit := p.settings.DeleteRetention
-	if p.fetch.flowing {
-		limit = max(limit, 2*time.Second+p.watcher.connection.Limits.MaxWait) // Between two rounds we are not behind.
-	}
-	since := p.progress.caughtUp
-	if since.IsZero() { // A new leader cannot know. It goes by the age of what we hold, if the source's cleaner has been there.
-		if !hasGaps(appended, last.EndOffset) {
-			return
-		}
-		since = time.UnixMilli(max(last.MaxTimestamp, p.facts.Record.SinceMillis))
-	}
-	if behind := now.Sub(since); behind > limit {
-		const format = "the copy was behind for %v, longer than delete.retention.ms, and may have missed tombstones and transaction markers; " +
-			"--resume --recopy starts it afresh"
-		p.progress.stale = lifecycle.NewCause(mirrormsg.CauseStale, now, format, behind.Round(time.Second))
-	}
-}
-
-// hasGaps reports whether batches lack any offset from the given one on.
-func hasGaps(batches []byte, offset int64) bool {
-	for b := range batch.All(batches) {
-		offset += int64(b.Count())
-		if offset != b.EndOffset() {
-			return true
-		}
-	}
-	return false
 }
 
 // rpoMillisLocked falls back on estimates if the partition has never caught up, since a crash leaves no record of when its

@@ -60,7 +60,8 @@ func (e *Engine) mendCopies(ctx context.Context) {
 	}
 }
 
-// mend replaces the damaged ranges that the source still has. Storage takes only batches that match what was lost.
+// mend replaces the damaged ranges from the source. Storage takes only batches that match what was lost. If the source's do not,
+// the whole partition is to be copied again.
 func (p *partition) mend(ctx context.Context) {
 	client := p.watcher.client
 	leader, offsets, err := client.Locate(ctx, p.topic, p.sourceID, p.index)
@@ -68,11 +69,20 @@ func (p *partition) mend(ctx context.Context) {
 		return // The partition's cause names the damage meanwhile.
 	}
 	source := client.Log(leader, offsets)
+	unmendable := false
 	for _, d := range p.lead.Damage() {
-		_ = p.lead.Mend(d, "the source of mirror "+p.watcher.mirror, func(offset int64) ([]byte, error) {
-			return source.Read(ctx, offset, mendBytes)
+		var readErr error
+		err := p.lead.Mend(d, "the source of mirror "+p.watcher.mirror, func(offset int64) (batches []byte, _ error) {
+			batches, readErr = source.Read(ctx, offset, mendBytes)
+			return batches, readErr
 		})
+		if err != nil && readErr == nil && !errors.Is(err, broker.ErrNoRoom) {
+			unmendable = true
+		}
 	}
+	p.mu.Lock()
+	p.facts.Unmendable = p.facts.Unmendable || unmendable
+	p.mu.Unlock()
 	p.engine.scheduler.wake(p)
 }
 
@@ -93,7 +103,8 @@ func (e *Engine) logCause(topic string, index int32) lifecycle.Cause {
 	case failure == nil:
 		return lifecycle.Cause{}
 	case errors.Is(failure, broker.ErrDamaged):
-		const format = "the log on broker %d is damaged: %v; it is mended once another replica or the source has those records"
+		const format = "the log on broker %d is damaged: %v; it is mended once another replica or the source has those records, " +
+			"and docs/storage.md says how to give them up"
 		return lifecycle.Cause{Kind: mirrormsg.CauseDamaged, Message: fmt.Sprintf(format, e.host.ID(), failure)}
 	}
 	const format = "the log on broker %d cannot be written: %v; copying resumes once its disk is freed or mended"

@@ -39,6 +39,7 @@ type sourceWatcher struct {
 	connection intent.Connection
 	client     *remote.Client
 	meter      *meter.Meter
+	newCopies  *semaphore.Weighted // Has maxNewCopies.
 	cancel     context.CancelFunc
 	done       chan struct{} // Closed when run has returned.
 	woken      chan struct{} // Holds one token while run has something new to look at.
@@ -68,6 +69,7 @@ func startWatcher(e *Engine, m *intent.Mirror) *sourceWatcher {
 		connection:   m.Settings.Connection,
 		client:       e.sources.Open(m.Name, m.Settings.Connection.Source),
 		meter:        e.meters.Of(m.Name),
+		newCopies:    semaphore.NewWeighted(maxNewCopies),
 		cancel:       cancel,
 		done:         make(chan struct{}),
 		woken:        make(chan struct{}, 1),

@@ -35,6 +35,9 @@ type Key struct {
 
 func (k Key) shardKey() string { return k.TopicID.String() }
 
+// ShardOf returns the partition of Topic that holds a topic's records.
+func ShardOf(k Key, shards int) int32 { return coord.PartitionFor(k.shardKey(), shards) }
+
 // Coordinator returns the broker that leads the shard of a key, or -1 if there is none.
 func Coordinator(image *metadata.Image, key string) int32 {
 	t := image.Topics[Topic]

@@ -1,0 +1,270 @@
+package pull
+
+// This file copies a partition again. The old copy serves, and can fail over, until the new one is whole and takes its place.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/kmirror/kmirror/broker"
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+	"github.com/kmirror/kmirror/mirror/internal/logmatch"
+	"github.com/kmirror/kmirror/mirror/internal/remote"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+)
+
+const (
+	// maxNewCopies bounds those of one mirror on one broker, each of which takes disk beside its old copy.
+	maxNewCopies = 4
+	// repairSlice is how long a repair copies before the partition's other steps get their turn.
+	repairSlice = time.Second
+	// After a new copy is spoiled, the next waits spoiledPause times as long as that one took.
+	spoiledPause = 4
+)
+
+// A repairState is a partition's dealings with its new copy. It is guarded by partition.mu.
+type repairState struct {
+	// copy is nil unless one is under way. It holds one of the watcher's newCopies.
+	copy *newCopy
+	// cause says how far the repair has got, or what holds it up. It is not stored.
+	cause lifecycle.Cause
+	// The next copy begins no sooner than notBefore, and only if expectedBytes fit on the disk.
+	notBefore     time.Time
+	expectedBytes int64
+	// headCheckedAt is the log's start when it was last compared with the source's, or notKnown.
+	headCheckedAt int64
+}
+
+// repair is the action Repair: one slice of the work for a partition that goes on mirroring meanwhile.
+func (p *partition) repair(ctx context.Context, f *lifecycle.Facts) (instead *lifecycle.Step, err error) {
+	defer func() { p.noteRepairError(ctx, err) }()
+	if c, err := p.fillNewCopy(ctx); c == nil {
+		return nil, err
+	}
+	// A source that has forked meanwhile must not replace the copy unasked.
+	p.stopFetching()
+	comparison, _, err := p.compare(ctx, f.Record)
+	if err != nil {
+		return failOrRetry(err)
+	}
+	if instead := p.stepAfterDivergence(comparison); instead != nil {
+		return instead, nil
+	}
+	c, err := p.fillNewCopy(ctx)
+	if c == nil || c.span().End < spanOf(p.lead).End {
+		return nil, err
+	}
+	if c.span().Empty() { // The source has deleted all that it had, so the old copy may go too.
+		p.forgetOldCopy(&f.Record)
+		return &lifecycle.Step{Then: mirrormsg.Preparing}, p.lead.AdvanceStart(c.span().Start)
+	}
+	return nil, p.install(ctx, &f.Record, c)
+}
+
+// replace carries out the verdict Replace. Like truncate, it never returns nil.
+func (p *partition) replace(ctx context.Context, r *lifecycle.Record, d lifecycle.Decision, commonEnd int64) (err error) {
+	var c *newCopy
+	for c == nil {
+		if c, err = p.fillNewCopy(ctx); err != nil {
+			p.noteRepairError(ctx, err)
+			return err
+		}
+	}
+	if c.span().Empty() {
+		return p.truncate(ctx, r, d, commonEnd)
+	}
+	if err := p.engine.shared.lowerOffsets(ctx, anyOwner, p.lead.ID(), commonEnd); err != nil {
+		return fmt.Errorf("lower the offsets of groups: %w", err)
+	}
+	r.Cuts = []lifecycle.Cut{d.Cut}
+	r.LostRanges = nil
+	p.engine.log.Warn("cutting all records, since the partition has been copied again", "mirror", p.watcher.mirror,
+		"topic", p.topic, "partition", p.index, "records", d.Cut.Records, "reason", d.Cut.Reason)
+	p.engine.counters.CutRecords.WithLabelValues(p.watcher.mirror).Add(float64(d.Cut.Records))
+	return p.install(ctx, r, c)
+}
+
+// install never returns nil: it ends the leader epoch, and with it p. The successor learns from the log whether it has been replaced.
+func (p *partition) install(ctx context.Context, r *lifecycle.Record, c *newCopy) error {
+	r.Replacement = lifecycle.Replacement{Epoch: c.log.Epoch(), WholeMillis: c.wholeAt.UnixMilli()}
+	if err := p.save(ctx, *r); err != nil {
+		return err
+	}
+	defer p.discardNewCopy()
+	return errors.Join(c.log.Install(ctx), p.lead.Err())
+}
+
+// fillNewCopy does one slice of copying, and returns the new copy if that is then whole.
+func (p *partition) fillNewCopy(ctx context.Context) (*newCopy, error) {
+	c, err := p.beginNewCopy(ctx)
+	if c == nil {
+		return nil, err
+	}
+	whole, err := p.fillFromLeader(ctx, c)
+	noRoom := errors.Is(err, broker.ErrNoRoom)
+	if noRoom || errors.Is(err, errSourceChanged) || errors.Is(err, errSourceCleaned) {
+		p.mu.Lock()
+		p.repairing.notBefore = time.Now().Add(spoiledPause * time.Since(c.began))
+		if noRoom {
+			p.repairing.expectedBytes = c.log.Size() + c.log.Size()/4
+		}
+		p.mu.Unlock()
+		p.discardNewCopy()
+	}
+	if !whole {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (p *partition) fillFromLeader(ctx context.Context, c *newCopy) (whole bool, err error) {
+	client := p.watcher.client
+	asOf := time.Now()
+	leader, offsets, err := client.Locate(ctx, p.topic, p.sourceID, p.index)
+	if err != nil {
+		return false, remote.Blame(err)
+	}
+	match, err := client.Find(ctx, c.asLog(), leader, offsets, logmatch.NoBound)
+	if err != nil {
+		return false, remote.Blame(err)
+	}
+	if match.Differs != logmatch.None || offsets.End < c.span().End {
+		return false, errSourceChanged
+	}
+	p.mu.Lock()
+	settings := p.settings
+	pacer := p.engine.meters.NewPacer(p.watcher.mirror, p.throttledLocked())
+	const format = "it is being copied again, up to offset %d of %d so far; the old copy serves meanwhile"
+	p.repairing.cause = lifecycle.NewCause(mirrormsg.CauseRepairing, c.began, format, max(c.span().End, offsets.Start), offsets.HighWatermark)
+	p.mu.Unlock()
+	defer pacer.Close()
+	return c.fill(ctx, pacer.Paced(client.Log(leader, offsets)), asOf, time.Now().Add(repairSlice), settings)
+}
+
+// errRepairWaits is no news: the cause of the last error stands.
+var errRepairWaits = errors.New("waiting to copy the partition again")
+
+// beginNewCopy returns the new copy that is under way, or else begins one. It returns nil if its turn has not come within a slice.
+func (p *partition) beginNewCopy(ctx context.Context) (*newCopy, error) {
+	p.mu.Lock()
+	state := p.repairing
+	if !state.cause.IsSet() {
+		const message = "it waits for its turn to be copied again; the old copy serves meanwhile"
+		p.repairing.cause = lifecycle.NewCause(mirrormsg.CauseRepairing, time.Now(), message)
+	}
+	p.mu.Unlock()
+	if state.copy != nil {
+		return state.copy, nil
+	}
+	if time.Now().Before(state.notBefore) {
+		return nil, errRepairWaits
+	}
+	waiting, cancel := context.WithTimeout(ctx, repairSlice)
+	defer cancel()
+	if p.watcher.newCopies.Acquire(waiting, 1) != nil {
+		return nil, errRepairWaits
+	}
+	log, err := p.lead.NewReplacement(state.expectedBytes)
+	if err != nil {
+		p.watcher.newCopies.Release(1)
+		return nil, err
+	}
+	c := &newCopy{log: log, began: time.Now()}
+	p.mu.Lock()
+	p.repairing.copy = c
+	retired := p.retired
+	p.mu.Unlock()
+	if retired {
+		p.discardNewCopy()
+		return nil, context.Canceled
+	}
+	return c, nil
+}
+
+// discardNewCopy deletes the new copy, if there is one that has not been installed.
+func (p *partition) discardNewCopy() {
+	p.mu.Lock()
+	c := p.repairing.copy
+	p.repairing.copy = nil
+	p.mu.Unlock()
+	if c != nil {
+		c.log.Discard()
+		p.watcher.newCopies.Release(1)
+	}
+}
+
+// endRepair drops all that is known of a repair that is no longer due.
+func (p *partition) endRepair() {
+	p.discardNewCopy()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.repairing = repairState{headCheckedAt: p.repairing.headCheckedAt}
+}
+
+func (p *partition) noteRepairError(ctx context.Context, err error) {
+	if err == nil || ctx.Err() != nil || errors.Is(err, errRepairWaits) {
+		return
+	}
+	kind := mirrormsg.CauseRepairing
+	advice := "retrying, and the old copy serves meanwhile"
+	if errors.Is(err, broker.ErrNoRoom) {
+		kind = mirrormsg.CauseDisk
+		advice = "it goes on once the disk has room for both copies"
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.repairing.cause = p.repairing.cause.Renew(kind, fmt.Errorf("it cannot be copied again yet: %w", err), advice, time.Now())
+}
+
+// checkHead gives r a cause if the source holds records below the log's start that are worth having.
+func (p *partition) checkHead(ctx context.Context, r *lifecycle.Record, c lifecycle.Comparison, leader remote.Partition) error {
+	if c.Source.Start < c.Local.Start && !r.NeedsRepair() {
+		source := p.watcher.client.Log(leader, remote.Offsets{})
+		newest, err := source.Read(ctx, c.Local.Start-1, 1)
+		if err != nil {
+			return remote.Blame(err)
+		}
+		p.mu.Lock()
+		keep := p.settings.Retention
+		p.mu.Unlock()
+		if lifecycle.WorthFetchingHead(p.lead.Size(), lifecycle.LastBatchOf(newest).MaxTimestamp, keep, time.Now()) {
+			*r = r.WithCause(lifecycle.HeadMissing(c, time.Now()))
+			if err := p.save(ctx, *r); err != nil {
+				return err
+			}
+		}
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.repairing.headCheckedAt = c.Local.Start
+	return nil
+}
+
+// noticeHeadLocked has the logs compared if a fetch shows that the source starts below us, unless that has been looked into.
+func (p *partition) noticeHeadLocked(sourceStart int64) {
+	start, _ := p.lead.Bounds()
+	if sourceStart >= 0 && sourceStart < start && start != p.repairing.headCheckedAt {
+		p.facts.MaybeDiverged = true
+	}
+}
+
+// noticeStaleLocked notes when a compacted partition meets a gap after it has been behind for so long that the source may have
+// dropped a tombstone or a marker there. Appended are the batches that follow p.fetch.last.
+func (p *partition) noticeStaleLocked(appended []byte) {
+	last := p.fetch.last
+	if !p.settings.Compacted || !last.Present || p.progress.stale.IsSet() || !lifecycle.HasGaps(appended, last.EndOffset) {
+		return
+	}
+	now := time.Now()
+	wholeMillis := p.facts.Record.WholeMillis
+	if caughtUp := p.progress.caughtUp; !caughtUp.IsZero() {
+		wholeMillis = max(wholeMillis, caughtUp.UnixMilli())
+	} else if p.mirroringSinceMillis > 0 && last.MaxTimestamp <= now.UnixMilli() { // A new leader goes by the age of what it holds.
+		wholeMillis = max(wholeMillis, last.MaxTimestamp)
+	}
+	if now.Sub(time.UnixMilli(wholeMillis)) > p.settings.DeleteRetention {
+		p.progress.stale = lifecycle.Stale(now)
+	}
+}
