@@ -122,6 +122,7 @@ func (l *Log) write(batches []byte, nowMs int64, essential bool) error {
 	size := int64(len(batches))
 	l.mu.Lock()
 	essential = essential || l.cfg.Essential
+	coordinator := l.cfg.Coordinator
 	s := l.active()
 	if s != nil && (s.tip.pos+size > l.cfg.segmentBytes() || l.aged(s, nowMs)) {
 		l.seal(s)
@@ -131,13 +132,24 @@ func (l *Log) write(batches []byte, nowMs int64, essential bool) error {
 	if s == nil {
 		size += newFileBytes
 	}
-	if !essential {
+	switch {
+	case essential:
+		l.dir.reserve.allowance.Add(-size)
+	case coordinator:
+		if l.dir.admit(size) == nil {
+			if err := l.writeTo(s, batches, nowMs); !isFull(err) {
+				return err
+			}
+		}
+		if err := l.dir.admitCoordinator(int64(len(batches))); err != nil {
+			return l.storageError(err)
+		}
+	default:
 		if err := l.dir.admit(size); err != nil {
 			return l.storageError(err)
 		}
 		return l.writeTo(s, batches, nowMs)
 	}
-	l.dir.reserve.allowance.Add(-size)
 	return l.dir.essentially(func() error {
 		if err := l.writable(); err != nil {
 			return err // The first attempt could not be undone.

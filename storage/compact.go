@@ -285,7 +285,7 @@ func (c *compaction) rewrite(ctx context.Context, group []view) (err error) {
 	out.sealed = true
 	out.createdMs = group[0].createdMs
 	out.writtenMs = group[len(group)-1].writtenMs
-	changed, err := c.copyKept(ctx, group, out, sparingWriter{l.dir, io.NewOffsetWriter(f, 0)})
+	changed, err := c.copyKept(ctx, group, out, l.compactionWriter(io.NewOffsetWriter(f, 0)))
 	if err != nil || !changed {
 		return err
 	}

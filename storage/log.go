@@ -42,8 +42,10 @@ type Config struct {
 
 	ProducerExpiry time.Duration
 
-	// Essential lets appends use the disk's reserve. It is for internal topics, which a failover writes to.
+	// Essential lets appends use the disk's reserve. It is for internal topics that a failover writes to.
 	Essential bool
+	// Coordinator lets appends use the first half of the reserve. It is for internal topics that clients can make grow.
+	Coordinator bool
 }
 
 func (c *Config) segmentBytes() int64 {

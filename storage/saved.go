@@ -82,7 +82,7 @@ func (l *Log) writeCopy(path string, size int64, fill func(io.Writer) error) err
 func (l *Log) isEssential() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.cfg.Essential
+	return l.cfg.Essential || l.cfg.Coordinator
 }
 
 func (l *Log) copyWriter(w io.Writer) io.Writer {

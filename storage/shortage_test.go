@@ -70,8 +70,72 @@ func TestOnlyEssentialWritesUseTheReserve(t *testing.T) {
 	errorIs(t, l.dir.Room(), ErrNoRoom)
 	must(t, l.AdvanceStart(100))
 	must(t, l.dir.Room())
-	equal(t, "the reserve file is back", l.dir.ReleaseReserve(), true)
+	equal(t, "the reserve file is back", l.dir.ReleaseReserve(0), true)
 	put(t, l, plain("a=1"))
+}
+
+func TestACoordinatorsLogLeavesHalfOfTheReserve(t *testing.T) {
+	for name, appendTo := range map[string]func(*Log) error{
+		"leader": func(l *Log) error {
+			_, err := l.Append(batchOf(10_000), 0, t0)
+			return err
+		},
+		"follower": func(l *Log) error { return l.AppendAt(at(l.Offsets().End, batchOf(10_000)), 0, t0) },
+	} {
+		const capacity = 4 << 20
+		l := openLog(t, diskOf(capacity), Config{Coordinator: true})
+		var err error
+		for err == nil {
+			err = appendTo(l)
+		}
+		errorIs(t, err, ErrNoRoom)
+		errorIs(t, l.dir.RoomForClient(1), ErrNoRoom)
+		if left, half := capacity-l.Size(), defaultReserve(capacity)/2; left < half || left > half+20_000 {
+			t.Errorf("the %s left %d bytes, want about %d", name, left, half)
+		}
+	}
+}
+
+func TestTheReserveFileOutlastsAProgramThatTakesAllItFinds(t *testing.T) {
+	mem := diskOf(20 << 20)
+	l := openLog(t, mem, Config{Essential: true})
+	whole := l.dir.reserve.held
+	for range 20 {
+		hog(t, mem)
+		put(t, l, plain("a=1"))
+	}
+	for range 200 { // Checkpoints stop before they have fed it the rest.
+		hog(t, mem)
+		l.dir.changed.Store(true)
+		if err := l.dir.CheckpointSparingly(); err != nil {
+			errorIs(t, err, ErrNoRoom)
+		}
+	}
+	hog(t, mem)
+	put(t, l, batchOf(200_000))
+
+	mem.SetCapacity(mem.Used() + 2*whole)
+	equal(t, "scarce", l.dir.RetakeReserve(), true)
+	equal(t, "the reserve file", l.dir.reserve.held, l.dir.measure().fileBytes())
+}
+
+func TestACoordinatorBorrowsAndPaysBackOnADiskThatAnotherProgramFilled(t *testing.T) {
+	mem := diskOf(20 << 20)
+	l := openLog(t, mem, Config{Coordinator: true, Compact: true})
+	hog(t, mem)
+	record := "key=" + strings.Repeat("v", 4000)
+	for range 500 { // Twice the reserve file.
+		must(t, l.dir.RoomForClient(4100))
+		put(t, l, plain(record))
+		l.SetHighWatermark(l.Offsets().End)
+		must(t, l.Shrink(t.Context(), t0, 1<<20))
+	}
+	for l.dir.RoomForClient(4100) == nil {
+		put(t, l, plain(record))
+	}
+	if l.Size() > 150_000 {
+		t.Errorf("the log borrowed %d bytes", l.Size())
+	}
 }
 
 func TestAFullDiskOpensAndServesReads(t *testing.T) {
@@ -81,7 +145,8 @@ func TestAFullDiskOpensAndServesReads(t *testing.T) {
 	must(t, l.Sync())
 	put(t, l, plain("b=1"))
 	must(t, l.dir.Checkpoint())
-	l.dir.ReleaseReserve()
+	for l.dir.ReleaseReserve(0) {
+	}
 	mem = mem.CrashClone(0) // The lost tail makes recovery want to write.
 	mem.SetCapacity(1)
 

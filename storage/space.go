@@ -12,7 +12,6 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 
 	"github.com/kmirror/kmirror/protocol"
-	"github.com/kmirror/kmirror/storage/vfs"
 )
 
 // ErrNoRoom is the error of a write that would eat into the disk's reserve, or that found the disk full.
@@ -20,9 +19,6 @@ import (
 var ErrNoRoom = errors.New("no room on the disk")
 
 const (
-	reserveName = "reserve"
-
-	maxReserveFileBytes = 8 << 20
 	// maxAllowance is the most that is written between two measurements of the volume.
 	maxAllowance = 16 << 20
 	// unmeasuredAllowance takes its place on a volume that could not be measured.
@@ -31,8 +27,8 @@ const (
 	newFileBytes = 8 << 10
 )
 
-// A reserve is the part of a volume that only essential writes may use. Some of it is held as a file, out of the
-// reach of other programs.
+// A reserve is the part of a volume that ordinary appends leave free. tiers.go says who may use how much of it.
+// Some of it is held as a file, out of the reach of other programs.
 type reserve struct {
 	configured int64 // DirOptions.ReserveBytes.
 	// allowance is how much may be written before the volume is measured again. It is not positive while short is set.
@@ -41,6 +37,10 @@ type reserve struct {
 	mu    sync.Mutex // Guards all below. It is held across I/O, and no other lock but the file cache's is taken under it.
 	held  int64      // The size of the reserve file, or 0 if there is none.
 	short bool       // Ordinary appends were refused, or the disk was full, and there has not been room since.
+	// borrowed is what coordinators' logs have grown by since commits last had room of their own. It is never negative.
+	borrowed int64
+	// refused holds the kinds of work for which FirstRefusal has been called in this shortage.
+	refused map[string]bool
 }
 
 // defaultReserve is 2% of a volume, within 64 MiB and 1 GiB, but never more than a fifth of it.
@@ -136,49 +136,13 @@ func (d *Dir) makeRoom(bytes int64) error {
 		return d.noRoom(err)
 	}
 	// Any other failure says nothing of space, and the next measurement tries again.
+	if r.short {
+		r.refused = nil
+	}
 	r.short = false
+	r.borrowed = 0
 	r.allowance.Store(m.allowance() - bytes)
 	return nil
-}
-
-// holdReserve makes the reserve file if there is none. A volume of unknown size gets none, but after a shortage
-// a small one is tried, to learn whether that has passed. It needs reserve.mu.
-func (d *Dir) holdReserve(m measurement) error {
-	r := &d.reserve
-	if r.held > 0 || !m.known && !r.short {
-		return nil
-	}
-	size := max(min(m.reserve/2, maxReserveFileBytes), newFileBytes)
-	f, err := d.fs.OpenFile(d.join(reserveName), overwrite)
-	if err != nil {
-		return err
-	}
-	err = errors.Join(vfs.Allocate(f, size), f.Close())
-	if err != nil || !m.known {
-		return errors.Join(err, d.fs.RemoveAll(d.join(reserveName)))
-	}
-	r.held = size
-	return nil
-}
-
-// findReserve notes the reserve file that an earlier run left. One that cannot be opened is made again.
-func (d *Dir) findReserve() {
-	d.reserve.held, _ = fileSize(d.fs, d.join(reserveName))
-}
-
-// ReleaseReserve gives up the reserve file, for an essential write that found the disk full. Ordinary appends are
-// refused until there is room for it again. It reports whether there was a file to give up.
-func (d *Dir) ReleaseReserve() bool {
-	r := &d.reserve
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.short = true
-	r.allowance.Store(0)
-	if r.held == 0 || d.fs.RemoveAll(d.join(reserveName)) != nil {
-		return false
-	}
-	r.held = 0
-	return true
 }
 
 // noteFull returns err, which wraps ErrNoRoom if it says that the disk is full. Then ordinary appends stop.
@@ -193,12 +157,15 @@ func (d *Dir) noteFull(err error) error {
 	return d.noRoom(err)
 }
 
-// essentially runs a write that can be repeated, and again without the reserve file if the disk was full.
+// essentially runs a write that can be repeated, and again with more and more of the reserve file while the disk is full.
 func (d *Dir) essentially(write func() error) error {
 	err := write()
-	if isFull(err) {
-		d.ReleaseReserve() // If another write has just done so, its space may serve this one too.
-		err = write()
+	for attempt := 0; isFull(err); attempt++ {
+		released := d.ReleaseReserve(attempt)
+		err = write() // If another write has just released the last piece, its space may serve this one too.
+		if !released {
+			break
+		}
 	}
 	return d.noteFull(err)
 }

@@ -26,6 +26,12 @@ import (
 // A Record is one entry in a coordinator's log. A nil Value is a tombstone.
 type Record struct{ Key, Value []byte }
 
+// Size is about what the record takes in a batch.
+func (r Record) Size() int {
+	const framingBytes = 12
+	return framingBytes + len(r.Key) + len(r.Value)
+}
+
 // Origin says where a replayed record stands.
 type Origin struct {
 	Offset int64
@@ -45,7 +51,7 @@ type Starter interface {
 	Start(ctx context.Context, now time.Time)
 }
 
-// A Ticker is called every Options.Tick, and may return records to write.
+// A Ticker is called every Options.Tick while the disk has room, and may return records to write.
 type Ticker interface {
 	Tick(now time.Time) []Record
 }
@@ -97,13 +103,19 @@ type Log interface {
 	// AwaitReplicated returns once the high watermark has reached end.
 	AwaitReplicated(ctx context.Context, end int64) error
 	Sync() error
+	// Room fails if the disk has no room for an append of this size. RoomForClient fails sooner, to keep some for Room.
+	Room(bytes int64) error
+	RoomForClient(bytes int64) error
 }
 
 // PartitionFor maps a key to one of n partitions as Kafka does, by Java's string hash.
 func PartitionFor(key string, n int) int32 {
 	var hash int32
-	for _, unit := range utf16.Encode([]rune(key)) {
-		hash = 31*hash + int32(unit)
+	var units [2]uint16
+	for _, r := range key {
+		for _, unit := range utf16.AppendRune(units[:0], r) {
+			hash = 31*hash + int32(unit)
+		}
 	}
 	return max(hash, -hash, 0) % int32(n)
 }

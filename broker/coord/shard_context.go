@@ -17,8 +17,8 @@ import (
 
 const (
 	loadChunkBytes = 1 << 20
-	// maxWriteBytes bounds the batch of one write, well below what a fetch response can carry.
-	maxWriteBytes = 64 << 20
+	// MaxWriteBytes bounds the batch of one write, well below what a fetch response can carry.
+	MaxWriteBytes = 64 << 20
 )
 
 // A shardContext is one shard for one leader epoch.
@@ -72,6 +72,9 @@ func (s *shardContext[S]) tick(shard Ticker) {
 		case <-ticker.C:
 		case <-s.ctx.Done():
 			return
+		}
+		if s.log.Room(stepBytes) != nil {
+			continue // A failed append would drop the shard.
 		}
 		var err error
 		if s.locked(func() { err = s.appendRecords(batch.NoProducer(), shard.Tick(time.Now())) }) == nil && err != nil {
@@ -154,15 +157,16 @@ func (s *shardContext[S]) appendRecords(p batch.Producer, records []Record) erro
 	}
 	now := time.Now().UnixMilli()
 	built := make([]batch.Record, len(records))
+	size := 0
 	for i, r := range records {
 		built[i] = batch.Record{Timestamp: now, Key: r.Key, Value: r.Value}
+		size += r.Size()
+	}
+	if size > MaxWriteBytes {
+		return protocol.Errorf(kerr.MessageTooLarge, "one write to %s of %d bytes is above the limit of %d", s.opts.Topic, size, MaxWriteBytes)
 	}
 	p.Sequence = -1
-	b := batch.Build(p, built)
-	if len(b) > maxWriteBytes {
-		return protocol.Errorf(kerr.MessageTooLarge, "one write to %s of %d bytes is above the limit of %d", s.opts.Topic, len(b), maxWriteBytes)
-	}
-	return s.append(b)
+	return s.append(batch.Build(p, built))
 }
 
 func (s *shardContext[S]) append(b batch.Batch) error {

@@ -18,7 +18,12 @@ func (h *handlers) findCoordinator(ctx context.Context, who *protocol.Caller, re
 	if req.Version < 4 {
 		keys = []string{req.CoordinatorKey}
 	}
+	seen := map[string]bool{}
 	for _, key := range keys {
+		if seen[key] {
+			continue // Its answer is a hundred times its size, and clients match answers by key.
+		}
+		seen[key] = true
 		out, err := h.locate(ctx, who, req.CoordinatorType, key)
 		if err != nil {
 			out = kmsg.FindCoordinatorResponseCoordinator{

@@ -2,6 +2,7 @@ package api
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -49,6 +50,9 @@ func (h *handlers) produce(ctx context.Context, who *protocol.Caller, req *kmsg.
 			} else if w.err == nil {
 				w.err = w.append(req)
 			}
+			if refusal == nil && w.err != nil {
+				w.err = h.withCause(t, partition.Partition, w.err)
+			}
 			writes = append(writes, w)
 		}
 	}
@@ -68,6 +72,20 @@ func (h *handlers) produce(ctx context.Context, who *protocol.Caller, req *kmsg.
 		return server.Deferred{Response: resp, Await: func() { awaitWrites(ctx, deadline, writes) }}
 	}
 	return resp
+}
+
+// withCause adds, to a refusal that may only be the effect of a full or failed disk, what this broker knows of that.
+func (h *handlers) withCause(t *metadata.Topic, index int32, err error) error {
+	if !errors.Is(err, kerr.NotLeaderForPartition) && !errors.Is(err, kerr.NotEnoughReplicas) {
+		return err
+	}
+	if p, _ := h.Replicas().Partition(t.Name, index); p != nil && p.Failure() != nil {
+		return fmt.Errorf("%w; its replica is offline: %s", err, p.Failure().Error())
+	}
+	if index >= 0 && int(index) < len(t.Partitions) && len(t.Partitions[index].Offline) > 0 {
+		return fmt.Errorf("%w; the disks of brokers %v are full or have failed, as their logs say", err, t.Partitions[index].Offline)
+	}
+	return err
 }
 
 // awaitWrites waits until each write that was appended may be acknowledged, and reports those that may not.

@@ -118,6 +118,9 @@ func (h *handlers) alterUsers(ctx context.Context, who *protocol.Caller, req *km
 		var conflicts []string
 		for _, user := range pending {
 			change, err := credentialChange(h.Image(), puts[user])
+			if err == nil && slices.ContainsFunc(puts[user], func(e metadata.Entry) bool { return e.Value != nil }) {
+				err = h.Controller().RoomToGrow(int64(len(users)) * usualCredentialBytes)
+			}
 			list.add(change, cmp.Or(problems[user], err), func(err error) {
 				if errors.Is(err, metadata.ErrConflict) {
 					conflicts = append(conflicts, user)
@@ -137,6 +140,9 @@ func (h *handlers) alterUsers(ctx context.Context, who *protocol.Caller, req *km
 	}
 	return resp
 }
+
+// usualCredentialBytes is about what a credential adds to the metadata.
+const usualCredentialBytes = 512
 
 // credentialChange stores and deletes one user's credentials, provided that those to delete are still as in image.
 func credentialChange(image *metadata.Image, puts []metadata.Entry) (metadata.Change, error) {

@@ -49,7 +49,7 @@ func (c *Coordinator) listGroups(ctx context.Context, who *protocol.Caller, req 
 func (c *Coordinator) deleteGroups(ctx context.Context, who *protocol.Caller, req *kmsg.DeleteGroupsRequest) kmsg.Response {
 	resp := &kmsg.DeleteGroupsResponse{}
 	for _, id := range slices.Compact(slices.Sorted(slices.Values(req.Groups))) {
-		err := c.runAs(ctx, who, kmsg.ACLOperationDelete, id, func(s *shard) error { return s.deleteGroup(id) })
+		err := c.changeAs(ctx, who, kmsg.ACLOperationDelete, id, func(s *shard) error { return s.deleteGroup(id) })
 		resp.Groups = append(resp.Groups, kmsg.DeleteGroupsResponseGroup{Group: id, ErrorCode: protocol.Code(err)})
 	}
 	return resp

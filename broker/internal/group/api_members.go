@@ -22,7 +22,11 @@ func (c *Coordinator) asMember(ctx context.Context, who *protocol.Caller, id str
 func await[R any](ctx context.Context, c *Coordinator, who *protocol.Caller, id string, decide func(*shard, chan<- *R) error) (*R, error) {
 	reply := make(chan *R, 1)
 	var asked *shard
-	if err := c.asMember(ctx, who, id, func(s *shard) error { asked = s; return decide(s, reply) }); err != nil {
+	step := func(s *shard) error {
+		asked = s
+		return decide(s, reply)
+	}
+	if err := c.asMember(ctx, who, id, c.ifRoom(id, step)); err != nil {
 		return nil, err
 	}
 	select {
@@ -80,7 +84,7 @@ func (c *Coordinator) leaveGroup(ctx context.Context, who *protocol.Caller, req 
 		leavers = []kmsg.LeaveGroupRequestMember{{MemberID: req.MemberID}}
 	}
 	resp := &kmsg.LeaveGroupResponse{}
-	err := c.asMember(ctx, who, req.Group, func(s *shard) error {
+	err := c.asMember(ctx, who, req.Group, c.ifRoom(req.Group, func(s *shard) error {
 		for _, m := range leavers {
 			err := s.leave(s.group(req.Group), m.MemberID, orEmpty(m.InstanceID))
 			resp.Members = append(resp.Members, kmsg.LeaveGroupResponseMember{
@@ -88,7 +92,7 @@ func (c *Coordinator) leaveGroup(ctx context.Context, who *protocol.Caller, req 
 			})
 		}
 		return nil
-	})
+	}))
 	if err != nil {
 		return &kmsg.LeaveGroupResponse{ErrorCode: protocol.Code(err)}
 	}
@@ -110,7 +114,7 @@ func (c *Coordinator) sendHeartbeat(ctx context.Context, p *heartbeat) (v heartb
 	if err := p.check(c.env.config.Groups.Assignors); err != nil {
 		return v, err
 	}
-	if err := c.run(ctx, p.group, func(s *shard) error { v, err = s.consumerHeartbeat(p); return err }); err != nil {
+	if err := c.change(ctx, p.group, func(s *shard) error { v, err = s.consumerHeartbeat(p); return err }); err != nil {
 		return heartbeatResult{}, err
 	}
 	return v, nil

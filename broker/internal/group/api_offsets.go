@@ -94,7 +94,9 @@ func (c *Coordinator) offsetCommit(ctx context.Context, who *protocol.Caller, re
 		}
 		resp.Topics = append(resp.Topics, kmsg.OffsetCommitResponseTopic{Topic: t.Topic, TopicID: t.TopicID, Partitions: answers})
 	}
-	if len(in.commits) > 0 {
+	if err := in.checkCost(req.Group); err != nil {
+		in.fail(err)
+	} else if len(in.commits) > 0 {
 		ctx, cancel := context.WithTimeout(ctx, c.env.config.Offsets.CommitTimeout)
 		defer cancel()
 		from := committer{
@@ -125,7 +127,9 @@ func (c *Coordinator) TxnOffsetCommit(guard TxnGuard) protocol.API {
 			}
 			resp.Topics = append(resp.Topics, kmsg.TxnOffsetCommitResponseTopic{Topic: t.Topic, Partitions: answers})
 		}
-		if len(in.commits) > 0 {
+		if err := in.checkCost(req.Group); err != nil {
+			in.fail(err)
+		} else if len(in.commits) > 0 {
 			in.fail(c.commitInTxn(ctx, req, in.commits, guard))
 		}
 		return resp
@@ -262,7 +266,7 @@ func (c *Coordinator) offsetDelete(ctx context.Context, who *protocol.Caller, re
 	}
 	err := cmp.Or(in.refusal, checkGroupID(req.Group))
 	if err == nil {
-		err = c.run(ctx, req.Group, func(s *shard) error { return s.deleteOffsets(req.Group, in.commits) })
+		err = c.change(ctx, req.Group, func(s *shard) error { return s.deleteOffsets(req.Group, in.commits) })
 	}
 	if err != nil {
 		return &kmsg.OffsetDeleteResponse{ErrorCode: protocol.Code(err)}

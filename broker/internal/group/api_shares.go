@@ -134,6 +134,9 @@ func (c *Coordinator) alterShareOffsets(ctx context.Context, who *protocol.Calle
 	}
 	err := cmp.Or(in.refusal, checkGroupID(req.GroupID))
 	if err == nil {
+		err = in.checkCost(req.GroupID)
+	}
+	if err == nil {
 		err = c.run(ctx, req.GroupID, func(s *shard) error { return s.alterShare(req.GroupID, in.commits) })
 	}
 	if err != nil {
@@ -163,7 +166,7 @@ func (c *Coordinator) deleteShareOffsets(
 		resp.Topics = append(resp.Topics, answer)
 	}
 	var had map[string]bool
-	err := c.runAs(ctx, who, kmsg.ACLOperationDelete, req.GroupID, func(s *shard) (err error) {
+	err := c.changeAs(ctx, who, kmsg.ACLOperationDelete, req.GroupID, func(s *shard) (err error) {
 		had, err = s.deleteShare(req.GroupID, topics)
 		return cmp.Or(checkGroupID(req.GroupID), err)
 	})

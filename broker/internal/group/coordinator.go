@@ -120,3 +120,25 @@ func (c *Coordinator) runAs(ctx context.Context, who *protocol.Caller, op kmsg.A
 	}
 	return c.run(ctx, id, decide)
 }
+
+// change is run for a step that may change a group in place. Its records cannot be refused afterwards without dropping
+// the shard, so it is refused beforehand if the disk has no room.
+func (c *Coordinator) change(ctx context.Context, id string, decide func(*shard) error) error {
+	return c.run(ctx, id, c.ifRoom(id, decide))
+}
+
+// changeAs is runAs for such a step.
+func (c *Coordinator) changeAs(
+	ctx context.Context, who *protocol.Caller, op kmsg.ACLOperation, id string, decide func(*shard) error,
+) error {
+	return c.runAs(ctx, who, op, id, c.ifRoom(id, decide))
+}
+
+func (c *Coordinator) ifRoom(id string, decide func(*shard) error) func(*shard) error {
+	return func(s *shard) error {
+		if err := c.runtime.Room(c.runtime.Partition(id)); err != nil {
+			return err
+		}
+		return decide(s)
+	}
+}

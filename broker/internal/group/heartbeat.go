@@ -112,15 +112,15 @@ func (s *shard) identify(g *group, p *heartbeat) (*member, error) {
 	sameInstance := g.consumerGroup.static[orEmpty(p.instance)]
 	switch {
 	case sameInstance != nil && sameInstance != m && p.epoch != joinEpoch:
-		return nil, protocol.Errorf(kerr.FencedInstanceID, "another member has taken instance id %q", *p.instance)
+		return nil, protocol.Errorf(kerr.FencedInstanceID, "another member has taken instance id %.300q", *p.instance)
 	case sameInstance != nil && sameInstance != m && (sameInstance.Epoch != staticLeaveEpoch && sameInstance.Classic == nil || m != nil):
-		return nil, protocol.Errorf(kerr.UnreleasedInstanceID, "member %q still has instance id %q", sameInstance.id, *p.instance)
+		return nil, protocol.Errorf(kerr.UnreleasedInstanceID, "member %.300q still has instance id %.300q", sameInstance.id, *p.instance)
 	case sameInstance != nil && sameInstance != m:
 		return sameInstance, nil
 	case m == nil && p.epoch == joinEpoch:
 		return nil, s.checkRoom(g)
 	case m == nil, p.instance != nil && sameInstance == nil && p.epoch != joinEpoch:
-		return nil, protocol.Errorf(kerr.UnknownMemberID, "%q is not a member of group %q", p.member, g.id)
+		return nil, protocol.Errorf(kerr.UnknownMemberID, "%.300q is not a member of group %.300q", p.member, g.id)
 	case p.epoch <= joinEpoch || p.epoch == m.Epoch:
 		return m, nil
 	case p.epoch == m.PreviousEpoch && m.Epoch != staticLeaveEpoch && (g.Type == shareType || p.owned != nil && p.owned.within(m.Assigned)):
@@ -136,9 +136,10 @@ func (s *shard) checkRoom(g *group) error {
 		limit = s.env.config.Groups.MaxShareSize
 	}
 	if n := len(g.consumerGroup.members); n >= limit {
-		return protocol.Errorf(kerr.GroupMaxSizeReached, "group %q has the %d members that group.%s.max.size allows", g.id, n, g.Type)
+		return protocol.Errorf(kerr.GroupMaxSizeReached,
+			"group %.300q has the %d members that group.%s.max.size allows", g.id, n, g.Type)
 	}
-	return nil
+	return checkRepeats(kerr.GroupMaxSizeReached, g.id, len(g.consumerGroup.members)+1)
 }
 
 func (s *shard) leaveConsumerGroup(g *group, m *member, epoch int32) {

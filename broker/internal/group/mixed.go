@@ -47,13 +47,17 @@ func (s *shard) asHeartbeat(who *protocol.Caller, m *classicMember, epoch int32)
 
 // upgrade makes a consumer group of a classic one, whose members keep what they hold.
 func (s *shard) upgrade(g *group) error {
+	if err := checkRepeats(kerr.GroupMaxSizeReached, g.id, len(g.classic.members)); err != nil {
+		return err
+	}
 	var members []*member
 	for _, old := range g.classic.inOrder() {
 		p, ok := s.asHeartbeat(nil, old, g.Epoch)
 		var given kmsg.ConsumerMemberAssignment
 		if !ok || g.ProtocolType != consumerType ||
 			len(old.Assignment) > 0 && (given.ReadFrom(old.Assignment) != nil || len(given.UserData) > 0) {
-			return protocol.Errorf(kerr.GroupIDNotFound, "group %q is a classic group whose members are not plain consumers; stop them first", g.id)
+			return protocol.Errorf(kerr.GroupIDNotFound,
+				"group %.300q is a classic group whose members are not plain consumers; stop them first", g.id)
 		}
 		if len(old.Assignment) > 0 { // Otherwise a rebalance is under way, and it has what it said when it joined.
 			p.owned = partitionSet{}

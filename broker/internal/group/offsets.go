@@ -101,6 +101,9 @@ func (s *shard) commit(who committer, commits []commit) error {
 	if err := s.admit(who, commits); err != nil {
 		return err
 	}
+	if err := s.checkNewKeys(who.group, commits); err != nil {
+		return err
+	}
 	limit := s.env.config.Offsets.MaxMetadataBytes
 	for _, c := range commits {
 		if len(c.metadata) > limit {
@@ -214,11 +217,13 @@ func (s *shard) deleteOffsets(id string, targets []commit) error {
 		s.writeHeader(g) // As in Kafka, the group outlasts its last offset until the next sweep.
 	}
 	subscribed, known := s.subscriptions(g)
+	erased := map[partition]bool{}
 	for _, t := range targets {
 		_, ok := g.offsets[t.partition]
 		if !known || subscribed[t.topic] {
 			*t.code = kerr.GroupSubscribedToTopic.Code
-		} else if ok || g.unsettled(t.partition) {
+		} else if !erased[t.partition] && (ok || g.unsettled(t.partition)) {
+			erased[t.partition] = true
 			s.erase(partitionKey(offsetKind, id, t.partition))
 		}
 	}
@@ -261,7 +266,7 @@ func (s *shard) forget(g *group) {
 // nothing. Share groups stay until they are deleted. It reports whether it got through all groups.
 func (s *shard) sweep() bool {
 	for _, g := range s.groups {
-		if len(s.records) >= maxSweepRecords {
+		if len(s.records) >= maxSweepRecords || s.bytes >= maxTickBytes {
 			return false
 		}
 		for p, state := range g.shares {

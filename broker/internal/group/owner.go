@@ -52,7 +52,7 @@ type Bound struct {
 func (s *shard) topicOf(id metadata.PartitionID) (*metadata.Topic, error) {
 	t, _, err := s.image.Partition(id.Topic, id.Index)
 	if err == nil && id.LocalID != 0 && id.LocalID != t.LocalID {
-		return nil, protocol.Errorf(kerr.UnknownTopicOrPartition, "topic %q has been deleted and created again", id.Topic)
+		return nil, protocol.Errorf(kerr.UnknownTopicOrPartition, "topic %.300q has been deleted and created again", id.Topic)
 	}
 	return t, err
 }
@@ -76,7 +76,7 @@ func (s *shard) commitAsOwner(owner string, c OwnedOffset) (Outcome, error) {
 	case c.Share:
 		return s.startAsOwner(g, p, t, owner, c)
 	case g.Type == shareType:
-		return Failed, protocol.Errorf(kerr.GroupIDNotFound, "group %q is a share group here", g.id)
+		return Failed, protocol.Errorf(kerr.GroupIDNotFound, "group %.300q is a share group here", g.id)
 	}
 	old, ok := s.committed(g, p)
 	if ok && old.owner == "" && old.time >= c.Since.UnixMilli() {
@@ -86,6 +86,9 @@ func (s *shard) commitAsOwner(owner string, c OwnedOffset) (Outcome, error) {
 		return Overtaken, nil
 	}
 	if !ok || old.owner != owner || old.offset != c.Offset || old.metadata != c.Metadata {
+		if err := s.checkOwnersWrite(g, p); err != nil {
+			return Failed, err
+		}
 		s.writeOffset(g.id, p, offset{
 			offset: c.Offset, leaderEpoch: -1, metadata: c.Metadata, time: s.now.UnixMilli(), owner: owner, localID: t.LocalID,
 		})
@@ -93,7 +96,17 @@ func (s *shard) commitAsOwner(owner string, c OwnedOffset) (Outcome, error) {
 	return Applied, nil
 }
 
+func (s *shard) checkOwnersWrite(g *group, p partition) error {
+	if s.noRoom != nil {
+		return s.noRoom
+	}
+	return s.checkNewKeys(g.id, []commit{{partition: p}})
+}
+
 func (s *shard) startAsOwner(g *group, p partition, t *metadata.Topic, owner string, c OwnedOffset) (Outcome, error) {
+	if g.Type != shareType && s.noRoom != nil {
+		return Failed, s.noRoom
+	}
 	if err := s.becomeShare(g); err != nil {
 		return Failed, err
 	}
@@ -105,6 +118,9 @@ func (s *shard) startAsOwner(g *group, p partition, t *metadata.Topic, owner str
 		return Overtaken, nil
 	}
 	if old == nil || old.Owner != owner || old.Start != c.Offset {
+		if err := s.checkOwnersWrite(g, p); err != nil {
+			return Failed, err
+		}
 		s.resetShare(g, p, shareState{ShareState: ShareState{Start: c.Offset}, LocalID: t.LocalID, Owner: owner, Time: s.now.UnixMilli()})
 	}
 	return Applied, nil

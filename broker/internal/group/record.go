@@ -51,10 +51,15 @@ func (s *shard) write(key []byte, value any) {
 	if err != nil {
 		panic(fmt.Sprintf("encode %T: %v", value, err)) // Its fields all have an encoding.
 	}
-	s.records = append(s.records, coord.Record{Key: key, Value: data})
+	s.add(coord.Record{Key: key, Value: data})
 }
 
-func (s *shard) erase(key []byte) { s.records = append(s.records, coord.Record{Key: key}) }
+func (s *shard) erase(key []byte) { s.add(coord.Record{Key: key}) }
+
+func (s *shard) add(r coord.Record) {
+	s.records = append(s.records, r)
+	s.bytes += r.Size()
+}
 
 func (s *shard) writeHeader(g *group) {
 	g.stored = true
@@ -70,7 +75,7 @@ func (s *shard) writeOffset(group string, p partition, o offset) {
 	if o.expires != 0 {
 		v.UnknownTags.Set(expiresTag, kbin.AppendInt64(nil, o.expires))
 	}
-	s.records = append(s.records, coord.Record{Key: partitionKey(offsetKind, group, p), Value: v.AppendTo(nil)})
+	s.add(coord.Record{Key: partitionKey(offsetKind, group, p), Value: v.AppendTo(nil)})
 }
 
 func readOffset(value []byte) (offset, error) {

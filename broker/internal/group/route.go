@@ -59,6 +59,10 @@ func (s *shard) serveShardRequest(e *shardRequest, index int32) (r shardResponse
 	switch {
 	case e.Bounds != nil:
 		r.Lowered = s.lower(e.Bounds, e.Owner)
+		if r.Lowered > 0 && s.noRoom != nil {
+			s.records = nil // Nothing has changed in place.
+			return shardResponse{}, s.noRoom
+		}
 	case e.Consumers != nil:
 		r.Groups = s.consumers(e.Consumers)
 	case e.Share != nil:
@@ -74,6 +78,7 @@ func (c *Coordinator) serveShardRequest(ctx context.Context, e *shardRequest) []
 	for i, index := range e.Shards {
 		wg.Go(func() {
 			responses[i].Failure = node.FailureOf(c.runOn(ctx, index, func(s *shard) (err error) {
+				s.noRoom = c.roomFor(e, index)
 				responses[i], err = s.serveShardRequest(e, index)
 				return err
 			}))
@@ -81,6 +86,21 @@ func (c *Coordinator) serveShardRequest(ctx context.Context, e *shardRequest) []
 	}
 	wg.Wait()
 	return responses
+}
+
+// roomFor fails if the disk has no room for what a request may write to a shard.
+func (c *Coordinator) roomFor(e *shardRequest, index int32) error {
+	switch {
+	case e.Consumers != nil:
+		return nil
+	case e.Bounds != nil, e.Share != nil && !e.Share.Save:
+		return c.runtime.Room(index)
+	}
+	var bytes int64
+	for _, o := range e.Commits[index] {
+		bytes += offsetRecordBytes(o.Group, o.Partition.Topic, o.Metadata)
+	}
+	return c.runtime.RoomForClient(index, bytes)
 }
 
 // route takes a request to the leaders of its shards, and follows those that move, until ctx ends or routeWait has passed.

@@ -127,6 +127,11 @@ type shard struct {
 	now     time.Time
 	image   *metadata.Image
 	records []coord.Record
+	bytes   int // The size of records.
+	// added counts, by group id, the keys that records add to groups with long ids.
+	added map[string]int
+	// noRoom is set if the disk has no room for what an owner or a share partition's leader asks to write.
+	noRoom error
 }
 
 func newShard(env *environment) *shard {
@@ -139,7 +144,11 @@ func (s *shard) step(now time.Time, decide func(*shard) error) ([]coord.Record, 
 	s.image = s.env.image()
 	err := decide(s)
 	records := s.records
-	s.image, s.records = nil, nil
+	s.image = nil
+	s.records = nil
+	s.bytes = 0
+	s.added = nil
+	s.noRoom = nil
 	return records, err
 }
 
@@ -190,6 +199,9 @@ func (s *shard) Start(ctx context.Context, now time.Time) {
 func (s *shard) Tick(now time.Time) []coord.Record {
 	records, _ := s.step(now, func(s *shard) error {
 		for g := range s.busy {
+			if s.bytes >= maxTickBytes {
+				return nil
+			}
 			if g.Type == classicType {
 				s.tickClassic(g)
 			} else {
@@ -234,18 +246,18 @@ func (s *shard) typed(id, groupType string) (*group, error) {
 	case g == nil:
 		return nil, notFound(id)
 	case g.Type != groupType:
-		return nil, protocol.Errorf(kerr.GroupIDNotFound, "group %q is a %s group, not a %s group", id, g.Type, groupType)
+		return nil, protocol.Errorf(kerr.GroupIDNotFound, "group %.300q is a %s group, not a %s group", id, g.Type, groupType)
 	default:
 		return g, nil
 	}
 }
 
 func notFound(id string) error {
-	return protocol.Errorf(kerr.GroupIDNotFound, "group %q does not exist", id)
+	return protocol.Errorf(kerr.GroupIDNotFound, "group %.300q does not exist", id)
 }
 
 func notEmpty(id string) error {
-	return protocol.Errorf(kerr.NonEmptyGroup, "group %q has members; stop them first", id)
+	return protocol.Errorf(kerr.NonEmptyGroup, "group %.300q has members; stop them first", id)
 }
 
 func millis(ms int32) time.Duration { return time.Duration(ms) * time.Millisecond }

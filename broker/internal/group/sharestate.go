@@ -120,13 +120,19 @@ func (s *shard) serveLeader(c *shareCall) (ShareState, error) {
 		return ShareState{}, protocol.Errorf(kerr.FencedLeaderEpoch,
 			"%s has had a newer leader than that of epoch %d", c.Partition, c.State.LeaderEpoch)
 	case c.Save && (old == nil || old.Epoch != c.State.Epoch):
-		return ShareState{}, protocol.Errorf(kerr.FencedStateEpoch, "the offsets of group %q in %s have been altered", g.id, c.Partition)
+		return ShareState{}, protocol.Errorf(kerr.FencedStateEpoch,
+			"the offsets of group %.300q in %s have been altered", g.id, c.Partition)
+	case s.noRoom != nil && (c.Save || old == nil || old.LeaderEpoch < c.State.LeaderEpoch):
+		return ShareState{}, s.noRoom
 	case c.Save:
 		if c.State.LeaderEpoch > old.LeaderEpoch || c.State.Sequence > old.Sequence {
 			s.write(partitionKey(shareKind, g.id, p), shareState{ShareState: c.State, LocalID: t.LocalID, Time: s.now.UnixMilli()})
 		}
 		return ShareState{}, nil
 	case old == nil:
+		if err := s.checkNewKeys(g.id, []commit{{partition: p}}); err != nil {
+			return ShareState{}, err
+		}
 		return s.resetShare(g, p, shareState{ShareState: ShareState{Start: -1, LeaderEpoch: c.State.LeaderEpoch}, LocalID: t.LocalID}), nil
 	}
 	state := *old
@@ -139,6 +145,9 @@ func (s *shard) serveLeader(c *shareCall) (ShareState, error) {
 
 // alterShare sets start offsets for an admin, making the group if need be.
 func (s *shard) alterShare(id string, starts []commit) error {
+	if err := s.checkNewKeys(id, starts); err != nil {
+		return err
+	}
 	g := s.group(id)
 	defer s.reindex(g)
 	if err := s.becomeShare(g); err != nil {

@@ -32,6 +32,7 @@ type ControllerClient struct {
 	// exchange reaches another node's controller, and local is this node's own.
 	exchange func(ctx context.Context, address string, req kmsg.Request) (kmsg.Response, error)
 	local    controllerServer
+	growth   *growth
 
 	// epoch is the broker's. It is set when the node has registered, before any change with a serial number is sent.
 	epoch int64
@@ -139,16 +140,19 @@ func (c *ControllerClient) heartbeat(ctx context.Context, attempt time.Duration)
 	err = c.toController(ctx, attempt, func(ctx context.Context, address string) (err error) {
 		if address == "" {
 			fenced, err = c.local.controller.Heartbeat(c.nodeID, c.epoch, metadata.NewestFormat)
+			c.growth.refused.Store(err == nil && c.growth.quorumIsShort())
 			return err
 		}
 		req := &kmsg.BrokerHeartbeatRequest{BrokerID: c.nodeID, BrokerEpoch: c.epoch, CurrentMetadataOffset: int64(c.published.Load().Index)}
 		putFormat(req)
+		putShortTag(&req.UnknownTags, c.growth.isShort())
 		answer, err := c.exchange(ctx, address, req)
 		if err != nil {
 			return err
 		}
 		resp := answer.(*kmsg.BrokerHeartbeatResponse)
 		fenced = resp.IsFenced
+		c.growth.refused.Store(hasShortTag(&resp.UnknownTags))
 		return kerr.ErrorForCode(resp.ErrorCode)
 	})
 	return fenced, err

@@ -36,6 +36,7 @@ type controllerServer struct {
 	controller *controller.Controller
 	quorum     *quorum.Quorum
 	access     *acl.Access
+	growth     *growth
 }
 
 func checkCluster(theirs, ours string) error {
@@ -69,6 +70,10 @@ func (s controllerServer) serveHeartbeat(_ context.Context, who *protocol.Caller
 	err := s.access.AuthorizeCluster(who, kmsg.ACLOperationClusterAction)
 	if err == nil {
 		resp.IsFenced, err = s.controller.Heartbeat(req.BrokerID, req.BrokerEpoch, formatOf(req))
+	}
+	if err == nil {
+		s.growth.noteVoter(req.BrokerID, hasShortTag(&req.UnknownTags))
+		putShortTag(&resp.UnknownTags, s.growth.quorumIsShort())
 	}
 	resp.ErrorCode = protocol.Code(err)
 	resp.IsCaughtUp = req.CurrentMetadataOffset >= req.BrokerEpoch

@@ -137,9 +137,7 @@ func (n *Node) watchQuorum(joined <-chan struct{}) {
 			joined = nil
 			notices.Stop()
 		case <-notices.C:
-			if err := n.MetadataShortage(); err != nil {
-				n.opts.Logger.Warn("waiting until the metadata log can be written", "error", err)
-			} else if n.renewed.Load() == nil {
+			if n.MetadataShortage() == nil && n.renewed.Load() == nil { // The quorum logs a shortage, once.
 				n.opts.Logger.Warn("waiting for a controller; a majority of the voters must be running",
 					"voters", n.opts.Voters, "error", n.client.lastError.Load())
 			}

@@ -53,6 +53,7 @@ type Node struct {
 	quorum          *quorum.Quorum
 	controller      *controller.Controller // Acts only while this node leads the quorum.
 	client          *ControllerClient
+	growth          *growth
 	peers           peers
 	scrubs          scrubs
 	life

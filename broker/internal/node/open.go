@@ -52,8 +52,8 @@ func Open(opts Options) (*Node, error) {
 	n.controller = controller.New(n.quorum, options)
 	n.client = &ControllerClient{
 		ctx: n.ctx, nodeID: n.ID(), voters: n.opts.Voters, config: &n.config, storedClusterID: n.storedClusterID,
-		quorum: n.quorum, published: &n.published, exchange: n.exchange,
-		local:    controllerServer{nodeID: n.ID(), controller: n.controller, quorum: n.quorum, access: n.access},
+		quorum: n.quorum, published: &n.published, exchange: n.exchange, growth: n.growth,
+		local:    controllerServer{nodeID: n.ID(), controller: n.controller, quorum: n.quorum, access: n.access, growth: n.growth},
 		proposer: proposer{due: make(chan struct{}, 1)},
 	}
 	return n, nil
@@ -80,8 +80,9 @@ func (n *Node) open() (err error) {
 			n.storedClusterID = id
 		}
 	}
+	n.growth = &growth{nodeID: n.ID(), voters: n.opts.Voters, dir: n.findMetadata(), short: map[int32]bool{}}
 	if n.opts.Store == nil {
-		if n.opts.Store, err = quorum.OpenStore(n.metadataDir(), n.opts.Logger); err != nil {
+		if n.opts.Store, err = quorum.OpenStore(metadataPath(n.growth.dir), n.opts.Logger); err != nil {
 			return err
 		}
 	}
@@ -92,22 +93,26 @@ func (n *Node) open() (err error) {
 	return err
 }
 
-// releaseReserves gives the metadata log the space that has been held for it.
-func (n *Node) releaseReserves() {
+// releaseReserves gives the metadata log a piece of the space that has been held for it, and reports whether there was any.
+// The directories may share a volume, so any of them may help.
+func (n *Node) releaseReserves(attempt int) (released bool) {
 	for _, dir := range n.dirs {
-		dir.ReleaseReserve()
+		released = dir.ReleaseReserve(attempt) || released
 	}
+	return released
 }
 
-// metadataDir is where the metadata log is, whatever the order of log.dirs, or else in the first directory.
-func (n *Node) metadataDir() string {
+// findMetadata returns the directory that has the metadata log, whatever the order of log.dirs, or else the first.
+func (n *Node) findMetadata() *storage.Dir {
 	for _, dir := range n.dirs {
-		if path := filepath.Join(dir.Path(), "metadata"); quorum.StoreExists(path) {
-			return path
+		if quorum.StoreExists(metadataPath(dir)) {
+			return dir
 		}
 	}
-	return filepath.Join(n.dirs[0].Path(), "metadata")
+	return n.dirs[0]
 }
+
+func metadataPath(dir *storage.Dir) string { return filepath.Join(dir.Path(), "metadata") }
 
 func (n *Node) closeFiles() (err error) {
 	if n.opts.Store != nil {

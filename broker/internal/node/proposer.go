@@ -41,8 +41,36 @@ type proposal struct {
 
 // Change asks the controller for changes, and returns the outcome of each once this node's image reflects it.
 // It keeps trying until ctx ends; a change that then fails with REQUEST_TIMED_OUT may still happen. While this node cannot
-// write its metadata log, changes fail with KAFKA_STORAGE_ERROR and metadata.ErrUndecided.
+// write its metadata log, changes fail with KAFKA_STORAGE_ERROR and metadata.ErrUndecided. So, well before that, do
+// the changes that only add to the metadata.
 func (c *ControllerClient) Change(ctx context.Context, changes ...metadata.Change) []error {
+	changes = c.completed(changes)
+	image := c.published.Load()
+	var bytes int64
+	for _, change := range changes {
+		bytes += addedBytes(image, change)
+	}
+	if bytes == 0 {
+		return c.change(ctx, changes)
+	}
+	refusal := c.RoomToGrow(bytes)
+	if refusal == nil {
+		return c.change(ctx, changes)
+	}
+	adds := func(change metadata.Change) bool { return addedBytes(image, change) > 0 }
+	others := c.change(ctx, slices.DeleteFunc(slices.Clone(changes), adds))
+	outcomes := slices.Repeat([]error{refusal}, len(changes))
+	for i, change := range changes {
+		if !adds(change) {
+			outcomes[i] = others[0]
+			others = others[1:]
+		}
+	}
+	return outcomes
+}
+
+// change is Change for completed changes that have room. It gives them their serial numbers.
+func (c *ControllerClient) change(ctx context.Context, changes []metadata.Change) []error {
 	writable := c.quorum.Writable()
 	if writable.Err() != nil {
 		return slices.Repeat([]error{errShort("the change was not made", writable)}, len(changes))
@@ -52,7 +80,7 @@ func (c *ControllerClient) Change(ctx context.Context, changes ...metadata.Chang
 	defer context.AfterFunc(c.ctx, cancel)()
 	defer context.AfterFunc(writable, cancel)()
 	var proposals []*proposal
-	for chunk := range slices.Chunk(c.completed(changes), maxBatchChanges) {
+	for chunk := range slices.Chunk(changes, maxBatchChanges) {
 		proposals = append(proposals, &proposal{ctx: ctx, changes: chunk, done: make(chan struct{})})
 	}
 	c.proposer.push(proposals)

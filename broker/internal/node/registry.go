@@ -46,7 +46,8 @@ type ConfigResource struct {
 	Alter func(ctx context.Context, name string, edit metadata.Edit, validateOnly bool) error
 }
 
-// Handle serves APIs on the listeners for clients. Their handlers wait until the node is ready.
+// Handle serves APIs on the listeners for clients. Their handlers wait until the node is ready,
+// unless a shortage keeps it from that.
 func (n *Node) Handle(apis ...protocol.API) {
 	for _, api := range apis {
 		serve := api.Serve
@@ -54,6 +55,14 @@ func (n *Node) Handle(apis ...protocol.API) {
 			select {
 			case <-n.ready:
 				return serve(ctx, who, req)
+			default:
+			}
+			writable := n.quorum.Writable()
+			select {
+			case <-n.ready:
+				return serve(ctx, who, req)
+			case <-writable.Done():
+				return n.cannotStart(who, req, context.Cause(writable))
 			case <-ctx.Done():
 				return nil
 			}

@@ -31,6 +31,8 @@ const (
 	sealSize = 16
 	// growthStep is how much the file grows at a time. bbolt's own step is up to 16 MiB.
 	growthStep = 128 << 10
+	// minHeadroom is the least space that is allocated beyond the file's end.
+	minHeadroom = 512 << 10
 )
 
 // decodeMsgpack returns the size of the first value in data, or -1 if there is none.
@@ -135,6 +137,8 @@ type database struct {
 	tail uint32
 	// wedged is set if bbolt has panicked, and may hold its locks for ever.
 	wedged bool
+	// paddedAt is the file's size when space was last allocated beyond its end, or 0.
+	paddedAt int64
 }
 
 // openDatabase opens a file that is new or has just been checked.
@@ -181,6 +185,19 @@ func (db *database) append(logs []*heldLog, next *contents) error {
 		return damaged(db.path, err)
 	}
 	return nil
+}
+
+// keepHeadroom allocates space beyond the file's end, where no other program can take it, so that a node can start and
+// a failover can be recorded on a full disk. It never takes the last free space, and the next write tries again.
+func (db *database) keepHeadroom() {
+	info, err := db.file.Stat()
+	if err != nil || info.Size() == db.paddedAt {
+		return
+	}
+	headroom := max(minHeadroom, info.Size()/2)
+	if allocateAhead(db.file, info.Size()+headroom, 2*headroom) {
+		db.paddedAt = info.Size()
+	}
 }
 
 // commit survives damage that comes between the check of the pages and bbolt's use of them.

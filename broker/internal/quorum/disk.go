@@ -114,6 +114,7 @@ func (d *disk) write(held, next *contents) error {
 		return err
 	}
 	d.written = next.checksum()
+	d.db.keepHeadroom()
 	if d.leftovers {
 		d.leftovers = pruneSnapshots(d.dir, next.snapshot) != nil // They only take room, and the next write tries again.
 	}

@@ -5,3 +5,5 @@ package quorum
 import "os"
 
 func dropCache(*os.File) {}
+
+func allocateAhead(*os.File, int64, int64) bool { return false }

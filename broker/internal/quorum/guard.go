@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"time"
 
 	"github.com/hashicorp/raft"
 )
@@ -115,7 +116,14 @@ type shortage struct {
 	// writable ends, with the cause, when a shortage begins. It is replaced when that has passed.
 	writable context.Context
 	cancel   context.CancelCauseFunc
+	// endedAt is when the last shortage passed, or zero.
+	endedAt time.Time
+	// relapsed is set if the current or last shortage began within relapseWindow of the one before.
+	relapsed bool
 }
+
+// relapseWindow keeps the log quiet on a disk where small writes succeed between larger ones that fail.
+const relapseWindow = 10 * time.Second
 
 func newShortage(logger *slog.Logger) *shortage {
 	s := &shortage{logger: logger}
@@ -126,19 +134,31 @@ func newShortage(logger *slog.Logger) *shortage {
 func (s *shortage) begin(cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.writable.Err() == nil {
-		s.logger.Error("cannot write the metadata log; this node's metadata stands still until it can", "error", cause)
-		s.cancel(fmt.Errorf("this node cannot write its metadata log: %w", cause))
+	if s.writable.Err() != nil {
+		return
 	}
+	again := time.Since(s.endedAt) < relapseWindow
+	switch {
+	case !again:
+		s.logger.Error("cannot write the metadata log; this node's metadata stands still until it can", "error", cause)
+	case !s.relapsed:
+		s.logger.Error("cannot write the metadata log again; this is not logged while it comes and goes", "error", cause)
+	}
+	s.relapsed = again
+	s.cancel(fmt.Errorf("this node cannot write its metadata log: %w", cause))
 }
 
 func (s *shortage) end() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.writable.Err() != nil {
-		s.logger.Info("the metadata log can be written again")
-		s.writable, s.cancel = context.WithCancelCause(context.Background())
+	if s.writable.Err() == nil {
+		return
 	}
+	if !s.relapsed {
+		s.logger.Info("the metadata log can be written again")
+	}
+	s.endedAt = time.Now()
+	s.writable, s.cancel = context.WithCancelCause(context.Background())
 }
 
 // Writable ends when this node finds that it lacks the disk space or the descriptors to write its log, and its cause

@@ -52,8 +52,9 @@ type Options struct {
 	Store  *Store
 	// Joined says that the node has been in a cluster before, so that an empty Store has been lost and is not new.
 	Joined bool
-	// MakeRoom, if set, is called when the disk is too full for a write, which is then tried again.
-	MakeRoom func()
+	// MakeRoom, if set, is called when the disk is too full for a write, which is then tried again. It is called again,
+	// with a higher attempt, for as long as the write fails and it reports that it has freed something.
+	MakeRoom func(attempt int) bool
 	// ElectionTimeout bounds the time for which a silent leader is tolerated.
 	ElectionTimeout time.Duration
 	Dial            DialFunc

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"log/slog"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -61,10 +63,27 @@ func TestLoneVoterOutlivesAShortage(t *testing.T) {
 	}
 }
 
+func TestAShortageThatComesAndGoesIsNotLoggedEachTime(t *testing.T) {
+	var log strings.Builder
+	s := newShortage(slog.New(slog.NewTextHandler(&log, nil)))
+	for range 10 {
+		s.begin(errNoSpace)
+		s.end()
+	}
+	if lines := strings.Count(log.String(), "\n"); lines != 3 {
+		t.Errorf("%d lines were logged:\n%s", lines, &log)
+	}
+}
+
 func TestRoomIsMadeForAWrite(t *testing.T) {
 	store, disk := failingStore()
 	opts := alone(store)
-	opts.MakeRoom = func() { disk.failWith(nil) }
+	opts.MakeRoom = func(attempt int) bool {
+		if attempt == 2 {
+			disk.failWith(nil)
+		}
+		return true
+	}
 	q, err := Open(opts)
 	must(t, err)
 	(&trio{t: t}).await("leadership", func() bool { return q.Barrier() == nil })

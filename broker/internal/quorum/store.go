@@ -22,7 +22,7 @@ type Store struct {
 
 	writing  sync.Mutex // Held from reading held until its successor is stored.
 	medium   medium
-	makeRoom func() // May be nil.
+	makeRoom func(attempt int) bool // May be nil.
 }
 
 // A medium keeps a store's contents across restarts.
@@ -86,9 +86,12 @@ func (s *Store) update(edit func(next *contents) error) error {
 
 func (s *Store) withRoom(write func() error) error {
 	err := write()
-	if isDiskFull(err) && s.makeRoom != nil {
-		s.makeRoom()
+	for attempt := 0; isDiskFull(err) && s.makeRoom != nil; attempt++ {
+		made := s.makeRoom(attempt)
 		err = write()
+		if !made {
+			break
+		}
 	}
 	return err
 }

@@ -43,7 +43,8 @@ func (s *Set) newConfig(image *metadata.Image, t *metadata.Topic) *config {
 		MinCompactionLag: topic.MinCompactionLag,
 		MaxCompactionLag: neverAsZero(topic.MaxCompactionLag),
 		ProducerExpiry:   s.opts.Config.Log.ProducerExpiry,
-		Essential:        t.Internal,
+		Essential:        t.Internal && !writtenForClients(t.Name),
+		Coordinator:      t.Internal && writtenForClients(t.Name),
 	}
 	c.rules = batch.Rules{
 		MaxBytes:        topic.MaxMessageBytes,
@@ -55,6 +56,11 @@ func (s *Set) newConfig(image *metadata.Image, t *metadata.Topic) *config {
 		MaxAfter:        topic.MaxAfterMs,
 	}
 	return c
+}
+
+// writtenForClients reports whether an internal topic grows at the request of clients.
+func writtenForClients(topic string) bool {
+	return topic == "__consumer_offsets" || topic == "__transaction_state"
 }
 
 // neverAsZero turns Kafka's "never", the largest number, into storage's, which is zero.

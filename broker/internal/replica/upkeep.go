@@ -51,11 +51,13 @@ func (s *Set) Run(ctx context.Context) {
 		}
 		waiting = s.upkeep(waiting)
 	})
-	every(config.Replica.CheckpointInterval, s.checkpoint)
+	unsaved := map[*storage.Dir]bool{}
+	every(config.Replica.CheckpointInterval, func() { s.checkpoint(unsaved) })
 	every(config.Log.RetentionInterval, s.retain)
 	if config.Log.Cleaner {
 		every(config.Log.CleanerBackoff, func() { s.compact(ctx) })
 	}
+	wg.Go(func() { s.keepRoom(ctx) })
 	wg.Go(func() { s.ackSyncs.run(ctx) })
 	wg.Go(func() { s.idleSyncs.run(ctx) })
 	s.outbox.run(ctx, s.opts.Change)
@@ -91,8 +93,12 @@ func (s *Set) healthy(yield func(*Partition) bool) {
 }
 
 // report logs the failure of a job, unless it has taken the log offline or the log has been deleted under it.
+// A lack of room is logged once in a shortage.
 func (s *Set) report(p *Partition, job string, err error) {
 	if p.checked(err) == nil || p.log.Err() != nil || errors.Is(err, storage.ErrDamaged) {
+		return
+	}
+	if errors.Is(err, storage.ErrNoRoom) && !p.dir.FirstRefusal(job) {
 		return
 	}
 	if s.holds(p) {
@@ -112,11 +118,16 @@ func (s *Set) upkeep(waiting []*Partition) []*Partition {
 	return waiting[n:]
 }
 
-func (s *Set) checkpoint() {
+// checkpoint saves the high watermarks. unsaved holds the directories whose last attempt failed, which has been logged.
+func (s *Set) checkpoint(unsaved map[*storage.Dir]bool) {
 	for _, dir := range s.opts.Dirs {
-		if err := dir.Checkpoint(); err != nil {
-			s.opts.Logger.Error("cannot save high watermarks", "dir", dir.Path(), "error", err)
+		err := dir.CheckpointSparingly()
+		if err != nil && !unsaved[dir] {
+			s.opts.Logger.Error("cannot save high watermarks; still trying", "dir", dir.Path(), "error", err)
+		} else if err == nil && unsaved[dir] {
+			s.opts.Logger.Info("high watermarks are saved again", "dir", dir.Path())
 		}
+		unsaved[dir] = err != nil
 	}
 }
 

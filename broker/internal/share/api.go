@@ -22,6 +22,8 @@ const (
 	maxWait = 30 * time.Second
 	// maxSessionPartitions bounds the partitions of a session.
 	maxSessionPartitions = 100_000
+	// maxIDBytes is the longest id that the group coordinator takes.
+	maxIDBytes = 1<<15 - 1
 	// recordLimitMode is the ShareAcquireMode in which MaxRecords is a strict limit.
 	recordLimitMode = 1
 )
@@ -128,6 +130,9 @@ func (s *service) inSession(ctx context.Context, who *protocol.Caller, groupID, 
 	acks map[topicIDPartition][]ackBatch, renewing bool, fetch func(*request) error) *kmsg.ShareFetchResponse {
 	if groupID == nil || memberID == nil || *groupID == "" || *memberID == "" {
 		return refusal(protocol.Errorf(kerr.InvalidRequest, "the group id and the member id cannot be empty"))
+	}
+	if max(len(*groupID), len(*memberID)) > maxIDBytes {
+		return refusal(protocol.Errorf(kerr.InvalidRequest, "the group id or the member id is longer than %d bytes", maxIDBytes))
 	}
 	if err := s.node.Access().Authorize(who, kmsg.ACLOperationRead, kmsg.ACLResourceTypeGroup, *groupID); err != nil {
 		return refusal(err)

@@ -180,7 +180,7 @@ func (p *partition) save(ctx context.Context) error {
 	done := p.saved >= wanted
 	p.mu.Unlock()
 	if lost {
-		return protocol.Errorf(kerr.NotLeaderForPartition, "the state of group %q in %s has been replaced", p.group, p.lead.ID())
+		return protocol.Errorf(kerr.NotLeaderForPartition, "the state of group %.300q in %s has been replaced", p.group, p.lead.ID())
 	}
 	if done {
 		return nil
@@ -196,7 +196,7 @@ func (p *partition) save(ctx context.Context) error {
 		p.loaded = false
 		return protocol.Errorf(kerr.NotLeaderForPartition, "%w", err)
 	default:
-		return protocol.Errorf(kerr.CoordinatorNotAvailable, "save the state of group %q in %s: %w", p.group, p.lead.ID(), err)
+		return protocol.Errorf(kerr.CoordinatorNotAvailable, "save the state of group %.300q in %s: %w", p.group, p.lead.ID(), err)
 	}
 	return nil
 }

@@ -55,7 +55,7 @@ func (s *service) enter(key sessionKey, epoch int32) (*session, error) {
 		current = &session{sessionKey: key, closed: make(chan struct{}), partitions: map[topicIDPartition]*partition{}}
 		s.sessions[key] = current
 	case old == nil:
-		err = protocol.Errorf(kerr.ShareSessionNotFound, "member %q has no session on this broker", key.member)
+		err = protocol.Errorf(kerr.ShareSessionNotFound, "member %.300q has no session on this broker", key.member)
 	case epoch == closeEpoch:
 		delete(s.sessions, key)
 	case epoch != old.epoch:

@@ -124,7 +124,11 @@ func (c *Coordinator) take(ctx context.Context, id string, decide step) (next tr
 			if next, err = decide(before, freshID, time.Now()); reflect.DeepEqual(next, before) {
 				return nil, err
 			}
-			return []coord.Record{next.record(id)}, err
+			record := next.record(id)
+			if refusal := c.roomFor(s, next, record); refusal != nil {
+				return nil, refusal
+			}
+			return []coord.Record{record}, err
 		})
 		switch {
 		case errors.Is(err, errNeedID):
@@ -143,6 +147,14 @@ func (c *Coordinator) take(ctx context.Context, id string, decide step) (next tr
 			}
 		}
 	}
+}
+
+// roomFor fails if the disk has no room for a transaction's next state. One can still end when none can begin or grow.
+func (c *Coordinator) roomFor(s *shard, next transaction, record coord.Record) error {
+	if next.ending() {
+		return c.runtime.Room(s.index)
+	}
+	return c.runtime.RoomForClient(s.index, int64(record.Size()))
 }
 
 func (c *Coordinator) freshID(ctx context.Context) (int64, error) {

@@ -21,17 +21,17 @@ const slowMarkers = 30 * time.Second
 func (c *Coordinator) finish(s *shard, id string, t transaction) {
 	ctx := s.ctx
 	// onShard returns nil once all that this very shard has applied is committed.
-	onShard := func(decide func() []coord.Record) error {
+	onShard := func(decide func() ([]coord.Record, error)) error {
 		return persist(ctx, func() error {
 			return c.runtime.Write(ctx, s.index, func(current *shard) ([]coord.Record, error) {
 				if current != s {
 					return nil, kerr.NotCoordinator
 				}
-				return decide(), nil
+				return decide()
 			})
 		})
 	}
-	if onShard(func() []coord.Record { return nil }) != nil {
+	if onShard(func() ([]coord.Record, error) { return nil, nil }) != nil {
 		return
 	}
 	marker := kmsg.WriteTxnMarkersRequestMarker{
@@ -51,12 +51,15 @@ func (c *Coordinator) finish(s *shard, id string, t transaction) {
 		return
 	}
 	written := false // A write whose commit failed has still been applied, and the next transaction may have begun.
-	_ = onShard(func() []coord.Record {
+	_ = onShard(func() ([]coord.Record, error) {
 		if written {
-			return nil
+			return nil, nil
+		}
+		if err := c.runtime.Room(s.index); err != nil {
+			return nil, err
 		}
 		written = true
-		return []coord.Record{t.complete(time.Now()).record(id)}
+		return []coord.Record{t.complete(time.Now()).record(id)}, nil
 	})
 }
 

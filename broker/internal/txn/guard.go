@@ -168,11 +168,11 @@ func (c *Coordinator) verify(ctx context.Context, id string, from producer, add 
 			return nil
 		case errors.Is(err, kerr.ProducerFenced):
 			return protocol.Errorf(kerr.InvalidProducerEpoch,
-				"epoch %d of %q is over: its transaction ended or timed out, or another producer has the id", from.epoch, id)
+				"epoch %d of %.300q is over: its transaction ended or timed out, or another producer has the id", from.epoch, id)
 		case errors.Is(err, kerr.TransactionAbortable):
-			return protocol.Errorf(kerr.TransactionAbortable, "%s is not part of an open transaction of %q", p, id)
+			return protocol.Errorf(kerr.TransactionAbortable, "%s is not part of an open transaction of %.300q", p, id)
 		case errors.Is(err, kerr.InvalidProducerIDMapping) || errors.Is(err, kerr.InvalidRequest):
-			return protocol.Errorf(kerr.InvalidProducerIDMapping, "producer %d does not have the transactional id %q", from.id, id)
+			return protocol.Errorf(kerr.InvalidProducerIDMapping, "producer %d does not have the transactional id %.300q", from.id, id)
 		}
 		return fmt.Errorf("%w: %w", errUnverified, err)
 	}

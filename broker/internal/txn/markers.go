@@ -65,8 +65,16 @@ func (c *Coordinator) writeMarker(ctx context.Context, p partition, m batch.Mark
 	defer done()
 	gate.Lock()
 	defer gate.Unlock()
-	if state, known := lead.Log().Producer(m.ProducerID); raises && known && state.TxnFirstOffset >= 0 && state.Epoch == m.ProducerEpoch {
+	state, known := lead.Log().Producer(m.ProducerID)
+	open := known && state.TxnFirstOffset >= 0
+	if raises && open && state.Epoch == m.ProducerEpoch {
 		return nil, kerr.InvalidProducerEpoch // A late copy, which must not end the producer's next transaction.
+	}
+	// A marker may use all of the disk's reserve, and a client can ask for any number of those that end nothing.
+	if !open && !lead.ReadOnly() {
+		if err := lead.RoomForEmptyMarker(); err != nil {
+			return nil, err
+		}
 	}
 	gate.markers++
 	if p.Topic == group.Topic {

@@ -7,8 +7,11 @@ import (
 	"github.com/kmirror/kmirror/broker/coord"
 )
 
-// maxTickRecords bounds what one tick writes. The rest waits for the next.
-const maxTickRecords = 10_000
+// These bound what one tick writes. The rest waits for the next.
+const (
+	maxTickRecords = 10_000
+	maxTickBytes   = 4 << 20
+)
 
 // A shard is the transactional ids of one partition of [Topic].
 type shard struct {
@@ -67,16 +70,23 @@ func (s *shard) follow(id string, t transaction) {
 
 // Tick implements coord.Ticker. It aborts transactions that have timed out, and forgets idle ids.
 func (s *shard) Tick(now time.Time) (records []coord.Record) {
+	bytes := 0
 	for id, t := range s.transactions {
-		if len(records) == maxTickRecords {
+		if len(records) == maxTickRecords || bytes >= maxTickBytes {
 			break
 		}
-		if t.timedOut(now) {
+		var record coord.Record
+		switch {
+		case t.timedOut(now):
 			s.c.node.Logger().Info("aborting a transaction that has timed out", "transactional_id", id, "timeout_ms", t.timeoutMs)
-			records = append(records, t.abandon(now).record(id))
-		} else if t.expired(s.c.idExpiry, now) {
-			records = append(records, tombstone(id))
+			record = t.abandon(now).record(id)
+		case t.expired(s.c.idExpiry, now):
+			record = tombstone(id)
+		default:
+			continue
 		}
+		records = append(records, record)
+		bytes += record.Size()
 	}
 	return records
 }
