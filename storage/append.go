@@ -91,6 +91,15 @@ func (l *Log) AppendAt(batches []byte, epoch int32, now time.Time) error {
 		if err := checkOffsets(batches, l.end, l.end == l.start); err != nil {
 			return fmt.Errorf("append to %s: %w", l.id, err)
 		}
+		if !l.hasGaps && leavesGap(batches, l.end) {
+			err := l.dir.essentially(l.createDir)
+			if err == nil {
+				err = l.dir.essentially(l.announceGaps)
+			}
+			if err != nil {
+				return l.refuse(err)
+			}
+		}
 		return l.write(batches, now.UnixMilli(), false)
 	})
 }
@@ -173,6 +182,11 @@ func (l *Log) writeTo(s *segment, batches []byte, nowMs int64) error {
 	if err != nil {
 		return l.refuse(err)
 	}
+	if size, err := f.Size(); err == nil && size < s.tip.pos {
+		l.mu.Lock()
+		s.shrunk = true // The write fills the file up with zeroes, after which its size tells nothing.
+		l.mu.Unlock()
+	}
 	_, err = f.WriteAt(batches, s.tip.pos)
 	s.file.release()
 	if err != nil {
@@ -208,6 +222,7 @@ func (l *Log) publish(s *segment, batches []byte, nowMs int64) {
 		s.extend(b)
 	}
 	s.writtenMs = nowMs
+	s.appended = true
 	l.end = s.tip.end
 	l.size += int64(len(batches))
 }

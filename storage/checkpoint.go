@@ -95,17 +95,13 @@ func (d *Dir) checkpoint(paced bool) error {
 	if !d.changed.Swap(false) {
 		return nil
 	}
+	covered := d.notes.end()
 	e := slices.Grow(d.encoded[:0], sectionHeaderSize)[:sectionHeaderSize]
 	var anchors encoder
 	put := func(k logKey, m mark) {
 		e.bytes([]byte(k.topic))
 		e.ints(int64(k.partition), int64(m.localID), m.incarnation, m.generation, m.highWatermark, m.synced)
-		anchors.ints(int64(len(m.anchors)))
-		for _, a := range m.anchors {
-			anchors.ints(a.base, int64(a.tip.sum))
-			anchors.point(a.tip)
-			a.epochs.encode(&anchors)
-		}
+		encodeAnchors(&anchors, m.anchors)
 	}
 	d.mu.Lock()
 	for k, m := range d.vanished { // First, so that a new log of the same name replaces the line.
@@ -119,12 +115,24 @@ func (d *Dir) checkpoint(paced bool) error {
 		d.changed.Store(true)
 		return fmt.Errorf("write the checkpoint: %w", err)
 	}
+	d.dropNotes(covered)
 	return nil
 }
 
-// loadCheckpoint returns nil if there is none. One that is damaged is set aside, which is then like a crash before
-// the first checkpoint.
+// loadCheckpoint returns the marks of the checkpoint and of the notes since, or nil if there are neither.
 func (d *Dir) loadCheckpoint() (map[logKey]mark, error) {
+	marks, err := d.loadMarks()
+	d.gapsAnnounced = d.identity.Version >= 2
+	d.stoppedCleanly = d.wasClean && marks != nil
+	if err != nil || d.wasClean {
+		return marks, err
+	}
+	return d.loadNotes(marks), nil
+}
+
+// loadMarks returns nil if there is no checkpoint. One that is damaged is set aside, which is then like a crash before
+// the first checkpoint.
+func (d *Dir) loadMarks() (map[logKey]mark, error) {
 	marks, _, err := d.readCheckpoint()
 	switch {
 	case errors.Is(err, os.ErrNotExist):
@@ -176,6 +184,15 @@ func (d *Dir) readCheckpoint() (marks map[logKey]mark, hasAnchors bool, err erro
 		marks[k] = m
 	}
 	return marks, hasAnchors, errors.Join(lines.finish(), anchors.finish())
+}
+
+func encodeAnchors(e *encoder, all []anchor) {
+	e.ints(int64(len(all)))
+	for _, a := range all {
+		e.ints(a.base, int64(a.tip.sum))
+		e.point(a.tip)
+		a.epochs.encode(e)
+	}
 }
 
 func decodeAnchors(d *decoder) (all []anchor) {

@@ -85,6 +85,7 @@ func TestPowerCutAtEveryOperationKeepsASyncedPrefix(t *testing.T) {
 			}
 		})
 		d := &driver{pick: picker(seed), log: openLog(t, fs, cfg), now: t0}
+		must(t, d.log.dir.RaiseFormat(FormatVersion))
 		for step := range 61 {
 			before := d.model
 			if step < 60 {

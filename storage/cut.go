@@ -25,6 +25,9 @@ func (l *Log) Cut(offset int64, now time.Time) (saved string, err error) {
 		return "", fmt.Errorf("cut %s: negative offset %d", l.id, offset)
 	}
 	defer l.reportDamage()
+	if err := l.checkOpenNames(); err != nil { // Files are saved by name.
+		return "", err
+	}
 	err = l.exclusively(func() error {
 		if offset >= l.end {
 			return nil
@@ -47,6 +50,9 @@ func (l *Log) ResetSaving(offset int64, now time.Time) (saved string, err error)
 		return "", fmt.Errorf("reset %s: negative offset %d", l.id, offset)
 	}
 	defer l.reportDamage()
+	if err := l.checkOpenNames(); err != nil {
+		return "", err
+	}
 	err = l.exclusively(func() error {
 		if l.incarnation == 0 && offset == 0 {
 			return nil

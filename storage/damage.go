@@ -44,7 +44,8 @@ type holeError struct{ hole }
 func (h hole) err() error { return holeError{h} }
 
 func (e holeError) Error() string {
-	return fmt.Sprintf("%s is damaged at byte %d, offsets %d to %d: %v", e.path, e.from.pos, e.from.end, e.to.end-1, e.cause)
+	const format = "%s is damaged at byte %d, offsets %d to %d: %v (if no sound copy mends it, see `salvage` in docs/storage.md)"
+	return fmt.Sprintf(format, e.path, e.from.pos, e.from.end, e.to.end-1, e.cause)
 }
 
 func (e holeError) Unwrap() []error { return []error{ErrDamaged, e.cause} }

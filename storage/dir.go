@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"maps"
 	"math/rand/v2"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -82,7 +83,13 @@ type Dir struct {
 	wasClean bool
 	files    fileCache
 	reserve  reserve
+	notes    noteFile
 	changed  atomic.Bool // Since the last checkpoint.
+
+	// stoppedCleanly is wasClean, but stays set if logs have vanished: that says nothing of the others.
+	stoppedCleanly bool
+	// gapsAnnounced is set if the format shows that the last run was of a release that writes the gaps file.
+	gapsAnnounced bool
 
 	// Locks, in the order in which they are taken. A Log's mu comes after them all.
 	naming   [64]sync.Mutex // Open and Remove of the names that hash to each.
@@ -188,6 +195,9 @@ func (d *Dir) discover(id LogID, m mark) error {
 		if err != nil {
 			return err
 		}
+		if ls.incarnation == 0 && ls.salvage && m.incarnation != 0 {
+			ls.incarnation = m.incarnation // Recovery writes the id file again.
+		}
 		if ls.incarnation == 0 {
 			if err := d.setAside(id.String()); !isFull(err) {
 				return err
@@ -195,7 +205,7 @@ func (d *Dir) discover(id LogID, m mark) error {
 			return nil // It is tried again if a log of that name is written to.
 		}
 		if ls.incarnation != m.incarnation {
-			m = mark{localID: ls.localID}
+			m = d.notes.furthest(mark{localID: ls.localID, incarnation: ls.incarnation})
 		}
 	}
 	d.unopened[id.key()] = m
@@ -239,9 +249,9 @@ func (d *Dir) moveAside(name, cause string) error {
 func (d *Dir) Path() string { return d.path }
 
 // WasClean reports whether the last user closed the directory with every log
-// synced, and no log has gone since. It is false for a new directory, which may
-// stand in for a lost one.
-func (d *Dir) WasClean() bool { return d.wasClean }
+// synced. It is false for a new directory, which may stand in for a lost one.
+// Vanished lists the logs that have gone since.
+func (d *Dir) WasClean() bool { return d.stoppedCleanly }
 
 // Vanished returns the logs that had records on disk at the last checkpoint, and whose directories or id files are gone.
 // Restarts keep them until ForgetVanished.
@@ -351,7 +361,8 @@ func (d *Dir) Remove(id LogID) error {
 	}
 	trash := d.join(fmt.Sprintf("%016x%s", rand.Uint64(), removedSuffix))
 	if onDisk {
-		if err := d.essentially(func() error { return d.fs.Rename(d.join(id.String()), trash) }); err != nil {
+		err := d.essentially(func() error { return d.fs.Rename(d.join(id.String()), trash) })
+		if err != nil && !errors.Is(err, os.ErrNotExist) {
 			d.forgetClosed(l)
 			return err
 		}
@@ -411,7 +422,12 @@ func (d *Dir) Disown(id LogID, cause string) error {
 	if err != nil || !unopened || m.localID != id.LocalID {
 		return err
 	}
-	err = d.moveAside(id.String(), cause)
+	if _, err = d.fs.Stat(d.join(id.String())); errors.Is(err, os.ErrNotExist) {
+		d.logger.Warn("forgetting a partition directory that is gone", "cause", cause, "dir", d.join(id.String()))
+		err = nil
+	} else {
+		err = d.moveAside(id.String(), cause)
+	}
 	if err != nil && !errors.Is(err, errInDoubt) {
 		return err
 	}
@@ -440,6 +456,7 @@ func (d *Dir) Close() error {
 	logs := d.openLogs()
 	for _, l := range logs {
 		l.tidyIfNeeded()
+		_ = l.checkOpenNames() // The last chance to write a deleted file back. A failure takes the log offline.
 		l.close(false)
 	}
 	err := d.Sync()
@@ -464,5 +481,6 @@ func (d *Dir) Close() error {
 			err = d.fs.SyncDir(d.path)
 		}
 	}
+	d.notes.close()
 	return errors.Join(err, d.lock.Close())
 }

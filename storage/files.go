@@ -47,6 +47,9 @@ type handle struct {
 	retired bool
 	stale   bool // The name is now another file's, with the same bytes. This one is closed when it is next idle.
 	idle    *list.Element
+	// detached is set while file has no name, and so is the only way to its bytes. It is not closed unless it is retired.
+	detached bool
+	former   []vfs.File // Those that replace has taken out of use. They are closed once there are no users.
 }
 
 // use runs do with the file open.
@@ -154,6 +157,43 @@ func (h *handle) reopen() {
 	h.cache.unlockAndTrim(h)
 }
 
+func (h *handle) isOpen() bool {
+	h.cache.mu.Lock()
+	defer h.cache.mu.Unlock()
+	return h.file != nil
+}
+
+// stat describes the file if it is open, and its name should lead to it. It does not count as a use.
+func (h *handle) stat() (_ vfs.Info, isOpen bool) {
+	h.cache.mu.Lock()
+	f := h.file
+	meant := f != nil && !h.stale && !h.retired
+	h.cache.mu.Unlock()
+	if !meant {
+		return vfs.Info{}, false
+	}
+	info, err := f.Stat() // It fails if the file has just been closed.
+	return info, err == nil
+}
+
+// keepOpen keeps a file that has lost its name from being closed, until replace. It reports false if it is too late.
+func (h *handle) keepOpen() bool {
+	h.cache.mu.Lock()
+	defer h.cache.mu.Unlock()
+	h.cache.unlist(h)
+	h.detached = h.file != nil
+	return h.detached
+}
+
+// replace gives later users f, a copy of the file that keepOpen has kept.
+func (h *handle) replace(f vfs.File) {
+	h.cache.mu.Lock()
+	h.former = append(h.former, h.file)
+	h.file = f
+	h.detached = false
+	h.cache.unlockAndTrim(h)
+}
+
 func (c *fileCache) unlist(h *handle) {
 	if h.idle != nil {
 		c.idle.Remove(h.idle)
@@ -172,12 +212,17 @@ func (c *fileCache) unlockAndTrimTo(limit int, changed *handle) {
 		surplus = append(surplus, h.file)
 		h.file = nil
 		h.stale = false
+		h.detached = false
 		c.open--
+	}
+	if h := changed; h != nil && h.users == 0 {
+		surplus = append(surplus, h.former...)
+		h.former = nil
 	}
 	if h := changed; h != nil && h.file != nil && h.users == 0 && !c.pinned[h] {
 		if h.retired || h.stale {
 			evict(h)
-		} else if h.idle == nil {
+		} else if h.idle == nil && !h.detached {
 			h.idle = c.idle.PushBack(h)
 		}
 	}

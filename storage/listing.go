@@ -31,6 +31,7 @@ type listing struct {
 	incarnation int64 // 0 if the id file is missing.
 	hasState    bool
 	hasDamage   bool
+	hasGaps     bool
 	salvage     bool
 	bases       []int64 // Of the segments, rising.
 	summaries   []int64
@@ -51,6 +52,8 @@ func listLog(fs vfs.FS, path string) (ls listing, err error) {
 			ls.hasState = true
 		case e.Name == damageName:
 			ls.hasDamage = true
+		case e.Name == gapsName:
+			ls.hasGaps = true
 		case e.Name == salvageName:
 			ls.salvage = true
 		case strings.HasSuffix(e.Name, tmpSuffix):

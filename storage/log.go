@@ -88,12 +88,15 @@ type Log struct {
 	rooted            bool   // The directory's own name is durable.
 	unsummarized      bool   // A sealed segment may lack its summary.
 	closed            bool
-	removed           bool // Set under maintaining.
-	stateInDoubt      bool // The state file may not be the one that memory implies. Guarded by maintaining, not mu.
-	generationUnsaved bool // Recovery has raised the generation, and the state file does not say so yet.
-	everDamaged       bool // A segment has, or has had, a hole.
-	damageUnsaved     bool // The damage file may not list the holes.
-	damageUnreported  bool // There are holes that have not been logged.
+	removed           bool  // Set under maintaining.
+	stateInDoubt      bool  // The state file may not be the one that memory implies. Guarded by maintaining, not mu.
+	generationUnsaved bool  // Recovery has raised the generation, and the state file does not say so yet.
+	everDamaged       bool  // A segment has, or has had, a hole.
+	damageUnsaved     bool  // The damage file may not list the holes.
+	damageUnreported  bool  // There are holes that have not been logged.
+	hasGaps           bool  // The directory has the gaps file. Changes only under appending too.
+	gapsUnsynced      bool  // That file's name may not be durable.
+	checkPeriod       uint8 // The nameCheckInterval in which Upkeep last checked the files' names, counted modulo 256.
 
 	flushedMs, sweptMs int64 // When Upkeep last did each.
 }

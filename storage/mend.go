@@ -56,6 +56,9 @@ func (l *Log) Mend(d Damage, read func(offset int64) ([]byte, error)) error {
 	l.cleaning.Lock()
 	defer l.cleaning.Unlock()
 	l.tidyIfNeeded()
+	if err := l.checkNames(l.allSegments(), true); err != nil { // A mend writes by name.
+		return err
+	}
 	to := max(d.EndOffset, d.StartOffset+1)
 	for from := d.StartOffset; from < to; {
 		if err := l.writable(); err != nil {

@@ -20,6 +20,7 @@ type recovery struct {
 	current bool
 
 	summariesRead bool     // The recovery point has been raised by every summary.
+	endsInGap     bool     // The last batch that was read began above the end of the one before, and rightly so.
 	torn          error    // Why the log ends before its files do, if it does.
 	surplus       []cut    // Sealed files that have bytes after their last batch.
 	suspects      []Damage // Offsets to check although a summary covers them.
@@ -30,7 +31,7 @@ type recovery struct {
 //
 //	below the recovery point                 a hole; nothing is cut
 //	from there to the high watermark         a hole, unless the files just end there, which is a lost tail
-//	from the high watermark on               a torn tail
+//	from the high watermark on               a torn tail, unless sound batches follow bytes that no lost write explains
 //
 // A lost or torn tail is saved under truncated/, and cut.
 func (l *Log) recover(m mark) error {
@@ -68,6 +69,11 @@ func (l *Log) recover(m mark) error {
 }
 
 func (r *recovery) repairFiles() error {
+	if r.endsInGap && !r.hasGaps { // A release without the gaps file wrote it.
+		if err := r.announceGaps(); err != nil {
+			return err
+		}
+	}
 	if r.stateInDoubt || r.owed != nil {
 		return r.tidy()
 	}
@@ -75,17 +81,28 @@ func (r *recovery) repairFiles() error {
 }
 
 func (r *recovery) loadState(m mark) (err error) {
-	if r.listing, err = r.dir.listMarked(r.id.String(), m); err != nil {
+	r.listing, err = r.dir.listMarked(r.id.String(), m)
+	if errors.Is(err, os.ErrNotExist) {
+		return r.vanishedError(m)
+	}
+	if err != nil {
 		return err
 	}
+	r.hasGaps = r.listing.hasGaps
+	r.gapsUnsynced = r.hasGaps && !r.dir.wasClean
 	if r.listing.incarnation == 0 || r.listing.localID != r.id.LocalID {
-		return fmt.Errorf("%w: %s lacks the .id file for local id %016x", ErrDamaged, r.path(""), r.id.LocalID)
+		if err := r.salvageID(m); err != nil {
+			return err
+		}
 	}
 	r.incarnation = r.listing.incarnation
 	if m.incarnation != r.incarnation {
 		m = mark{}
 	}
 	f, err := r.readState(m)
+	if err == nil && r.listing.salvage && !r.listing.hasState && len(r.listing.bases) == 0 {
+		err = fmt.Errorf("%w: %s has no segments", ErrDamaged, r.path("")) // The log goes on from where it ended.
+	}
 	if errors.Is(err, ErrDamaged) {
 		f, err = r.salvageState(m, err)
 	}

@@ -97,6 +97,9 @@ func (l *Log) bringOnline() error {
 	if l.closed {
 		return l.closedError()
 	}
+	if err := l.restoreFiles(); err != nil {
+		return l.storageError(err)
+	}
 	if err := l.dir.essentially(l.rewriteUnsynced); err != nil {
 		return l.storageError(err)
 	}

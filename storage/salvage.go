@@ -30,7 +30,7 @@ func (r *recovery) salvageState(m mark, cause error) (stateFile, error) {
 		}
 	}
 	r.dir.logger.Warn("salvaging a log without its state as asked", "partition", r.id.String(), "saved", saved, "cause", cause.Error())
-	first := m.highWatermark
+	first := max(m.highWatermark, m.synced)
 	if len(r.listing.bases) > 0 {
 		first = r.listing.bases[0]
 	}

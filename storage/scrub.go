@@ -3,7 +3,6 @@ package storage
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"slices"
 	"syscall"
@@ -22,6 +21,7 @@ func (l *Log) Scrub(ctx context.Context, pace func(bytes int) error) error {
 	if err := l.recheckAll(); err != nil {
 		return err
 	}
+	failure := l.checkNames(l.allSegments(), true) // A repair that fails is no reason to leave the rest unread.
 	p := pacer{ctx: ctx, pace: pace}
 	l.mu.Lock()
 	segments, closed := l.segments, l.closed
@@ -29,7 +29,6 @@ func (l *Log) Scrub(ctx context.Context, pace func(bytes int) error) error {
 	if closed {
 		return l.closedError()
 	}
-	var failure error // Of a repair, which is no reason to leave the rest unread.
 	for _, s := range segments {
 		l.mu.Lock()
 		end := s.tip.end
@@ -178,7 +177,7 @@ func (l *Log) scrubSmallFiles(p *pacer) error {
 			return err
 		}
 		if ls.incarnation == 0 {
-			if err := vfs.WriteFile(l.dir.fs, l.path(fmt.Sprintf(idFormat, l.id.LocalID, l.incarnation)), nil); err != nil {
+			if err := vfs.WriteFile(l.dir.fs, l.path(l.idName()), nil); err != nil {
 				return err
 			}
 		}
@@ -187,17 +186,26 @@ func (l *Log) scrubSmallFiles(p *pacer) error {
 			l.damageUnsaved = true
 			l.mu.Unlock()
 		}
-		if !ls.hasState && l.generation == 0 && l.start == 0 && l.cleanedTo == 0 {
+		if !ls.hasState && !l.needsStateFile() {
 			return nil
 		}
 		body, intact, err := readStateFile(l.dir.fs, l.path(stateName))
 		p.pending += 2 * len(body)
+		if intact {
+			intact, err = l.stateFileIsCurrent()
+		}
 		if intact || err != nil && !needsRewriting(err) {
 			return err
 		}
-		l.dir.logger.Warn("writing a state file again that lacks two sound copies", "file", l.path(stateName))
+		l.dir.logger.Warn("writing a state file again that is out of date, or lacks two sound copies", "file", l.path(stateName))
 		return l.changeState(l.currentState())
 	})
+}
+
+// stateFileIsCurrent tells the state file from an older one that has been put in its place. The caller holds maintaining.
+func (l *Log) stateFileIsCurrent() (bool, error) {
+	f, err := loadState(l.dir.fs, l.path(stateName))
+	return err == nil && f.generation == l.generation && f.start == l.start && f.cleanedTo == l.cleanedTo, err
 }
 
 // Scrub reads the directory's own files. One that is damaged, or lacks the checksums of this release, is written

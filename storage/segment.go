@@ -39,6 +39,11 @@ type segment struct {
 	firstTimestamp       int64
 	sealed               bool // Takes no more appends.
 
+	// shrunk is set when an append finds the file too short, until the bytes that it lacked have become holes.
+	shrunk bool
+	// appended is set from an append until Upkeep checks the names of the log's files.
+	appended bool
+
 	index    []point // Only appended to. The point at byte 0 is implied.
 	unloaded bool    // The index is in the summary only.
 	used     bool    // The index was used since the last sweep.

@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"cmp"
 	"errors"
 
 	"golang.org/x/sync/errgroup"
@@ -30,13 +31,25 @@ type dirtyLog struct {
 // After an error, each log's Synced says how far it got.
 func (d *Dir) SyncLogs(logs []*Log) error {
 	var dirty []dirtyLog
+	var failure error
 	for _, l := range logs {
 		l.mu.Lock()
-		if l.synced < l.end && l.err == nil {
-			dirty = append(dirty, dirtyLog{l, l.generation, l.end})
-		}
+		due := l.synced < l.end && l.err == nil
+		state := dirtyLog{l, l.generation, l.end}
 		l.mu.Unlock()
+		if !due {
+			continue
+		}
+		if err := l.checkUnsyncedNames(); err != nil {
+			failure = err
+			continue
+		}
+		dirty = append(dirty, state)
 	}
+	return cmp.Or(d.syncDirty(dirty), failure)
+}
+
+func (d *Dir) syncDirty(dirty []dirtyLog) error {
 	if len(dirty) == 1 {
 		return dirty[0].sync()
 	}

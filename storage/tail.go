@@ -15,6 +15,9 @@ const (
 	unwrittenAtEnd  = 8
 )
 
+// sectorBytes divides every unit in which a disk loses writes.
+const sectorBytes = 128
+
 var errMissing = errors.New("the file is missing, or ends too early")
 
 // A tailReader extends a segment, during recovery, over the bytes that no summary covers. It decides which bad bytes
@@ -26,7 +29,17 @@ type tailReader struct {
 	later   []int64 // The names of the later segments.
 	anchor  *point  // What the checkpoint says of the file, or nil.
 
-	lastHadGap bool // The last batch read began above the end of the one before.
+	lastHadGap bool  // The last batch read began above the end of the one before.
+	beforeLast point // What the segment's last was before that batch.
+}
+
+// dropLast takes the last batch read out of the segment again.
+func (t *tailReader) dropLast() {
+	s := t.segment
+	s.tip = s.last
+	s.last = t.beforeLast
+	s.index = slices.DeleteFunc(s.index, func(p point) bool { return p.pos >= s.tip.pos })
+	t.endsInGap = false
 }
 
 func (t *tailReader) read() error {
@@ -43,6 +56,11 @@ func (t *tailReader) read() error {
 		}
 		if bad == nil && (t.size == 0 && s.tip.pos == 0 || t.anchor != nil && t.anchor.pos > t.size) {
 			bad = &damageError{s.file.path, s.tip.pos, errMissing}
+		}
+		if t.endsInFalseGap() && (bad == nil || !errors.Is(bad, ErrOverlap)) {
+			t.dropLast()
+			t.torn = &damageError{s.file.path, s.tip.pos, errUnannouncedGap}
+			return nil
 		}
 		if bad == nil {
 			return nil
@@ -64,6 +82,8 @@ func (t *tailReader) readSound(size int64) (*damageError, error) {
 			return false, sc.damaged(err)
 		}
 		t.lastHadGap = b.BaseOffset() > s.tip.end
+		t.endsInGap = t.lastHadGap
+		t.beforeLast = s.last
 		s.extend(b)
 		return true, nil
 	})
@@ -94,7 +114,7 @@ func (t *tailReader) readToAnchor() error {
 	}
 	proven := view{segment: segment{file: s.file, base: s.base, tip: *t.anchor, last: s.tip}}
 	for _, h := range holes {
-		if lost, err := t.isLostTail(h.from, false); err != nil {
+		if lost, err := t.isLostTail(h.from, h.from.pos, false); err != nil {
 			return err
 		} else if lost {
 			t.torn = &damageError{s.file.path, h.from.pos, h.cause}
@@ -110,16 +130,23 @@ func (t *tailReader) readToAnchor() error {
 	return err
 }
 
-// isLostTail reports whether the log ends at a point where bad bytes follow. With short, the file is known to lack bytes.
-func (t *tailReader) isLostTail(at point, short bool) (bool, error) {
+// isLostTail reports whether the log ends at a point where bad bytes follow, in the batch at badPos. With short, the file
+// is known to lack bytes.
+func (t *tailReader) isLostTail(at point, badPos int64, short bool) (bool, error) {
 	if err := t.readLaterSummaries(); err != nil || at.end < t.synced {
 		return false, err
 	}
-	if at.end >= t.highWatermark || at.pos >= t.size {
+	if at.pos >= t.size {
 		return true, nil
 	}
-	if _, found, err := t.segment.file.nextSound(at.pos, t.size, at.end, t.anchor); err != nil || found {
+	next, found, err := t.segment.file.nextSound(at.pos, t.size, at.end, t.anchor)
+	switch {
+	case err != nil:
 		return false, err
+	case at.end >= t.highWatermark && found:
+		return t.segment.file.hasUnwrittenSector(badPos, next.pos, t.size)
+	case at.end >= t.highWatermark || found:
+		return !found, nil
 	}
 	longest, atEnd, err := t.segment.file.zeroRuns(at.pos, t.size)
 	return short || longest >= unwrittenWithin || atEnd >= unwrittenAtEnd, err
@@ -130,6 +157,7 @@ func (t *tailReader) passDamage(bad *damageError) (more bool, err error) {
 	s := t.segment
 	if t.lastHadGap && errors.Is(bad, ErrOverlap) {
 		s.tip = s.last // Either of the two batches may be the one that has moved.
+		t.endsInGap = false
 	}
 	t.lastHadGap = false
 	next, hasNext := t.nextBase()
@@ -138,7 +166,7 @@ func (t *tailReader) passDamage(bad *damageError) (more bool, err error) {
 		return false, nil
 	}
 	short := errors.Is(bad, batch.ErrPartial) || t.anchor != nil && t.anchor.pos > t.size
-	if lost, err := t.isLostTail(s.tip, short); err != nil || lost {
+	if lost, err := t.isLostTail(s.tip, bad.pos, short); err != nil || lost {
 		t.torn = bad
 		return false, err
 	}
@@ -175,6 +203,24 @@ func (t *tailReader) nextBase() (base int64, ok bool) {
 		return 0, false
 	}
 	return t.later[i], true
+}
+
+// hasUnwrittenSector reports whether a stretch that begins with a batch reaches into a sector that a power cut may have
+// lost. Appends only extend a file, so such a sector is all zeroes from its start, or from the start of that batch.
+func (h *handle) hasUnwrittenSector(from, to, size int64) (found bool, err error) {
+	err = h.withScanner(from, size, bulkWindow, func(sc *scanner) error {
+		for sc.pos < to && !found {
+			end := min(size, (sc.pos/sectorBytes+1)*sectorBytes)
+			data, err := sc.read(int(end - sc.pos))
+			if err != nil {
+				return err
+			}
+			found = allZero(data)
+			sc.pos = end
+		}
+		return nil
+	})
+	return found, err
 }
 
 // zeroRuns measures the longest run of zeroes in a stretch of the file, and the one that ends it.

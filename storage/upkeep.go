@@ -22,6 +22,9 @@ const (
 // Sync makes everything that has been appended durable. It does not hold up appends.
 func (l *Log) Sync() error {
 	end := l.Offsets().End
+	if err := l.checkUnsyncedNames(); err != nil {
+		return err
+	}
 	return l.maintain(func() error { return l.syncTo(end) })
 }
 
@@ -40,6 +43,7 @@ func (l *Log) syncTo(offset int64) error {
 		newNames = newNames || s.base >= l.synced
 	}
 	generation := l.generation
+	gapsUnsynced := l.gapsUnsynced
 	l.mu.Unlock()
 	if len(files) == 0 {
 		return nil
@@ -49,13 +53,18 @@ func (l *Log) syncTo(offset int64) error {
 			return l.failUnlessBusy(err)
 		}
 	}
-	if newNames {
+	if newNames || gapsUnsynced {
 		if err := l.dir.fs.SyncDir(l.path("")); err != nil {
 			return l.failUnlessBusy(err)
 		}
 	}
 	if err := l.syncRoot(); err != nil {
 		return l.failUnlessBusy(err)
+	}
+	if gapsUnsynced {
+		l.mu.Lock()
+		l.gapsUnsynced = false
+		l.mu.Unlock()
 	}
 	l.markSynced(generation, reached)
 	return nil
@@ -72,24 +81,35 @@ func (s *segment) sync() error {
 
 func (l *Log) markSynced(generation, offset int64) {
 	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.generation == generation && offset > l.synced && l.err == nil {
-		l.synced, l.rooted = offset, true
+	advances := l.generation == generation && offset > l.synced && l.err == nil
+	if advances {
+		l.synced = offset
+		l.rooted = true
 		l.dir.changed.Store(true)
+	}
+	closed := l.closed // Then a checkpoint follows.
+	l.mu.Unlock()
+	if advances && !closed {
+		l.note()
 	}
 }
 
 // chores are what Upkeep has to do.
-type chores struct{ roll, expire, flush, summarize, tidy, damage bool }
+type chores struct{ roll, expire, flush, summarize, tidy, damage, names bool }
 
-// Upkeep rolls by age, flushes by time, syncs and summarizes rolled segments, and
-// forgets idle producers. It is nearly free when nothing is due, and does nothing
-// to a log that is closed or offline.
+// Upkeep rolls by age, flushes by time, syncs and summarizes rolled segments, forgets idle producers, and
+// checks that open files still have their names. It is nearly free when nothing is due, and does nothing to a log
+// that is closed or offline.
 func (l *Log) Upkeep(now time.Time) error {
 	nowMs := now.UnixMilli()
 	due := l.chores(nowMs)
 	if due.tidy {
 		l.tidyIfNeeded()
+	}
+	if due.names {
+		if err := l.checkOpenNames(); err != nil {
+			return err
+		}
 	}
 	if due.damage {
 		defer l.reportDamage()
@@ -136,7 +156,14 @@ func (l *Log) chores(nowMs int64) (due chores) {
 	}
 	if since := nowMs - l.sweptMs; since >= interval.Milliseconds() || since < 0 {
 		l.sweep(nowMs)
+		due.names = true
 		due.expire = l.cfg.ProducerExpiry > 0 && len(l.producers.byID) > 0
+	}
+	period := uint8(nowMs / nameCheckInterval.Milliseconds())
+	if n := len(l.segments); n > 0 && l.segments[n-1].appended && (due.names || period != l.checkPeriod) {
+		due.names = true
+		l.segments[n-1].appended = false
+		l.checkPeriod = period
 	}
 	if l.cfg.FlushInterval > 0 && l.synced < l.end && nowMs-l.flushedMs >= l.cfg.FlushInterval.Milliseconds() {
 		due.flush, l.flushedMs = true, nowMs

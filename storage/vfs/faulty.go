@@ -107,6 +107,14 @@ func (f *Faulty) ReadDir(path string) ([]Entry, error) {
 	return f.inner.ReadDir(path)
 }
 
+// Stat implements FS.
+func (f *Faulty) Stat(path string) (Info, error) {
+	if err := f.check(OpRead, path); err != nil {
+		return Info{}, err
+	}
+	return f.inner.Stat(path)
+}
+
 // Mkdir implements FS.
 func (f *Faulty) Mkdir(path string) error { return f.do(OpCreate, path, f.inner.Mkdir) }
 

@@ -181,6 +181,19 @@ func (m *Mem) OpenFile(path string, flag int) (File, error) {
 	return &memFile{fs: m, node: p.node}, nil
 }
 
+// Stat implements FS.
+func (m *Mem) Stat(path string) (Info, error) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	p, err := m.find("stat", path, true)
+	if err != nil {
+		return Info{}, err
+	}
+	return p.node.info(), nil
+}
+
+func (n *node) info() Info { return Info{Size: int64(len(n.data)), inMemory: n} }
+
 // Mkdir implements FS.
 func (m *Mem) Mkdir(path string) error {
 	m.mu.Lock()
@@ -380,6 +393,11 @@ func (f *memFile) WriteAt(p []byte, at int64) (n int, err error) {
 func (f *memFile) Size() (size int64, err error) {
 	err = f.with(f.fs.mu.RLocker(), func(file *node) { size = int64(len(file.data)) })
 	return size, err
+}
+
+func (f *memFile) Stat() (info Info, err error) {
+	err = f.with(f.fs.mu.RLocker(), func(file *node) { info = file.info() })
+	return info, err
 }
 
 func (f *memFile) Truncate(size int64) error {

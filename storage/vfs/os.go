@@ -65,10 +65,16 @@ func withOpen(path string, use func(*os.File) error) error {
 
 type osFile struct{ *os.File }
 
-func (f osFile) Size() (int64, error) {
-	info, err := f.Stat()
+// Size seeks, which is cheaper than Stat. Nothing uses the file's position.
+func (f osFile) Size() (int64, error) { return f.Seek(0, io.SeekEnd) }
+
+func (f osFile) Stat() (Info, error) { return infoOf(f.File.Stat()) }
+
+func (osFS) Stat(path string) (Info, error) { return infoOf(os.Stat(path)) }
+
+func infoOf(info os.FileInfo, err error) (Info, error) {
 	if err != nil {
-		return 0, err
+		return Info{}, err
 	}
-	return info.Size(), nil
+	return Info{Size: info.Size(), onDisk: info}, nil
 }

@@ -23,6 +23,8 @@ var ErrLocked = errors.New("locked by another process")
 type FS interface {
 	// OpenFile takes the flags of os.OpenFile.
 	OpenFile(path string, flag int) (File, error)
+	// Stat describes the file that a name leads to. It needs no descriptor.
+	Stat(path string) (Info, error)
 	Mkdir(path string) error
 	// ReadDir lists a directory in order of name.
 	ReadDir(path string) ([]Entry, error)
@@ -49,8 +51,23 @@ type File interface {
 	io.WriterAt
 	io.Closer
 	Size() (int64, error)
+	Stat() (Info, error)
 	Truncate(size int64) error
 	Sync() error
+}
+
+// An Info describes a file. The zero Info describes none.
+type Info struct {
+	Size int64
+
+	// One of these tells the file from all others.
+	onDisk   os.FileInfo
+	inMemory *node
+}
+
+// SameFile reports whether both describe one file, whatever its names.
+func (i Info) SameFile(other Info) bool {
+	return os.SameFile(i.onDisk, other.onDisk) || i.inMemory != nil && i.inMemory == other.inMemory
 }
 
 // An Entry is a name in a directory. A link to a directory counts as one.

@@ -62,7 +62,7 @@ func (d *decision) register(r *metadata.Register) {
 	d.eachReplica(b.ID, func(t *metadata.Topic, index int32, p *metadata.Partition) {
 		p.Offline = metadata.Without(p.Offline, b.ID)
 		if !kept || lost[metadata.PartitionID{Topic: t.Name, LocalID: t.LocalID, Index: index}] {
-			d.loseReplica(t, index, p, b.ID)
+			d.loseReplica(t, index, p, b.ID, kept)
 		} else if !clean {
 			d.leave(p, b.ID)
 			d.distrust(p, b.ID)
@@ -73,16 +73,21 @@ func (d *decision) register(r *metadata.Register) {
 	})
 }
 
-// loseReplica acts on a replica whose log is gone.
-func (d *decision) loseReplica(t *metadata.Topic, index int32, p *metadata.Partition, id int32) {
+// loseReplica acts on a replica whose log is gone. With keptDirs, its broker remembers that the log existed.
+func (d *decision) loseReplica(t *metadata.Topic, index int32, p *metadata.Partition, id int32, keptDirs bool) {
 	if !slices.Contains(p.Candidates(), id) {
 		return
 	}
-	if len(p.Replicas) == 1 {
-		d.risk(t, index, "broker %d, its only replica, has lost its data; it starts again empty", id)
+	if len(p.Replicas) == 1 && p.ReadOnly {
+		d.risk(t, index, "broker %d, its only replica, has lost its data; it starts empty, and is copied again", id)
 		return
 	}
-	// Even as the last member: leading from an empty disk would make the other replicas cut their copies.
+	if len(p.Replicas) == 1 && keptDirs {
+		// It goes on leading without a log, so that clients are told the cause.
+		d.risk(t, index, "broker %d, its only replica, has lost its data; it stays offline until that is put back or given up", id)
+		return
+	}
+	// Even as the last member: leading from an empty disk would reuse offsets, and make the other replicas cut their copies.
 	p.ISR = metadata.Without(p.ISR, id)
 	disqualify(p, id)
 	if len(p.Candidates()) == 0 {

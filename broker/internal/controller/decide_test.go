@@ -325,3 +325,36 @@ func TestPlacementSpreadsLeadersAndRacks(t *testing.T) {
 		}
 	}
 }
+
+func TestAnOnlyReplicaThatLostADirectoryLeadsAgainOnlyWithRecords(t *testing.T) {
+	s := newScenario(t, metadata.NewestFormat, 1)
+	s.restart(1, lostItsDisk)
+	s.compare(true, s.report(1, 0))
+	if leader := s.partition().Leader; leader != metadata.NoLeader {
+		t.Fatalf("broker %d leads with an empty log", leader)
+	}
+	s.compare(false, s.report(1, 90))
+	if leader := s.partition().Leader; leader != 1 {
+		t.Errorf("the leader is %d once the log is back", leader)
+	}
+}
+
+func TestAnUncleanElectionGivesUpOnlyALogThatDoesNotOpenAndOnlyOnce(t *testing.T) {
+	s := newScenario(t, metadata.NewestFormat, 1)
+	givenUp := func() bool {
+		return s.partition().RiskEpoch > 0 && s.partition().RiskEpoch == s.partition().LeaderEpoch
+	}
+	for _, unreadable := range []bool{false, true} {
+		s.fail(1, unreadable)
+		report := s.report(1, 90)
+		report.Unreadable = unreadable
+		err := s.decide(metadata.Change{Elect: &metadata.Elect{PartitionID: partitionT, Unclean: true, Logs: []metadata.LogReport{report}}})
+		if (err == nil) != unreadable || givenUp() != unreadable {
+			t.Fatalf("unreadable %v: error %v, partition %+v", unreadable, err, s.partition())
+		}
+	}
+	s.restart(1, stoppedCleanly)
+	if givenUp() {
+		t.Error("the election outlasts a restart")
+	}
+}

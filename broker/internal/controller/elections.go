@@ -140,6 +140,9 @@ func (d *decision) electByLogs(c *metadata.ElectByLogs) error {
 	switch {
 	case p.Leader == metadata.NoLeader && len(whole) > 0:
 		d.installBest(&p, whole, true)
+	case p.Leader == metadata.NoLeader && len(p.Replicas) == 1 && len(logs) == 1 && logs[0].Last().End > 0:
+		// Nothing is written without a leader, so this log was not on the directory that its broker lost, or has been put back.
+		d.installBest(&p, logs, true)
 	case p.Leader == metadata.NoLeader && d.enoughAnswered(p, answers, c.Waited):
 		candidates := p.Candidates()
 		d.installBest(&p, logs, false)
@@ -179,6 +182,19 @@ func (d *decision) enoughAnswered(p metadata.Partition, answers []metadata.LogRe
 		}
 	}
 	return waited && 2*len(absent) <= len(p.Candidates())
+}
+
+// giveUpLog has an only replica whose log does not open start an empty one, by leading in a risk epoch. It reports
+// whether p has such a replica.
+func (d *decision) giveUpLog(t *metadata.Topic, index int32, p *metadata.Partition, logs []metadata.LogReport) bool {
+	if len(p.Replicas) != 1 || len(logs) != 1 || readable(logs[0]) {
+		return false
+	}
+	d.install(p, []int32{logs[0].Broker}, false)
+	p.LeaderEpoch++
+	p.RiskEpoch = p.LeaderEpoch
+	d.risk(t, index, "broker %d, its only replica, cannot open its log, and was elected to start an empty one", p.Leader)
+	return true
 }
 
 // electUncleanly elects the best replica that is fit, whatever it lacks. With no logs to go by, that is the most preferred.

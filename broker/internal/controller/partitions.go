@@ -173,7 +173,8 @@ func (d *decision) elect(c *metadata.Elect) error {
 	case c.Unclean && !needsLeader(p), !c.Unclean && p.Leader == preferred:
 		return protocol.Errorf(kerr.ElectionNotNeeded, "%s is led by broker %d already", c.PartitionID, p.Leader)
 	case c.Unclean:
-		if !d.electUncleanly(t, c.Index, &p, d.current(p, c.Logs)) {
+		logs := d.current(p, c.Logs)
+		if !d.electUncleanly(t, c.Index, &p, logs) && !d.giveUpLog(t, c.Index, &p, logs) {
 			return protocol.Errorf(kerr.EligibleLeadersNotAvailable, "no replica of %s is running", c.PartitionID)
 		}
 	case d.successor(p) != preferred:

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -78,11 +79,13 @@ func (n *Node) join() error {
 	joined := make(chan struct{})
 	defer close(joined)
 	n.wg.Go(func() { n.watchQuorum(joined) })
-	image, err := n.register()
+	lost := n.lostLogs()
+	image, err := n.register(lost)
 	if err != nil {
 		return err
 	}
 	n.wg.Go(n.heartbeats)
+	n.keepIrreplaceable(image, lost)
 	for _, dir := range n.dirs {
 		dir.ForgetVanished() // The controller has acted on them.
 		if identity := (storage.Identity{ClusterID: image.ClusterID, NodeID: n.ID()}); dir.Identity() != identity {
@@ -148,8 +151,8 @@ func (n *Node) watchQuorum(joined <-chan struct{}) {
 }
 
 // register returns an image that holds this start of the node.
-func (n *Node) register() (*metadata.Image, error) {
-	r := &metadata.Register{CleanEpoch: n.opts.Store.CleanEpoch(), Lost: n.lostLogs(), Broker: metadata.Broker{
+func (n *Node) register(lost []metadata.PartitionID) (*metadata.Image, error) {
+	r := &metadata.Register{CleanEpoch: n.opts.Store.CleanEpoch(), Lost: lost, Broker: metadata.Broker{
 		ID: n.ID(), Incarnation: protocol.NewUUID(), Rack: n.opts.Rack, Endpoints: n.opts.Endpoints,
 		PeerAddress: n.opts.Endpoints[n.opts.InterBroker],
 	}}
@@ -208,6 +211,20 @@ func (n *Node) lostLogs() (lost []metadata.PartitionID) {
 		lost = append(lost, metadata.PartitionID{Topic: id.Topic, LocalID: id.LocalID, Index: id.Partition})
 	}
 	return lost
+}
+
+// keepIrreplaceable keeps an empty log from taking the place of a lost one that neither another replica nor a mirror's
+// source can refill. Such a replica stays offline.
+func (n *Node) keepIrreplaceable(image *metadata.Image, lost []metadata.PartitionID) {
+	for _, id := range lost {
+		t, p, err := image.Partition(id.Topic, id.Index)
+		if err != nil || t.LocalID != id.LocalID || p.ReadOnly || !slices.Equal(p.Replicas, []int32{n.ID()}) {
+			continue
+		}
+		for _, dir := range n.dirs {
+			dir.KeepVanished(storage.LogID{Topic: id.Topic, Partition: id.Index, LocalID: id.LocalID})
+		}
+	}
 }
 
 func (n *Node) followMetadata() {

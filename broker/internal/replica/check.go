@@ -36,6 +36,9 @@ func (s *Set) Check(ctx context.Context, r Range) error {
 	if err != nil {
 		return err
 	}
+	if err := p.log.CheckFiles(); err != nil { // Reads go through descriptors, which outlive their files.
+		return p.checked(err)
+	}
 	for offset := r.Start; ctx.Err() == nil; {
 		o := p.log.Offsets()
 		offset = max(offset, o.Start)

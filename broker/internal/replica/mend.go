@@ -1,6 +1,7 @@
 package replica
 
-// This file mends a damaged log from a sound copy. Nothing is cut or moved aside unless a sound replica leads.
+// This file mends a damaged log from a sound copy. Nothing is cut or moved aside unless a sound replica leads, or
+// an operator asks for it.
 
 import (
 	"context"
@@ -149,16 +150,29 @@ func (p *Partition) discard() bool {
 	return true
 }
 
-// setAside moves a damaged log that does not open under truncated/, if a sound replica leads. It reports whether it did.
+// setAside moves a damaged log that does not open under truncated/, if a sound replica leads or an operator has given
+// the log up. It reports whether it did.
 func (p *Partition) setAside() bool {
-	if !p.hasSoundLeader() || !p.mayDiscard() {
+	cause := "it is damaged, and is fetched afresh from its leader: "
+	if p.givenUp() {
+		cause = "it is damaged, and an unclean election has given it up: "
+	} else if !p.hasSoundLeader() || !p.mayDiscard() {
 		return false
 	}
-	if err := p.dir.Disown(logID(p.id), "it is damaged, and is fetched afresh from its leader: "+p.Failure().Error()); err != nil {
+	if err := p.dir.Disown(logID(p.id), cause+p.Failure().Error()); err != nil {
 		p.logger().Error("cannot move a damaged log aside", "error", err)
 		return false
 	}
 	return true
+}
+
+// givenUp reports whether we are the only replica, and an unclean election began this leader epoch. A restart begins
+// another, so an earlier election never counts.
+func (p *Partition) givenUp() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	m := p.meta
+	return len(m.Replicas) == 1 && m.Leader == p.set.opts.NodeID && m.RiskEpoch > 0 && m.RiskEpoch == m.LeaderEpoch
 }
 
 // DamagedLeads lists this broker's leaderships whose logs are damaged.
