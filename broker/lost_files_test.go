@@ -103,6 +103,7 @@ func TestALoneReplicaWhoseDirectoryHasGoneStaysOffline(t *testing.T) {
 			f.produce("other", "0")
 			f.must(errors.Join(f.Stop(1), f.Disk(1).Rename(f.partitionDir(1), "/elsewhere"), f.Restart(1)))
 			logged.await(t, "has lost its data")
+			f.must(errors.Join(f.Stop(1), f.Restart(1)))
 			logged.wantNone(t, "did not stop cleanly")
 			for _, stop := range []func(int32) error{f.Stop, f.Kill} {
 				f.must(errors.Join(stop(1), f.Restart(1)))

@@ -103,6 +103,7 @@ type Dir struct {
 	unopened    map[logKey]mark // The other logs on disk.
 	vanished    map[logKey]mark // Logs that had synced records, and whose directories are gone.
 	replacing   map[logKey]bool // Logs in unopened whose replacement is not yet in their place.
+	kept        map[logKey]bool // The vanished logs that KeepVanished has moved to unopened.
 	trash       []string        // The directories of removed logs, until they are deleted.
 	unrecovered bool            // A log in unopened was closed without a sync.
 	closed      bool
@@ -391,6 +392,7 @@ func (d *Dir) forgetClosed(l *Log) {
 	defer d.mu.Unlock()
 	delete(d.logs, l.id.key())
 	d.unopened[l.id.key()] = m
+	delete(d.kept, l.id.key())
 	d.unrecovered = true
 }
 
@@ -448,7 +450,7 @@ func (d *Dir) Close() error {
 	d.mu.Lock()
 	again := d.closed
 	d.closed = true
-	clean := d.wasClean && !d.unrecovered || len(d.unopened) == 0
+	clean := d.stoppedCleanly && !d.unrecovered || !d.anyUnopenedOnDisk()
 	d.mu.Unlock()
 	if again {
 		return nil

@@ -16,7 +16,21 @@ func (d *Dir) KeepVanished(id LogID) {
 	if m, ok := d.vanished[id.key()]; ok && m.localID == id.LocalID {
 		d.unopened[id.key()] = m
 		delete(d.vanished, id.key())
+		if d.kept == nil {
+			d.kept = map[logKey]bool{}
+		}
+		d.kept[id.key()] = true
 	}
+}
+
+// anyUnopenedOnDisk reports whether a log has files that this run has not recovered. It needs mu.
+func (d *Dir) anyUnopenedOnDisk() bool {
+	for k := range d.unopened {
+		if !d.kept[k] {
+			return true
+		}
+	}
+	return false
 }
 
 func (r *recovery) vanishedError(m mark) error {
