@@ -7,6 +7,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"os"
+	"path/filepath"
+	"strings"
 	"sync"
 
 	"github.com/kmirror/kmirror/storage/vfs"
@@ -128,6 +130,9 @@ func (d *Dir) loadNotes(marks map[logKey]mark) map[logKey]mark {
 		}
 		n.size += int64(size)
 		n.found[m.incarnation] = n.furthest(m)
+		if strings.ContainsRune(k.topic, filepath.Separator) {
+			continue // A Replacement's. If that was installed, discover finds the note by its incarnation.
+		}
 		if known, ok := marks[k]; !ok || known.incarnation == m.incarnation {
 			marks[k] = furthest(known, m)
 		}
