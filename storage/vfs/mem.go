@@ -31,6 +31,8 @@ type node struct {
 	data, syncedData   []byte
 	shared             bool // syncedData is a prefix of data's own array.
 	names, syncedNames map[string]*node
+	// movedTo is the directory that the node was last moved to from another, until that directory is synced.
+	movedTo *node
 }
 
 // NewMem returns an empty filesystem.
@@ -62,6 +64,9 @@ func (n *node) clone(seen map[*node]*node) *node {
 		c.names = maps.Clone(n.names)
 		c.syncedNames = maps.Clone(n.syncedNames)
 		seen[n] = c
+		if n.movedTo != nil {
+			c.movedTo = n.movedTo.clone(seen)
+		}
 		for _, names := range []map[string]*node{c.names, c.syncedNames} {
 			for name, child := range names {
 				names[name] = child.clone(seen)
@@ -81,7 +86,9 @@ func (n *node) crash(rng *rand.Rand, share float64) *node {
 		maps.Copy(either, n.syncedNames)
 		for _, name := range slices.Sorted(maps.Keys(either)) {
 			child := n.syncedNames[name]
-			if survives() {
+			// A rename is atomic, so its old name cannot go while its new one may still be lost.
+			moving := child != nil && child.movedTo != nil && child.movedTo != n && n.names[name] == nil
+			if survives() && !moving {
 				child = n.names[name]
 			}
 			if child != nil {
@@ -111,6 +118,11 @@ func (n *node) sync() {
 	n.syncedData = n.data
 	n.shared = true
 	n.syncedNames = maps.Clone(n.names)
+	for _, child := range n.names {
+		if child.movedTo == n {
+			child.movedTo = nil
+		}
+	}
 }
 
 func (n *node) syncTree() {
@@ -244,6 +256,9 @@ func (m *Mem) Rename(from, to string) error {
 	}
 	delete(src.dir.names, src.name)
 	dst.dir.names[dst.name] = src.node
+	if dst.dir != src.dir {
+		src.node.movedTo = dst.dir
+	}
 	return nil
 }
 

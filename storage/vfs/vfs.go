@@ -5,7 +5,7 @@
 // The model of durability is the weakest that POSIX allows. A file's bytes are
 // durable after File.Sync, and a name, or its removal, after SyncDir of the
 // directory that holds it. Everything else may or may not survive a crash, in
-// any order.
+// any order, except that a rename is atomic.
 package vfs
 
 import (

@@ -119,3 +119,18 @@ func TestFaultsSwitchOnAndOff(t *testing.T) {
 	fs.Fail(nil)
 	expect(t, WriteFile(fs, "g", nil), nil)
 }
+
+func TestAPowerCutLeavesAMovedFileUnderOneOfItsNames(t *testing.T) {
+	m := NewMem()
+	if err := errors.Join(m.Mkdir("/a"), m.Mkdir("/b"), WriteFile(m, "/a/f", nil), m.SyncAll("/"), m.Rename("/a/f", "/b/f")); err != nil {
+		t.Fatal(err)
+	}
+	for seed := range uint64(100) {
+		crashed := m.Clone().CrashClone(seed)
+		_, errA := crashed.Stat("/a/f")
+		_, errB := crashed.Stat("/b/f")
+		if errA != nil && errB != nil {
+			t.Fatalf("seed %d loses both names", seed)
+		}
+	}
+}
