@@ -368,7 +368,7 @@ func TestFollowerWhoseCleanerActedOnACutMarkerFetchesItsLogAfresh(t *testing.T) 
 		ReplicaAssignment: []kmsg.CreateTopicsRequestTopicReplicaAssignment{{Replicas: []int32{1, 2}}},
 	}}}).RequestWith(t.Context(), dr.kafka))(t)
 	equal(t, "error code", created.Topics[0].ErrorCode, 0)
-	ok(t, source.set("t", "cleanup.policy", "compact"))
+	ok(t, errors.Join(source.set("t", "cleanup.policy", "compact"), source.set("t", "segment.bytes", "14")))
 	producer := source.client(kgo.TransactionalID("id"), kgo.TransactionTimeout(10*time.Minute))
 	ok(t, errors.Join(producer.BeginTransaction(), producer.ProduceSync(t.Context(), recordOf("k=committed there")).FirstErr()))
 	dr.follow(source.endpoint)

@@ -173,7 +173,7 @@ func TestSettingsFollowTheSourceButForThoseExcluded(t *testing.T) {
 	source, dr := startNode(t, 1, "log.retention.ms=-1", "log.segment.bytes=5000000"), startNode(t, 1)
 	source.create("t", 1, "segment.ms=1234567", "min.insync.replicas=2")
 	dr.follow(source.endpoint)
-	for name, want := range settings("segment.ms=1234567", "retention.ms=-1", "segment.bytes=1073741824", "min.insync.replicas=1") {
+	for name, want := range settings("segment.ms=1234567", "retention.ms=-1", "segment.bytes=5000000", "min.insync.replicas=1") {
 		equal(t, name, dr.setting("t", name), want)
 	}
 	ok(t, errors.Join(source.set("t", "segment.ms", ""), source.set("t", "retention.ms", "7654321")))

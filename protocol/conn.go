@@ -55,13 +55,18 @@ type Conn struct {
 	address   string
 	handshake func(context.Context, *Conn) error
 	renewAt   time.Time // When Send is to repeat the handshake, or zero for never.
-	observer  Observer  // May be nil.
+	// patience is how long a begun answer may be silent, or 0 if only the deadline counts. Extended is when that was last moved.
+	patience time.Duration
+	extended time.Time
+	observer Observer // May be nil.
 }
 
 // An Observer is told what a Conn does, on the goroutine that sends.
 type Observer interface {
 	// Sent gets the size of each request's frame.
 	Sent(bytes int)
+	// Receiving is called now and then while a slow answer arrives, on the goroutine that receives.
+	Receiving()
 	// Renewed gets the outcome of each repeated handshake.
 	Renewed(took time.Duration, err error)
 }
@@ -81,12 +86,12 @@ func Dial(ctx context.Context, address string, o ConnOptions) (*Conn, error) {
 	}
 	c := &Conn{
 		conn:      conn,
-		reader:    bufio.NewReader(conn),
 		maxBytes:  maxHandshakeBytes,
 		address:   address,
 		handshake: o.Handshake,
 		formatter: kmsg.NewRequestFormatter(kmsg.FormatterClientID(cmp.Or(o.ClientID, "kmirror"))),
 	}
+	c.reader = bufio.NewReader(patientReader{c})
 	err = SetBuffers(conn, 0, o.ReceiveBufferBytes)
 	if err == nil {
 		err = c.learnVersions(ctx)
@@ -240,6 +245,29 @@ func (c *Conn) HandshakeAgainAt(t time.Time) { c.renewAt = t }
 
 // SetDeadline bounds Send and Receive, as on a net.Conn.
 func (c *Conn) SetDeadline(t time.Time) error { return c.conn.SetDeadline(t) }
+
+// SetPatience bounds the next Send and Receive, which one goroutine must do, by silence and not by duration: the broker may hold
+// the request for wait, and from then on may be silent for about as long as silence.
+func (c *Conn) SetPatience(wait, silence time.Duration) error {
+	c.patience = silence
+	c.extended = time.Now().Add(wait)
+	return c.conn.SetDeadline(c.extended.Add(silence))
+}
+
+// A patientReader moves the read deadline on while bytes arrive.
+type patientReader struct{ *Conn }
+
+func (r patientReader) Read(p []byte) (int, error) {
+	n, err := r.conn.Read(p)
+	if err != nil || r.patience == 0 || time.Since(r.extended) < min(r.patience/8, time.Second) {
+		return n, err
+	}
+	r.extended = time.Now()
+	if r.observer != nil {
+		r.observer.Receiving()
+	}
+	return n, r.conn.SetReadDeadline(r.extended.Add(r.patience))
+}
 
 // Stream gives up the Kafka protocol and returns the connection beneath. No request may be unanswered.
 func (c *Conn) Stream() net.Conn { return c.conn }

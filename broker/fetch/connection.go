@@ -134,7 +134,7 @@ func (f *Fetcher) roundTrip(conn *protocol.Conn, req *kmsg.FetchRequest, resp *k
 	sent := time.Now()
 	ends := sent.Add(time.Duration(req.MaxWaitMillis) * time.Millisecond)
 	var body []byte
-	if err = conn.SetDeadline(ends.Add(f.cfg.Limits.Timeout)); err == nil {
+	if err = conn.SetPatience(ends.Sub(sent), f.cfg.Limits.Timeout); err == nil {
 		err = conn.Send(req)
 	}
 	if err == nil {

@@ -79,7 +79,7 @@ type Limits struct {
 	MaxBytes            int32         // 10 MiB, for a response
 	PartitionMaxBytes   int32         // 1 MiB
 	MaxWait             time.Duration // 500 ms
-	Timeout             time.Duration // 30 s, for an answer beyond its MaxWait, and for Dial
+	Timeout             time.Duration // 30 s, for silence beyond MaxWait, and for Dial
 	Backoff             time.Duration // 1 s, the most that a partition waits after trouble
 	ReconnectBackoff    time.Duration // 50 ms, doubling
 	ReconnectBackoffMax time.Duration // 1 s
@@ -123,6 +123,8 @@ type Result struct {
 	HighWatermark, LogStartOffset int64
 	// Diverging is where the leader's log parts from a replica's, if it does.
 	Diverging *Divergence
+	// PreferredReplica is the broker from which a consumer is to fetch instead, or -1.
+	PreferredReplica int32
 	// AsOf is a local time no later than the moment that the answer describes.
 	AsOf time.Time
 	// Throttled answers may be empty whatever the log holds.

@@ -66,7 +66,7 @@ func (p *plan) response(resp *kmsg.FetchResponse, asOf time.Time, out []delivery
 func resultOf(rp *kmsg.FetchResponseTopicPartition, asked Position, asOf time.Time) Result {
 	r := Result{
 		Position: asked, HighWatermark: rp.HighWatermark, LogStartOffset: rp.LogStartOffset,
-		AsOf: asOf, Err: kerr.ErrorForCode(rp.ErrorCode),
+		PreferredReplica: rp.PreferredReadReplica, AsOf: asOf, Err: kerr.ErrorForCode(rp.ErrorCode),
 	}
 	if d := rp.DivergingEpoch; d.EndOffset >= 0 {
 		r.Diverging = &Divergence{d.Epoch, d.EndOffset}

@@ -139,6 +139,9 @@ func (b Batch) CRC() uint32 { return uint32(int32At(b, atCRC)) }
 // Count is the number of records. Compaction can make it zero.
 func (b Batch) Count() int32 { return int32At(b, atCount) }
 
+// Thinned reports whether the batch has fewer records than offsets, as after compaction.
+func (b Batch) Thinned() bool { return int64(b.Count()) < b.EndOffset()-b.BaseOffset() }
+
 // firstTimestamp is the time that records' timestamps are relative to.
 func (b Batch) firstTimestamp() int64 { return int64At(b, atFirstTime) }
 

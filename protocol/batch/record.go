@@ -212,3 +212,13 @@ func (b Batch) Filter(keep func(Record) bool, deleteHorizon int64) (Batch, error
 	}
 	return e.header.withRecords(e.records, b.Codec())
 }
+
+// BuildEmpty returns a batch that spans some offsets and has no record, as a cleaner leaves one.
+func BuildEmpty(baseOffset int64, offsets int32) Batch {
+	b := Build(NoProducer(), nil)
+	b.SetBaseOffset(baseOffset)
+	b.put32(atLastDelta, offsets-1)
+	b.put64(atFirstTime, -1)
+	b.put64(atMaxTime, -1)
+	return b.seal()
+}

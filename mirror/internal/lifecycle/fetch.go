@@ -4,6 +4,7 @@ package lifecycle
 
 import (
 	"errors"
+	"fmt"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
@@ -16,13 +17,22 @@ type LastBatch struct {
 	CRC                   uint32
 	BaseOffset, EndOffset int64
 	MaxTimestamp          int64
+	// Empty says that it has no record, as one has that stands for offsets which the source's log ends in.
+	Empty bool
 }
 
 // LastBatchOf returns the last of some whole batches.
 func LastBatchOf(batches []byte) LastBatch {
 	var last LastBatch
 	for b := range batch.All(batches) {
-		last = LastBatch{Present: true, CRC: b.CRC(), BaseOffset: b.BaseOffset(), EndOffset: b.EndOffset(), MaxTimestamp: b.MaxTimestamp()}
+		last = LastBatch{
+			Present:      true,
+			CRC:          b.CRC(),
+			BaseOffset:   b.BaseOffset(),
+			EndOffset:    b.EndOffset(),
+			MaxTimestamp: b.MaxTimestamp(),
+			Empty:        b.Count() == 0,
+		}
 	}
 	return last
 }
@@ -37,11 +47,11 @@ type Tail struct {
 
 // A Response is what a fetch brought for one partition.
 type Response struct {
-	Err           error
-	Diverging     bool // The source has named a diverging epoch.
-	Throttled     bool // The source's quota has held the fetch back.
-	HighWatermark int64
-	Batches       []byte
+	Err                     error
+	Diverging               bool // The source has named a diverging epoch.
+	Throttled               bool // The source's quota has held the fetch back.
+	LogStart, HighWatermark int64
+	Batches                 []byte
 }
 
 // A FetchVerdict is what to do with a Response.
@@ -61,6 +71,41 @@ const (
 	FetchAgain
 )
 
+// Impossible returns an error that wraps batch.ErrCorrupt if a response's offsets contradict each other. No checksum covers them.
+func (r Response) Impossible() error {
+	if r.Err != nil {
+		return nil
+	}
+	if r.LogStart > max(0, r.HighWatermark) {
+		return fmt.Errorf("%w: its log starts at %d, above its high watermark, %d", batch.ErrCorrupt, r.LogStart, r.HighWatermark)
+	}
+	var end int64
+	for b := range batch.All(r.Batches) {
+		if b.BaseOffset() < end {
+			return fmt.Errorf("%w: a batch at offset %d follows one that ends at %d", batch.ErrCorrupt, b.BaseOffset(), end-1)
+		}
+		end = b.EndOffset()
+	}
+	if end > max(0, r.HighWatermark) {
+		return fmt.Errorf("%w: a batch ends at offset %d, beyond its high watermark, %d", batch.ErrCorrupt, end-1, r.HighWatermark)
+	}
+	return nil
+}
+
+// UnexplainedGap returns the first offsets from offset on that no batch covers, unless the batches show that the log was compacted.
+func UnexplainedGap(batches []byte, offset int64) (gap Span) {
+	for b := range batch.All(batches) {
+		if b.Thinned() {
+			return Span{}
+		}
+		if b.BaseOffset() > offset && gap.Empty() {
+			gap = Span{Start: offset, End: b.BaseOffset()}
+		}
+		offset = b.EndOffset()
+	}
+	return gap
+}
+
 // CheckFetch judges a response. With FetchAppend it also returns the batches that are new, which may be none.
 func CheckFetch(t Tail, r Response) (FetchVerdict, []byte) {
 	switch {
@@ -71,6 +116,8 @@ func CheckFetch(t Tail, r Response) (FetchVerdict, []byte) {
 	case len(r.Batches) == 0 && r.Throttled:
 		return FetchThrottled, nil
 	case r.HighWatermark < t.Log.End:
+		return FetchMayHaveDiverged, nil
+	case len(r.Batches) == 0 && t.MustRefetchLast && t.Last.Empty: // The source may have no such batch.
 		return FetchMayHaveDiverged, nil
 	case len(r.Batches) == 0 && t.MustRefetchLast:
 		return FetchAgain, nil

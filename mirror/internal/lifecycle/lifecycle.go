@@ -192,6 +192,12 @@ func (s Step) After(r Record, intent Intent, nowMillis int64) Record {
 	if r.State != mirrormsg.Preparing && (preparing || r.Request != intent.Request) {
 		r.Cuts = nil
 	}
+	if r.State == mirrormsg.Mirroring && s.Then == mirrormsg.Mirroring && r.Request != intent.Request { // A resume with nothing to resume.
+		r.LostRanges = slices.Clone(r.LostRanges)
+		for i := range r.LostRanges {
+			r.LostRanges[i].Acknowledged = true
+		}
+	}
 	if r.State != s.Then {
 		r.State = s.Then
 		r.SinceMillis = nowMillis

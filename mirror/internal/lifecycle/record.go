@@ -78,10 +78,14 @@ type Cause struct {
 
 // A LostRange holds offsets that the source deleted before they were copied.
 type LostRange struct {
-	StartOffset int64          `json:"startOffset"`
-	EndOffset   int64          `json:"endOffset"` // Exclusive.
-	FoundMillis int64          `json:"foundMillis"`
-	Unknown     stored.Unknown `json:"-"`
+	StartOffset int64 `json:"startOffset"`
+	EndOffset   int64 `json:"endOffset"` // Exclusive.
+	FoundMillis int64 `json:"foundMillis"`
+	// Gap says that the source's log has no such offsets, although it holds earlier ones and its topic is not compacted.
+	Gap bool `json:"gap,omitzero"`
+	// Acknowledged is set once an operator has ended the range's being a cause.
+	Acknowledged bool           `json:"acknowledged,omitzero"`
+	Unknown      stored.Unknown `json:"-"`
 }
 
 // A Cut is the removal of a partition's tail.
@@ -178,9 +182,13 @@ func (r Record) Describe(now time.Time) mirrormsg.DescribedPartition {
 	}
 	for _, lost := range r.LostRanges {
 		found := time.UnixMilli(lost.FoundMillis)
-		if now.Sub(found) < lostNoticeFor {
-			const format = "the source deleted offsets %d to %d before they were copied; " +
-				"copying goes on, and a longer retention there would prevent it"
+		format := "the source deleted offsets %d to %d before they were copied; " +
+			"copying goes on, a longer retention there would prevent it, and --resume acknowledges it"
+		if lost.Gap {
+			format = "the source's log lacks offsets %d to %d, although its topic is not compacted; unless it once was, " +
+				"check that log for damage; copying goes on, and --resume acknowledges it"
+		}
+		if now.Sub(found) < lostNoticeFor && !lost.Acknowledged {
 			d.Causes = append(d.Causes, NewCause(mirrormsg.CauseLost, found, format, lost.StartOffset, lost.EndOffset-1).Wire())
 		}
 	}

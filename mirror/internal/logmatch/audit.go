@@ -64,7 +64,7 @@ func Audit(ctx context.Context, local, source Log, from, to int64, maxBytes int,
 func alone(b batch.Batch, compacted bool, problem string) (int64, string) {
 	if err := b.Check(); err != nil {
 		return b.BaseOffset(), err.Error()
-	} else if compacted {
+	} else if compacted || b.Count() == 0 {
 		return None, ""
 	}
 	return b.BaseOffset(), problem

@@ -155,6 +155,9 @@ func compareBatches(a, b batch.Batch) (common bool, differs int64, err error) {
 		if y.Offset != x.Offset {
 			continue
 		}
+		if a.Thinned() || b.Thinned() { // Redpanda's cleaner shifts the timestamps of the records that it leaves.
+			y.Timestamp = x.Timestamp
+		}
 		if !sameWriter || !sameRecord(x, y) {
 			return false, x.Offset, nil
 		}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"time"
 
 	"github.com/kmirror/kmirror/internal/sleep"
@@ -168,6 +169,9 @@ func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c l
 	if err := p.checkHead(ctx, r, c, leader); err != nil {
 		return err
 	}
+	if err := p.crossEmptyEnd(ctx, leader); err != nil {
+		return err
+	}
 	last, err := readLastBatch(p.lead)
 	if err != nil {
 		return err
@@ -183,4 +187,41 @@ func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c l
 	p.fetch.last = last
 	p.progress.sourceEpoch = max(p.progress.sourceEpoch, leader.Epoch)
 	return nil
+}
+
+// crossEmptyEnd looks into a stall. If the source's log ends in offsets that hold no record, ours gets an empty batch for them.
+func (p *partition) crossEmptyEnd(ctx context.Context, leader remote.Partition) error {
+	p.mu.Lock()
+	stalled := p.fetch.stalled
+	p.mu.Unlock()
+	if !stalled {
+		return nil
+	}
+	offsets, err := p.watcher.client.Offsets(ctx, leader)
+	if err != nil {
+		return remote.Blame(err)
+	}
+	end := spanOf(p.lead).End
+	next, err := p.watcher.client.Log(leader, offsets).Read(ctx, end, 1)
+	if err != nil {
+		return remote.Blame(err)
+	}
+	if len(next) == 0 && end < offsets.HighWatermark {
+		empty := emptyBatch(end, offsets.HighWatermark)
+		p.mu.Lock()
+		p.noticeStaleLocked(empty)
+		p.mu.Unlock()
+		if err := p.lead.AppendAt(empty); err != nil {
+			return err
+		}
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.fetch.stalled = false
+	return nil
+}
+
+// emptyBatch covers the offsets from start up to end, or as many of them as a batch can.
+func emptyBatch(start, end int64) []byte {
+	return batch.BuildEmpty(start, int32(min(end-start, math.MaxInt32)))
 }

@@ -87,6 +87,11 @@ func (p *partition) describe(now time.Time, offline lifecycle.Cause, receipts bo
 			retriable = silence
 		}
 	}
+	if !retriable.IsSet() && p.isUnconfirmedLocked(now) {
+		const format = "no other broker of the source confirms that broker %d still leads, and that the topic has no new partitions; " +
+			"check the route to all of them"
+		retriable = lifecycle.NewCause(mirrormsg.CauseUnreachable, p.progress.confirmed, format, p.fetch.leader.Leader)
+	}
 	if offline.IsSet() {
 		d.Causes = append(d.Causes, offline.Wire())
 	}

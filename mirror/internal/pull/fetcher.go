@@ -23,6 +23,9 @@ const (
 	silentFor = 10 * time.Second
 	// syncAfter is how long after its poll should have ended a source broker's silence makes us sync what we have copied.
 	syncAfter = 500 * time.Millisecond
+	// stalledAfter is how long a lag may stay as it is, through responses of at most busyRoundBytes, before the source is asked why.
+	stalledAfter   = time.Second
+	busyRoundBytes = 512 << 10
 	// trendEvery spaces the samples of a fetcher's lag. Two rises in a row under a limit mean that the limit is too low.
 	trendEvery = 1500 * time.Millisecond
 )
@@ -61,6 +64,9 @@ type brokerFetcher struct {
 	// throttled and overQuota are the last times at which our throttle, and the source's quota, held a request back.
 	throttled, overQuota time.Time
 	trend                lagTrend
+	// moved is the last time at which the lag was zero, had changed, or had a reason not to. MovedLag is what it was then.
+	moved    time.Time
+	movedLag int64
 }
 
 // A lagTrend is how a fetcher's lag moves.
@@ -116,7 +122,9 @@ func (f *brokerFetcher) dial(ctx context.Context) (*protocol.Conn, error) {
 		counters.Authentications.WithLabelValues(w.mirror, "success").Inc()
 	}
 	labels := prometheus.Labels{"mirror": w.mirror}
-	conn.Observe(connObserver{sizes: counters.RequestSizes.With(labels), renewals: counters.Reauthentications.MustCurryWith(labels)})
+	conn.Observe(connObserver{
+		fetcher: f, sizes: counters.RequestSizes.With(labels), renewals: counters.Reauthentications.MustCurryWith(labels),
+	})
 	return conn, nil
 }
 
@@ -177,12 +185,33 @@ func (f *brokerFetcher) onAnswer(r fetch.Round) {
 	} else if !r.Ranged {
 		f.fullRound = r.AsOf
 	}
-	f.trend.observe(f.lag.Load(), now)
+	lag := f.lag.Load()
+	f.trend.observe(lag, now)
+	stalled := now.Sub(f.moved) > stalledAfter
+	if lag == 0 || lag != f.movedLag || r.Throttle > 0 || r.Ranged || r.Bytes > busyRoundBytes || f.moved.IsZero() {
+		stalled = false
+		f.moved = now
+		f.movedLag = lag
+	} else if stalled {
+		f.moved = now
+	}
 	f.mu.Unlock()
+	if stalled {
+		for _, p := range w.partitionsWith(f) {
+			p.onStall()
+		}
+	}
 	if wasDown {
 		w.engine.log.Info("source broker answers again", "mirror", w.mirror, "address", f.key.address)
 		w.refreshAllMetadata()
 	}
+}
+
+// onSlowAnswer notes that an answer is still arriving, so that the source broker is not silent.
+func (f *brokerFetcher) onSlowAnswer() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.answered = time.Now()
 }
 
 func (f *brokerFetcher) onDown(err error) {
@@ -256,11 +285,14 @@ func quotaCause(since time.Time) lifecycle.Cause {
 
 // A connObserver measures a fetch connection above TLS, where requests can be told apart.
 type connObserver struct {
+	fetcher  *brokerFetcher
 	sizes    prometheus.Observer
 	renewals prometheus.ObserverVec
 }
 
 func (o connObserver) Sent(bytes int) { o.sizes.Observe(float64(bytes)) }
+
+func (o connObserver) Receiving() { o.fetcher.onSlowAnswer() }
 
 func (o connObserver) Renewed(took time.Duration, err error) {
 	result := "success"

@@ -32,10 +32,16 @@ type fetchState struct {
 	mustRefetchLast bool
 	// comparedWith is the source's leader against which the log has just been compared, until the partition next joins a fetcher.
 	comparedWith *remote.Partition
+	// stalled is set from when the source gives nothing of a lag until that has been looked into.
+	stalled bool
 	// misfits counts the responses in a row that did not fit the log.
 	misfits int
 	// flowing says that the last response was good. It implies a fetcher.
 	flowing bool
+	// doubtedGap is the last gap that the topic's policy does not explain. It is believed if the source shows it twice.
+	doubtedGap lifecycle.Span
+	// preferred is the source broker from which the leader has told us to fetch, or nil. An error ends it.
+	preferred *int32
 	// lag is this partition's share of its fetcher's lag, and 0 without a fetcher.
 	lag int64
 }
@@ -45,6 +51,7 @@ func (p *partition) onFetch(r fetch.Result) fetch.Next {
 	p.mu.Lock()
 	wasFlowing := p.fetch.flowing
 	wasStale := p.progress.stale.IsSet()
+	hadGap := p.progress.gap.Gap
 	next, fresh, accepted := p.checkLocked(r)
 	if accepted {
 		p.mu.Unlock()
@@ -56,9 +63,10 @@ func (p *partition) onFetch(r fetch.Result) fetch.Next {
 			p.noteAppendedLocked(r, fresh)
 		}
 	}
-	stepMayBeDue := p.fetch.flowing != wasFlowing || p.facts.MaybeDiverged || p.progress.stale.IsSet() != wasStale
+	stepMayBeDue := p.fetch.flowing != wasFlowing || p.facts.MaybeDiverged || p.progress.stale.IsSet() != wasStale ||
+		p.progress.gap.Gap != hadGap
 	p.mu.Unlock()
-	if r.Err != nil {
+	if r.Err != nil || r.PreferredReplica >= 0 {
 		p.watcher.refreshMetadata(p.topic)
 	}
 	if stepMayBeDue {
@@ -73,13 +81,24 @@ func (p *partition) checkLocked(r fetch.Result) (next fetch.Next, fresh []byte, 
 		return fetch.Next{Position: p.positionLocked()}, nil, false
 	}
 	tail := lifecycle.Tail{Log: spanOf(p.lead), Last: p.fetch.last, MustRefetchLast: p.fetch.mustRefetchLast}
-	verdict, fresh := lifecycle.CheckFetch(tail, lifecycle.Response{
+	response := lifecycle.Response{
 		Err:           r.Err,
 		Diverging:     r.Diverging != nil,
 		Throttled:     r.Throttled,
+		LogStart:      r.LogStartOffset,
 		HighWatermark: r.HighWatermark,
 		Batches:       r.Batches,
-	})
+	}
+	if err := response.Impossible(); err != nil {
+		r.Err = err
+		response.Err = err
+	}
+	if r.Err != nil {
+		p.fetch.preferred = nil
+	} else if p.isRedirectedLocked(r) {
+		return fetch.Next{Position: r.Position, Backoff: true}, nil, false
+	}
+	verdict, fresh := lifecycle.CheckFetch(tail, response)
 	switch verdict {
 	case lifecycle.FetchMayHaveDiverged:
 		p.stopFlowingLocked()
@@ -97,8 +116,40 @@ func (p *partition) checkLocked(r fetch.Result) (next fetch.Next, fresh []byte, 
 	case lifecycle.FetchAgain:
 		return fetch.Next{Position: r.Position}, nil, false
 	}
+	if err := p.checkGapLocked(fresh, tail.Log.End); err != nil {
+		return p.retryLocked(remote.Blame(err)), nil, false
+	}
 	p.fetch.mustRefetchLast = false
 	return fetch.Next{Position: r.Position}, fresh, true
+}
+
+// isRedirectedLocked takes in a response that names another broker in place of records.
+func (p *partition) isRedirectedLocked(r fetch.Result) bool {
+	if r.PreferredReplica < 0 || len(r.Batches) > 0 {
+		return false
+	}
+	p.freezeCaughtUpLocked()
+	p.fetch.preferred = &r.PreferredReplica
+	return true
+}
+
+// checkGapLocked refuses a gap in a topic that is not compacted the first time that it is seen, since a batch's offset has no checksum.
+// The second time it is the source's, and is reported. Later ones are taken for more of the same.
+func (p *partition) checkGapLocked(batches []byte, end int64) error {
+	if p.settings.Compacted || p.progress.gap.Gap {
+		return nil
+	}
+	gap := lifecycle.UnexplainedGap(batches, end)
+	switch {
+	case gap.Empty():
+	case gap == p.fetch.doubtedGap:
+		p.progress.gap = lifecycle.LostRange{StartOffset: gap.Start, EndOffset: gap.End, FoundMillis: time.Now().UnixMilli(), Gap: true}
+	default:
+		p.fetch.doubtedGap = gap
+		const format = "%w: the source's answer lacks offsets %d to %d, although its topic is not compacted"
+		return fmt.Errorf(format, batch.ErrCorrupt, gap.Start, gap.End-1)
+	}
+	return nil
 }
 
 // noticeOutageLocked reports whether the response must be dropped, because it is the first since the fetcher lost its source broker
@@ -179,4 +230,15 @@ func (p *partition) noteAppendedLocked(r fetch.Result, appended []byte) {
 func (p *partition) setLagLocked(lag int64) {
 	p.fetch.fetcher.replaceLag(p.fetch.lag, lag)
 	p.fetch.lag = lag
+}
+
+// onStall has the logs compared if the source says that it has more, and gives none of it.
+func (p *partition) onStall() {
+	p.mu.Lock()
+	if p.fetch.lag > 0 {
+		p.facts.MaybeDiverged = true
+		p.fetch.stalled = true
+	}
+	p.mu.Unlock()
+	p.engine.scheduler.wake(p)
 }

@@ -146,8 +146,8 @@ func readWhole(ctx context.Context, source logmatch.Log, offset int64) ([]byte, 
 	for b := range batch.All(batches) {
 		size += len(b)
 	}
-	if lifecycle.LastBatchOf(batches[:size]).EndOffset <= offset {
-		return nil, remote.Blame(fmt.Errorf("the source gave no records at offset %d, below its end at %d", offset, source.End))
+	if size == 0 { // The log ends in offsets that hold no record.
+		return emptyBatch(offset, source.End), nil
 	}
 	return batches[:size], nil
 }

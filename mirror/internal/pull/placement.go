@@ -3,6 +3,8 @@ package pull
 // This file puts a partition with the fetcher for its source leader, and takes it away again.
 
 import (
+	"time"
+
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
 )
@@ -28,8 +30,9 @@ func (p *partition) stopFetching() {
 }
 
 // onSourceMetadata takes in what the source says of p's topic, and why the topic is gone if that is confirmed. It reports false if p
-// is left without a fetcher that it needs. Only the watcher's goroutine calls it.
-func (p *partition) onSourceMetadata(t remote.Topic, gone lifecycle.Cause) bool {
+// is left without a fetcher that it needs. Confirms reports whether the answer is proof of who leads. Only the watcher's goroutine
+// calls it.
+func (p *partition) onSourceMetadata(t remote.Topic, gone lifecycle.Cause, confirms func(leader int32) bool) bool {
 	defer p.engine.scheduler.wake(p)
 	p.placing.Lock()
 	defer p.placing.Unlock()
@@ -44,13 +47,23 @@ func (p *partition) onSourceMetadata(t remote.Topic, gone lifecycle.Cause) bool 
 	}
 	needsFetcher := p.wantsFetcher && p.facts.ShouldFetch()
 	throttled := p.throttledLocked()
+	outdated := p.fetch.flowing && leader.Epoch < p.fetch.leader.Epoch // From a broker that has not heard of the election.
+	if err == nil && !outdated && confirms(leader.Leader) {
+		p.progress.confirmed = time.Now()
+	}
+	if leader.Leader != p.fetch.leader.Leader && !outdated {
+		p.fetch.preferred = nil
+	}
+	if err == nil && p.fetch.preferred != nil {
+		leader = p.watcher.client.Preferred(leader, *p.fetch.preferred)
+	}
 	p.mu.Unlock()
 	if !needsFetcher {
 		return true
 	}
 	if current := p.fetch.fetcher; current != nil {
 		unchanged := leader == p.fetch.leader && throttled == current.key.throttled
-		if unchanged || err != nil && !otherTopic { // A fetch that works outweighs metadata that does not.
+		if unchanged || outdated && err == nil || err != nil && !otherTopic { // A fetch that works outweighs metadata that does not.
 			return true
 		}
 	}
@@ -74,6 +87,7 @@ func (p *partition) joinFetcher(fetcher *brokerFetcher, leader remote.Partition)
 	justCompared := p.fetch.comparedWith != nil && *p.fetch.comparedWith == leader
 	p.fetch.fetcher = fetcher
 	p.fetch.leader = leader
+	p.progress.confirmed = time.Now()
 	p.fetch.outagesSeen = fetcher.outages.Load()
 	p.fetch.mustRefetchLast = p.fetch.last.Present && !justCompared
 	p.fetch.comparedWith = nil

@@ -3,6 +3,8 @@ package pull
 // This file follows how far a copy is behind its source, for lag and RPO.
 
 import (
+	"reflect"
+	"slices"
 	"time"
 
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
@@ -23,6 +25,10 @@ type progress struct {
 	targetTime time.Time
 	// stale is set once the copy may have missed tombstones. The next save stores it.
 	stale lifecycle.Cause
+	// gap is the first that the topic's policy does not explain. The next save stores it.
+	gap lifecycle.LostRange
+	// confirmed is when the source's metadata last showed that we fetch all the topic's partitions, and from the right broker.
+	confirmed time.Time
 }
 
 // restore takes in what the stored record knows.
@@ -111,6 +117,10 @@ func (p *partition) withProgressLocked(r lifecycle.Record) lifecycle.Record {
 	if p.progress.stale.IsSet() {
 		r = r.WithCause(p.progress.stale)
 	}
+	gap := p.progress.gap
+	if gap.Gap && !slices.ContainsFunc(r.LostRanges, func(lost lifecycle.LostRange) bool { return lost.EndOffset >= gap.EndOffset }) {
+		r.LostRanges = lifecycle.WithLost(r.LostRanges, gap)
+	}
 	return r
 }
 
@@ -119,13 +129,23 @@ func (p *partition) needsSaveLocked() bool {
 	saved := &p.facts.Record
 	r := p.withProgressLocked(*saved)
 	return p.unsaved || r.SourceEpoch != saved.SourceEpoch || r.SourceOffset != saved.SourceOffset ||
-		r.CaughtUpMillis != saved.CaughtUpMillis || len(r.Causes) != len(saved.Causes)
+		r.CaughtUpMillis != saved.CaughtUpMillis || len(r.Causes) != len(saved.Causes) ||
+		len(r.LostRanges) > 0 && !reflect.DeepEqual(r.LostRanges, saved.LostRanges)
+}
+
+// isUnconfirmedLocked reports whether the source's metadata is so overdue that fetching proves nothing: the broker that answers may
+// have been deposed, and the topic may have more partitions.
+func (p *partition) isUnconfirmedLocked(now time.Time) bool {
+	return p.fetch.fetcher != nil && now.Sub(p.progress.confirmed) > 3*p.watcher.lookInterval()+time.Second
 }
 
 // rpoMillisLocked falls back on estimates if the partition has never caught up, since a crash leaves no record of when its
 // predecessor last did.
 func (p *partition) rpoMillisLocked(now time.Time) int64 {
 	caughtUp := p.caughtUpLocked()
+	if p.isUnconfirmedLocked(now) && p.progress.confirmed.Before(caughtUp) {
+		caughtUp = p.progress.confirmed
+	}
 	newest := p.fetch.last.MaxTimestamp
 	switch {
 	case !caughtUp.IsZero():

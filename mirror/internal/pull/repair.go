@@ -221,7 +221,7 @@ func (p *partition) noteRepairError(ctx context.Context, err error) {
 // checkHead gives r a cause if the source holds records below the log's start that are worth having.
 func (p *partition) checkHead(ctx context.Context, r *lifecycle.Record, c lifecycle.Comparison, leader remote.Partition) error {
 	if c.Source.Start < c.Local.Start && !r.NeedsRepair() {
-		source := p.watcher.client.Log(leader, remote.Offsets{})
+		source := p.watcher.client.Log(leader, remote.Offsets{Start: c.Source.Start, HighWatermark: c.Source.End})
 		newest, err := source.Read(ctx, c.Local.Start-1, 1)
 		if err != nil {
 			return remote.Blame(err)

@@ -6,6 +6,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/kmirror/kmirror/broker"
@@ -25,19 +27,19 @@ const (
 // syncCopies has the logs of a fetcher's partitions made durable. While the source answers they need not be, since
 // what a power cut takes can be copied again.
 func (w *sourceWatcher) syncCopies(f *brokerFetcher) {
+	for _, p := range w.partitionsWith(f) {
+		p.lead.SyncSoon()
+	}
+}
+
+func (w *sourceWatcher) partitionsWith(f *brokerFetcher) []*partition {
 	var all []*partition
 	w.mu.Lock()
 	for _, partitions := range w.partitions {
-		for _, p := range partitions {
-			all = append(all, p)
-		}
+		all = slices.AppendSeq(all, maps.Values(partitions))
 	}
 	w.mu.Unlock()
-	for _, p := range all {
-		if p.isWith(f) {
-			p.lead.SyncSoon()
-		}
-	}
+	return slices.DeleteFunc(all, func(p *partition) bool { return !p.isWith(f) })
 }
 
 func (p *partition) isWith(f *brokerFetcher) bool {

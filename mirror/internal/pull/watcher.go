@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
@@ -27,6 +28,9 @@ const (
 	// The pause between two requests for the source's metadata is as long as the first took, within these bounds.
 	minMetadataPause = 10 * time.Millisecond
 	maxMetadataPause = 100 * time.Millisecond
+	// The source's metadata is read every minLookInterval for each partitionsPerLook partitions, and at least every refresh interval.
+	minLookInterval   = 1500 * time.Millisecond
+	partitionsPerLook = 5000
 )
 
 // A sourceWatcher follows the metadata of one mirror's source, for the partitions that this broker leads. It tells them who leads on
@@ -49,6 +53,7 @@ type sourceWatcher struct {
 
 	followForks     atomic.Bool
 	refreshInterval atomic.Int64 // A time.Duration.
+	size            atomic.Int64 // The number of partitions.
 
 	// Only run uses these.
 	fetchers     map[fetcherKey]*brokerFetcher
@@ -92,6 +97,12 @@ func (w *sourceWatcher) configure(s intent.Settings) {
 	}
 }
 
+// lookInterval spaces the reads of all the topics' metadata.
+func (w *sourceWatcher) lookInterval() time.Duration {
+	bySize := minLookInterval * time.Duration(1+w.size.Load()/partitionsPerLook)
+	return min(bySize, time.Duration(w.refreshInterval.Load()))
+}
+
 // idle reports whether the watcher has no partition.
 func (w *sourceWatcher) idle() bool {
 	w.mu.Lock()
@@ -116,12 +127,14 @@ func (w *sourceWatcher) join(p *partition) {
 		w.partitions[p.topic] = map[int32]*partition{}
 	}
 	w.partitions[p.topic][p.index] = p
+	w.size.Add(1)
 }
 
 func (w *sourceWatcher) leave(p *partition) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	delete(w.partitions[p.topic], p.index)
+	w.size.Add(-1)
 	if len(w.partitions[p.topic]) == 0 {
 		delete(w.partitions, p.topic)
 	}
@@ -175,7 +188,7 @@ func (w *sourceWatcher) run(ctx context.Context) {
 	var unsettled []string // The topics that the last refresh left in need of another.
 	failures := 0          // The refreshes in a row that left any.
 	refreshedAll := time.Now()
-	untilRefreshAll := func() time.Duration { return time.Duration(w.refreshInterval.Load()) - time.Since(refreshedAll) }
+	untilRefreshAll := func() time.Duration { return w.lookInterval() - time.Since(refreshedAll) }
 	for {
 		pause := untilRefreshAll()
 		if len(unsettled) > 0 {
@@ -187,6 +200,7 @@ func (w *sourceWatcher) run(ctx context.Context) {
 		if untilRefreshAll() <= 0 {
 			refreshedAll = time.Now()
 			w.refreshAllMetadata()
+			w.client.CloseIdle()
 		} else {
 			w.refreshMetadata(unsettled...)
 		}
@@ -224,9 +238,13 @@ func (w *sourceWatcher) refresh(ctx context.Context, topics map[string][]*partit
 			t.Err = err
 			gone = otherCluster
 		}
+		complete := !t.Is(partitions[0].sourceID) || w.growTo(ctx, name, len(t.Partitions))
+		confirms := func(leader int32) bool { // A leader that is cut off from its controller goes on naming itself.
+			return complete && (len(listing.Brokers) == 1 || listing.From >= 0 && listing.From != leader)
+		}
 		placed := true
 		for _, p := range partitions {
-			if !p.onSourceMetadata(t, gone) {
+			if !p.onSourceMetadata(t, gone, confirms) {
 				placed = false
 			}
 		}
@@ -237,6 +255,24 @@ func (w *sourceWatcher) refresh(ctx context.Context, topics map[string][]*partit
 		}
 	}
 	return unsettled
+}
+
+// growTo reports whether a topic has at least the given number of partitions here. If not, it has them added.
+func (w *sourceWatcher) growTo(ctx context.Context, name string, partitions int) bool {
+	if t := w.engine.host.Image().Topics[name]; t == nil || len(t.Partitions) >= partitions {
+		return true
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	w.engine.intents.Change(ctx, []string{name}, func(v *intent.View, name string) (*metadata.Change, error) { // Sync reports a failure.
+		t := v.Topics[name]
+		if t == nil || !t.Follows() || t.Entry.Mirror != w.mirror || len(t.Partitions) >= partitions {
+			return nil, nil
+		}
+		alter := &metadata.AlterTopic{Name: name, LocalID: t.LocalID, Owner: intent.Owner(w.mirror), Partitions: partitions}
+		return &metadata.Change{Require: []metadata.Entry{v.TopicEntryAsIs(name)}, AlterTopic: alter}, nil
+	})
+	return false
 }
 
 func (w *sourceWatcher) countAuthenticationFailure(err error) {

@@ -82,6 +82,8 @@ type Client struct {
 	dialer       protocol.Dialer
 	security     *security.Client
 	kafka        *kgo.Client
+	brokers      knownBrokers
+	readers      readers
 	searches     chan struct{}
 	topics       *gather.Group[struct{}, string, Topic]
 	offsets      *gather.Group[int32, Partition, Offsets]
@@ -98,6 +100,7 @@ func New(cfg Config, dialer protocol.Dialer) *Client {
 		c.refuse(fmt.Errorf("the mirror's settings allow no client: %w", err))
 		c.kafka, _ = kgo.NewClient(kgo.Dialer(c.dial), kgo.RequestRetries(0), kgo.DisableClientMetrics()) // These are always valid.
 	}
+	c.readers.turns = make(chan struct{}, maxReads)
 	c.searches = make(chan struct{}, maxSearches)
 	c.topics = gather.New(c.lookUpTopics)
 	c.offsets = gather.New(c.listOffsets)
@@ -107,7 +110,6 @@ func New(cfg Config, dialer protocol.Dialer) *Client {
 
 func (c *Client) newKafkaClient() (*kgo.Client, error) {
 	versions := kversion.Stable()
-	versions.SetMaxKeyVersion(kmsg.Fetch.Int16(), 12) // The last to take names, which every source has.
 	versions.SetMaxKeyVersion(kmsg.OffsetFetch.Int16(), 9)
 	seeds := strings.Split(c.cfg.Bootstrap, ",")
 	return kgo.NewClient(
@@ -135,8 +137,12 @@ func (c *Client) Close() {
 	c.topics.Close()
 	c.offsets.Close()
 	c.lastMirrored.Close()
+	c.readers.closeIdle(true)
 	c.kafka.Close()
 }
+
+// CloseIdle closes the connections that reads have left open.
+func (c *Client) CloseIdle() { c.readers.closeIdle(false) }
 
 func (c *Client) dial(ctx context.Context, network, address string) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.ConnectTimeout)

@@ -10,7 +10,6 @@ import (
 
 	"github.com/kmirror/kmirror/mirror/internal/logmatch"
 	"github.com/kmirror/kmirror/protocol"
-	"github.com/kmirror/kmirror/protocol/batch"
 )
 
 // ListOffsets takes these in place of a timestamp and of a replica id.
@@ -91,6 +90,9 @@ func (c *Client) listOffsets(ctx context.Context, leader int32, parts []Partitio
 			}
 		}
 		o.End = max(o.End, o.HighWatermark)
+		if o.err == nil && o.Start > o.HighWatermark {
+			o.err = protocol.Errorf(kerr.OffsetNotAvailable, "it says that its log starts at %d, above its end at %d", o.Start, o.HighWatermark)
+		}
 	}
 	return all, nil
 }
@@ -120,53 +122,6 @@ func offsetsRequest(parts []Partition, replica int32, timestamp int64) *kmsg.Lis
 			kmsg.ListOffsetsRequestTopicPartition{Partition: p.Index, CurrentLeaderEpoch: p.Epoch, Timestamp: timestamp, MaxNumOffsets: 1})
 	}
 	return req
-}
-
-// Log is what a consumer can read of a partition, all of it under the leader epoch in p.
-func (c *Client) Log(p Partition, o Offsets) logmatch.Log {
-	return logmatch.Log{Start: o.Start, End: o.HighWatermark, Read: func(ctx context.Context, offset int64, maxBytes int) ([]byte, error) {
-		buf, err := c.read(ctx, p, offset, int32(maxBytes))
-		if err != nil {
-			return nil, fmt.Errorf("read offset %d from source broker %d: %w", offset, p.Leader, err)
-		}
-		return buf, nil
-	}}
-}
-
-func (c *Client) read(ctx context.Context, p Partition, offset int64, maxBytes int32) ([]byte, error) {
-	rp := kmsg.NewFetchRequestTopicPartition()
-	rp.Partition = p.Index
-	rp.CurrentLeaderEpoch = p.Epoch
-	rp.FetchOffset = offset
-	rp.PartitionMaxBytes = maxBytes
-	req := kmsg.NewPtrFetchRequest()
-	req.ReplicaID = consumer
-	req.SessionEpoch = -1
-	req.MaxBytes = maxBytes
-	req.Topics = []kmsg.FetchRequestTopic{{Topic: p.Topic, Partitions: []kmsg.FetchRequestTopicPartition{rp}}}
-	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
-	defer cancel()
-	for {
-		resp, err := request[*kmsg.FetchResponse](ctx, c.kafka.Broker(int(p.Leader)), req)
-		if err != nil {
-			return nil, err
-		}
-		answered := len(resp.Topics) == 1 && len(resp.Topics[0].Partitions) == 1
-		if !answered && resp.ThrottleMillis > 0 {
-			continue // kgo waits out the throttle before it sends again.
-		} else if !answered {
-			return nil, errors.Join(kerr.ErrorForCode(resp.ErrorCode), errors.New("its answer leaves the partition out"))
-		}
-		answer := resp.Topics[0].Partitions[0]
-		if err := kerr.ErrorForCode(answer.ErrorCode); err != nil {
-			return nil, err
-		} else if len(answer.RecordBatches) > 0 {
-			_, _, err = batch.Next(answer.RecordBatches)
-			return answer.RecordBatches, err
-		} else if resp.ThrottleMillis == 0 {
-			return nil, nil
-		}
-	}
 }
 
 // Find returns how far a local log agrees with a partition of the source, up to bound.

@@ -25,6 +25,7 @@ import (
 // A Listing is one answer about the source's brokers and topics.
 type Listing struct {
 	ClusterID string
+	From      int32            // The broker that answered, or -1 if that is not known.
 	Brokers   map[int32]string // To their addresses. Never empty.
 	Topics    map[string]Topic
 }
@@ -73,11 +74,7 @@ func (t Topic) Partition(index int32) (Partition, error) {
 func (c *Client) List(ctx context.Context, names []string) (Listing, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
 	defer cancel()
-	var from kmsg.Requestor = c.kafka
-	if names == nil || len(names) > fewTopics {
-		from = uncached{c.kafka}
-	}
-	l, err := list(ctx, from, names)
+	l, err := c.listFromAny(ctx, names)
 	if err != nil {
 		return Listing{}, fmt.Errorf("the source at %s does not answer: %w", c.cfg.Bootstrap, c.explainHangUp(ctx, err))
 	}
@@ -143,13 +140,13 @@ func list(ctx context.Context, from kmsg.Requestor, names []string) (Listing, er
 	}
 	for _, t := range resp.Topics {
 		if t.Topic != nil {
-			l.Topics[*t.Topic] = l.topicOf(t)
+			l.Topics[*t.Topic] = l.topicOf(t, resp.Version)
 		}
 	}
 	return l, nil
 }
 
-func (l Listing) topicOf(rt kmsg.MetadataResponseTopic) Topic {
+func (l Listing) topicOf(rt kmsg.MetadataResponseTopic, version int16) Topic {
 	t := Topic{
 		Name:       *rt.Topic,
 		ID:         rt.TopicID,
@@ -161,6 +158,9 @@ func (l Listing) topicOf(rt kmsg.MetadataResponseTopic) Topic {
 		if p.Partition < 0 || int(p.Partition) >= len(t.Partitions) {
 			t.Err = fmt.Errorf("the source lists partition %d among only %d", p.Partition, len(t.Partitions))
 			break
+		}
+		if version < 9 { // Before Kafka 2.4 the epoch could be stale during a reassignment, and would be refused.
+			p.LeaderEpoch = -1
 		}
 		t.Partitions[p.Partition] = Partition{t.Name, p.Partition, p.Leader, p.LeaderEpoch, l.Brokers[p.Leader]}
 	}

@@ -112,6 +112,9 @@ type loop struct {
 	cancel     context.CancelFunc
 	// logged has the skipped topic settings that the log has named. Only run uses it.
 	logged map[string]bool
+	// failedRounds counts those in a row in which a kind failed. Unreachable says that the last could not list the source. Only run uses them.
+	failedRounds int
+	unreachable  bool
 
 	mu    sync.Mutex
 	syncs []mirrormsg.Sync        // In the order of kinds. Kind is empty until that kind has run.
@@ -153,6 +156,9 @@ func (l *loop) run(ctx context.Context) {
 		} else if groupsWaiting { // Groups follow a new copy closely at first, with pauses that double.
 			interval = min(interval, max(time.Second, ended.Sub(revisedAt)))
 		}
+		if failures := l.failedRounds; failures > 0 { // What failed may have been only a connection that the source had closed.
+			interval = min(interval, retryPause(failures, l.unreachable))
+		}
 		if pause := interval - time.Since(ended); pause > 0 {
 			retry.Wait(ctx, pause, newer)
 			continue
@@ -166,10 +172,21 @@ func (l *loop) run(ctx context.Context) {
 	}
 }
 
+// retryPause doubles with each failed round, except that a source which cannot be reached, and so costs nothing, is tried every second.
+func retryPause(failedRounds int, unreachable bool) time.Duration {
+	if unreachable {
+		return retry.Backoff(failedRounds)
+	}
+	return 100 * time.Millisecond << min(failedRounds, 12)
+}
+
 // runRound reports whether a group is waiting for the copy to reach its offset.
 func (l *loop) runRound(ctx context.Context, client *remote.Client) (groupsWaiting bool) {
 	log := l.syncer.host.Logger()
 	r, listErr := l.syncer.newPeriodicRound(ctx, l.mirror, client)
+	l.unreachable = listErr != nil
+	failedBefore := l.failedRounds
+	l.failedRounds = 0
 	for i, kind := range kinds() {
 		err := listErr
 		advice := "retrying; if it lasts, " + kind.advice
@@ -182,6 +199,9 @@ func (l *loop) runRound(ctx context.Context, client *remote.Client) (groupsWaiti
 		}
 		if ctx.Err() != nil {
 			return false
+		}
+		if err != nil {
+			l.failedRounds = failedBefore + 1
 		}
 		if firstFailure := l.noteOutcome(i, kind.name, err, advice); firstFailure {
 			log.Warn("sync fails, and is retried", "mirror", l.mirror, "kind", kind.name, "error", err)
