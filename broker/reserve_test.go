@@ -214,10 +214,26 @@ func TestACoordinatorWhoseDiskAnotherProgramFillsMakesWay(t *testing.T) {
 	conn := f.dial(first)
 	for f.commitLarge(conn, "g", 0) == 0 { // It borrows what it may.
 	}
+	brokertest.Eventually(t, func() error {
+		if f.coordinator("g") == first {
+			return fmt.Errorf("broker %d is still the coordinator", first)
+		}
+		return nil
+	})
 	f.must(f.admin.CommitAllOffsets(f.ctx, "g", offsetOfT(1)))
-	if f.coordinator("g") == first {
-		t.Errorf("broker %d is still the coordinator", first)
-	}
+
+	reserveFile, err := vfs.ReadFile(f.Disk(first), f.DataDir(first)+"/reserve")
+	f.must(err)
+	f.memory(first).SetCapacity(f.memory(first).Used() + 5<<19 - int64(len(reserveFile))) // Too little for ordinary appends.
+	brokertest.Eventually(t, func() error {
+		topics := []kmsg.MetadataRequestTopic{{Topic: new("__consumer_offsets")}}
+		for _, p := range ask[*kmsg.MetadataResponse](f, first, &kmsg.MetadataRequest{Topics: topics}).Topics[0].Partitions {
+			if len(p.ISR) < 3 {
+				return fmt.Errorf("partition %d has the ISR %v", p.Partition, p.ISR)
+			}
+		}
+		return nil
+	})
 }
 
 func TestARefusedWriteNamesTheDiskThatTookItsLeaderAway(t *testing.T) {

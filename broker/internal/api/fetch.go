@@ -153,7 +153,7 @@ func (p *poll) wait(ctx context.Context, s *session) []answer {
 			}
 			if e.inRound = p.full || a.starved || a.isNews(); e.inRound {
 				answers = append(answers, a)
-				size = size + a.records.Len()
+				size += a.records.Len()
 				urgent = urgent || p.isUrgent(&a)
 			}
 		}

@@ -226,7 +226,7 @@ func (h *handlers) describeTopicPartitions(
 			})
 		}
 		resp.Topics = append(resp.Topics, out)
-		room = room - (to - from)
+		room -= to - from
 		if to < len(t.Partitions) {
 			resp.NextCursor = &kmsg.DescribeTopicPartitionsResponseNextCursor{Topic: name, Partition: int32(to)}
 			break

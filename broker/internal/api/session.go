@@ -212,7 +212,7 @@ func (c *sessions) makeRoom(follower bool) bool {
 func (c *sessions) evict(s *session) {
 	if s != nil {
 		delete(c.byID, s.id)
-		c.bytes = c.bytes - s.charged
+		c.bytes -= s.charged
 		s.charged = 0
 		s.evicted = true
 		if !s.busy {

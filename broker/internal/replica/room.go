@@ -4,6 +4,7 @@ package replica
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/kmirror/kmirror/internal/sleep"
@@ -61,6 +62,20 @@ func (l *Lead) refuse(what string, cause error) error {
 		p.fail(cause)
 	}
 	return cause
+}
+
+// restoreCoordinators brings back the coordinators' replicas that lacked room. They need less than ordinary appends, for
+// which restore waits.
+func (s *Set) restoreCoordinators() {
+	for _, p := range s.offline.list() {
+		p.mu.Lock()
+		waits := p.log != nil && p.config.log.Coordinator && errors.Is(p.failure, storage.ErrNoRoom)
+		p.mu.Unlock()
+		if waits && p.dir.RoomToGrow(0) == nil && p.logFault() == nil {
+			p.clearFailure()
+			s.resumeFollowing(p, false)
+		}
+	}
 }
 
 // keepRoom takes back the reserve files, and keeps internal topics small where room is scarce, until ctx ends.

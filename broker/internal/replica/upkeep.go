@@ -41,6 +41,7 @@ func (s *Set) Run(ctx context.Context) {
 	every(restoreInterval, func() {
 		s.deleteLeftovers()
 		s.restore()
+		s.restoreCoordinators()
 	})
 	var all, waiting []*Partition
 	every(upkeepInterval, func() {
