@@ -65,6 +65,7 @@ func (l *Log) AppendAt(batches []byte, epoch int32, now time.Time) error {
 		return l.writable()
 	}
 	var end int64
+	skips := false // A batch leaves a gap after the one before it.
 	for rest := batches; len(rest) > 0; {
 		b, next, err := batch.Next(rest)
 		if err != nil && !errors.Is(err, batch.ErrCorrupt) {
@@ -84,6 +85,7 @@ func (l *Log) AppendAt(batches []byte, epoch int32, now time.Time) error {
 		if epoch != KeepEpoch {
 			b.SetLeaderEpoch(epoch)
 		}
+		skips = skips || end > 0 && b.BaseOffset() > end
 		rest = next
 		end = b.EndOffset()
 	}
@@ -91,7 +93,7 @@ func (l *Log) AppendAt(batches []byte, epoch int32, now time.Time) error {
 		if err := checkOffsets(batches, l.end, l.end == l.start); err != nil {
 			return fmt.Errorf("append to %s: %w", l.id, err)
 		}
-		if !l.hasGaps && leavesGap(batches, l.end) {
+		if !l.hasGaps && (skips || batch.Batch(batches).BaseOffset() > l.end) {
 			err := l.dir.essentially(l.createDir)
 			if err == nil {
 				err = l.dir.essentially(l.announceGaps)

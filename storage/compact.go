@@ -151,7 +151,7 @@ func (c *compaction) run(ctx context.Context) error {
 			v.file.unhold()
 		}
 		c.views = c.views[count:]
-		n = n - count
+		n -= count
 	}
 	return c.step(nil, func(int) error {
 		return c.save(func(s *state) {

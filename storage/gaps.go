@@ -6,7 +6,6 @@ package storage
 import (
 	"errors"
 
-	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/storage/vfs"
 )
 
@@ -14,17 +13,6 @@ import (
 const gapsName = "gaps"
 
 var errUnannouncedGap = errors.New("its base offset leaves a gap in a log that has none")
-
-// leavesGap reports whether whole batches skip an offset from end on.
-func leavesGap(batches []byte, end int64) bool {
-	for b := range batch.All(batches) {
-		if b.BaseOffset() > end {
-			return true
-		}
-		end = b.EndOffset()
-	}
-	return false
-}
 
 // announceGaps creates the gaps file in the log's directory, which exists. The caller holds appending.
 func (l *Log) announceGaps() error {

@@ -91,6 +91,9 @@ func TestAGapBeforeTheLastBatchIsBelievedOnlyOfALogThatHasGaps(t *testing.T) {
 		put(t, l, plain("b=1"))
 		equal(t, fmt.Sprint("log after bit ", bit), contents(t, restart(t, l)), "0:a=0 1:a=1 2:a=2 3:b=1")
 	}
+	inner := sound.Clone()
+	must(t, openLog(t, inner, Config{}).AppendAt(concat(at(4, plain("b=1")), at(69, plain("c=1"))), 0, t0))
+	equal(t, "end after a gap inside an append", openLog(t, inner.Clone(), Config{}).Offsets().End, 70)
 	must(t, twin.AppendAt(at(68, plain("b=1")), 0, t0))
 	const want = "0:a=0 1:a=1 2:a=2 3:a=3 68:b=1"
 	equal(t, "after a kill", contents(t, openLog(t, sound.Clone(), Config{})), want)

@@ -295,7 +295,7 @@ func (l *Log) RetainedFrom(now time.Time) int64 {
 			break
 		}
 		from = s.tip.end
-		size = size - s.tip.pos
+		size -= s.tip.pos
 	}
 	return from
 }
