@@ -147,7 +147,7 @@ func (b *Broker) resolve(cfg Config, extensions []Extension) (opts node.Options,
 func (b *Broker) attach(extensions []Extension) error {
 	host := &Host{node: b.node, monitor: b.monitor, groups: group.Attach(b.node)}
 	host.txns = txn.Attach(b.node, host.groups)
-	api.Attach(b.node, host.txns)
+	api.Attach(b.node, host.txns, &host.reservations)
 	share.Attach(b.node, host.groups)
 	for _, e := range extensions {
 		if err := e.Attach(host); err != nil {

@@ -7,6 +7,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/coord"
+	"github.com/kmirror/kmirror/broker/internal/api"
 	"github.com/kmirror/kmirror/broker/internal/group"
 	"github.com/kmirror/kmirror/broker/internal/monitor"
 	"github.com/kmirror/kmirror/broker/internal/node"
@@ -32,6 +33,8 @@ type Host struct {
 	node    *node.Node
 	groups  *group.Coordinator
 	txns    *txn.Coordinator
+
+	reservations api.Reservations
 }
 
 type (

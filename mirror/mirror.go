@@ -71,6 +71,7 @@ func (e *Extension) Attach(host *broker.Host) error {
 	host.Handle(server.APIs()...)
 	host.AddCoordinator(mirrormsg.CoordinatorType, server.Coordinator())
 	host.AddConfigResource(mirrormsg.ConfigResourceType, server.ConfigResource())
+	host.AddReservation(intents.Awaits)
 	host.AddMetrics(metrics)
 	host.AddPage("GET /{$}", status.Page(host, server))
 	host.Go(metrics.Start)

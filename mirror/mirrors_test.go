@@ -152,10 +152,11 @@ func TestStaleLeaderCannotOverwriteAPartitionsState(t *testing.T) {
 	equal(t, "state", read().State, admin.Stopped)
 }
 
-func TestSyncBringsNewTopicsAndPartitionsButNeverATopicThatExistsHere(t *testing.T) {
+func TestSyncBringsNewTopicsAndPartitionsButNeverATopicWithDataHere(t *testing.T) {
 	source, dr := startPair(t)
 	source.create("ours", 1)
 	dr.create("ours", 1)
+	dr.fill("ours", 0, "local", 1)
 	dr.follow(source.endpoint)
 	dr.alter("mirror.topics.include=.*", "mirror.topics.exclude=skip.*", "mirror.metadata.refresh.interval.ms=20")
 	source.create("skipped", 1)

@@ -163,6 +163,7 @@ type LastMirroredOffsetsRequest struct {
 	Versioned
 	ClusterID string
 	Topics    []string
+	Access    bool `wire:"tag=0"` // Fill in SharedACLs and Mirrored.
 }
 
 // LastMirroredOffsetsResponse has one entry for each topic asked about, in order.
@@ -170,6 +171,22 @@ type LastMirroredOffsetsResponse struct {
 	Versioned
 	Status
 	Topics []LastMirroredTopic
+	// SharedACLs are those that the receiver has held together with the asking cluster, while it mirrored that one. Unless it
+	// still mirrors some topic, they are only those that it has removed since.
+	SharedACLs []ACL `wire:"tag=0"`
+	// Mirrored names the topics of the asking cluster that the receiver mirrors, and has not been told to remove.
+	Mirrored []string `wire:"tag=1"`
+}
+
+// ACL is an ACL, with Kafka's numbers for its enums.
+type ACL struct {
+	ResourceType int8
+	ResourceName string
+	PatternType  int8
+	Principal    string
+	Host         string
+	Operation    int8
+	Permission   int8
 }
 
 // LastMirroredTopic holds the last mirrored offsets of one topic.
@@ -386,6 +403,7 @@ type VerifyMirrorResponse struct {
 	OffsetsTotal int64
 	Ranges       []ComparedRange
 	Differences  []Difference
+	Notes        []string `wire:"tag=0"` // What is left out of the copy on purpose, and so is no difference.
 }
 
 // ComparedRange holds offsets that were found equal.

@@ -23,11 +23,19 @@ type handlers struct {
 	*acl.Access
 	sessions *sessions
 	txns     *txn.Coordinator
+
+	reservations *Reservations
 }
 
 // Attach registers the handlers with a node.
-func Attach(n *node.Node, txns *txn.Coordinator) {
-	h := &handlers{Node: n, Access: n.Access(), txns: txns, sessions: newSessions(n.Config().Network.FetchSessions)}
+func Attach(n *node.Node, txns *txn.Coordinator, reservations *Reservations) {
+	h := &handlers{
+		Node:         n,
+		Access:       n.Access(),
+		sessions:     newSessions(n.Config().Network.FetchSessions),
+		txns:         txns,
+		reservations: reservations,
+	}
 	n.Go(h.sessions.expire)
 	h.addConfigResources()
 	n.Handle(

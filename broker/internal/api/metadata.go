@@ -136,7 +136,7 @@ func (h *handlers) autoCreate(ctx context.Context, who *protocol.Caller, topics 
 			continue
 		}
 		name := *want.Topic
-		if _, err := h.describedTopic(image, who, name); errors.Is(err, kerr.UnknownTopicOrPartition) {
+		if _, err := h.describedTopic(image, who, name); errors.Is(err, kerr.UnknownTopicOrPartition) && !h.reservations.cover(name) {
 			change := metadata.Change{CreateTopic: &metadata.CreateTopic{Name: name, Partitions: -1, ReplicationFactor: -1}}
 			list.add(change, h.authorizeCreate(who, name), func(err error) {
 				refused[name] = err

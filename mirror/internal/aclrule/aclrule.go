@@ -4,6 +4,8 @@
 //
 // A field that is * or is left off the end matches anything. The name and the principal are patterns that must
 // match the whole text, and the rest are Kafka's enum names in any case.
+//
+// A grant that gives power over the cluster itself is matched only by a rule that names the resource type CLUSTER.
 package aclrule
 
 import (
@@ -70,12 +72,35 @@ func field[T any](to **T, text string, parse func(string) (T, error), want strin
 	return nil
 }
 
-// Match reports whether some rule matches a.
+// Match reports whether some rule selects a.
 func (l List) Match(a metadata.ACL) bool {
-	return slices.ContainsFunc(l, func(r rule) bool {
-		return is(r.resourceType, a.ResourceType) && is(r.operation, a.Operation) && is(r.permission, a.Permission) &&
-			(r.name == nil || r.name.Match(a.ResourceName)) && (r.principal == nil || r.principal.Match(a.Principal))
-	})
+	return slices.ContainsFunc(l, func(r rule) bool { return r.fits(a) && (r.namesCluster() || !rulesCluster(a)) })
+}
+
+// LeavesOut reports whether a is not selected only because it gives power over the cluster.
+func (l List) LeavesOut(a metadata.ACL) bool {
+	return rulesCluster(a) && !l.Match(a) && slices.ContainsFunc(l, func(r rule) bool { return r.fits(a) })
+}
+
+func (r rule) fits(a metadata.ACL) bool {
+	return is(r.resourceType, a.ResourceType) && is(r.operation, a.Operation) && is(r.permission, a.Permission) &&
+		(r.name == nil || r.name.Match(a.ResourceName)) && (r.principal == nil || r.principal.Match(a.Principal))
+}
+
+func (r rule) namesCluster() bool {
+	return r.resourceType != nil && *r.resourceType == kmsg.ACLResourceTypeCluster
+}
+
+// rulesCluster reports whether a lets its principal act as a broker, or change ACLs, mirrors or brokers' settings.
+func rulesCluster(a metadata.ACL) bool {
+	if a.ResourceType != kmsg.ACLResourceTypeCluster || a.Permission != kmsg.ACLPermissionTypeAllow {
+		return false
+	}
+	switch a.Operation {
+	case kmsg.ACLOperationClusterAction, kmsg.ACLOperationAlter, kmsg.ACLOperationAlterConfigs, kmsg.ACLOperationAll:
+		return true
+	}
+	return false
 }
 
 // is compares enums, in each of which 1 is ANY.

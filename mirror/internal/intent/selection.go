@@ -51,3 +51,14 @@ func (v *View) Select(mirror string, patterns []string, skipRemoved bool) ([]*To
 	}
 	return topics, nil
 }
+
+// Awaits reports whether some mirror would discover a topic of this name on its source.
+func (s *Store) Awaits(topic string) bool {
+	v := s.View()
+	for name, m := range v.Mirrors {
+		if m.Settings.Topics.Match(topic) && !v.Disarmed(name) {
+			return true
+		}
+	}
+	return false
+}

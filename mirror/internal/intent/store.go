@@ -63,6 +63,7 @@ func (s *Store) Watch() (*View, <-chan struct{}) {
 		Broker:  ParseBrokerSettings(settings),
 		Mirrors: map[string]*Mirror{},
 		Topics:  make(map[string]*Topic, len(s.last.Topics)),
+		inUse:   map[string]bool{},
 	}
 	for name, encoded := range image.Entries(mirrorSpace) {
 		m := reusable[name]
@@ -77,6 +78,9 @@ func (s *Store) Watch() (*View, <-chan struct{}) {
 		t := s.parseTopic(name, encoded, image.Topics[name], s.last.Topics[name])
 		if t != nil && t.Topic != nil && t.LocalID == t.Entry.LocalID && v.Mirrors[t.Entry.Mirror] != nil {
 			v.Topics[name] = t
+			if !t.Removed() {
+				v.inUse[t.Entry.Mirror] = true
+			}
 		}
 	}
 	s.last = v

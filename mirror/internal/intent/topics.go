@@ -33,8 +33,9 @@ type AddOptions struct {
 	ReplicationFactor int16 // For topics that are created; 0 or -1 for the broker's default.
 	Truncate          bool
 	ValidateOnly      bool
-	// OnlyNew leaves alone every topic that exists here, as discovery must.
-	OnlyNew bool
+	// Discovered is set if no operator has asked. Nothing is then added to a disarmed mirror, or if the topic here is no longer
+	// the addition's Local.
+	Discovered bool
 }
 
 // IsCoordinatorTopic reports whether a topic is one that is never mirrored, even from a source that does not call it internal.
@@ -78,7 +79,10 @@ func (s *Store) AddTopics(ctx context.Context, m *Mirror, additions []Addition, 
 	failures := s.Change(ctx, names, func(v *View, name string) (*metadata.Change, error) {
 		old := v.Topics[name]
 		inMirror := old != nil && !old.Stopped()
-		if inMirror && old.Entry.Mirror == m.Name && !old.Removed() || opts.OnlyNew && v.Image.Topics[name] != nil {
+		if inMirror && old.Entry.Mirror == m.Name && !old.Removed() {
+			return nil, nil
+		}
+		if opts.Discovered && (v.Disarmed(m.Name) || v.Image.Topics[name] != byName[name].Local) {
 			return nil, nil
 		}
 		current, err := v.Mirror(m.Name)
@@ -122,6 +126,9 @@ func (s *Store) addChange(v *View, m *Mirror, a Addition, opts AddOptions, skipp
 	change := v.replace(topicSpace, name, stored.Encode(entry))
 	change.ValidateOnly = opts.ValidateOnly
 	change.Require = append(change.Require, v.entry(mirrorSpace, m.Name))
+	if opts.Discovered {
+		change.Require = append(change.Require, v.NoFailoverSince(m))
+	}
 	change.Put = append(change.Put, metadata.Entry{Space: addSpace, Key: m.Name, Value: stored.Encode(entry.AddEpoch)})
 	if a.Local == nil {
 		change.CreateTopic = &metadata.CreateTopic{
@@ -170,6 +177,8 @@ func (s *Store) Request(ctx context.Context, mirror string, names []string, amen
 			readOnly := *t.ReadOnly
 			readOnly.Ending = true
 			change.AlterTopic = &metadata.AlterTopic{Name: name, LocalID: t.LocalID, Owner: readOnly.Owner, ReadOnly: &readOnly}
+			change.AlterTopic.Delete = []string{throttledReplicasSetting} // Tools that copy settings would take it to clusters that refuse it.
+			change.Put = append(change.Put, metadata.Entry{Space: stopSpace, Key: entry.SourceClusterID, Value: stored.Encode(entry.Request)})
 		}
 		return change, nil
 	})

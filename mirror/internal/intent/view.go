@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
@@ -21,6 +22,9 @@ type View struct {
 	Mirrors map[string]*Mirror
 	// Topics are those that have an entry, stopped ones too. Each exists in Image, and its mirror is in Mirrors.
 	Topics map[string]*Topic
+
+	// inUse has the mirrors with a topic that has not been removed.
+	inUse map[string]bool
 }
 
 // A Mirror is a mirror as one broker sees it.
@@ -58,6 +62,17 @@ func (v *View) TopicsOf(mirror string) []*Topic {
 		}
 	}
 	return topics
+}
+
+// Disarmed reports whether every topic that was ever added to a mirror has been removed from it. Such a mirror takes nothing from
+// its source until a topic is added again. That follows from the stored entries, and still holds once the topics are deleted.
+func (v *View) Disarmed(mirror string) bool {
+	return !v.inUse[mirror] && v.Image.Entries(addSpace)[mirror] != nil
+}
+
+// NoFailoverSince returns the entry that a Change requires so that it fails if a topic of m's source has been removed since v.
+func (v *View) NoFailoverSince(m *Mirror) metadata.Entry {
+	return v.entry(stopSpace, m.Entry.SourceClusterID)
 }
 
 // SyncBroker returns the broker that syncs a mirror, which is the coordinator of its name, or -1.
@@ -133,6 +148,14 @@ func Owner(mirror string) string { return "mirror " + mirror }
 // ACLOwner is the name under which m creates ACLs. It names the source too, so that a later mirror of this name, from another
 // cluster, leaves them alone.
 func (m *Mirror) ACLOwner() string { return Owner(m.Name) + " of " + m.Entry.SourceClusterID }
+
+// CopiedACL reports whether an ACL's owner is a mirror of m's source: m itself, or one that m may have replaced.
+func (m *Mirror) CopiedACL(owner string) bool { return isMirrorOf(owner, m.Entry.SourceClusterID) }
+
+func isMirrorOf(aclOwner, clusterID string) bool {
+	_, source, found := strings.Cut(aclOwner, " of ") // A mirror's name has no spaces.
+	return found && source == clusterID
+}
 
 // ReadOnly returns what makes a topic of m read-only.
 func (m *Mirror) ReadOnly() *metadata.ReadOnly {

@@ -86,7 +86,10 @@ func (a *adder) find(ctx context.Context) ([]intent.Addition, error) {
 	if err != nil {
 		return nil, err
 	}
-	settings, err := a.client.Settings(ctx, names)
+	if err := a.server.syncer.CheckExposure(ctx, a.mirror, a.client, listing); err != nil {
+		return nil, err
+	}
+	settings, err := a.mirror.SourceSettings(ctx, a.client, names)
 	if err != nil {
 		return nil, err
 	}
@@ -126,15 +129,22 @@ func (a *adder) check(ctx context.Context, additions []intent.Addition) {
 			Partitions: int32(len(addition.Source.Partitions)),
 		})
 	}
-	gather.Each(a.pendingExisting(), func(name string) { a.checkDirection(ctx, name) })
+	gather.Each(additions, func(addition intent.Addition) { a.checkDirection(ctx, addition) })
 	existing := a.pendingExisting()
 	a.previewCuts(ctx, existing)
 	gather.Each(existing, func(name string) { a.checkCuts(ctx, name) })
 }
 
-// checkDirection refuses a topic that the source is copying from us.
-func (a *adder) checkDirection(ctx context.Context, name string) {
-	theirs, err := a.client.LastMirrored(ctx, a.view.Image.ClusterID, name)
+// checkDirection refuses a topic that the source is copying from us, even if we have deleted it since.
+func (a *adder) checkDirection(ctx context.Context, addition intent.Addition) {
+	name := addition.Source.Name
+	if !a.pending(name) {
+		return
+	}
+	theirs, err := addition.LastMirrored(ctx, a.client, a.view.Image.ClusterID)
+	if errors.Is(err, kerr.ClusterAuthorizationFailed) && addition.Local == nil {
+		return // It is some cluster's copy, as in a chain. The operator has asked for it, and nothing here is at risk.
+	}
 	a.results.of(name).Fail(err)
 	if theirs.Mirror != "" {
 		const format = "the source is still mirroring it from this cluster, in its mirror %q; --remove it there first"

@@ -4,6 +4,8 @@ import (
 	"context"
 
 	"github.com/kmirror/kmirror/mirror/internal/gather"
+	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/mirror/internal/remote"
 	"github.com/kmirror/kmirror/mirror/internal/state"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
@@ -15,6 +17,9 @@ func (s *Server) lastMirroredOffsets(
 	ctx, cancel := context.WithTimeout(ctx, defaultTimeout)
 	defer cancel()
 	v := s.intents.Recent(ctx)
+	if req.Access {
+		describeAccess(v, req.ClusterID, resp)
+	}
 	resp.Topics = make([]mirrormsg.LastMirroredTopic, len(req.Topics))
 	var known []*mirrormsg.LastMirroredTopic
 	for i, name := range req.Topics {
@@ -41,4 +46,18 @@ func (s *Server) lastMirroredOffsets(
 		}
 	})
 	return nil
+}
+
+// describeAccess tells a cluster that mirrors us what we have mirrored of it.
+func describeAccess(v *intent.View, clusterID string, resp *mirrormsg.LastMirroredOffsetsResponse) {
+	for name, t := range v.Topics {
+		if t.Entry.SourceClusterID == clusterID && !t.Removed() {
+			resp.Mirrored = append(resp.Mirrored, name)
+		}
+	}
+	for acl := range v.SharedACLs(clusterID) {
+		if _, held := v.Image.ACLs[acl]; !held || len(resp.Mirrored) > 0 {
+			resp.SharedACLs = append(resp.SharedACLs, remote.ACLToWire(acl))
+		}
+	}
 }

@@ -5,10 +5,12 @@ package ops
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 
+	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/mirror/internal/cluster"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
@@ -25,6 +27,7 @@ func (x *verification) compareMetadata(ctx context.Context, topics []*intent.Top
 		return err
 	}
 	for _, compare := range []func() error{
+		func() error { return x.compareTopics(ctx, round) },
 		func() error { return x.compareSettings(ctx, round) },
 		func() error { return x.compareACLs(ctx, round) },
 		func() error { return x.compareCommits(ctx, round, false) },
@@ -42,9 +45,17 @@ func (x *verification) compareMetadata(ctx context.Context, topics []*intent.Top
 	return nil
 }
 
+func (x *verification) compareTopics(ctx context.Context, round *syncer.Round) error {
+	uncopied, err := round.Uncopied(ctx)
+	for _, name := range slices.Sorted(maps.Keys(uncopied)) {
+		x.differ("topic", name, -1, -1, "%v", uncopied[name])
+	}
+	return err
+}
+
 func (x *verification) compareSettings(ctx context.Context, round *syncer.Round) error {
 	host := x.server.host
-	theirs, readErr := x.client.Settings(ctx, intent.Names(round.Topics))
+	theirs, readErr := x.mirror.SourceSettings(ctx, x.client, intent.Names(round.Topics))
 	for _, t := range round.Topics {
 		if err := cmp.Or(readErr, theirs[t.Name].Err); err != nil {
 			return fmt.Errorf("read the source's settings of %s: %w", t.Name, err)
@@ -69,13 +80,39 @@ func (x *verification) compareSettings(ctx context.Context, round *syncer.Round)
 
 func (x *verification) compareACLs(ctx context.Context, round *syncer.Round) error {
 	diff, err := round.CompareACLs(ctx)
+	if errors.Is(err, syncer.ErrExposed) {
+		x.differ("acl", "", -1, -1, "%v", err)
+		return nil
+	}
+	for _, acl := range diff.Unenforceable {
+		x.differ("acl", "", -1, -1, "%s can never match here", acl)
+	}
+	x.note(diff.LeftOut, "%s is not copied: it would rule this cluster, and no rule of mirror.acl.include names CLUSTER")
+	x.note(diff.Held, "%s differs, and is left as it is for the sake of a topic that does not follow the source")
 	for _, acl := range diff.Missing {
 		x.differ("acl", "", -1, -1, "%s is missing here", acl)
 	}
 	for _, acl := range diff.Stale {
-		x.differ("acl", "", -1, -1, "%s was removed on the source", acl)
+		if x.mirror.Settings.ACLs.LeavesOut(acl) {
+			x.differ("acl", "", -1, -1, "%s was copied, and no rule of mirror.acl.include names CLUSTER", acl)
+		} else {
+			x.differ("acl", "", -1, -1, "%s was removed on the source", acl)
+		}
 	}
 	return err
+}
+
+// note lists ACLs that differ on purpose.
+func (x *verification) note(acls []metadata.ACL, format string) {
+	notes := make([]string, len(acls))
+	for i, acl := range acls {
+		notes[i] = fmt.Sprintf(format, acl)
+	}
+	slices.Sort(notes)
+	if more := len(notes) - maxDifferences; more > 0 {
+		notes = append(notes[:maxDifferences], fmt.Sprintf("and %d more of this kind", more))
+	}
+	x.resp.Notes = append(x.resp.Notes, notes...)
 }
 
 // A commitKey is a group's place in one partition.

@@ -12,33 +12,93 @@ import (
 
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
 // ErrNoACLs means that the source has no authorizer, which is not the same as having an empty list of ACLs.
 var ErrNoACLs = errors.New("the source keeps no ACLs")
 
-// ACLs returns all the source's ACLs, from the first of its brokers that answers.
-func (c *Client) ACLs(ctx context.Context, brokers map[int32]string) (acls []metadata.ACL, err error) {
-	for _, id := range slices.Sorted(maps.Keys(brokers)) {
-		if acls, err = c.aclsAt(ctx, brokers[id]); err == nil {
-			return acls, nil
-		} else if errors.Is(err, kerr.SecurityDisabled) || errors.Is(err, kerr.UnsupportedVersion) {
-			return nil, ErrNoACLs
-		} else if errors.Is(err, kerr.ClusterAuthorizationFailed) {
-			return nil, fmt.Errorf("read the source's ACLs: %w; grant DESCRIBE on the cluster there, or set mirror.acl.include to nothing", err)
-		}
-	}
-	return nil, fmt.Errorf("read the source's ACLs: %w", err)
+// Access is what the source says of ACLs.
+type Access struct {
+	ACLs []metadata.ACL
+	// Shared and Mirrored are empty unless the source has mirrored us. See mirrormsg.LastMirroredOffsetsResponse.
+	Shared   []metadata.ACL
+	Mirrored []string
 }
 
-func (c *Client) aclsAt(ctx context.Context, address string) (acls []metadata.ACL, err error) {
+// Access returns all the source's ACLs, from the first of its brokers that answers. OurID is this cluster's.
+func (c *Client) Access(ctx context.Context, brokers map[int32]string, ourID string) (Access, error) {
+	var failure error
+	for _, id := range slices.Sorted(maps.Keys(brokers)) {
+		access, err := c.accessAt(ctx, brokers[id], ourID)
+		switch {
+		case err == nil:
+			return access, nil
+		case errors.Is(err, kerr.SecurityDisabled) || errors.Is(err, kerr.UnsupportedVersion):
+			return Access{}, ErrNoACLs
+		case errors.Is(err, kerr.ClusterAuthorizationFailed):
+			const format = "read the source's ACLs: %w; grant DESCRIBE on the cluster there, or set mirror.acl.include to nothing"
+			return Access{}, fmt.Errorf(format, err)
+		}
+		failure = err
+	}
+	return Access{}, fmt.Errorf("read the source's ACLs: %w", failure)
+}
+
+func (c *Client) accessAt(ctx context.Context, address, ourID string) (access Access, err error) {
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
 	defer cancel()
 	conn, err := c.Dial(ctx, address)
 	if err != nil {
-		return nil, err
+		return access, err
 	}
 	defer func() { _ = conn.Close() }()
+	// This comes first. A source that drops its copy of one of our ACLs between the two answers then shows it as shared and gone,
+	// and never as an ACL of its own.
+	if canMirror(conn) {
+		req := &mirrormsg.LastMirroredOffsetsRequest{ClusterID: ourID, Access: true}
+		resp, err := request[*mirrormsg.LastMirroredOffsetsResponse](ctx, conn, req)
+		if err != nil {
+			return access, err
+		}
+		if err := resp.Err(); err != nil {
+			return access, err
+		}
+		access.Mirrored = resp.Mirrored
+		for _, acl := range resp.SharedACLs {
+			access.Shared = append(access.Shared, aclFromWire(acl))
+		}
+	}
+	access.ACLs, err = describeACLs(ctx, conn)
+	return access, err
+}
+
+func aclFromWire(a mirrormsg.ACL) metadata.ACL {
+	return metadata.ACL{
+		ResourceType: kmsg.ACLResourceType(a.ResourceType),
+		ResourceName: a.ResourceName,
+		PatternType:  kmsg.ACLResourcePatternType(a.PatternType),
+		Principal:    a.Principal,
+		Host:         a.Host,
+		Operation:    kmsg.ACLOperation(a.Operation),
+		Permission:   kmsg.ACLPermissionType(a.Permission),
+	}
+}
+
+// ACLToWire returns an ACL as one kmirror cluster sends it to another.
+func ACLToWire(a metadata.ACL) mirrormsg.ACL {
+	return mirrormsg.ACL{
+		ResourceType: int8(a.ResourceType),
+		ResourceName: a.ResourceName,
+		PatternType:  int8(a.PatternType),
+		Principal:    a.Principal,
+		Host:         a.Host,
+		Operation:    int8(a.Operation),
+		Permission:   int8(a.Permission),
+	}
+}
+
+func describeACLs(ctx context.Context, conn *protocol.Conn) (acls []metadata.ACL, err error) {
 	resp, err := request[*kmsg.DescribeACLsResponse](ctx, conn, &kmsg.DescribeACLsRequest{
 		ResourceType: kmsg.ACLResourceTypeAny, ResourcePatternType: kmsg.ACLResourcePatternTypeAny,
 		Operation: kmsg.ACLOperationAny, PermissionType: kmsg.ACLPermissionTypeAny,

@@ -232,6 +232,8 @@ type Setting struct {
 type TopicSettings struct {
 	Settings map[string]Setting
 	Err      error
+	// Unsupported is set, with no settings and no error, if the source does not serve DescribeConfigs.
+	Unsupported bool
 }
 
 // Settings returns an entry for each of topics, which the source has listed. The broker that answers may not have heard
@@ -264,6 +266,12 @@ func (c *Client) askSettings(ctx context.Context, topics []string) (map[string]T
 			all[name] = TopicSettings{Err: errors.New("the source's answer leaves out the topic's settings")}
 		}
 		resp, err := request[*kmsg.DescribeConfigsResponse](ctx, c.kafka, req)
+		if err != nil && c.lacksDescribeConfigs(ctx) {
+			for _, name := range topics {
+				all[name] = TopicSettings{Unsupported: true}
+			}
+			return all, nil
+		}
 		if err != nil {
 			return nil, fmt.Errorf("read topic settings from the source: %w", err)
 		}
@@ -281,4 +289,13 @@ func (c *Client) askSettings(ctx context.Context, topics []string) (map[string]T
 		}
 	}
 	return all, nil
+}
+
+// lacksDescribeConfigs reports whether the source answers, and does not list that API.
+func (c *Client) lacksDescribeConfigs(ctx context.Context) bool {
+	resp, err := request[*kmsg.ApiVersionsResponse](ctx, c.kafka, kmsg.NewPtrApiVersionsRequest())
+	if err != nil || resp.ErrorCode != 0 {
+		return false
+	}
+	return !slices.ContainsFunc(resp.ApiKeys, func(k kmsg.ApiVersionsResponseApiKey) bool { return k.ApiKey == kmsg.DescribeConfigs.Int16() })
 }

@@ -1,79 +1,148 @@
 package syncer
 
+// This file reads the source's ACLs and applies the difference. acls_diff.go decides what that is.
+
 import (
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
+	"github.com/kmirror/kmirror/mirror/internal/text"
+	"github.com/kmirror/kmirror/protocol"
 )
 
-// An ACLDiff is how the ACLs here must change.
-type ACLDiff struct {
-	// Missing are the source's that should be here and are not.
-	Missing []metadata.ACL
-	// Stale are those that the mirror has copied and should now remove.
-	Stale []metadata.ACL
+// ErrExposed means that the source guards its topics with ACLs, and that this cluster would serve their copies to anyone.
+var ErrExposed = errors.New("the source has ACLs, and this cluster would not enforce them")
+
+// CheckExposure fails with ErrExposed if m must not take on topics. Listing is the source's.
+func (s *Syncer) CheckExposure(ctx context.Context, m *intent.Mirror, client *remote.Client, listing remote.Listing) error {
+	if len(m.Settings.ACLs) == 0 || s.host.UnguardedAddress() == "" {
+		return nil
+	}
+	theirs, err := client.Access(ctx, listing.Brokers, s.host.Image().ClusterID)
+	switch {
+	case errors.Is(err, remote.ErrNoACLs):
+		return nil
+	case len(theirs.ACLs) > 0, errors.Is(err, kerr.ClusterAuthorizationFailed): // Only an authorizer refuses.
+		return s.exposure()
+	}
+	return err
 }
 
-// DiffACLs compares the ACLs in v with the source's, for those that m's rules select.
-//
-// Nothing takes access away from a topic that is paused or has failed over, and a grant reaches such a topic only if it is also for
-// one that still follows. What that holds back would leave half of a change, which could give access that the source never gave,
-// so the other half is held back too.
-func DiffACLs(v *intent.View, m *intent.Mirror, theirs []metadata.ACL) ACLDiff {
-	var following, halted []*intent.Topic
-	for _, t := range v.TopicsOf(m.Name) {
-		if t.Follows() {
-			following = append(following, t)
-		} else {
-			halted = append(halted, t)
-		}
+// exposure is for a source that has ACLs. It returns nil if they are enforced here, or if only this machine can connect.
+func (s *Syncer) exposure() error {
+	address := s.host.UnguardedAddress()
+	if address == "" {
+		return nil
 	}
-	var diff ACLDiff
-	var notCreated, notRemoved []metadata.ACL
-	onSource := map[metadata.ACL]bool{}
-	for _, acl := range theirs {
-		onSource[acl] = true
-		switch _, here := v.Image.ACLs[acl]; {
-		case here || !m.Settings.ACLs.Match(acl):
-		case coversAny(acl, halted) && (acl.Permission != kmsg.ACLPermissionTypeAllow || !coversAny(acl, following)):
-			notCreated = append(notCreated, acl)
-		default:
-			diff.Missing = append(diff.Missing, acl)
-		}
-	}
-	us := m.ACLOwner()
-	for acl, owner := range v.Image.ACLs {
-		switch {
-		case owner != us || onSource[acl] || !m.Settings.ACLs.Match(acl):
-		case coversAny(acl, halted):
-			notRemoved = append(notRemoved, acl)
-		default:
-			diff.Stale = append(diff.Stale, acl)
-		}
-	}
-	diff.Missing = slices.DeleteFunc(diff.Missing, func(grant metadata.ACL) bool {
-		return slices.ContainsFunc(notCreated, func(denial metadata.ACL) bool { return narrows(denial, grant) })
-	})
-	diff.Stale = slices.DeleteFunc(diff.Stale, func(denial metadata.ACL) bool {
-		return slices.ContainsFunc(notRemoved, func(grant metadata.ACL) bool { return narrows(denial, grant) })
-	})
-	return diff
+	const format = "%w: broker %d has no authorizer, so whoever connects at %s can read the copy; " +
+		"set authorizer.class.name on every broker, or accept that with an empty mirror.acl.include"
+	return protocol.Errorf(kerr.PolicyViolation, format, ErrExposed, s.host.ID(), address)
 }
 
-func coversAny(acl metadata.ACL, topics []*intent.Topic) bool {
-	return slices.ContainsFunc(topics, func(t *intent.Topic) bool { return acl.Covers(kmsg.ACLResourceTypeTopic, t.Name) })
+// sourceAccess reports false if there is nothing to compare: no topic follows, no ACL is wanted, or the source has no authorizer.
+func (r *Round) sourceAccess(ctx context.Context) (remote.Access, bool, error) {
+	if len(r.Topics) == 0 || len(r.Mirror.Settings.ACLs) == 0 {
+		return remote.Access{}, false, nil
+	}
+	theirs, err := r.client.Access(ctx, r.Listing.Brokers, r.syncer.host.Image().ClusterID)
+	if errors.Is(err, remote.ErrNoACLs) {
+		return theirs, false, nil
+	}
+	return theirs, err == nil, err
 }
 
-// changes puts what takes access away before what gives it, since very many changes do not land all at once.
-func (d ACLDiff) changes(owner string, require ...metadata.Entry) []metadata.Change {
-	var taking, giving []metadata.Change
+// CompareACLs reads the source's ACLs, and returns DiffACLs for them. A source without an authorizer has no differences.
+func (r *Round) CompareACLs(ctx context.Context) (ACLDiff, error) {
+	theirs, found, err := r.sourceAccess(ctx)
+	if !found {
+		return ACLDiff{}, err
+	}
+	if len(theirs.ACLs) > 0 {
+		err = r.syncer.exposure()
+	}
+	return DiffACLs(r.syncer.intents.View(), r.Mirror, theirs, r.syncer.host.OpensUncovered()), err
+}
+
+func (r *Round) syncACLs(ctx context.Context) error {
+	if err := r.rememberCopiedACLs(ctx); err != nil {
+		return err
+	}
+	theirs, found, err := r.sourceAccess(ctx)
+	if !found {
+		return err
+	}
+	diff, err := r.applyACLs(ctx, theirs)
+	if len(theirs.ACLs) > 0 {
+		err = errors.Join(err, r.syncer.exposure())
+	}
+	if len(diff.Unenforceable) == 0 {
+		return err
+	}
+	denials := make([]string, len(diff.Unenforceable))
+	for i, acl := range diff.Unenforceable {
+		denials[i] = acl.String()
+	}
+	const format = "%d DENY ACL(s) of the source can never match here, where a client is a User: at one IP address: %s; " +
+		"deny those users by name, and leave these out of mirror.acl.include"
+	return errors.Join(err, fmt.Errorf(format, len(denials), text.Some(denials)))
+}
+
+// applyACLs decides again whenever a topic has been paused or removed between its view and its changes.
+func (r *Round) applyACLs(ctx context.Context, theirs remote.Access) (ACLDiff, error) {
+	for {
+		v := r.syncer.intents.View()
+		i := slices.IndexFunc(r.Topics, func(t *intent.Topic) bool { return v.Topics[t.Name] != nil && v.Topics[t.Name].Follows() })
+		if i < 0 {
+			return ACLDiff{}, nil
+		}
+		diff := DiffACLs(v, r.Mirror, theirs, r.syncer.host.OpensUncovered())
+		changes := diff.changes(v.Image, r.Mirror, v.NoFailoverSince(r.Mirror), v.TopicEntryAsIs(r.Topics[i].Name))
+		if err := r.changeACLs(ctx, changes); !errors.Is(err, metadata.ErrConflict) {
+			return diff, err
+		}
+	}
+}
+
+// rememberCopiedACLs records as shared the ACLs that an earlier release has copied. It needs no source, so it also serves a
+// mirror that had failed over by then.
+func (r *Round) rememberCopiedACLs(ctx context.Context) error {
+	source := r.Mirror.Entry.SourceClusterID
+	var changes []metadata.Change
+	for acl, recorded := range r.syncer.intents.View().SharedACLs(source) {
+		if !recorded {
+			changes = append(changes, metadata.Change{Put: []metadata.Entry{intent.SharedACLEntry(source, acl, true)}})
+		}
+	}
+	return r.changeACLs(ctx, changes)
+}
+
+func (r *Round) changeACLs(ctx context.Context, changes []metadata.Change) error {
+	if len(changes) == 0 {
+		return nil
+	}
+	for _, err := range r.syncer.host.Change(ctx, changes...) {
+		if err != nil {
+			return fmt.Errorf("store the source's ACLs: %w", err)
+		}
+	}
+	return nil
+}
+
+// changes puts what takes access away before what gives it, since very many changes do not land all at once. An ACL and the
+// memory of it change together.
+func (d ACLDiff) changes(image *metadata.Image, m *intent.Mirror, require ...metadata.Entry) []metadata.Change {
+	remembering := func(acl metadata.ACL, shared bool) metadata.Change {
+		return metadata.Change{Require: require, Put: []metadata.Entry{intent.SharedACLEntry(m.Entry.SourceClusterID, acl, shared)}}
+	}
+	var taking, giving, neither []metadata.Change
 	add := func(gives bool, change metadata.Change) {
 		if gives {
 			giving = append(giving, change)
@@ -82,59 +151,20 @@ func (d ACLDiff) changes(owner string, require ...metadata.Entry) []metadata.Cha
 		}
 	}
 	for _, acl := range d.Missing {
-		owned := &metadata.OwnedACL{ACL: acl, Owner: owner}
-		add(acl.Permission == kmsg.ACLPermissionTypeAllow, metadata.Change{Require: require, CreateACL: owned})
+		change := remembering(acl, true)
+		change.CreateACL = &metadata.OwnedACL{ACL: acl, Owner: m.ACLOwner()}
+		add(acl.Permission == kmsg.ACLPermissionTypeAllow, change)
 	}
 	for _, acl := range d.Stale {
-		owned := &metadata.OwnedACL{ACL: acl, Owner: owner}
-		add(acl.Permission == kmsg.ACLPermissionTypeDeny, metadata.Change{Require: require, DeleteACL: owned})
+		change := remembering(acl, false)
+		change.DeleteACL = &metadata.OwnedACL{ACL: acl, Owner: image.ACLs[acl]}
+		add(acl.Permission == kmsg.ACLPermissionTypeDeny, change)
 	}
-	return slices.Concat(taking, giving)
-}
-
-// CompareACLs reads the source's ACLs, and returns DiffACLs for them. A source without an authorizer has no differences.
-func (r *Round) CompareACLs(ctx context.Context) (ACLDiff, error) {
-	if len(r.Topics) == 0 || len(r.Mirror.Settings.ACLs) == 0 {
-		return ACLDiff{}, nil
+	for _, acl := range d.toRemember {
+		neither = append(neither, remembering(acl, true))
 	}
-	theirs, err := r.client.ACLs(ctx, r.Listing.Brokers)
-	if errors.Is(err, remote.ErrNoACLs) {
-		return ACLDiff{}, nil
+	for _, acl := range d.toForget {
+		neither = append(neither, remembering(acl, false))
 	}
-	if err != nil {
-		return ACLDiff{}, err
-	}
-	return DiffACLs(r.syncer.intents.View(), r.Mirror, theirs), nil
-}
-
-func (r *Round) syncACLs(ctx context.Context) error {
-	diff, err := r.CompareACLs(ctx)
-	if err != nil || len(diff.Missing)+len(diff.Stale) == 0 {
-		return err
-	}
-	// If the topics have all failed over since the source was read, nothing may flow in. So the changes require one that follows.
-	v := r.syncer.intents.View()
-	i := slices.IndexFunc(r.Topics, func(t *intent.Topic) bool { return v.Topics[t.Name] != nil && v.Topics[t.Name].Follows() })
-	if i < 0 {
-		return nil
-	}
-	for _, err := range r.syncer.host.Change(ctx, diff.changes(r.Mirror.ACLOwner(), v.TopicEntryAsIs(r.Topics[i].Name))...) {
-		if errors.Is(err, metadata.ErrConflict) {
-			return r.syncACLs(ctx) // That topic has just been paused or removed; go by another.
-		}
-		if err != nil {
-			return fmt.Errorf("store the source's ACLs: %w", err)
-		}
-	}
-	return nil
-}
-
-// narrows reports whether denial may take back some of what grant allows.
-func narrows(denial, grant metadata.ACL) bool {
-	const everyone, all = "User:*", kmsg.ACLOperationAll
-	implied := denial.Operation == kmsg.ACLOperationDescribe || denial.Operation == kmsg.ACLOperationDescribeConfigs
-	return denial.Permission == kmsg.ACLPermissionTypeDeny && grant.Permission == kmsg.ACLPermissionTypeAllow &&
-		(denial.Principal == grant.Principal || denial.Principal == everyone || grant.Principal == everyone) &&
-		(denial.Operation == grant.Operation || denial.Operation == all || grant.Operation == all || implied) &&
-		(denial.Covers(grant.ResourceType, grant.ResourceName) || grant.Covers(denial.ResourceType, denial.ResourceName))
+	return slices.Concat(taking, giving, neither)
 }

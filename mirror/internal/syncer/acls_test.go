@@ -7,6 +7,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/mirror/internal/intent"
 )
 
 func TestAccessIsTakenAwayBeforeAnyIsGiven(t *testing.T) {
@@ -18,7 +19,7 @@ func TestAccessIsTakenAwayBeforeAnyIsGiven(t *testing.T) {
 	}
 	diff := ACLDiff{Missing: pair("new"), Stale: pair("old")}
 	var got []string
-	for _, c := range diff.changes("owner") {
+	for _, c := range diff.changes(new(metadata.Image), new(intent.Mirror)) {
 		if c.CreateACL != nil {
 			got = append(got, "create "+c.CreateACL.Principal)
 		} else {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/kmirror/kmirror/broker/metadata"
@@ -23,11 +24,11 @@ type kind struct {
 func kinds() []kind {
 	const groupAdvice = "check the groups' coordinators and that the mirror has DESCRIBE on them, or narrow mirror.groups.include"
 	return []kind{
-		{"topics", (*Round).syncTopics, "mend the topics named, or narrow mirror.topics.include"},
+		{"topics", (*Round).syncTopics, "mend what is named, or list those topics in mirror.topics.exclude"},
 		{"settings", (*Round).syncSettings, "check that the mirror has DESCRIBE_CONFIGS on the source's topics"},
 		{"groups", (*Round).syncGroups, groupAdvice},
 		{"share groups", (*Round).syncShareGroups, groupAdvice},
-		{"ACLs", (*Round).syncACLs, "check that the mirror has DESCRIBE on the source's cluster, or empty mirror.acl.include"},
+		{"ACLs", (*Round).syncACLs, "mend what is named, or empty mirror.acl.include"},
 	}
 }
 
@@ -41,9 +42,12 @@ type Round struct {
 
 	syncer *Syncer
 	client *remote.Client
+	// asked counts the topics that the round was started over, less those that had been removed. It is at least len(Topics).
+	asked int
 	// periodic is set in the rounds of a loop, which cover all of a mirror's topics that follow the source.
 	periodic bool
-	// discovers is set in a periodic round of a mirror with mirror.topics.include. Listing then has every topic of the source.
+	// discovers is set in a periodic round of a mirror with mirror.topics.include, unless it is disarmed. Listing then has every
+	// topic of the source.
 	discovers bool
 
 	// The kinds leave their findings here.
@@ -86,12 +90,18 @@ func (s *Syncer) newPeriodicRound(ctx context.Context, mirror string, client *re
 	topics := slices.DeleteFunc(v.TopicsOf(mirror), func(t *intent.Topic) bool { return !t.Follows() })
 	r := s.roundOver(m, client, topics)
 	r.periodic = true
-	r.discovers = len(m.Settings.Topics.Include) > 0
+	r.discovers = len(m.Settings.Topics.Include) > 0 && !v.Disarmed(mirror)
 	return r, r.list(ctx)
 }
 
 func (s *Syncer) roundOver(m *intent.Mirror, client *remote.Client, topics []*intent.Topic) *Round {
-	return &Round{Mirror: m, Topics: topics, syncer: s, client: client, skipped: map[string]bool{}}
+	r := &Round{Mirror: m, Topics: topics, syncer: s, client: client, skipped: map[string]bool{}}
+	for _, t := range topics {
+		if !t.Removed() {
+			r.asked++
+		}
+	}
+	return r
 }
 
 // list reads the source's metadata, and drops the topics that the source no longer has.
@@ -123,6 +133,13 @@ func (s *Syncer) SyncOnce(ctx context.Context, mirror string, client *remote.Cli
 		if err := kind.sync(r, ctx); err != nil {
 			return fmt.Errorf("%s: %w", kind.name, err)
 		}
+	}
+	uncopied, err := r.Uncopied(ctx)
+	if err == nil {
+		err = text.Failures(slices.Sorted(maps.Keys(uncopied)), uncopied)
+	}
+	if err != nil {
+		return fmt.Errorf("topics: %w", err)
 	}
 	if r.passedOver {
 		return errors.New("groups have offsets in a partition that was not mirroring just then")

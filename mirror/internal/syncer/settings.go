@@ -26,7 +26,7 @@ func DiffSettings(
 }
 
 func (r *Round) syncSettings(ctx context.Context) error {
-	theirs, err := r.client.Settings(ctx, intent.Names(r.Topics))
+	theirs, err := r.Mirror.SourceSettings(ctx, r.client, intent.Names(r.Topics))
 	if err != nil {
 		return err
 	}
