@@ -181,10 +181,12 @@ func TestRecordsAndMarkersOfAFailoverSurviveAPowerCut(t *testing.T) {
 }
 
 func TestPartitionReportsAndFailsOverWhenItsSettingsAllowNoClient(t *testing.T) {
-	source, dr := startPair(t)
+	t.Parallel()
+	source := startFake(t, kfake.SeedTopics(1, "t"))
+	dr, hosts := startNodeWithHosts(t, 1)
 	source.write("a")
 	dr.follow(source.endpoint)
-	dr.alter("client.id=" + strings.Repeat("x", 300))
+	storeUnchecked(t, hosts.of(1), settings("client.id="+strings.Repeat("x", 300)))
 	refused(t, dr.awaitCause(admin.Mirroring, mirrormsg.CauseUnreachable), "the mirror's settings allow no client")
 	equal(t, "last mirrored offset", dr.FailOver(t, "dr", "t").Topics[0].Receipts[0].LastMirroredOffset, 0)
 }

@@ -31,7 +31,10 @@ type watched struct {
 
 func startWatched(t *testing.T, pairs ...string) watched {
 	registry := prometheus.NewPedanticRegistry()
-	c := rig.Start(t, rig.Options{Settings: settings(pairs...), Configure: func(_ int32, cfg *broker.Config) { cfg.Registry = registry }})
+	c := rig.Start(t, rig.Options{
+		Settings:  settings(append(pairs, encoderSecret)...),
+		Configure: func(_ int32, cfg *broker.Config) { cfg.Registry = registry },
+	})
 	return watched{&node{c, connect(t, c.Addrs())}, registry}
 }
 

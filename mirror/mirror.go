@@ -77,6 +77,7 @@ func (e *Extension) Attach(host *broker.Host) error {
 	host.Go(metrics.Start)
 	host.Go(meters.Run)
 	host.Go(states.Run)
+	host.Go(intents.SealStored)
 	host.Go(engine.Run)
 	host.Go(syncs.Run)
 	host.Go(server.Run)

@@ -80,7 +80,7 @@ func TestAMirrorSaysWhyItIsRefusedAndRecovers(t *testing.T) {
 			"ssl.truststore.certificates=" + ca.CertificatePEM()}
 	}
 	source := startGuarded(t, "SASL_SSL", append(shows(ca.Issue("broker")), "listener.name.secure.ssl.client.auth=required")...)
-	dr, ctx := startNode(t, 1), t.Context()
+	dr, ctx := startNode(t, 1, encoderSecret), t.Context()
 	good := source.login(append(shows(ca.Issue("dr")), "security.protocol=SASL_SSL")...)
 	for words, pair := range map[string]string{
 		"SASL authentication failed": "sasl.password=wrong", "TLS handshake failed": "ssl.truststore.certificates=",
@@ -130,7 +130,7 @@ func TestAMirrorOutlivesItsTokensAndCallsOnlyListedURLs(t *testing.T) {
 	ctx := t.Context()
 	refused(t, errOf(startNode(t, 1).Admin.Create(ctx, "dr", file, admin.CreateOptions{})), "mirror.allowed.urls="+issuer.TokenURL)
 	equal(t, "tokens asked for", issuer.Issued.Load(), 0)
-	dr := startNode(t, 1, "mirror.allowed.urls="+issuer.TokenURL)
+	dr := startNode(t, 1, "mirror.allowed.urls="+issuer.TokenURL, encoderSecret)
 	must(dr.Admin.Create(ctx, "dr", file, admin.CreateOptions{}))(t)
 	must(dr.Admin.Add(ctx, "dr", topicT, admin.AddOptions{}))(t)
 	refused(t, dr.Admin.Alter(ctx, "dr", settings("sasl.oauthbearer.token.endpoint.url="+issuer.JWKSURL)), "may not call")
@@ -193,16 +193,4 @@ func hasSecret(data []byte) bool {
 	return slices.ContainsFunc([]string{"s3cret", "czNjcmV0", "MzY3Jld", "zM2NyZX"}, func(form string) bool {
 		return bytes.Contains(data, []byte(form))
 	})
-}
-
-func TestUnencryptedSecretsGetOneWarning(t *testing.T) {
-	t.Parallel()
-	source, path := startGuarded(t, "SASL_PLAINTEXT"), filepath.Join(t.TempDir(), "log")
-	log := must(os.Create(path))(t)
-	t.Cleanup(func() { _ = log.Close() })
-	dr := rig.Start(t, rig.Options{Logger: slog.New(slog.NewTextHandler(log, nil))})
-	for _, name := range []string{"a", "b"} {
-		must(dr.Admin.Create(t.Context(), name, source.login(), admin.CreateOptions{}))(t)
-	}
-	equal(t, "warnings", strings.Count(string(must(os.ReadFile(path))(t)), "password.encoder.secret"), 1)
 }

@@ -65,7 +65,7 @@ type Cluster struct {
 func Start(t testing.TB, o Options) *Cluster {
 	t.Helper()
 	c := &Cluster{controls: controls{turn: make(chan struct{}, 1)}}
-	settings := map[string]string{"mirror.metadata.refresh.interval.ms": "100"}
+	settings := map[string]string{"mirror.metadata.refresh.interval.ms": "100", "password.encoder.secret": "mirrortest"}
 	maps.Copy(settings, o.Settings)
 	c.rig = rig.Start(t, rig.Options{
 		Brokers: o.Brokers, FromZero: true, Dir: o.Dir, Settings: settings, Logger: o.Logger,

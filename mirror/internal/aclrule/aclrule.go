@@ -9,6 +9,7 @@
 package aclrule
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -42,6 +43,29 @@ func Parse(list string) (List, error) {
 		rules = append(rules, r)
 	}
 	return rules, nil
+}
+
+// Check is Parse for a list that is being set. It also refuses a name or a principal that cannot be what was meant.
+func Check(list string) error {
+	rules, err := Parse(list)
+	for _, r := range rules {
+		err = cmp.Or(err, r.check())
+	}
+	return err
+}
+
+func (r rule) check() (err error) {
+	if r.name != nil {
+		err = pattern.CheckText(*r.name)
+	}
+	if r.principal == nil {
+		return err
+	}
+	err = cmp.Or(err, pattern.CheckText(*r.principal))
+	if err == nil && r.principal.IsName() && !strings.Contains(r.principal.String(), ":") {
+		return fmt.Errorf("%q matches no principal: write User:%[1]s", r.principal)
+	}
+	return err
 }
 
 func parseRule(text string) (r rule, err error) {

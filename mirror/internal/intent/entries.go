@@ -21,6 +21,7 @@ const (
 	topicSpace  = "mirror.topic" // By topic: a TopicEntry.
 	addSpace    = "mirror.add"   // By mirror: the number of its last add, so that a delete cannot overtake one.
 	stopSpace   = "mirror.stop"  // By source cluster id: the number of the last failover, so that no sync can overtake one.
+	keySpace    = "mirror.key"   // By broker: a keyProof, while some mirror's credentials are stored unencrypted.
 	// sharedSpace, followed by a source's cluster id, has a key for each ACL that both clusters have held. See shared_acls.go.
 	sharedSpace = "mirror.acl "
 )

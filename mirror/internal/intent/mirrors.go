@@ -24,7 +24,15 @@ func (s *Store) AcceptSettings(given map[string]string) (kept map[string]string,
 	if err == nil {
 		err = s.vault.checkURL(kept)
 	}
+	if err == nil {
+		err = s.SettingsOf(MirrorEntry{Settings: kept}).Connection.Source.Check()
+	}
 	return kept, warnings, err
+}
+
+// CheckStorable refuses the settings of a new mirror if its credentials would be stored unencrypted.
+func (s *Store) CheckStorable(settings map[string]string) error {
+	return s.vault.requireSealer(settings)
 }
 
 // SettingsOf returns the settings that a mirror with this entry would have on this broker.
@@ -49,7 +57,8 @@ func (m *Mirror) RequireSettings(settings map[string]string) error {
 	return nil
 }
 
-// CreateMirror stores a new mirror, whose settings have been accepted. One that exists with the same settings is no error.
+// CreateMirror stores a new mirror, whose settings have passed AcceptSettings and CheckStorable. One that exists with the same
+// settings is no error.
 func (s *Store) CreateMirror(ctx context.Context, name string, entry MirrorEntry, validateOnly bool) error {
 	return s.changeOne(ctx, name, func(v *View, name string) (*metadata.Change, error) {
 		if old := v.Mirrors[name]; old != nil {
@@ -98,6 +107,12 @@ func (s *Store) AlterMirror(ctx context.Context, name string, edit metadata.Edit
 		maps.Copy(given, edit.Set)
 		entry := m.Entry
 		if entry.Settings, _, err = s.AcceptSettings(given); err != nil {
+			return nil, err
+		}
+		if err := s.vault.requireGivenAgain(m, edit, entry.Settings); err != nil {
+			return nil, err
+		}
+		if err := s.vault.requireSealer(edit.Set); err != nil {
 			return nil, err
 		}
 		return s.putMirror(v, name, entry, validateOnly)

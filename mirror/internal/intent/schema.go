@@ -3,6 +3,7 @@ package intent
 // This file defines the settings of mirroring, and checks a mirror's. settings.go parses them.
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -30,6 +31,8 @@ const (
 	secretSetting            = "password.encoder.secret"
 	oldSecretSetting         = "password.encoder.old.secret"
 	urlsSetting              = "mirror.allowed.urls"
+	tokenRootsSetting        = "sasl.oauthbearer.token.endpoint.certificates"
+	krb5Setting              = "sasl.kerberos.krb5.conf"
 )
 
 // Limits on a mirror's settings, which every broker holds in memory.
@@ -46,11 +49,40 @@ func rate(name, doc string) props.Def {
 	return props.Def{Name: name, Type: props.Long, Default: fmt.Sprint(math.MaxInt64), Min: 1, Max: math.MaxInt64, Dynamic: true, Doc: doc}
 }
 
-func patterns(name, value, doc string) props.Def {
+// patterns defines a filter, each of whose patterns must pass check.
+func patterns(name, value string, check func(pattern.Pattern) error, doc string) props.Def {
 	return props.Def{Name: name, Type: props.List, Default: value, Dynamic: true, Doc: doc, Check: func(list string) error {
-		_, err := pattern.Parse(list)
+		parsed, err := pattern.Parse(list)
+		for _, p := range parsed {
+			err = cmp.Or(err, check(p))
+		}
 		return err
 	}}
+}
+
+// checkSettingNames checks mirror.topic.properties.exclude.
+func checkSettingNames(list string) error {
+	const nameCharacters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
+	for item := range strings.SplitSeq(list, ",") {
+		name := strings.TrimSuffix(strings.TrimSpace(item), "*")
+		if strings.HasPrefix(name, ".") || strings.Trim(name, nameCharacters) != "" {
+			return fmt.Errorf("%q matches no setting: write names without quotes, with a trailing * for any ending, or * alone for all", item)
+		}
+	}
+	return nil
+}
+
+// checkFilters finds a stored filter that an earlier release has let through, and that would be refused now.
+func checkFilters(schema *props.Schema, settings map[string]string) (err error) {
+	for _, name := range []string{
+		"mirror.topics.include", "mirror.topics.exclude", "mirror.groups.include", "mirror.groups.exclude",
+		"mirror.acl.include", "mirror.topic.properties.exclude",
+	} {
+		if value, isSet := settings[name]; isSet {
+			err = cmp.Or(err, schema.Check(name, value))
+		}
+	}
+	return err
 }
 
 // sharedDefs are the broker settings that mirroring adds, and that a mirror may override.
@@ -91,7 +123,10 @@ func overridableDefs() []props.Def {
 func BrokerDefs() []props.Def {
 	return append(sharedDefs(),
 		// These three are not dynamic: what they guard against includes those who can alter settings over the wire.
-		props.Def{Name: secretSetting, Type: props.Password, Doc: "Encrypts mirrors' secrets in the metadata. All brokers need the same."},
+		props.Def{
+			Name: secretSetting, Type: props.Password,
+			Doc: "Encrypts mirrors' secrets in the metadata. A mirror with credentials needs it, and all brokers need the same.",
+		},
 		props.Def{
 			Name: oldSecretSetting, Type: props.Password,
 			Doc: "Decrypts the secrets of mirrors that have not been altered since the secret changed.",
@@ -152,20 +187,17 @@ func MirrorSchema() *props.Schema {
 			Doc: "Whether a partition whose source has forked fails, or is cut back unasked.",
 		},
 		rate(meter.MirrorRateSetting, "The bytes a second that each broker fetches for this mirror."),
-		patterns("mirror.topics.include", "", "New source topics that are added as they appear."),
-		patterns("mirror.topics.exclude", "__.*", "Topics that no pattern adds."),
-		patterns("mirror.groups.include", ".*", "Consumer and share groups whose offsets are copied."),
-		patterns("mirror.groups.exclude", "", "Groups whose offsets are not copied, although included."),
+		patterns("mirror.topics.include", "", pattern.CheckTopic, "Source topics that are added as they appear, and are not auto-created here."),
+		patterns("mirror.topics.exclude", "__.*", pattern.CheckTopic, "Topics that no pattern adds."),
+		patterns("mirror.groups.include", ".*", pattern.CheckText, "Consumer and share groups whose offsets are copied."),
+		patterns("mirror.groups.exclude", "", pattern.CheckText, "Groups whose offsets are not copied, although included."),
 		{
 			Name: "mirror.acl.include", Type: props.List, Default: "*", Dynamic: true,
-			Doc: "ACLs that are copied, as rules resourceType;resourceName;operation;permissionType;principal.",
-			Check: func(list string) error {
-				_, err := aclrule.Parse(list)
-				return err
-			},
+			Doc:   "ACLs that are copied, as rules resourceType;resourceName;operation;permissionType;principal.",
+			Check: aclrule.Check,
 		},
 		{
-			Name: "mirror.topic.properties.exclude", Type: props.List, Dynamic: true,
+			Name: "mirror.topic.properties.exclude", Type: props.List, Dynamic: true, Check: checkSettingNames,
 			Doc: "Topic settings that are not copied. A trailing * matches any ending.",
 			Default: "follower.replication.throttled.replicas,leader.replication.throttled.replicas,message.timestamp.difference.max.ms," +
 				"log.message.timestamp.before.max.ms,log.message.timestamp.after.max.ms,message.timestamp.type," +

@@ -1,7 +1,7 @@
 package intent
 
-// A mirror's secrets are in its metadata entry, and so in the Raft log and its snapshots. They are encrypted there if the brokers
-// have password.encoder.secret.
+// A mirror's secrets are in its metadata entry, and so in the Raft log and its snapshots. They are encrypted there with
+// password.encoder.secret. Only an earlier release has stored credentials without it.
 
 import (
 	"cmp"
@@ -62,6 +62,73 @@ func (v *vault) secretsIn(settings map[string]string) map[string]string {
 	return secrets
 }
 
+// isCredential reports whether a setting proves who the mirror is. The other secret ones are hidden only because Kafka hides them.
+func (v *vault) isCredential(name string) bool {
+	switch name {
+	case "ssl.truststore.certificates", "ssl.truststore.password", "ssl.keystore.certificate.chain", tokenRootsSetting, krb5Setting:
+		return false
+	}
+	def, _ := v.schema.Lookup(name)
+	return def.Type == props.Password
+}
+
+// credentialsIn names, in order, the credentials that settings give.
+func (v *vault) credentialsIn(settings map[string]string) []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(settings)), func(name string) bool {
+		return !v.isCredential(name) || strings.TrimSpace(settings[name]) == ""
+	})
+}
+
+// requireSealer refuses settings with credentials that this broker could not encrypt.
+func (v *vault) requireSealer(settings map[string]string) error {
+	credentials := v.credentialsIn(settings)
+	if len(credentials) == 0 {
+		return nil
+	}
+	if sealer, err := v.sealer(); sealer != nil || err != nil {
+		return err
+	}
+	const format = "broker %d would store %s unencrypted; put this line in every broker's server.properties, with the same long " +
+		"random text in each, and restart it: %s=<random text>"
+	return protocol.Errorf(kerr.PolicyViolation, format, v.host.ID(), strings.Join(credentials, ", "), secretSetting)
+}
+
+// requireGivenAgain refuses an edit that would send a stored credential to another place, or send it less safely. Whoever may alter
+// a mirror could otherwise learn its password. Next are the settings after the edit.
+func (v *vault) requireGivenAgain(m *Mirror, edit metadata.Edit, next map[string]string) error {
+	kept := slices.DeleteFunc(v.credentialsIn(next), func(name string) bool {
+		_, given := edit.Set[name]
+		return given
+	})
+	changed := routeChanges(v.schema.Values(m.Entry.Settings), v.schema.Values(next))
+	if len(kept) == 0 || len(changed) == 0 {
+		return nil
+	}
+	const format = "a change of %s could give the mirror's secrets to someone else; give %s again with it, or --alter with --mirror-config"
+	return protocol.Errorf(kerr.PolicyViolation, format, strings.Join(changed, ", "), strings.Join(kept, ", "))
+}
+
+// routeChanges names the settings that differ, among those that decide who gets to see a credential.
+func routeChanges(old, next props.Values) (changed []string) {
+	if old.String("security.protocol") == "PLAINTEXT" && next.String("security.protocol") == "PLAINTEXT" {
+		return nil // No credential is used, and turning one on is a change of protocol.
+	}
+	oldAddresses, _ := props.HostPorts(old.String("bootstrap.servers"))
+	nextAddresses, _ := props.HostPorts(next.String("bootstrap.servers"))
+	if slices.ContainsFunc(nextAddresses, func(address string) bool { return !slices.Contains(oldAddresses, address) }) {
+		changed = append(changed, "bootstrap.servers")
+	}
+	for _, name := range []string{
+		"security.protocol", "sasl.mechanism", security.TokenURLSetting,
+		"ssl.endpoint.identification.algorithm", "ssl.truststore.certificates", tokenRootsSetting, krb5Setting,
+	} {
+		if old.String(name) != next.String(name) {
+			changed = append(changed, name)
+		}
+	}
+	return changed
+}
+
 // seal returns an entry as it is stored. The names of its secrets stay readable.
 func (v *vault) seal(mirror string, entry MirrorEntry) ([]byte, error) {
 	entry.Sealed = nil
@@ -86,8 +153,8 @@ func (v *vault) seal(mirror string, entry MirrorEntry) ([]byte, error) {
 // unseal puts the secrets into the settings of an entry that has just been decoded.
 func (v *vault) unseal(mirror string, entry *MirrorEntry) error {
 	if entry.Sealed == nil {
-		if len(v.secretsIn(entry.Settings)) > 0 {
-			const warning = "a mirror's secrets are stored unencrypted; set " + secretSetting + " on every broker, and then alter the mirror"
+		if len(v.credentialsIn(entry.Settings)) > 0 {
+			const warning = "a mirror's secrets are stored unencrypted until every broker has the same " + secretSetting
 			v.warnUnencrypted.Do(func() { v.host.Logger().Warn(warning, "mirror", mirror) })
 		}
 		return nil

@@ -32,6 +32,8 @@ type Mirror struct {
 	Name     string
 	Entry    MirrorEntry // With its secrets decrypted, unless secretsErr is set.
 	Settings Settings
+	// FilterErr is set if a stored filter cannot match what it was meant to.
+	FilterErr error
 
 	encoded    []byte
 	secretsErr error

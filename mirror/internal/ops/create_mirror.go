@@ -37,6 +37,9 @@ func (s *Server) createMirror(ctx context.Context, req *mirrormsg.CreateMirrorRe
 		resp.SourceClusterID = old.Entry.SourceClusterID
 		return old.RequireSettings(settings)
 	}
+	if err := s.intents.CheckStorable(settings); err != nil {
+		return err
+	}
 	entry := intent.MirrorEntry{Settings: settings}
 	found, err := remote.Probe(ctx, s.intents.SettingsOf(entry).Connection.Source, s.host.Dialer())
 	if err != nil {

@@ -45,3 +45,15 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
+
+func FuzzCheckTopic(f *testing.F) {
+	f.Add(`(a b|c{0,2})[^ ]+`, "cx")
+	f.Add(`a b`, "a b")
+	f.Fuzz(func(t *testing.T, text, name string) {
+		p, err := Compile(text)
+		legal := name != "" && strings.Trim(name, topicCharacters) == ""
+		if err == nil && legal && p.Match(name) && CheckText(p) == nil && CheckTopic(p) != nil {
+			t.Fatalf("%q matches %q, and is refused", text, name)
+		}
+	})
+}

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/protocol"
@@ -30,6 +31,16 @@ type reached struct {
 	listing   Listing
 	canMirror bool
 	err       error
+}
+
+// Check refuses a configuration that allows no client. It connects to nothing.
+func (cfg Config) Check() error {
+	kafka, err := secured(cfg, nil).newKafkaClient()
+	if err != nil {
+		return protocol.Errorf(kerr.InvalidConfig, "the settings allow no client; check client.id and bootstrap.servers: %w", err)
+	}
+	kafka.Close()
+	return nil
 }
 
 // Probe reaches the bootstrap addresses and then every broker that they advertise, and names the step that

@@ -35,7 +35,11 @@ func DiffTopics(v *intent.View, m *intent.Mirror, listing remote.Listing) []stri
 }
 
 func (r *Round) syncTopics(ctx context.Context) error {
-	return errors.Join(r.AddPartitions(ctx), r.discover(ctx))
+	err := errors.Join(r.AddPartitions(ctx), r.discover(ctx))
+	if r.discovers || len(r.Topics) > 0 {
+		err = errors.Join(r.Mirror.FilterErr, err)
+	}
+	return err
 }
 
 // AddPartitions gives each of the round's topics as many partitions as it has on the source.
