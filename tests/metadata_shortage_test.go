@@ -20,13 +20,13 @@ import (
 	"github.com/kmirror/kmirror/protocol"
 )
 
-// startWithSmallMetadataDisks gives each node's metadata log a filesystem of 2 MB, in a mount namespace of the node's own.
+// startWithSmallMetadataDisks gives each node's metadata log a filesystem of 16 MB, in a mount namespace of the node's own.
 func startWithSmallMetadataDisks(t *testing.T, nodes int) *process.Cluster {
 	t.Parallel()
 	if out, err := exec.Command("unshare", "-rm", "mount", "-t", "tmpfs", "none", t.TempDir()).CombinedOutput(); err != nil {
 		t.Skipf("this test needs a mount namespace: %v: %s", err, out)
 	}
-	const script = `d=$(dirname "$3")/data/metadata && mkdir -p "$d" && mount -t tmpfs -o size=2m none "$d" && exec "$@"`
+	const script = `d=$(dirname "$3")/data/metadata && mkdir -p "$d" && mount -t tmpfs -o size=16m none "$d" && exec "$@"`
 	prefix := []string{"unshare", "-rm", "sh", "-c", script, "sh"}
 	return process.StartT(t, process.Options{Nodes: nodes, Prefix: prefix, Settings: quickFailures()})
 }
@@ -34,18 +34,18 @@ func startWithSmallMetadataDisks(t *testing.T, nodes int) *process.Cluster {
 // fillMetadataDisk returns the function that frees the room again.
 func fillMetadataDisk(t *testing.T, n *process.Node) (free func()) {
 	path := fmt.Sprintf("/proc/%d/root%s/metadata/filler", n.PID(), n.DataDir)
-	if err := os.WriteFile(path, make([]byte, 2<<20), 0o600); !errors.Is(err, syscall.ENOSPC) {
+	if err := os.WriteFile(path, make([]byte, 16<<20), 0o600); !errors.Is(err, syscall.ENOSPC) {
 		t.Fatalf("fill the disk: %v", err)
 	}
 	return func() { must(t, os.Remove(path)) }
 }
 
-// createBulkyTopic asks one node for a change too large for any free page of its log.
+// createBulkyTopic asks one node for a change too large for the room that its log keeps ahead.
 func createBulkyTopic(t *testing.T, n *process.Node, name string) error {
 	conn, err := protocol.Dial(t.Context(), n.Addr, protocol.ConnOptions{})
 	must(t, err)
 	defer func() { _ = conn.Close() }()
-	replicas := strings.Repeat("0:1,", 25_000) + "0:1"
+	replicas := strings.Repeat("0:1,", 250_000) + "0:1"
 	bulk := kmsg.CreateTopicsRequestTopicConfig{Name: "leader.replication.throttled.replicas", Value: &replicas}
 	topic := kmsg.CreateTopicsRequestTopic{Topic: name, NumPartitions: 1, ReplicationFactor: 1}
 	topic.Configs = append(topic.Configs, bulk)
