@@ -4,7 +4,9 @@ import (
 	"context"
 
 	"github.com/kmirror/kmirror/broker/internal/group"
+	"github.com/kmirror/kmirror/broker/internal/settings"
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/protocol/props"
 )
 
 type (
@@ -20,10 +22,16 @@ type (
 const (
 	OffsetFailed      = group.Failed    // See the result's error.
 	OffsetApplied     = group.Applied   // The group is at the offset.
-	OffsetGroupActive = group.Active    // The group has members, or is committing the partition in a transaction.
+	OffsetGroupActive = group.Active    // Members read the topic from another offset, or a transaction is committing it.
 	OffsetMoved       = group.Moved     // A client has written the offset since the given time.
 	OffsetOvertaken   = group.Overtaken // The owner has written the offset since it read this one.
 )
+
+// NoOffset makes an OwnedOffset delete what its owner has written.
+const NoOffset = group.NoOffset
+
+// GroupSchema defines the settings of groups.
+func (h *Host) GroupSchema() *props.Schema { return settings.Group() }
 
 // The calls below work from any broker. They follow coordinators that move, until ctx ends or for a minute, and can be repeated.
 
@@ -31,6 +39,11 @@ const (
 // The coordinator decides, so no client's commit can be overwritten by a race. They do not expire while their topic is read-only.
 func (h *Host) CommitOffsets(ctx context.Context, owner string, offsets []OwnedOffset) []OwnedResult {
 	return h.groups.CommitAsOwner(ctx, owner, offsets)
+}
+
+// OwnedOffsets lists the offsets, or share start offsets, that an owner has written in some topics, which must be in order.
+func (h *Host) OwnedOffsets(ctx context.Context, owner string, topics []string, share bool) ([]group.Owned, error) {
+	return h.groups.Owned(ctx, owner, topics, share)
 }
 
 // LowerOffsets brings every group's offsets and share start offsets down to the bounds, and counts those that it

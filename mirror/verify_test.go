@@ -104,7 +104,7 @@ func TestVerifyFindsAChangedSettingAMissingACLAndGroupsThatWouldSkip(t *testing.
 	n.awaitSync()
 	equal(t, "differences at first", n.differences(), nil)
 	n.pause()
-	n.awaitSync()
+	n.awaitNoSync()
 	ok(t, source.set("t", "retention.ms", "1234567890"))
 	source.grant("User:a", "other")
 	source.commitAt("rewound", "t", 5, -1)

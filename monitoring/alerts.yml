@@ -42,6 +42,12 @@ groups:
           summary: "{{ $value }} partition(s) of mirror {{ $labels.mirror }} do not yet take writes."
   - name: kmirror-brokers
     rules:
+      - alert: KmirrorDown
+        expr: count by (job) (last_over_time(kmirror_controller_active[1d])) unless count by (job) (kmirror_controller_active)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No broker answers, so nothing is copied and nothing can fail over.
       - alert: KmirrorNoController
         expr: sum by (job) (kmirror_controller_active) == 0
         for: 1m

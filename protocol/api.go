@@ -18,6 +18,11 @@ type Caller struct {
 	Listener  string // The name of the listener that took the request.
 	// Self is set when the broker calls its own handler, which needs no authorization.
 	Self bool
+	// Conn is the connection that took the request, or nil. Only the handler's own goroutine may use it.
+	Conn interface {
+		// HungUp reports whether the client has closed the connection, and so will never read the answer.
+		HungUp() bool
+	} `json:"-"`
 }
 
 // PeerClientID begins the client id with which a broker calls the others of its cluster. Its node id follows.

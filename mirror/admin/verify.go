@@ -14,7 +14,7 @@ type ComparedRange struct {
 	EndOffset   int64  `json:"endOffset"` // Exclusive.
 }
 
-// A Difference is one way in which the copy is not the source. Its Kind is records, topic, setting, group or acl.
+// A Difference is one way in which the copy is not the source. Its Kind is records, topic, setting, group, acl or replica.
 // Partition and Offset are -1 where they do not apply.
 type Difference struct {
 	Kind      string `json:"kind"`
@@ -29,6 +29,8 @@ type Verification struct {
 	Ranges []ComparedRange `json:"ranges"`
 	// Differences holds the first of each partition, and those of settings, group offsets and ACLs.
 	Differences []Difference `json:"differences"`
+	// Notes say what is left out of the copy on purpose, or could not be compared.
+	Notes []string `json:"notes,omitempty"`
 }
 
 // VerifyOptions modify Verify.
@@ -53,6 +55,7 @@ func (c *Client) Verify(ctx context.Context, mirror string, topics []string, o V
 			found := Difference{Kind: d.Kind, Topic: d.Topic, Partition: d.Partition, Offset: d.Offset, Message: d.Message}
 			v.Differences = append(v.Differences, found)
 		}
+		v.Notes = append(v.Notes, resp.Notes...)
 		for _, r := range resp.Ranges {
 			v.addRange(ComparedRange{Topic: r.Topic, Partition: r.Partition, StartOffset: r.StartOffset, EndOffset: r.EndOffset})
 		}

@@ -16,6 +16,7 @@ const (
 	CauseStale          = "tombstones-missed"
 	CauseHeadMissing    = "head-missing"
 	CauseRepairing      = "repairing"
+	CausePaused         = "paused"
 	CauseReplicas       = "replicas"
 	CauseCannotFailOver = "cannot-fail-over"
 	CauseNoLeader       = "no-leader"
@@ -26,3 +27,7 @@ const (
 	CauseDamaged        = "damaged"
 	CauseSync           = "sync"
 )
+
+// SourceIsGone reports whether a kind of cause says that the source no longer has the topic. The source then takes no writes that
+// a failover could lose, so the partition's RPO is not its mirror's.
+func SourceIsGone(kind string) bool { return kind == CauseDeleted || kind == CauseRecreated }

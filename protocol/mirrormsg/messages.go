@@ -403,7 +403,7 @@ type VerifyMirrorResponse struct {
 	OffsetsTotal int64
 	Ranges       []ComparedRange
 	Differences  []Difference
-	Notes        []string `wire:"tag=0"` // What is left out of the copy on purpose, and so is no difference.
+	Notes        []string `wire:"tag=0"` // What is left out of the copy on purpose, or could not be compared.
 }
 
 // ComparedRange holds offsets that were found equal.

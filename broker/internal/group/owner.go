@@ -16,14 +16,19 @@ type OwnedOffset struct {
 	// Share makes Offset the start offset of a share group.
 	Share     bool
 	Partition metadata.PartitionID
-	Offset    int64
+	Offset    int64 // NoOffset deletes what the owner has written.
 	Metadata  string
+	// Final has the offset written even if it is unchanged, so that no earlier lookup can undo it.
+	Final bool `json:",omitempty"`
 	// Since protects an offset that a client has written at or after this time.
 	Since time.Time
 	// Age is how long ago the owner began to look Offset up, and protects what the owner has written since.
 	// It is not a time, so that brokers whose clocks differ hold nothing back.
 	Age time.Duration
 }
+
+// NoOffset is the Offset of a deletion.
+const NoOffset = -1
 
 // predates reports whether c was looked up before a write of the past.
 func (c OwnedOffset) predates(writtenMillis int64, now time.Time) bool {
@@ -37,7 +42,7 @@ type Outcome int8
 const (
 	Failed    Outcome = iota // See the error.
 	Applied                  // The group is at the offset now, and perhaps was before.
-	Active                   // The group has members, or an open transaction that commits the partition.
+	Active                   // Members read the topic from another offset, or an open transaction commits the partition.
 	Moved                    // A client has written the offset since the given time.
 	Overtaken                // The owner has written the offset since it read this one.
 )
@@ -69,10 +74,10 @@ func (s *shard) commitAsOwner(owner string, c OwnedOffset) (Outcome, error) {
 	p := partition{t.Name, c.Partition.Index}
 	defer s.reindex(g)
 	switch {
+	case c.Offset == NoOffset:
+		return s.deleteAsOwner(g, p, owner, c), nil
 	case c.Offset < 0:
 		return Failed, protocol.Errorf(kerr.InvalidRequest, "offset %d is negative", c.Offset)
-	case g.busy() || g.unsettled(p):
-		return Active, nil
 	case c.Share:
 		return s.startAsOwner(g, p, t, owner, c)
 	case g.Type == shareType:
@@ -85,15 +90,88 @@ func (s *shard) commitAsOwner(owner string, c OwnedOffset) (Outcome, error) {
 	if ok && old.owner == owner && c.predates(old.time, s.now) {
 		return Overtaken, nil
 	}
-	if !ok || old.owner != owner || old.offset != c.Offset || old.metadata != c.Metadata {
-		if err := s.checkOwnersWrite(g, p); err != nil {
-			return Failed, err
-		}
-		s.writeOffset(g.id, p, offset{
-			offset: c.Offset, leaderEpoch: -1, metadata: c.Metadata, time: s.now.UnixMilli(), owner: owner, localID: t.LocalID,
-		})
+	unchanged := ok && old.owner == owner && old.offset == c.Offset && old.metadata == c.Metadata
+	if unchanged && !c.Final {
+		return Applied, nil
 	}
+	if s.inUse(g, p) && !unchanged {
+		return Active, nil
+	}
+	if err := s.checkOwnersWrite(g, p); err != nil {
+		return Failed, err
+	}
+	s.writeOffset(g.id, p, offset{
+		offset: c.Offset, leaderEpoch: -1, metadata: c.Metadata, time: s.now.UnixMilli(), owner: owner, localID: t.LocalID,
+	})
 	return Applied, nil
+}
+
+// inUse reports whether a member may hold a partition, or a transaction is committing it.
+func (s *shard) inUse(g *group, p partition) bool {
+	if g.unsettled(p) || len(g.classic.pendingMembers) > 0 {
+		return true
+	}
+	if !g.hasMembers() {
+		return false
+	}
+	subscribed, known := s.subscriptions(g)
+	return !known || subscribed[p.topic]
+}
+
+// deleteAsOwner leaves alone what anyone else has written.
+func (s *shard) deleteAsOwner(g *group, p partition, owner string, c OwnedOffset) Outcome {
+	kind := int16(offsetKind)
+	old, _ := s.committed(g, p)
+	if share := s.shareState(g, p); c.Share && share != nil {
+		kind = shareKind
+		old = offset{owner: share.Owner, time: share.Time}
+	}
+	switch {
+	case old.owner != owner:
+	case c.predates(old.time, s.now):
+		return Overtaken
+	case s.inUse(g, p):
+		return Active
+	default:
+		s.erase(partitionKey(kind, g.id, p))
+	}
+	return Applied
+}
+
+// Owned are the partitions of a topic in which a group's offset was last written by an owner.
+type Owned struct {
+	Group, Topic string
+	Partitions   []int32
+}
+
+type ownedQuery struct {
+	Topics []string // In order.
+	Share  bool
+}
+
+func (s *shard) owned(owner string, q *ownedQuery) (all []Owned) {
+	for _, g := range s.groups {
+		byTopic := map[string][]int32{}
+		add := func(p partition, writer string) {
+			if _, wanted := slices.BinarySearch(q.Topics, p.topic); wanted && writer == owner {
+				byTopic[p.topic] = append(byTopic[p.topic], p.index)
+			}
+		}
+		for p := range g.offsets {
+			if o, live := s.committed(g, p); live && !q.Share {
+				add(p, o.owner)
+			}
+		}
+		for p := range g.shares {
+			if state := s.shareState(g, p); state != nil && q.Share {
+				add(p, state.Owner)
+			}
+		}
+		for topic, partitions := range byTopic {
+			all = append(all, Owned{Group: g.id, Topic: topic, Partitions: partitions})
+		}
+	}
+	return all
 }
 
 func (s *shard) checkOwnersWrite(g *group, p partition) error {
@@ -104,6 +182,9 @@ func (s *shard) checkOwnersWrite(g *group, p partition) error {
 }
 
 func (s *shard) startAsOwner(g *group, p partition, t *metadata.Topic, owner string, c OwnedOffset) (Outcome, error) {
+	if g.Type != shareType && g.busy() {
+		return Active, nil
+	}
 	if g.Type != shareType && s.noRoom != nil {
 		return Failed, s.noRoom
 	}
@@ -117,7 +198,12 @@ func (s *shard) startAsOwner(g *group, p partition, t *metadata.Topic, owner str
 	if old != nil && old.Owner == owner && c.predates(old.Time, s.now) {
 		return Overtaken, nil
 	}
-	if old == nil || old.Owner != owner || old.Start != c.Offset {
+	unchanged := old != nil && old.Owner == owner && old.Start == c.Offset
+	inUse := s.inUse(g, p)
+	if inUse && !unchanged {
+		return Active, nil
+	}
+	if !unchanged || c.Final && !inUse {
 		if err := s.checkOwnersWrite(g, p); err != nil {
 			return Failed, err
 		}

@@ -35,6 +35,7 @@ type shardRequest struct {
 	Bounds    []Bound                 `json:",omitempty"`
 	Consumers []metadata.PartitionID  `json:",omitempty"`
 	Share     *shareCall              `json:",omitempty"`
+	Owned     *ownedQuery             `json:",omitempty"`
 }
 
 // A shardResponse is one shard's answer to a shardRequest.
@@ -43,6 +44,7 @@ type shardResponse struct {
 	Outcomes []outcome     `json:",omitempty"`
 	Lowered  int           `json:",omitempty"`
 	Groups   []string      `json:",omitempty"`
+	Owned    []Owned       `json:",omitempty"`
 	State    ShareState    `json:",omitzero"`
 }
 
@@ -65,6 +67,8 @@ func (s *shard) serveShardRequest(e *shardRequest, index int32) (r shardResponse
 		}
 	case e.Consumers != nil:
 		r.Groups = s.consumers(e.Consumers)
+	case e.Owned != nil:
+		r.Owned = s.owned(e.Owner, e.Owned)
 	case e.Share != nil:
 		r.State, err = s.serveLeader(e.Share)
 	}
@@ -197,6 +201,13 @@ func (c *Coordinator) broadcast(ctx context.Context, e shardRequest, take func(s
 func (c *Coordinator) Lower(ctx context.Context, owner string, bounds []Bound) (lowered int, err error) {
 	err = c.broadcast(ctx, shardRequest{Owner: owner, Bounds: bounds}, func(r shardResponse) { lowered += r.Lowered })
 	return lowered, err
+}
+
+// Owned lists the offsets, or share start offsets, that an owner has written in some topics, which must be in order.
+func (c *Coordinator) Owned(ctx context.Context, owner string, topics []string, share bool) (owned []Owned, err error) {
+	req := shardRequest{Owner: owner, Owned: &ownedQuery{Topics: topics, Share: share}}
+	err = c.broadcast(ctx, req, func(r shardResponse) { owned = append(owned, r.Owned...) })
+	return owned, err
 }
 
 // Consumers lists, in order, the groups whose members read any of the partitions, or that have an offset for one in an open transaction.

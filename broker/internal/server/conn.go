@@ -74,10 +74,20 @@ func (c *connection) open(conn net.Conn) (err error) {
 		return err
 	}
 	c.reader = bufio.NewReader(c.conn)
+	c.caller.Conn = c
 	if len(c.guard.Mechanisms()) > 0 {
 		c.sasl.due = due
 	}
 	return nil
+}
+
+// HungUp is for a handler that waits. The next request sets a deadline of its own.
+func (c *connection) HungUp() bool {
+	err := c.conn.SetReadDeadline(time.Now().Add(time.Millisecond))
+	if err == nil {
+		_, err = c.reader.Peek(1)
+	}
+	return err != nil && !errors.Is(err, os.ErrDeadlineExceeded)
 }
 
 func (c *connection) serveRequest() error {

@@ -180,6 +180,10 @@ func (r Record) Describe(now time.Time) mirrormsg.DescribedPartition {
 		LostRanges:        convert(r.LostRanges, LostRange.Wire),
 		Cuts:              convert(r.Cuts, Cut.Wire),
 	}
+	if r.State == mirrormsg.Paused {
+		const message = "it is paused, so a failover would lose all that the source has taken since; --resume goes on"
+		d.Causes = append(d.Causes, NewCause(mirrormsg.CausePaused, time.UnixMilli(r.SinceMillis), message).Wire())
+	}
 	for _, lost := range r.LostRanges {
 		found := time.UnixMilli(lost.FoundMillis)
 		format := "the source deleted offsets %d to %d before they were copied; " +

@@ -99,13 +99,18 @@ type Retention struct {
 	Bytes int64
 }
 
+// Expires reports whether retention would delete the oldest records of a log of logBytes, up to one with the given timestamp.
+func (r Retention) Expires(logBytes, newestMillis int64, now time.Time) bool {
+	byAge := r.Age >= 0 && newestMillis > 0 && now.Sub(time.UnixMilli(newestMillis)) > r.Age
+	bySize := r.Bytes >= 0 && logBytes >= r.Bytes
+	return byAge || bySize
+}
+
 // WorthFetchingHead reports whether a log of logBytes is to be copied again for the sake of records that the source has below
 // its start, the newest of which has the given timestamp. Two clusters delete whole segments at different moments, so most
 // failbacks lack a head that is only waiting to be deleted.
 func WorthFetchingHead(logBytes, newestMillis int64, keep Retention, now time.Time) bool {
-	expiredByAge := keep.Age >= 0 && newestMillis > 0 && now.Sub(time.UnixMilli(newestMillis)) > keep.Age
-	expiredBySize := keep.Bytes >= 0 && logBytes >= keep.Bytes
-	return logBytes <= smallLogBytes || !expiredByAge && !expiredBySize
+	return logBytes <= smallLogBytes || !keep.Expires(logBytes, newestMillis, now)
 }
 
 // HeadMissing is the cause of a copy that starts above its source.

@@ -114,7 +114,7 @@ func serve[T any, Req request[T], Resp response](
 		resp := req.ResponseKind().(Resp)
 		err := host.AuthorizeCluster(who, op)
 		if err == nil {
-			err = handler(ctx, req, resp)
+			err = handler(protocol.WithCaller(ctx, *who), req, resp)
 		}
 		resp.Fail(err)
 		return resp

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -40,6 +41,7 @@ type promotion struct {
 
 	// checkedAll is set if the replicas had the time to read all that they hold.
 	checkedAll bool
+	groups     int // Those that the last sync found.
 	sourceEnds map[cluster.PartitionName]*sourceEndOffset
 }
 
@@ -58,6 +60,9 @@ type sourceEndOffset struct {
 type obstacles map[string][]string
 
 const allTopics = ""
+
+// notYetWatched is in the one obstacle that only time ends.
+const notYetWatched = "has not been watched for the quiet period"
 
 func (s *Server) promote(ctx context.Context, req *mirrormsg.RemoveTopicsFromMirrorRequest, out *mirrormsg.Outcome) error {
 	v := s.intents.View()
@@ -91,6 +96,10 @@ func (s *Server) promote(ctx context.Context, req *mirrormsg.RemoveTopicsFromMir
 	stopping, cancel := within(ctx, req.TimeoutMillis)
 	defer cancel()
 	out.Warnings = s.failOver(stopping, req, results)
+	if warning := syncer.HiddenGroupsWarning(stopping, m, p.client, p.groups); warning != "" && len(p.names) > 0 && !p.dryRun {
+		out.Warnings = append(out.Warnings, warning)
+	}
+	p.checkStoppedEarlier(stopping, v, results)
 	if !p.checkedAll {
 		out.Warnings = append(out.Warnings, "the quiet period was too short to check every stored byte for damage; --verify does that")
 	}
@@ -134,11 +143,15 @@ func (p *promotion) awaitQuiet(ctx context.Context) obstacles {
 			return last // A check that the timeout cut short says less.
 		}
 		if len(found) == 0 {
+			if hungUp(ctx) {
+				return obstacles{allTopics: {"the client has gone"}}
+			}
 			if justSynced || p.dryRun {
 				return nil
 			}
 			// The last sync comes between two checks that find nothing, so that no write can hide behind it.
-			err := p.server.syncer.SyncOnce(ctx, p.mirror, p.client, p.names)
+			var err error
+			p.groups, err = p.server.syncer.SyncOnce(ctx, p.mirror, p.client, p.names)
 			if err == nil {
 				justSynced = true
 				continue
@@ -147,10 +160,16 @@ func (p *promotion) awaitQuiet(ctx context.Context) obstacles {
 		}
 		justSynced = false
 		last = found
-		if hopeless || !sleep.For(ctx, pause) {
+		if hopeless || hungUp(ctx) || !sleep.For(ctx, pause) {
 			return last
 		}
 	}
+}
+
+// hungUp reports whether the client has given up. Nobody would then learn of the cutover, or move the applications.
+func hungUp(ctx context.Context) bool {
+	conn := protocol.CallerOf(ctx).Conn
+	return conn != nil && conn.HungUp()
 }
 
 // findObstacles checks both clusters once. It also reports whether waiting cannot help.
@@ -195,6 +214,11 @@ func (p *promotion) findObstacles(ctx context.Context) (found obstacles, hopeles
 				found[name] = append(found[name], why)
 				hopeless = hopeless || d.State == mirrormsg.Failed
 			}
+		}
+	}
+	for name, why := range found {
+		if hopeless && !slices.ContainsFunc(why, func(why string) bool { return !strings.Contains(why, notYetWatched) }) {
+			delete(found, name) // It would have been ready.
 		}
 	}
 	p.server.host.CommitLogs(ctx, uncommitted)
@@ -243,7 +267,7 @@ func (p *promotion) obstacleIn(d mirrormsg.DescribedPartition, end *sourceEndOff
 	case d.Receipts[0].AbortedTransactions > 0:
 		return fmt.Sprintf("partition %d has %d open transaction(s)", d.Partition, d.Receipts[0].AbortedTransactions)
 	case !quiet:
-		return fmt.Sprintf("partition %d has not been watched for the quiet period of %v", d.Partition, p.quietPeriod)
+		return fmt.Sprintf("partition %d %s of %v", d.Partition, notYetWatched, p.quietPeriod)
 	}
 	return ""
 }
@@ -283,4 +307,31 @@ func (p *promotion) checkForLateWrites(ctx context.Context, results topicResults
 	}
 	names := slices.Sorted(maps.Keys(unread))
 	return []string{fmt.Sprintf("the source's end could not be read once more for %s: %v", text.Some(names), unread[names[0]])}
+}
+
+// checkStoppedEarlier fails each topic that had failed over before the request, and lacks records that the source has. V is the view
+// when the request came.
+func (p *promotion) checkStoppedEarlier(ctx context.Context, v *intent.View, results topicResults) {
+	var topics []*intent.Topic
+	for _, name := range results.unfailed() {
+		if t := v.Topics[name]; t != nil && t.Removed() {
+			topics = append(topics, t)
+		}
+	}
+	p.readSourceEnds(ctx, topics)
+	gather.Each(topics, func(t *intent.Topic) {
+		r := results.of(t.Name)
+		var behind int64
+		for _, receipt := range r.Receipts {
+			end := p.sourceEnds[cluster.PartitionName{Topic: t.Name, Index: receipt.Partition}]
+			behind += max(0, receipt.LostRecords, end.offset-receipt.LastMirroredOffset-1)
+		}
+		if behind == 0 {
+			return
+		}
+		if theirs, _ := p.client.LastMirrored(ctx, v.Image.ClusterID, t.Name); theirs.Mirror == "" { // Or else it has them from us.
+			const format = "it was removed from the mirror earlier, and lacks %d record(s) that the source has; --add mirrors it again"
+			r.Fail(protocol.Errorf(kerr.PolicyViolation, format, behind))
+		}
+	})
 }

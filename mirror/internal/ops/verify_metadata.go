@@ -128,14 +128,28 @@ func keyOf(c remote.Commit) commitKey {
 // compareCommits takes a group that is behind here for lag. One that is ahead would skip records after a failover.
 func (x *verification) compareCommits(ctx context.Context, round *syncer.Round, share bool) error {
 	theirs, err := round.SourceCommits(ctx, share)
+	if err != nil {
+		return err
+	}
+	deleted, err := round.DeletedCommits(ctx, theirs, share)
+	for _, c := range deleted {
+		x.differ("group", c.Topic, c.Partition, -1, "the offset of group %q was deleted on the source", c.Group)
+	}
 	if err != nil || len(theirs) == 0 {
 		return err
 	}
-	var groups []string
-	for _, c := range theirs {
-		groups = append(groups, c.Group)
+	groups := syncer.GroupsOf(theirs)
+	x.groups += len(groups)
+	if share {
+		differing, err := round.CompareGroupSettings(ctx, groups)
+		if err != nil {
+			return err
+		}
+		for _, group := range differing {
+			x.differ("group", "", -1, -1, "group %q has other settings on the source", group.Name)
+		}
 	}
-	local, err := x.server.cluster.Commits(ctx, share, slices.Compact(groups))
+	local, err := x.server.cluster.Commits(ctx, share, groups)
 	if err != nil {
 		return fmt.Errorf("read the groups' offsets here: %w", err)
 	}
@@ -149,6 +163,9 @@ func (x *verification) compareCommits(ctx context.Context, round *syncer.Round, 
 	highest := map[commitKey]int64{}
 	for _, c := range slices.Concat(theirs, later) {
 		key := keyOf(c)
+		if c.Drained {
+			c.Offset = spans[key.partition].End
+		}
 		highest[key] = max(highest[key], c.Offset, spans[key.partition].Start)
 	}
 	for _, c := range theirs {

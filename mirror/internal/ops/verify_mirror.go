@@ -22,6 +22,7 @@ import (
 	"github.com/kmirror/kmirror/mirror/internal/logmatch"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
 	"github.com/kmirror/kmirror/mirror/internal/stored"
+	"github.com/kmirror/kmirror/mirror/internal/syncer"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
@@ -59,6 +60,7 @@ type verification struct {
 	resp   *mirrormsg.VerifyMirrorResponse
 
 	cursor    verifyCursor
+	groups    int // Those that were found on the source.
 	bytesLeft int
 	deadline  time.Time
 	// covered is the part of our logs that this slice has got through, which every replica is to check.
@@ -89,6 +91,9 @@ func (s *Server) verifyMirror(ctx context.Context, req *mirrormsg.VerifyMirrorRe
 		x.covered = coordinatorLogs(v.Image)
 		x.reportRepairs(ctx, v, topics)
 		err = x.compareMetadata(ctx, topics)
+		if warning := syncer.HiddenGroupsWarning(ctx, m, x.client, x.groups); warning != "" {
+			resp.Notes = append(resp.Notes, warning)
+		}
 	} else if json.Unmarshal(req.Cursor, &x.cursor) != nil || x.cursor.Partition < 0 {
 		err = protocol.Errorf(kerr.InvalidRequest, "the cursor is not one that VerifyMirror returned")
 	}

@@ -162,6 +162,7 @@ func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c l
 			"mirror", p.watcher.mirror, "topic", p.topic, "partition", p.index, "from", lost.StartOffset, "to", lost.EndOffset-1)
 	}
 	if c.Source.Start > c.Local.Start {
+		p.logEarlyTrim(c.Local.Start, min(c.Source.Start, c.Local.End))
 		if err := p.lead.AdvanceStart(c.Source.Start); err != nil {
 			return err
 		}

@@ -92,6 +92,9 @@ func (p *partition) describe(now time.Time, offline lifecycle.Cause, receipts bo
 			"check the route to all of them"
 		retriable = lifecycle.NewCause(mirrormsg.CauseUnreachable, p.progress.confirmed, format, p.fetch.leader.Leader)
 	}
+	if retriable.Kind == mirrormsg.CauseUnreachable && p.progress.sourceEnd == spanOf(p.lead).End && record.CaughtUpMillis > 0 {
+		retriable.SinceMillis = min(retriable.SinceMillis, record.CaughtUpMillis) // The outage began before a restart, or as silence.
+	}
 	if offline.IsSet() {
 		d.Causes = append(d.Causes, offline.Wire())
 	}

@@ -192,6 +192,7 @@ func (p *partition) write(batches []byte, sourceStart int64) (err error) {
 	}
 	log := spanOf(p.lead)
 	if start := min(sourceStart, log.End); start > log.Start {
+		p.logEarlyTrim(log.Start, start)
 		return cmp.Or(err, p.lead.AdvanceStart(start))
 	}
 	return err

@@ -195,6 +195,10 @@ func causeAfter(old lifecycle.Cause, err error) lifecycle.Cause {
 		return lifecycle.Cause{}
 	}
 	kind, advice := remote.Diagnose(err)
+	if errors.Is(err, broker.ErrDamaged) { // A comparison reads our log too.
+		kind = mirrormsg.CauseLocalError
+		advice = "retrying"
+	}
 	if kind == mirrormsg.CauseDenied { // The same words whichever request was refused, so that it is told once.
 		err = errors.New("the source denies access to the topic")
 	}

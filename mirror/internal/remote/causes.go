@@ -10,7 +10,6 @@ import (
 	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 	"github.com/kmirror/kmirror/protocol/security"
-	"github.com/kmirror/kmirror/storage"
 )
 
 type sourceError struct{ error }
@@ -35,7 +34,7 @@ func IsAuthentication(err error) bool {
 // is this cluster's.
 func Diagnose(err error) (kind, advice string) {
 	switch {
-	case !errors.As(err, new(sourceError)), errors.Is(err, storage.ErrDamaged):
+	case !errors.As(err, new(sourceError)):
 		return mirrormsg.CauseLocalError, "retrying; check this cluster's brokers"
 	case errors.Is(err, ErrOtherCluster):
 		return mirrormsg.CauseOtherCluster, "check bootstrap.servers"

@@ -153,7 +153,7 @@ func TestOnlyWantedGroupsAreRead(t *testing.T) {
 	for _, group := range []string{"wanted", "other"} {
 		ok(t, adm.CommitAllOffsets(t.Context(), group, kadm.Offsets{"t": {0: {Topic: "t", At: 5, Metadata: "note"}}}))
 	}
-	commits, err := open(t, cfg).Commits(t.Context(), false, func(group string) bool { return group == "wanted" })
+	commits, err := open(t, cfg).Commits(t.Context(), CommitsQuery{}, func(group string) bool { return group == "wanted" })
 	ok(t, err)
 	if diff := cmp.Diff([]Commit{{Group: "wanted", Topic: "t", Offset: 5, Metadata: "note"}}, commits); diff != "" {
 		t.Errorf("(-want +got):\n%s", diff)

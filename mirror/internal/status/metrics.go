@@ -153,7 +153,8 @@ func (m *Metrics) collectPartitions(out chan<- prometheus.Metric, mirror string,
 			for _, cause := range p.Causes {
 				causes[cause.Kind]++
 			}
-			if p.State != mirrormsg.Stopped && p.State != mirrormsg.Unknown {
+			gone := slices.ContainsFunc(p.Causes, func(c mirrormsg.Cause) bool { return mirrormsg.SourceIsGone(c.Kind) })
+			if p.State != mirrormsg.Stopped && p.State != mirrormsg.Unknown && !gone {
 				active = append(active, seriesOf(mirror, t.Topic, p))
 			}
 		}

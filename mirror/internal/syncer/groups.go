@@ -31,7 +31,8 @@ type CommitsDiff struct {
 	Waiting bool
 }
 
-// DiffCommits fits the source's offsets to the spans that have been copied. Which of them differ from what a group has here is left
+// DiffCommits fits the source's offsets to the spans that have been copied, which must have been read before any that is Drained.
+// Which of them differ from what a group has here is left
 // to the group's coordinator, which alone can tell without a race.
 func DiffCommits(theirs []remote.Commit, spans map[cluster.PartitionName]lifecycle.Span) CommitsDiff {
 	var diff CommitsDiff
@@ -44,6 +45,9 @@ func DiffCommits(theirs []remote.Commit, spans map[cluster.PartitionName]lifecyc
 		}
 		if c.Offset > span.End {
 			diff.Waiting = true
+		}
+		if c.Drained {
+			c.Offset = span.End
 		}
 		c.Offset = min(max(c.Offset, span.Start), span.End)
 		diff.Commits = append(diff.Commits, c)
@@ -65,18 +69,34 @@ func (r *Round) SourceCommits(ctx context.Context, share bool) ([]remote.Commit,
 	for _, t := range r.Topics {
 		partitions[t.Name] = len(t.Partitions)
 	}
-	commits, err := r.client.Commits(ctx, share, filter.Match)
+	commits, err := r.client.Commits(ctx, remote.CommitsQuery{Share: share, Stable: r.final}, filter.Match)
 	commits = slices.DeleteFunc(commits, func(c remote.Commit) bool { return c.Partition < 0 || int(c.Partition) >= partitions[c.Topic] })
-	slices.SortFunc(commits, func(a, b remote.Commit) int {
-		return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Partition, b.Partition))
-	})
+	slices.SortFunc(commits, compareCommits)
 	return commits, err
+}
+
+func compareCommits(a, b remote.Commit) int {
+	return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Partition, b.Partition))
+}
+
+// GroupsOf returns the groups of commits that are in order.
+func GroupsOf(commits []remote.Commit) (groups []string) {
+	for _, c := range commits {
+		if len(groups) == 0 || groups[len(groups)-1] != c.Group {
+			groups = append(groups, c.Group)
+		}
+	}
+	return groups
 }
 
 func (r *Round) syncCommits(ctx context.Context, share bool) error {
 	began := time.Now()
 	theirs, readErr := r.SourceCommits(ctx, share)
-	if len(theirs) == 0 {
+	var deleted []remote.Commit
+	if readErr == nil {
+		deleted, readErr = r.DeletedCommits(ctx, theirs, share)
+	}
+	if len(theirs)+len(deleted) == 0 {
 		return readErr
 	}
 	consumed := map[string]bool{}
@@ -85,18 +105,31 @@ func (r *Round) syncCommits(ctx context.Context, share bool) error {
 	}
 	topics := slices.DeleteFunc(slices.Clone(r.Topics), func(t *intent.Topic) bool { return !consumed[t.Name] })
 	spans, spansErr := r.copiedSpans(ctx, topics)
+	if slices.ContainsFunc(theirs, func(c remote.Commit) bool { return c.Drained }) { // Only now is that known of all the spans.
+		var err error
+		theirs, err = r.SourceCommits(ctx, share)
+		readErr = cmp.Or(readErr, err)
+	}
 	diff := DiffCommits(theirs, spans)
+	r.groups += len(GroupsOf(theirs))
 	r.passedOver = r.passedOver || diff.PassedOver
 	r.groupsWaiting = r.groupsWaiting || diff.Waiting
 	var age time.Duration
 	if r.periodic { // It must not undo a promotion's last sync, which may have run meanwhile on any broker.
 		age = time.Since(began)
 	}
-	return errors.Join(readErr, spansErr, r.applyCommits(ctx, diff.Commits, share, age))
+	usedHere, err := r.applyCommits(ctx, slices.Concat(diff.Commits, deleted), share, age)
+	err = errors.Join(readErr, spansErr, err)
+	if share {
+		groups := slices.DeleteFunc(GroupsOf(diff.Commits), func(group string) bool { return usedHere[group] })
+		err = errors.Join(err, r.syncGroupSettings(ctx, groups))
+	}
+	return err
 }
 
-// applyCommits commits offsets under the mirror's name. Age is how long ago they were read from the source.
-func (r *Round) applyCommits(ctx context.Context, commits []remote.Commit, share bool, age time.Duration) error {
+// applyCommits commits offsets under the mirror's name. Age is how long ago they were read from the source. It returns the groups that
+// clients use here.
+func (r *Round) applyCommits(ctx context.Context, commits []remote.Commit, share bool, age time.Duration) (map[string]bool, error) {
 	topics := map[string]*intent.Topic{}
 	for _, t := range r.Topics {
 		topics[t.Name] = t
@@ -112,22 +145,46 @@ func (r *Round) applyCommits(ctx context.Context, commits []remote.Commit, share
 			Metadata:  c.Metadata,
 			Since:     time.UnixMilli(t.Entry.SinceMillis),
 			Age:       age,
+			Final:     r.final,
 		}
 	}
 	results := r.syncer.host.CommitOffsets(ctx, intent.Owner(r.Mirror.Name), offsets)
+	usedHere := map[string]bool{}
 	var failures []string
+	lastFailed := ""
 	for i, result := range results {
-		alreadyTold := i > 0 && results[i-1].Err != nil && offsets[i-1].Group == offsets[i].Group
-		if result.Outcome == broker.OffsetMoved {
-			r.noteMoved(offsets[i])
-		} else if result.Err != nil && !alreadyTold {
-			failures = append(failures, fmt.Sprintf("group %q: %v", offsets[i].Group, result.Err))
+		o := offsets[i]
+		err := result.Err
+		switch result.Outcome {
+		case broker.OffsetMoved:
+			usedHere[o.Group] = true
+			r.noteMoved(o)
+		case broker.OffsetGroupActive:
+			usedHere[o.Group] = true
+			if r.final {
+				const format = "its members here read %s, and have not committed; stop them, so that it can take the source's offset"
+				err = fmt.Errorf(format, o.Partition.Topic)
+			}
+		}
+		if err != nil && (len(failures) == 0 || lastFailed != o.Group) {
+			lastFailed = o.Group
+			failures = append(failures, fmt.Sprintf("group %q: %v", o.Group, err))
 		}
 	}
 	if len(failures) > 0 {
-		return errors.New(text.Some(failures))
+		return usedHere, errors.New(text.Some(failures))
 	}
-	return nil
+	return usedHere, nil
+}
+
+// HiddenGroupsWarning says that the source may have more groups than the given number, which were found, or is empty if it has none.
+func HiddenGroupsWarning(ctx context.Context, m *intent.Mirror, client *remote.Client, groups int) string {
+	if len(m.Settings.Groups.Include) == 0 || !client.MayHideGroups(ctx) {
+		return ""
+	}
+	const format = "the source's list of groups may be partial, since the mirror may not DESCRIBE its cluster; %d group(s) were " +
+		"found to copy, and any on which the mirror lacks DESCRIBE were not"
+	return fmt.Sprintf(format, groups)
 }
 
 // copiedSpans returns the spans of those partitions of topics in which an offset means what it does on the source. That leaves out

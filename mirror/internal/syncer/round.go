@@ -46,6 +46,8 @@ type Round struct {
 	asked int
 	// periodic is set in the rounds of a loop, which cover all of a mirror's topics that follow the source.
 	periodic bool
+	// final is set in the round of SyncOnce, which no other follows.
+	final bool
 	// discovers is set in a periodic round of a mirror with mirror.topics.include, unless it is disarmed. Listing then has every
 	// topic of the source.
 	discovers bool
@@ -53,6 +55,7 @@ type Round struct {
 	// The kinds leave their findings here.
 	skipped       map[string]bool         // Topic settings that cannot be copied.
 	moved         []mirrormsg.MovedOffset // Offsets that clients have committed here.
+	groups        int                     // Those of the source that have an offset in the round's topics.
 	groupsWaiting bool                    // Some group's offset lies beyond what has been copied so far.
 	passedOver    bool                    // Offsets were left for a later round, since their partition was not MIRRORING.
 }
@@ -121,17 +124,19 @@ func (r *Round) list(ctx context.Context) error {
 
 // SyncOnce does every kind of sync for some topics, whose names are sorted, on this broker and now. No round follows it, so it fails
 // where a periodic one would leave something for the next.
-func (s *Syncer) SyncOnce(ctx context.Context, mirror string, client *remote.Client, names []string) error {
+// It returns the number of groups that it found.
+func (s *Syncer) SyncOnce(ctx context.Context, mirror string, client *remote.Client, names []string) (groups int, err error) {
 	r, err := s.NewRound(ctx, mirror, client, names)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	if len(r.Topics) < len(names) {
-		return errors.New("the source did not list every topic")
+		return 0, errors.New("the source did not list every topic")
 	}
+	r.final = true
 	for _, kind := range kinds() {
 		if err := kind.sync(r, ctx); err != nil {
-			return fmt.Errorf("%s: %w", kind.name, err)
+			return 0, fmt.Errorf("%s: %w", kind.name, err)
 		}
 	}
 	uncopied, err := r.Uncopied(ctx)
@@ -139,12 +144,12 @@ func (s *Syncer) SyncOnce(ctx context.Context, mirror string, client *remote.Cli
 		err = text.Failures(slices.Sorted(maps.Keys(uncopied)), uncopied)
 	}
 	if err != nil {
-		return fmt.Errorf("topics: %w", err)
+		return 0, fmt.Errorf("topics: %w", err)
 	}
 	if r.passedOver {
-		return errors.New("groups have offsets in a partition that was not mirroring just then")
+		return 0, errors.New("groups have offsets in a partition that was not mirroring just then")
 	}
-	return nil
+	return r.groups, nil
 }
 
 // alterTopics applies what diff returns for each of the round's topics as it is now, unless that is nil, or the topic has been

@@ -187,6 +187,10 @@ func (l *loop) runRound(ctx context.Context, client *remote.Client) (groupsWaiti
 	l.unreachable = listErr != nil
 	failedBefore := l.failedRounds
 	l.failedRounds = 0
+	if listErr == nil && len(r.Topics) == 0 && !r.discovers && l.hasPausedTopics() { // Nothing is synced, so the ages must grow.
+		l.clearCauses()
+		return false
+	}
 	for i, kind := range kinds() {
 		err := listErr
 		advice := "retrying; if it lasts, " + kind.advice
@@ -220,6 +224,20 @@ func (l *loop) runRound(ctx context.Context, client *remote.Client) (groupsWaiti
 		}
 	}
 	return r.groupsWaiting
+}
+
+func (l *loop) hasPausedTopics() bool {
+	return slices.ContainsFunc(l.syncer.intents.View().TopicsOf(l.mirror), func(t *intent.Topic) bool {
+		return t.Entry.Goal == lifecycle.Pause
+	})
+}
+
+func (l *loop) clearCauses() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for i := range l.syncs {
+		l.syncs[i].Causes = nil
+	}
 }
 
 // noteOutcome records how the i-th kind of sync ended, and reports whether that began a run of failures.

@@ -130,7 +130,7 @@ func causesOf(wire []mirrormsg.Cause) []Cause {
 	return causes
 }
 
-// A Total sums up partitions. Those that have stopped count for neither Lag nor RPO.
+// A Total sums up partitions. Those that have stopped, or whose source topic is gone, count for neither Lag nor RPO.
 type Total struct {
 	Mirror, Topic         string
 	Partitions, Unhealthy int
@@ -148,7 +148,7 @@ func (t *Total) Add(p Partition) {
 	if !slices.Contains(t.States, p.State.String()) {
 		t.States = append(t.States, p.State.String())
 	}
-	if p.State == mirrormsg.Stopped {
+	if p.State == mirrormsg.Stopped || slices.ContainsFunc(p.Causes, func(c Cause) bool { return mirrormsg.SourceIsGone(c.Kind) }) {
 		return
 	}
 	t.KnownLag += max(0, p.Lag())

@@ -19,3 +19,14 @@ tests:
         exp_alerts:
           - exp_labels: {job: k, mirror: dr, severity: critical}
             exp_annotations: {summary: The source of mirror dr deleted records before they were copied.}
+  - name: a cluster whose brokers are all down pages
+    interval: 1m
+    input_series:
+      - {series: 'kmirror_controller_active{job="k",instance="a"}', values: "1x5 stale"}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: KmirrorDown}
+      - eval_time: 8m
+        alertname: KmirrorDown
+        exp_alerts:
+          - exp_labels: {job: k, severity: critical}
+            exp_annotations: {summary: "No broker answers, so nothing is copied and nothing can fail over."}

@@ -30,6 +30,7 @@ func (c *command) verify(ctx context.Context) error {
 	}
 	v, err := c.client.Verify(ctx, c.mirror, c.topics, options)
 	done()
+	c.warn(v.Notes...)
 	if err != nil && len(v.Ranges)+len(v.Differences) == 0 {
 		return err
 	}
