@@ -228,7 +228,9 @@ func TestStrangersAreRefused(t *testing.T) {
 	}})
 	join := func(id int, dir string) error {
 		settings := maps.Clone(member)
-		settings["node.id"], settings["log.dirs"], settings["listeners"] = fmt.Sprint(id), dir, "PLAINTEXT://127.0.0.1:0"
+		settings["node.id"] = fmt.Sprint(id)
+		settings["log.dirs"] = dir
+		settings["listeners"] = "PLAINTEXT://127.0.0.1:0"
 		b, err := broker.Start(broker.Config{Settings: settings})
 		if err != nil {
 			return err

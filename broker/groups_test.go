@@ -132,7 +132,10 @@ func (tm *team) hire(name string, opts ...kgo.Opt) (stop func()) {
 			tm.mu.Unlock()
 		}
 	})
-	stop = sync.OnceFunc(func() { client.Close(); wg.Wait() })
+	stop = sync.OnceFunc(func() {
+		client.Close()
+		wg.Wait()
+	})
 	tm.t.Cleanup(stop)
 	return stop
 }

@@ -114,7 +114,8 @@ func (f *fixture) wantValues(topic string, want []string) {
 		}
 		fetches.EachPartition(func(p kgo.FetchTopicPartition) {
 			for _, r := range p.Records {
-				got, done = append(got, string(r.Value)), r.Offset+1 >= p.HighWatermark && len(got)+1 >= len(want)
+				got = append(got, string(r.Value))
+				done = r.Offset+1 >= p.HighWatermark && len(got) >= len(want)
 			}
 		})
 	}

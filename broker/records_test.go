@@ -126,7 +126,8 @@ func TestFetchSessionCarriesOnlyNews(t *testing.T) {
 	}, map[int32]bool{2: true})
 
 	stale := fetchRequest(12, "t", nil)
-	stale.SessionID, stale.SessionEpoch = opened.SessionID, epoch
+	stale.SessionID = opened.SessionID
+	stale.SessionEpoch = epoch
 	wantCode(t, "a repeated epoch", f.fetch(stale).ErrorCode, kerr.InvalidFetchSessionEpoch)
 	stale.SessionID++
 	wantCode(t, "an unknown session", f.fetch(stale).ErrorCode, kerr.FetchSessionIDNotFound)

@@ -254,7 +254,10 @@ func TestStrangersGetLittleTimeAndMemory(t *testing.T) {
 	silent, err := net.Dial("tcp", f.addrs[1])
 	f.must(err)
 	defer silent.Close()
-	brokertest.Eventually(t, func() error { _, err := f.connect(1, f.as("", "", "")); return err })
+	brokertest.Eventually(t, func() error {
+		_, err := f.connect(1, f.as("", "", ""))
+		return err
+	})
 	f.log.await(t, "did not authenticate within connections.max.handshake.ms")
 	f.log.await(t, "TLS handshake failed")
 }
@@ -269,7 +272,10 @@ func TestConnectionsFromOneAddressAreLimited(t *testing.T) {
 		t.Error("a third connection was served")
 	}
 	f.must(first.Close())
-	brokertest.Eventually(t, func() error { _, err := f.Request(f.ctx, 1, kmsg.NewPtrDescribeClusterRequest()); return err })
+	brokertest.Eventually(t, func() error {
+		_, err := f.Request(f.ctx, 1, kmsg.NewPtrDescribeClusterRequest())
+		return err
+	})
 }
 
 func TestABatchThatExpandsTooFarIsRefused(t *testing.T) {

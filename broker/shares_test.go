@@ -189,7 +189,8 @@ func TestAcknowledgementsOutliveTheLeaderAndTheCoordinator(t *testing.T) {
 	a := f.sharer("a", first)
 	a.expect(8, "0-7 x1")
 	f.must(errors.Join(a.ack(0, 1, kgo.AckAccept), a.ack(3, 3, kgo.AckRelease), a.ack(4, 5, kgo.AckReject), f.Kill(first)))
-	a.leader, a.epoch = second, 0
+	a.leader = second
+	a.epoch = 0
 	a.expect(100, "2-2 x1", "3-3 x2", "6-9 x1")
 	f.must(errors.Join(a.ack(2, 3, kgo.AckAccept), a.ack(6, 9, kgo.AckAccept)))
 	f.awaitShareStart(10, 0)

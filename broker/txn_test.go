@@ -209,7 +209,10 @@ func (p *rawProducer) end(commit bool) int16 {
 func TestAWriteThatItsMarkerOvertakesIsRefused(t *testing.T) {
 	verified := make(chan struct{})
 	resume := make(chan struct{})
-	hold := sync.OnceFunc(func() { close(verified); <-resume })
+	hold := sync.OnceFunc(func() {
+		close(verified)
+		<-resume
+	})
 	f := start(t, brokertest.Options{Brokers: 3, Configure: func(_ int32, cfg *broker.Config) {
 		cfg.Intercept = func(_ context.Context, req kmsg.Request, serve func() kmsg.Response) (kmsg.Response, error) {
 			resp := serve()

@@ -178,9 +178,11 @@ func TestInternalTopicsStayBounded(t *testing.T) {
 	const segmentBytes, rounds = 2000, 300
 	settings := eagerUpkeep()
 	for _, prefix := range []string{"offsets.topic", "transaction.state.log"} {
-		settings[prefix+".segment.bytes"], settings[prefix+".num.partitions"] = fmt.Sprint(segmentBytes), "1"
+		settings[prefix+".segment.bytes"] = fmt.Sprint(segmentBytes)
+		settings[prefix+".num.partitions"] = "1"
 	}
-	settings["log.cleaner.delete.retention.ms"], settings["log.cleaner.min.cleanable.ratio"] = "1", "0"
+	settings["log.cleaner.delete.retention.ms"] = "1"
+	settings["log.cleaner.min.cleanable.ratio"] = "0"
 	f, host := startGroups(t, 1, settings)
 	f.create("t", [][]int32{{1}})
 	f.coordinator("g")

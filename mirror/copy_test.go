@@ -237,7 +237,10 @@ func TestCorruptBatchIsNamedAndNeverAppended(t *testing.T) {
 func TestOldFormatFailsThePartitionAndSaysSo(t *testing.T) {
 	source, dr := startPair(t)
 	source.write("a")
-	source.serveOnce(func(b []byte) []byte { b[16] = 1; return b })
+	source.serveOnce(func(b []byte) []byte {
+		b[16] = 1
+		return b
+	})
 	dr.Mirror(t, "dr", source.addrs, "t")
 	refused(t, dr.awaitCause(admin.Failed, mirrormsg.CauseOldFormat), "older than format v2")
 	dr.resume(admin.ResumeOptions{})

@@ -187,7 +187,10 @@ func TestFailoverCompletesWhenABrokerDiesInTheMiddle(t *testing.T) {
 			for _, id := range dr.IDs() {
 				dr.Disk(id).Inject(func(op vfs.Op, path string) error {
 					if op == vfs.OpWrite && strings.Contains(path, tc.at) {
-						once.Do(func() { close(reached); <-release })
+						once.Do(func() {
+							close(reached)
+							<-release
+						})
 					}
 					return nil
 				})

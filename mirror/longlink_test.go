@@ -97,7 +97,10 @@ func TestLaggingMirrorOpensMoreConnectionsAndGivesThemBack(t *testing.T) {
 				t.Errorf("used %d connections, want several and at most 7", most)
 			}
 			t.Logf("read %.2f bytes for each one copied", float64(dr.BytesFrom(source.addrs...))/24e6)
-			eventually(t, "one connection", func() bool { now, _ := link.fetching(); return now == 1 })
+			eventually(t, "one connection", func() bool {
+				now, _ := link.fetching()
+				return now == 1
+			})
 			source.write("later")
 			dr.AwaitCaughtUp(t)
 		})
@@ -110,7 +113,11 @@ func TestRangesSurviveBrokenConnectionsAndMovingLeaders(t *testing.T) {
 	dr, link := startBehindNarrowLink(t)
 	source.backlog("t", 2, 300, 50_000)
 	dr.Mirror(t, "dr", source.addrs, "t")
-	for _, upset := range []func(){func() { dr.CutLink(source.addrs...); dr.HealLinks() }, source.ShufflePartitionLeaders} {
+	breakConnections := func() {
+		dr.CutLink(source.addrs...)
+		dr.HealLinks()
+	}
+	for _, upset := range []func(){breakConnections, source.ShufflePartitionLeaders} {
 		eventually(t, "spare connections, or the end", func() bool {
 			now, _ := link.fetching()
 			return now > 2 || must(dr.Admin.Describe(t.Context(), "dr"))(t).Topics()[0].Copied == 30_000

@@ -44,9 +44,15 @@ func TestNumberOfFetchersChangesLive(t *testing.T) {
 	dr, link := startBehindNarrowLink(t)
 	dr.follow(source.endpoint)
 	dr.setOnBrokers("mirror.num.replica.fetchers", "3")
-	eventually(t, "three connections", func() bool { now, _ := link.fetching(); return now == 3 })
+	eventually(t, "three connections", func() bool {
+		now, _ := link.fetching()
+		return now == 3
+	})
 	dr.alter("mirror.num.replica.fetchers=2")
-	eventually(t, "two connections", func() bool { now, _ := link.fetching(); return now == 2 })
+	eventually(t, "two connections", func() bool {
+		now, _ := link.fetching()
+		return now == 2
+	})
 	dr.AwaitCaughtUp(t)
 }
 
@@ -67,8 +73,14 @@ type sized struct {
 	send, receive *atomic.Int64
 }
 
-func (c sized) SetWriteBuffer(n int) error { c.send.Store(int64(n)); return nil }
-func (c sized) SetReadBuffer(n int) error  { c.receive.Store(int64(n)); return nil }
+func (c sized) SetWriteBuffer(n int) error {
+	c.send.Store(int64(n))
+	return nil
+}
+func (c sized) SetReadBuffer(n int) error {
+	c.receive.Store(int64(n))
+	return nil
+}
 
 func TestSocketBuffersAreLeftToTheKernelUnlessSet(t *testing.T) {
 	t.Parallel()

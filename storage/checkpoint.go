@@ -169,7 +169,8 @@ func (d *Dir) readCheckpoint() (marks map[logKey]mark, hasAnchors bool, err erro
 	anchors := decoder{}
 	hasAnchors = size > int64(sectionHeaderSize+len(body))
 	if hasAnchors {
-		if anchors.rest, err = readSection(f, 1, 0); err != nil {
+		anchors.rest, err = readSection(f, 1, 0)
+		if err != nil {
 			return nil, false, err
 		}
 	}

@@ -107,14 +107,16 @@ func (c *cleaner) clean(b batch.Batch, keepHeader bool) (kept batch.Batch, same 
 			return nil, false, err
 		}
 		if survives(r) {
-			count, waiting = count+1, waiting || mapped && mortal(r)
+			count++
+			waiting = waiting || mapped && mortal(r)
 		} else if r.Key == nil {
 			c.keyless++
 		}
 	}
 	newHorizon := int64(-1)
 	if waiting && !hasHorizon {
-		horizon, newHorizon = c.horizonMs, c.horizonMs
+		horizon = c.horizonMs
+		newHorizon = c.horizonMs
 	}
 	if waiting && (c.dueMs == 0 || horizon < c.dueMs) {
 		c.dueMs = horizon

@@ -137,7 +137,8 @@ type decoder struct {
 func (d *decoder) int() int64 {
 	v, n := binary.Varint(d.rest)
 	if n <= 0 {
-		d.rest, d.bad = nil, true
+		d.rest = nil
+		d.bad = true
 		return 0
 	}
 	d.rest = d.rest[n:]
@@ -154,7 +155,8 @@ func (d *decoder) ints(into ...*int64) {
 func (d *decoder) count() int {
 	n := d.int()
 	if n < 0 || n > int64(len(d.rest)) {
-		d.rest, d.bad = nil, true
+		d.rest = nil
+		d.bad = true
 		return 0
 	}
 	return int(n)

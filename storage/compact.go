@@ -240,7 +240,8 @@ func (c *compaction) announce(views []view, decidedTo int64) error {
 		if err := l.syncTo(max(end, decidedTo)); err != nil {
 			return err
 		}
-		at, snapshot := l.snapshotAt, l.snapshot
+		at := l.snapshotAt
+		snapshot := l.snapshot
 		if at < end {
 			l.mu.Lock()
 			segments := l.segments[:len(views)]
@@ -269,7 +270,11 @@ func (c *compaction) rewrite(ctx context.Context, group []view) (err error) {
 	l := c.log
 	tmp := c.log.path(cleanedName)
 	var f vfs.File
-	if err := c.step(group, func(int) (err error) { f, err = l.dir.fs.OpenFile(tmp, overwrite); return err }); err != nil {
+	create := func(int) (err error) {
+		f, err = l.dir.fs.OpenFile(tmp, overwrite)
+		return err
+	}
+	if err := c.step(group, create); err != nil {
 		return err
 	}
 	defer func() {
@@ -369,6 +374,7 @@ func (l *Log) swap(at, count int, tmp string, out *segment, droppedMarkers map[i
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	out.summarized, out.salt = sum.summarized, sum.salt
+	out.summarized = sum.summarized
+	out.salt = sum.salt
 	return nil
 }

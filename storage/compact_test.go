@@ -55,7 +55,8 @@ func TestMarkersGoOnlyAfterTheirTransactions(t *testing.T) {
 
 func TestCompactionStopsAtAnOpenTransactionAndAtYoungRecords(t *testing.T) {
 	cfg := compacted()
-	cfg.SegmentBytes, cfg.MinCompactionLag = 1, day
+	cfg.SegmentBytes = 1
+	cfg.MinCompactionLag = day
 	l := openLog(t, vfs.NewMem(), cfg)
 	put(t, l, plain("a=1"), plain("a=2"), inTxn(1, 0, "a=3"), plain("a=4"))
 	equal(t, "young", compactAt(t, l, time.Hour), "0:a=1 1:a=2 2:a=3 3:a=4")

@@ -67,7 +67,8 @@ func (s *segment) skip(h hole) {
 		sum:          s.tip.sum + h.to.sum - h.from.sum,
 	}
 	h.from, h.to = s.tip, to
-	s.last, s.tip = h.from, h.to
+	s.last = h.from
+	s.tip = h.to
 	s.addHole(h)
 }
 
@@ -205,7 +206,8 @@ func (l *Log) recheckAll() error {
 // that may find damage calls it last, with no lock held.
 func (l *Log) reportDamage() {
 	l.mu.Lock()
-	unsaved, unreported := l.damageUnsaved, l.damageUnreported
+	unsaved := l.damageUnsaved
+	unreported := l.damageUnreported
 	l.damageUnreported = false
 	l.mu.Unlock()
 	if unsaved && l.maintaining.TryLock() { // A reader does not wait for a sync. Upkeep comes by again.

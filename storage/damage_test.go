@@ -283,7 +283,10 @@ func TestMendRefusesOtherBatches(t *testing.T) {
 	must(t, err)
 	read := 0
 	for range 2 {
-		must(t, l.Scrub(t.Context(), func(bytes int) error { read += bytes; return nil }))
+		must(t, l.Scrub(t.Context(), func(bytes int) error {
+			read += bytes
+			return nil
+		}))
 	}
 	equal(t, "times reported", strings.Count(logged.String(), "found damage"), 1)
 	if read < 2*5*70 {

@@ -137,7 +137,8 @@ func (d *Dir) open() (err error) {
 	if err := vfs.MkdirAll(d.fs, d.path); err != nil {
 		return err
 	}
-	if d.lock, err = d.fs.Lock(d.join(lockName)); errors.Is(err, vfs.ErrLocked) {
+	d.lock, err = d.fs.Lock(d.join(lockName))
+	if errors.Is(err, vfs.ErrLocked) {
 		return fmt.Errorf("another broker is using it; stop that one, or set another log.dirs: %w", err)
 	}
 	if err != nil {

@@ -178,13 +178,19 @@ func TestDamageToSyncedDataIsNamedAndStaysUntilMendedOrSalvaged(t *testing.T) {
 		change         func([]byte) []byte // Nil deletes the file.
 		where, salvage string
 	}{
-		"a flipped bit":        {4, func(b []byte) []byte { b[size+65]++; return b }, "4.log is damaged at byte 70, offsets 5 to 5", five},
+		"a flipped bit": {4, func(b []byte) []byte {
+			b[size+65]++
+			return b
+		}, "4.log is damaged at byte 70, offsets 5 to 5", five},
 		"a short last file":    {4, func(b []byte) []byte { return b[:size] }, "4.log is damaged at byte 70, offsets 5 to 5", five},
 		"a short earlier file": {2, func(b []byte) []byte { return b[:size+9] }, "2.log is damaged at byte 70", "0:a=1 1:b=1 2:c=1"},
-		"zeroes":               {4, func(b []byte) []byte { clear(b[:size]); return b }, "offsets 4 to 4", "0:a=1 1:b=1 2:c=1 3:d=1"},
-		"a lost last file":     {4, nil, "offsets 4 to 5", "0:a=1 1:b=1 2:c=1 3:d=1"},
-		"a lost middle file":   {2, nil, "offsets 2 to 3", "0:a=1 1:b=1"},
-		"a lost first file":    {0, nil, "offsets 0 to 1", ""},
+		"zeroes": {4, func(b []byte) []byte {
+			clear(b[:size])
+			return b
+		}, "offsets 4 to 4", "0:a=1 1:b=1 2:c=1 3:d=1"},
+		"a lost last file":   {4, nil, "offsets 4 to 5", "0:a=1 1:b=1 2:c=1 3:d=1"},
+		"a lost middle file": {2, nil, "offsets 2 to 3", "0:a=1 1:b=1"},
+		"a lost first file":  {0, nil, "offsets 0 to 1", ""},
 	} {
 		for _, summaries := range []bool{true, false} {
 			t.Run(fmt.Sprint(name, ", summaries ", summaries), func(t *testing.T) {
@@ -229,7 +235,10 @@ func TestDamageToSyncedDataIsNamedAndStaysUntilMendedOrSalvaged(t *testing.T) {
 
 func TestDamageUnderASummaryFailsTheRead(t *testing.T) {
 	fs, segment := threeSegments(t)
-	edit(t, fs, segment(0), func(b []byte) []byte { b[8] = 0x70; return b })
+	edit(t, fs, segment(0), func(b []byte) []byte {
+		b[8] = 0x70
+		return b
+	})
 	_, err := openLog(t, fs, Config{}).Read(0, noLimit, 1000, true)
 	errorIs(t, err, kerr.KafkaStorageError)
 	errorHolds(t, err, segment(0)+" is damaged at byte 0")

@@ -81,7 +81,8 @@ func (l *Log) EpochEnd(epoch int32) (found int32, endOffset int64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	next := sort.Search(len(l.epochs), func(i int) bool { return l.epochs[i].epoch > epoch })
-	found, endOffset = epoch, l.end
+	found = epoch
+	endOffset = l.end
 	if next > 0 {
 		found = l.epochs[next-1].epoch
 	}

@@ -67,7 +67,8 @@ func (h *handle) acquire(flag int) (vfs.File, error) {
 	defer h.opening.Unlock()
 	c := h.cache
 	c.mu.Lock()
-	f, retired := h.file, h.retired
+	f := h.file
+	retired := h.retired
 	if f != nil {
 		h.users++
 		c.unlist(h)
@@ -84,7 +85,8 @@ func (h *handle) acquire(flag int) (vfs.File, error) {
 		return nil, err
 	}
 	c.mu.Lock()
-	h.file, h.users = f, 1
+	h.file = f
+	h.users = 1
 	c.open++
 	c.unlockAndTrim(nil)
 	return f, nil

@@ -127,7 +127,8 @@ func readAll(t tb, l *Log) (all []batch.Batch) {
 	t.Helper()
 	for o := l.Offsets(); o.Start < o.End; {
 		var data []byte
-		if data, o.Start = readBytes(t, l, o.Start, noLimit, 1<<20, true); len(data) == 0 {
+		data, o.Start = readBytes(t, l, o.Start, noLimit, 1<<20, true)
+		if len(data) == 0 {
 			t.Fatalf("read nothing at offset %d of %+v", o.Start, l.Offsets())
 		}
 		for b := range batch.All(data) {

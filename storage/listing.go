@@ -91,7 +91,8 @@ func (d *Dir) listMarked(name string, m mark) (listing, error) {
 	}
 	damaged := filepath.Join(d.path, name, ls.others[i])
 	d.logger.Warn("correcting the damaged name of an id file", "file", damaged, "name", want)
-	ls.localID, ls.incarnation = m.localID, m.incarnation
+	ls.localID = m.localID
+	ls.incarnation = m.incarnation
 	if err := d.fs.Rename(damaged, filepath.Join(d.path, name, want)); !isFull(err) {
 		return ls, err
 	}

@@ -161,7 +161,8 @@ func (l *Log) CleanedTo() int64 {
 
 // setSegments publishes a list that differs by more than an append. The caller holds mu.
 func (l *Log) setSegments(segments []*segment) {
-	l.segments, l.size = segments, 0
+	l.segments = segments
+	l.size = 0
 	for _, s := range segments {
 		l.size += s.tip.pos
 	}

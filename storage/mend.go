@@ -242,7 +242,8 @@ func (m *mending) judge() (exact bool, err error) {
 		}
 	}
 	l.mu.Lock()
-	compacted, cleanedTo := l.cfg.Compact, l.cleanedTo
+	compacted := l.cfg.Compact
+	cleanedTo := l.cleanedTo
 	l.mu.Unlock()
 	whole := m.gapless && m.got.end == m.to.end
 	switch {
@@ -332,7 +333,8 @@ func (m *mending) restoreInPlace() error {
 
 // rewriteSegment replaces the segment with one that has the fetched batches in the place of the hole.
 func (m *mending) rewriteSegment() error {
-	l, s := m.log, m.segment
+	l := m.log
+	s := m.segment
 	if err := l.syncTo(l.end); err != nil {
 		return err
 	}

@@ -61,7 +61,8 @@ func (m model) advanced(offset int64) model {
 		return m
 	}
 	if offset > m.end {
-		m.batches, m.end = nil, offset
+		m.batches = nil
+		m.end = offset
 	}
 	m.start = offset
 	for len(m.epochs) > 1 && m.epochs[1].start <= offset {
@@ -115,7 +116,8 @@ func (d *driver) newBatch() batch.Batch {
 
 // step does one operation. The model is as it should be after it, even if it failed.
 func (d *driver) step() error {
-	l, m := d.log, d.model
+	l := d.log
+	m := d.model
 	d.generation = l.generation
 	d.now = d.now.Add(time.Duration(d.pick(40)) * time.Second)
 	switch op := d.pick(32); {

@@ -47,7 +47,10 @@ func TestSyncedRecordsBeyondTheCheckpointAreMissed(t *testing.T) {
 	path := twin.segments[0].file.path
 	for name, change := range map[string]func([]byte) []byte{
 		"cut short": func(b []byte) []byte { return b[:100] },
-		"zeroed":    func(b []byte) []byte { clear(b[128:]); return b },
+		"zeroed": func(b []byte) []byte {
+			clear(b[128:])
+			return b
+		},
 	} {
 		c := prefixed{t, name}
 		mem := sound.Clone()
@@ -75,7 +78,10 @@ func TestWithoutNotesAFlippedBitIsToldFromALostWrite(t *testing.T) {
 	}
 	for from, want := range map[int]string{0: "", 70: "0:a=0"} {
 		mem := sound.Clone()
-		edit(t, mem, path, func(b []byte) []byte { clear(b[from:sectorBytes]); return b })
+		edit(t, mem, path, func(b []byte) []byte {
+			clear(b[from:sectorBytes])
+			return b
+		})
 		l := openLog(t, mem, Config{})
 		equal(t, "damage after a lost sector", l.Damage(), nil)
 		equal(t, "log after a lost sector", contents(t, l), want)

@@ -148,7 +148,8 @@ func (l *Log) search(ms, limit int64, look func(start int64, views []view) error
 	return l.retrying(func() error {
 		l.mu.Lock()
 		var views []view
-		start, closed := l.start, l.closed
+		start := l.start
+		closed := l.closed
 		for _, s := range l.segments {
 			if !closed && s.base < limit && s.tip.maxTimestamp >= ms {
 				views = append(views, l.viewOf(s))

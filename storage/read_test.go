@@ -134,7 +134,10 @@ func TestConcurrentSendfilesKeepTheirOwnPositions(t *testing.T) {
 		must(t, err)
 		defer s.Release()
 		client, server := tcpPair(t)
-		g.Go(func() error { _, err := s.WriteTo(server); return errors.Join(err, server.Close()) })
+		g.Go(func() error {
+			_, err := s.WriteTo(server)
+			return errors.Join(err, server.Close())
+		})
 		g.Go(func() error {
 			if got, err := io.ReadAll(client); err != nil || !bytes.Equal(got, want) {
 				return errors.Join(err, fmt.Errorf("from offset %d: %d bytes are not the %d wanted", offset, len(got), len(want)))
@@ -161,7 +164,10 @@ func TestASlowDiskBlocksNoReader(t *testing.T) {
 		stuck := make(chan struct{})
 		resume := make(chan struct{})
 		done := make(chan error)
-		block := sync.OnceFunc(func() { close(stuck); <-resume })
+		block := sync.OnceFunc(func() {
+			close(stuck)
+			<-resume
+		})
 		fs.Inject(func(op vfs.Op, _ string) error {
 			if op == slow {
 				block()
@@ -203,7 +209,10 @@ func TestEverythingAtOnce(t *testing.T) {
 	}
 	repeat(func(Offsets) error { return l.Compact(t.Context(), t0, 1<<20) })
 	repeat(func(Offsets) error { return errors.Join(l.Upkeep(t0), l.dir.Sync(), l.dir.Checkpoint()) })
-	repeat(func(o Offsets) error { _, _, err := l.MaxTimestamp(o.End); return err })
+	repeat(func(o Offsets) error {
+		_, _, err := l.MaxTimestamp(o.End)
+		return err
+	})
 	for range 2 {
 		repeat(func(o Offsets) error { return readSound(l, (o.Start+o.End)/2) })
 	}

@@ -213,7 +213,10 @@ func (r *recovery) loadSegment(later []int64) error {
 		}
 	}()
 	var size int64
-	err := s.file.use(func(f vfs.File) (err error) { size, err = f.Size(); return err })
+	err := s.file.use(func(f vfs.File) (err error) {
+		size, err = f.Size()
+		return err
+	})
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err
 	}

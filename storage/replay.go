@@ -74,7 +74,8 @@ func (l *Log) producersAt(segments []*segment, start int64) (h history, err erro
 	err = l.checked(func() error {
 		var from int
 		h = history{}
-		if h.producers, from, err = l.latestSnapshot(segments); err != nil {
+		h.producers, from, err = l.latestSnapshot(segments)
+		if err != nil {
 			return err
 		}
 		for _, s := range segments[from:] {
@@ -147,7 +148,11 @@ func (l *Log) replayFromBlindSpot() error {
 		return nil
 	}
 	var h history
-	if err := l.checked(func() (err error) { h, err = l.historyAgain(old); return err }); err != nil {
+	rebuild := func() (err error) {
+		h, err = l.historyAgain(old)
+		return err
+	}
+	if err := l.checked(rebuild); err != nil {
 		return l.storageError(err)
 	}
 	l.mu.Lock()
@@ -178,7 +183,8 @@ func (l *Log) historyAgain(old history) (history, error) {
 			return h, err
 		}
 		if s.tip.end == l.snapshotAt { // The state file knows better than a compacted segment.
-			if h.producers, err = decodeProducers(l.snapshot); err != nil {
+			h.producers, err = decodeProducers(l.snapshot)
+			if err != nil {
 				return h, err
 			}
 		}

@@ -24,7 +24,8 @@ func (l *Log) Scrub(ctx context.Context, pace func(bytes int) error) error {
 	failure := l.checkNames(l.allSegments(), true) // A repair that fails is no reason to leave the rest unread.
 	p := pacer{ctx: ctx, pace: pace}
 	l.mu.Lock()
-	segments, closed := l.segments, l.closed
+	segments := l.segments
+	closed := l.closed
 	l.mu.Unlock()
 	if closed {
 		return l.closedError()

@@ -61,7 +61,8 @@ type segment struct {
 
 func newSegment(file *handle, base int64) *segment {
 	s := &segment{file: file, base: base}
-	s.tip, s.last = s.origin(), s.origin()
+	s.tip = s.origin()
+	s.last = s.origin()
 	return s
 }
 

@@ -183,7 +183,8 @@ func (t *tailReader) passDamage(bad *damageError) (more bool, err error) {
 	}
 	switch a := t.anchor; {
 	case more:
-		h.to.pos, h.to.end = sound.pos, sound.end
+		h.to.pos = sound.pos
+		h.to.end = sound.end
 	case a != nil && a.pos >= t.size && a.end > s.tip.end && a.end <= next && !s.hasGuess():
 		h.to = *a
 		h.guessed = false

@@ -200,7 +200,11 @@ func (l *Log) planCutAt(i int, at point) (cutPlan, error) {
 		return cutPlan{}, err
 	}
 	var plan cutPlan
-	if err := l.checked(func() (err error) { plan, err = l.replayTo(i, at); return err }); err != nil {
+	makePlan := func() (err error) {
+		plan, err = l.replayTo(i, at)
+		return err
+	}
+	if err := l.checked(makePlan); err != nil {
 		return cutPlan{}, l.storageError(err)
 	}
 	h := &plan.history
@@ -221,7 +225,8 @@ func (l *Log) planCutAt(i int, at point) (cutPlan, error) {
 			plan.kept[i].producers = next.snapshot
 		}
 	} else if next.snapshotAt > at.end {
-		next.snapshotAt, next.snapshot = next.firstBase, nil
+		next.snapshotAt = next.firstBase
+		next.snapshot = nil
 	}
 	next.highWatermark = min(next.highWatermark, at.end)
 	next.synced = at.end
@@ -254,7 +259,8 @@ func (l *Log) replayTo(i int, at point) (plan cutPlan, err error) {
 // blankCopy returns a sealed segment with the name and dates of s, and nothing in it.
 func (s *segment) blankCopy(file *handle) *segment {
 	out := newSegment(file, s.base)
-	out.createdMs, out.writtenMs = s.createdMs, s.writtenMs
+	out.createdMs = s.createdMs
+	out.writtenMs = s.writtenMs
 	out.sealed = true
 	return out
 }
@@ -271,7 +277,8 @@ func (l *Log) applyCut(plan cutPlan) error {
 	l.state = next.state
 	l.history = plan.history
 	l.unsummarized = true
-	l.end, l.synced = next.synced, next.synced
+	l.end = next.synced
+	l.synced = next.synced
 	l.highWatermark = max(l.start, min(l.highWatermark, l.end))
 	l.settle(l.highWatermark)
 	l.setSegments(plan.kept)

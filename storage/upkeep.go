@@ -33,7 +33,8 @@ func (l *Log) Sync() error {
 func (l *Log) syncTo(offset int64) error {
 	l.mu.Lock()
 	var files []segment
-	reached, newNames := l.synced, false
+	reached := l.synced
+	newNames := false
 	for _, s := range l.segments[holding(l.segments, l.synced):] {
 		if reached >= offset {
 			break
@@ -166,7 +167,8 @@ func (l *Log) chores(nowMs int64) (due chores) {
 		l.checkPeriod = period
 	}
 	if l.cfg.FlushInterval > 0 && l.synced < l.end && nowMs-l.flushedMs >= l.cfg.FlushInterval.Milliseconds() {
-		due.flush, l.flushedMs = true, nowMs
+		due.flush = true
+		l.flushedMs = nowMs
 	}
 	due.summarize = l.unsummarized
 	if s := l.active(); s != nil {
@@ -191,7 +193,8 @@ func (l *Log) sweep(nowMs int64) {
 			s.writtenMs = nowMs
 		}
 		if s.sealed && !s.used && s.summarized == s.tip.pos && len(s.index) > 0 {
-			s.index, s.unloaded = nil, true
+			s.index = nil
+			s.unloaded = true
 		}
 		s.used = false
 	}
@@ -231,7 +234,8 @@ func (l *Log) summarize(minGrowth int64) error {
 		if err != nil {
 			l.unsummarized = true
 		} else {
-			s.summarized, s.salt = sum.summarized, sum.salt
+			s.summarized = sum.summarized
+			s.salt = sum.salt
 			if s.summarized == s.tip.pos {
 				s.producers = nil
 			}

@@ -179,7 +179,8 @@ func (v *view) walkSound(from, to point, window int, visit visitor) (more bool, 
 		}
 		return to
 	}
-	confirmed, at := from, from
+	confirmed := from
+	at := from
 	due := next(from)
 	more = true
 	err = v.file.scan(from.pos, to.pos, window, func(sc *scanner, b batch.Batch) (_ bool, err error) {
@@ -201,7 +202,9 @@ func (v *view) walkSound(from, to point, window int, visit visitor) (more bool, 
 		if at.pos != due.pos || at.end != due.end || !v.unsummed && at.sum != due.sum {
 			return false, sc.damaged(errHeaderChanged)
 		}
-		at, confirmed, due = due, due, next(due)
+		at = due
+		confirmed = due
+		due = next(due)
 		return more, nil
 	})
 	if isDamage(err) {

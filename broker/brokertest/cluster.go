@@ -85,7 +85,8 @@ func (c *Cluster) addNode(votes bool) (n *node, err error) {
 	n = &node{id: c.firstID() + int32(len(c.nodes))}
 	c.emptyDisk(n)
 	c.nodes = append(c.nodes, n)
-	if n.client, err = c.network.open(n.id); err == nil && votes {
+	n.client, err = c.network.open(n.id)
+	if err == nil && votes {
 		n.controller, err = c.network.open(n.id)
 	}
 	return n, err
@@ -160,11 +161,13 @@ func (c *Cluster) config(n *node) (broker.Config, error) {
 		Dialer:    c.network.dialer(n.id), FS: n.disk, Metadata: n.metadata, Logger: c.opts.Logger,
 	}
 	if c.voters != "" {
-		cfg.Settings["controller.quorum.voters"], cfg.Settings["controller.listener.names"] = c.voters, "CONTROLLER"
+		cfg.Settings["controller.quorum.voters"] = c.voters
+		cfg.Settings["controller.listener.names"] = "CONTROLLER"
 	}
 	if n.controller != nil {
 		cfg.Settings["listeners"] += ",CONTROLLER://" + n.controller.addr
-		if cfg.Listeners["CONTROLLER"], err = n.controller.listen(); err != nil {
+		cfg.Listeners["CONTROLLER"], err = n.controller.listen()
+		if err != nil {
 			return cfg, errors.Join(err, clients.Close())
 		}
 	}

@@ -53,7 +53,8 @@ func (p *port) listen() (net.Listener, error) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.listener, p.accepted = l, nil
+	p.listener = l
+	p.accepted = nil
 	return recorder{l, p}, nil
 }
 
@@ -87,5 +88,6 @@ func (p *port) hangUp() {
 	for _, conn := range p.accepted {
 		_ = conn.Close()
 	}
-	p.listener, p.accepted = nil, nil
+	p.listener = nil
+	p.accepted = nil
 }

@@ -213,7 +213,11 @@ func (r *Runtime[S]) call(ctx context.Context, partition int32, f func(*shardCon
 	var wrote bool
 	var end int64
 	var outcome error
-	if err := s.locked(func() { wrote, outcome = f(s); end = s.applied }); err != nil {
+	run := func() {
+		wrote, outcome = f(s)
+		end = s.applied
+	}
+	if err := s.locked(run); err != nil {
 		return err
 	}
 	if wrote && r.opts.Sync {

@@ -294,7 +294,8 @@ func TestReplicaSendsWhatItsHandlerReturnedAndNothingBefore(t *testing.T) {
 		default:
 		}
 		rp := kmsg.NewFetchResponseTopicPartition()
-		rp.DivergingEpoch.Epoch, rp.DivergingEpoch.EndOffset = 2, 0
+		rp.DivergingEpoch.Epoch = 2
+		rp.DivergingEpoch.EndOffset = 0
 		return &kmsg.FetchResponse{Version: req.Version, Topics: []kmsg.FetchResponseTopic{
 			{TopicID: p.TopicID, Partitions: []kmsg.FetchResponseTopicPartition{rp}},
 		}}, nil

@@ -149,7 +149,8 @@ func (p *plan) claim(version int16, size, limit int32, connections int) (*kmsg.F
 	req.ReplicaID = -1
 	req.SessionEpoch = -1
 	var claims []claim
-	total, tails := 0, 0
+	total := 0
+	tails := 0
 	for len(p.queue) > 0 && total < int(size)/2+1 && len(claims) < maxClaims {
 		e := p.queue[0]
 		if e.reorder != nil && e.atTail() && tails*connections >= p.ranged {
@@ -200,7 +201,8 @@ func (p *plan) nextSpan(e *entry, size, limit int) (sp *span, bytes int) {
 	}
 	sp = &span{from: from, to: to}
 	if from > e.pos.Offset { // The first span never waits, so a full budget slows the copy and cannot stop it.
-		if sp.reserved = int64(bytes); !p.memory.TryAcquire(sp.reserved) {
+		sp.reserved = int64(bytes)
+		if !p.memory.TryAcquire(sp.reserved) {
 			return nil, 0
 		}
 	}

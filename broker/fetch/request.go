@@ -20,7 +20,8 @@ func (p *plan) request(version int16, maxBytes int32, now time.Time) *kmsg.Fetch
 	req := kmsg.NewPtrFetchRequest()
 	req.Version = version
 	req.ReplicaID = -1
-	req.MinBytes, req.MaxBytes = min(p.limits.MinBytes, maxBytes), maxBytes
+	req.MinBytes = min(p.limits.MinBytes, maxBytes)
+	req.MaxBytes = maxBytes
 	req.SessionID, req.SessionEpoch = p.sessionID, p.sessionEpoch
 	if p.sessionEpoch == 0 {
 		p.askForAll(req)
@@ -46,7 +47,8 @@ func (p *plan) askForAll(req *kmsg.FetchRequest) {
 	p.restart()
 	clear(p.session)
 	for _, e := range p.entries {
-		e.inSession, e.outdated = false, false
+		e.inSession = false
+		e.outdated = false
 	}
 	for _, e := range p.inTurn((*entry).active) {
 		p.ask(req, e)
@@ -106,7 +108,8 @@ func (p *plan) ask(req *kmsg.FetchRequest, e *entry) {
 	}
 	rp := appendPartition(req, e, e.pos.Offset, p.limits.PartitionMaxBytes)
 	if p.replica {
-		rp.LastFetchedEpoch, rp.LogStartOffset = e.pos.LastFetchedEpoch, e.pos.LogStartOffset
+		rp.LastFetchedEpoch = e.pos.LastFetchedEpoch
+		rp.LogStartOffset = e.pos.LogStartOffset
 	}
 }
 

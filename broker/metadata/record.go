@@ -72,7 +72,8 @@ func (im *Image) Draft() *Draft { return &Draft{Image: *im, owned: map[any]bool{
 func own[K comparable, V any](d *Draft, name any, m *map[K]V) map[K]V {
 	if !d.owned[name] {
 		d.owned[name] = true
-		if *m = maps.Clone(*m); *m == nil {
+		*m = maps.Clone(*m)
+		if *m == nil {
 			*m = map[K]V{}
 		}
 	}

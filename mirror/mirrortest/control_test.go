@@ -177,7 +177,10 @@ func TestControlBehavesAsKfakesDoes(t *testing.T) {
 		"closing wakes a sleeper": func(t *testing.T, c controlled) {
 			asleep, awake, got := make(chan bool), make(chan bool), make(chan string)
 			c.ControlKey(metadataKey, func(kmsg.Request) (kmsg.Response, error, bool) {
-				c.SleepControl(func() { close(asleep); <-t.Context().Done() })
+				c.SleepControl(func() {
+					close(asleep)
+					<-t.Context().Done()
+				})
 				close(awake)
 				return nil, nil, true
 			})
@@ -225,7 +228,10 @@ func sleeperLetsOthersThrough(t *testing.T, c controlled) {
 			return nil, nil, false
 		}
 		for range 2 {
-			c.SleepControl(func() { asleep <- true; <-wake })
+			c.SleepControl(func() {
+				asleep <- true
+				<-wake
+			})
 		}
 		return answer(req, fmt.Sprint("broker ", c.CurrentNode(), " after ", n)), nil, true
 	})

@@ -361,7 +361,10 @@ func (m *Mem) Lock(path string) (io.Closer, error) {
 
 type unlocker func()
 
-func (u unlocker) Close() error { u(); return nil }
+func (u unlocker) Close() error {
+	u()
+	return nil
+}
 
 type memFile struct {
 	fs   *Mem

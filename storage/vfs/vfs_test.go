@@ -92,7 +92,10 @@ func TestACrashKeepsWhatWasSyncedAndAnyShareOfTheRest(t *testing.T) {
 
 func TestReplaceIsAtomicAtEveryCrash(t *testing.T) {
 	put := func(fs FS, text string) error {
-		return Replace(fs, "/f", func(w io.Writer) error { _, err := io.WriteString(w, text); return err })
+		return Replace(fs, "/f", func(w io.Writer) error {
+			_, err := io.WriteString(w, text)
+			return err
+		})
 	}
 	for n, err := 0, ErrCrashed; err != nil; n++ {
 		expect(t, err, ErrCrashed)

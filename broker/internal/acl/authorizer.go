@@ -60,7 +60,8 @@ func (a *Authorizer) Check(
 }
 
 func (a *Authorizer) allows(x *index, who *protocol.Caller, op kmsg.ACLOperation, kind kmsg.ACLResourceType, name string) bool {
-	covered, allowed := false, false
+	covered := false
+	allowed := false
 	for acl := range x.covering(kind, name) {
 		covered = true
 		if !applies(acl, who, op) {

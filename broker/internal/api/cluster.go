@@ -146,7 +146,8 @@ func (h *handlers) describeLogDirs(_ context.Context, who *protocol.Caller, req 
 	image := h.Image()
 	resp := req.ResponseKind().(*kmsg.DescribeLogDirsResponse)
 	topics := req.Topics
-	if resp.ErrorCode = protocol.Code(h.AuthorizeCluster(who, kmsg.ACLOperationDescribe)); resp.ErrorCode != 0 {
+	resp.ErrorCode = protocol.Code(h.AuthorizeCluster(who, kmsg.ACLOperationDescribe))
+	if resp.ErrorCode != 0 {
 		return resp
 	}
 	for _, dir := range h.Dirs() {

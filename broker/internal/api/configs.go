@@ -315,7 +315,8 @@ func (a alteration) edit(schema *props.Schema, current props.Values) (metadata.E
 func (h *handlers) listConfigResources(_ context.Context, who *protocol.Caller, req *kmsg.ListConfigResourcesRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.ListConfigResourcesResponse)
 	types := slices.Compact(slices.Sorted(slices.Values(req.ResourceTypes)))
-	if resp.ErrorCode = protocol.Code(h.AuthorizeCluster(who, kmsg.ACLOperationDescribeConfigs)); resp.ErrorCode != 0 || req.Version == 0 {
+	resp.ErrorCode = protocol.Code(h.AuthorizeCluster(who, kmsg.ACLOperationDescribeConfigs))
+	if resp.ErrorCode != 0 || req.Version == 0 {
 		return resp
 	}
 	if len(types) == 0 { // Kafka's own types, since its clients know no others.
@@ -328,7 +329,8 @@ func (h *handlers) listConfigResources(_ context.Context, who *protocol.Caller, 
 				resp.ConfigResources = append(resp.ConfigResources, kmsg.ListConfigResourcesResponseConfigResource{Name: name, Type: t})
 			}
 		} else if t != brokerLogger && t != clientMetrics {
-			resp.ErrorCode, resp.ConfigResources = kerr.UnsupportedVersion.Code, nil
+			resp.ErrorCode = kerr.UnsupportedVersion.Code
+			resp.ConfigResources = nil
 			break
 		}
 	}

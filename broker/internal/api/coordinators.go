@@ -47,11 +47,13 @@ func (h *handlers) locate(
 	if !ok {
 		return out, protocol.Errorf(kerr.InvalidRequest, "this broker has no coordinator for key type %d", keyType)
 	}
-	if out.NodeID, err = coordinator.Locate(ctx, who, key); err != nil {
+	out.NodeID, err = coordinator.Locate(ctx, who, key)
+	if err != nil {
 		return out, err
 	}
 	if b := h.Image().Brokers[out.NodeID]; b.Serving() {
-		if out.Host, out.Port, ok = endpoint(b, who); ok {
+		out.Host, out.Port, ok = endpoint(b, who)
+		if ok {
 			out.Key = key
 			return out, nil
 		}

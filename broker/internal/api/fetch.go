@@ -148,10 +148,12 @@ func (p *poll) wait(ctx context.Context, s *session) []answer {
 		for _, e := range round {
 			a := answer{entry: e}
 			p.look(image, &a, room, size == 0)
-			if room -= a.records.Len(); a.starved && size > 0 && room < int(e.want.PartitionMaxBytes) {
+			room -= a.records.Len()
+			if a.starved && size > 0 && room < int(e.want.PartitionMaxBytes) {
 				room = 0 // Trying what is left on each of 100,000 partitions would read every one's file.
 			}
-			if e.inRound = p.full || a.starved || a.isNews(); e.inRound {
+			e.inRound = p.full || a.starved || a.isNews()
+			if e.inRound {
 				answers = append(answers, a)
 				size += a.records.Len()
 				urgent = urgent || p.isUrgent(&a)
@@ -181,7 +183,8 @@ func (p *poll) wait(ctx context.Context, s *session) []answer {
 // look fills in a. With first set, it returns a batch even if that is larger than room, so that the client can go on.
 func (p *poll) look(image *metadata.Image, a *answer, room int, first bool) {
 	a.out.Default()
-	a.out.Partition, a.out.HighWatermark = a.key.index, -1
+	a.out.Partition = a.key.index
+	a.out.HighWatermark = -1
 	lead, err := p.resolve(image, a.entry)
 	if err == nil {
 		err = p.read(lead, a, room, first)
@@ -255,7 +258,8 @@ func (p *poll) read(lead *replica.Lead, a *answer, room int, first bool) (err er
 		a.out.DivergingEpoch.Epoch, a.out.DivergingEpoch.EndOffset = d.Epoch, d.End
 		return nil
 	}
-	limit, committed := o.HighWatermark, false
+	limit := o.HighWatermark
+	committed := false
 	if p.replica >= 0 || p.replica == debugReplica {
 		limit = o.End
 	} else if p.req.IsolationLevel == readCommitted {
@@ -267,7 +271,8 @@ func (p *poll) read(lead *replica.Lead, a *answer, room int, first bool) (err er
 		a.starved = want.FetchOffset < limit
 		return nil
 	}
-	if a.records, err = log.Read(want.FetchOffset, limit, max(0, min(room, int(want.PartitionMaxBytes))), first); err != nil {
+	a.records, err = log.Read(want.FetchOffset, limit, max(0, min(room, int(want.PartitionMaxBytes))), first)
+	if err != nil {
 		return err
 	}
 	a.starved = a.records.Len() == 0 && want.FetchOffset < limit

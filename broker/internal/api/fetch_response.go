@@ -46,8 +46,10 @@ func (r *fetchResponse) AppendTo(dst []byte) []byte {
 	for _, t := range r.Topics {
 		for i := range t.Partitions {
 			var err error
-			if t.Partitions[i].RecordBatches, err = r.records[next].AppendTo([]byte{}); err != nil {
-				t.Partitions[i].RecordBatches, t.Partitions[i].ErrorCode = []byte{}, kerr.KafkaStorageError.Code
+			t.Partitions[i].RecordBatches, err = r.records[next].AppendTo([]byte{})
+			if err != nil {
+				t.Partitions[i].RecordBatches = []byte{}
+				t.Partitions[i].ErrorCode = kerr.KafkaStorageError.Code
 			}
 			next++
 		}

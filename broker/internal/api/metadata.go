@@ -114,7 +114,8 @@ func describePartitions(
 		if leader := image.Brokers[p.Leader]; leader == nil {
 			out.ErrorCode = kerr.LeaderNotAvailable.Code
 		} else if leader.Endpoints[who.Listener] == "" {
-			out.ErrorCode, out.Leader = kerr.ListenerNotFound.Code, metadata.NoLeader
+			out.ErrorCode = kerr.ListenerNotFound.Code
+			out.Leader = metadata.NoLeader
 		}
 		for _, id := range p.Replicas {
 			if !image.Brokers[id].Serving() || slices.Contains(p.Offline, id) {
@@ -204,7 +205,8 @@ func (h *handlers) describeTopicPartitions(
 		if invalid {
 			err = kerr.InvalidRequest
 		}
-		if out.ErrorCode = protocol.Code(err); !invalid && out.ErrorCode != kerr.TopicAuthorizationFailed.Code {
+		out.ErrorCode = protocol.Code(err)
+		if !invalid && out.ErrorCode != kerr.TopicAuthorizationFailed.Code {
 			out.AuthorizedOperations = h.topicOperations(who, name)
 		}
 		if err != nil {
@@ -216,7 +218,8 @@ func (h *handlers) describeTopicPartitions(
 			from = min(int(cursor.Partition), len(t.Partitions))
 		}
 		to := min(from+room, len(t.Partitions))
-		out.TopicID, out.IsInternal = t.ID, t.Internal
+		out.TopicID = t.ID
+		out.IsInternal = t.Internal
 		for _, p := range describePartitions(image, who, t, from, to) {
 			out.Partitions = append(out.Partitions, kmsg.DescribeTopicPartitionsResponseTopicPartition{
 				Partition: p.Partition, LeaderID: p.Leader, LeaderEpoch: p.LeaderEpoch, Replicas: p.Replicas, ISR: p.ISR,

@@ -141,10 +141,12 @@ func (h *handlers) lead(t *metadata.Topic, index, epoch int32) (*replica.Lead, e
 }
 
 func (h *handlers) admit(req *kmsg.ProduceRequest, t *metadata.Topic, partition kmsg.ProduceRequestTopicPartition, w *write) (err error) {
-	if w.lead, err = h.lead(t, partition.Partition, replica.AnyEpoch); err != nil {
+	w.lead, err = h.lead(t, partition.Partition, replica.AnyEpoch)
+	if err != nil {
 		return err
 	}
-	if w.batch, err = w.lead.Admit(partition.Records, h.Memory()); err == nil && w.batch.Codec() == batch.Zstd && req.Version < 7 {
+	w.batch, err = w.lead.Admit(partition.Records, h.Memory())
+	if err == nil && w.batch.Codec() == batch.Zstd && req.Version < 7 {
 		return protocol.Errorf(kerr.UnsupportedCompressionType, "zstd needs Produce version 7 or later")
 	}
 	return err

@@ -122,7 +122,8 @@ func (h *handlers) brokerResource() node.ConfigResource {
 			return protocol.Errorf(kerr.InvalidRequest, "%s cannot be changed while the broker runs; set it in server.properties", name)
 		})
 	})
-	r.Schema, r.Source = schema, kmsg.ConfigSourceDynamicBrokerConfig
+	r.Schema = schema
+	r.Source = kmsg.ConfigSourceDynamicBrokerConfig
 	r.Authorize = func(who *protocol.Caller, op kmsg.ACLOperation, _ string) error { return h.AuthorizeCluster(who, op) }
 	r.List = func() (ids []string) {
 		for _, id := range slices.Sorted(maps.Keys(h.Image().Brokers)) {

@@ -43,7 +43,8 @@ func (d *decision) settle(t *metadata.Topic, index int32, p metadata.Partition) 
 // allowsUnclean asks the policy once for a run of one topic's partitions, since reading its settings is not cheap.
 func (d *decision) allowsUnclean(t *metadata.Topic) bool {
 	if d.asked != t {
-		d.asked, d.unclean = t, d.Unclean(d.image, t)
+		d.asked = t
+		d.unclean = d.Unclean(d.image, t)
 	}
 	return d.unclean
 }
@@ -69,7 +70,8 @@ func (d *decision) completeMove(p *metadata.Partition) {
 		return
 	}
 	next := *p
-	next.Replicas, next.Reassignment = p.Reassignment.To, nil
+	next.Replicas = p.Reassignment.To
+	next.Reassignment = nil
 	next.ISR = metadata.Without(p.ISR, p.Reassignment.Removing()...)
 	next.Offline = metadata.Without(p.Offline, p.Reassignment.Removing()...)
 	shrinksBelowTarget := len(p.Reassignment.To) < len(p.Reassignment.From) && len(next.ISR) < len(p.Reassignment.To)

@@ -65,7 +65,8 @@ func alternateRacks(image *metadata.Image, active bool) []int32 {
 	for len(racks) > 0 {
 		for _, rack := range slices.Sorted(maps.Keys(racks)) {
 			order = append(order, racks[rack][0])
-			if racks[rack] = racks[rack][1:]; len(racks[rack]) == 0 {
+			racks[rack] = racks[rack][1:]
+			if len(racks[rack]) == 0 {
 				delete(racks, rack)
 			}
 		}

@@ -39,7 +39,8 @@ func (d *decision) createTopic(c *metadata.CreateTopic) error {
 	}
 	setReadOnly(t, c.ReadOnly)
 	var err error
-	if t.Partitions, err = d.newPartitions(t, 0, count, c.ReplicationFactor, c.Assignment); err == nil {
+	t.Partitions, err = d.newPartitions(t, 0, count, c.ReplicationFactor, c.Assignment)
+	if err == nil {
 		d.emit(metadata.Record{Topic: t})
 	}
 	return err
@@ -176,7 +177,8 @@ func (d *decision) alterTopic(c *metadata.AlterTopic) error {
 		setReadOnly(next, c.ReadOnly)
 	}
 	if c.Partitions != 0 {
-		if next.Partitions, err = d.addedPartitions(t, next, c); err != nil {
+		next.Partitions, err = d.addedPartitions(t, next, c)
+		if err != nil {
 			return err
 		}
 	}

@@ -92,7 +92,8 @@ func (c *Coordinator) describeGroups(ctx context.Context, who *protocol.Caller, 
 				d.ErrorCode = 0
 			}
 		}
-		d.Group, d.AuthorizedOperations = id, operations
+		d.Group = id
+		d.AuthorizedOperations = operations
 		resp.Groups = append(resp.Groups, d)
 	}
 	return resp
@@ -157,7 +158,8 @@ func (c *Coordinator) consumerGroupDescribe(
 		if err != nil {
 			d = kmsg.ConsumerGroupDescribeResponseGroup{ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)}
 		}
-		d.Group, d.AuthorizedOperations = id, operations
+		d.Group = id
+		d.AuthorizedOperations = operations
 		resp.Groups = append(resp.Groups, d)
 	}
 	return resp
@@ -187,7 +189,8 @@ func (c *Coordinator) shareGroupDescribe(ctx context.Context, who *protocol.Call
 		if err != nil {
 			d = kmsg.ShareGroupDescribeResponseGroup{ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)}
 		}
-		d.GroupID, d.AuthorizedOperations = id, operations
+		d.GroupID = id
+		d.AuthorizedOperations = operations
 		resp.Groups = append(resp.Groups, d)
 	}
 	return resp

@@ -114,7 +114,11 @@ func (c *Coordinator) sendHeartbeat(ctx context.Context, p *heartbeat) (v heartb
 	if err := p.check(c.env.config.Groups.Assignors); err != nil {
 		return v, err
 	}
-	if err := c.change(ctx, p.group, func(s *shard) error { v, err = s.consumerHeartbeat(p); return err }); err != nil {
+	heartbeat := func(s *shard) error {
+		v, err = s.consumerHeartbeat(p)
+		return err
+	}
+	if err := c.change(ctx, p.group, heartbeat); err != nil {
 		return heartbeatResult{}, err
 	}
 	return v, nil

@@ -179,7 +179,8 @@ func (c *Coordinator) offsetFetch(ctx context.Context, who *protocol.Caller, req
 		asked.Topics = append(asked.Topics, kmsg.OffsetFetchRequestGroupTopic{Topic: t.Topic, Partitions: t.Partitions})
 	}
 	answer := c.fetchGroup(ctx, who, req, asked)
-	if resp.ErrorCode = answer.ErrorCode; resp.ErrorCode != 0 && req.Version < 2 { // It has no field for the group's error.
+	resp.ErrorCode = answer.ErrorCode
+	if resp.ErrorCode != 0 && req.Version < 2 { // It has no field for the group's error.
 		for _, t := range asked.Topics {
 			answer.Topics = append(answer.Topics, refusedTopic(t, kerr.ErrorForCode(resp.ErrorCode)))
 		}
@@ -211,15 +212,16 @@ func (c *Coordinator) fetchGroup(
 		if err != nil {
 			return err
 		}
-		topics, byID := asked.Topics, req.Version
+		topics := asked.Topics
+		version := req.Version // Decides whether topics are looked up by id.
 		if topics == nil {
 			for name, indexes := range s.visible(who, s.committedPartitions(g)) {
 				topics = append(topics, kmsg.OffsetFetchRequestGroupTopic{Topic: name, TopicID: s.image.Topics[name].ID, Partitions: indexes})
 			}
-			byID = 0
+			version = 0 // The list that we made has names.
 		}
 		for _, t := range topics {
-			found, err := c.findTopic(s.image, who, kmsg.ACLOperationDescribe, t.Topic, idFrom10(byID, t.TopicID))
+			found, err := c.findTopic(s.image, who, kmsg.ACLOperationDescribe, t.Topic, idFrom10(version, t.TopicID))
 			answer := refusedTopic(t, err)
 			for i := 0; err == nil && found != nil && i < len(t.Partitions); i++ {
 				answer.Partitions[i] = s.fetch(g, partition{found.Name, t.Partitions[i]}, req.RequireStable)

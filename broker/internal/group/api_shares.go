@@ -65,7 +65,8 @@ func (c *Coordinator) describeShareTopic(who *protocol.Caller, asked kmsg.Descri
 		answer := kmsg.DescribeShareGroupOffsetsResponseGroupTopicPartition{Partition: index, StartOffset: -1, Lag: -1,
 			ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err)}
 		if state, ok := states[p]; ok && err == nil {
-			answer.StartOffset, answer.LeaderEpoch = state.Start, state.LeaderEpoch
+			answer.StartOffset = state.Start
+			answer.LeaderEpoch = state.LeaderEpoch
 			if end, known := ends[p]; known && state.Start >= 0 {
 				answer.Lag = state.lag(end)
 			}
@@ -161,7 +162,8 @@ func (c *Coordinator) deleteShareOffsets(
 			Topic: asked.Topic, ErrorCode: protocol.Code(err), ErrorMessage: protocol.Message(err),
 		}
 		if err == nil {
-			answer.TopicID, topics[t.Name] = t.ID, true
+			answer.TopicID = t.ID
+			topics[t.Name] = true
 		}
 		resp.Topics = append(resp.Topics, answer)
 	}

@@ -155,13 +155,15 @@ func (u *uniform) balance() {
 // shed moves one partition from a member to the least loaded that can take one, if that evens them out.
 func (u *uniform) shed(from int) bool {
 	held := u.held[from]
-	to, which := from, -1
+	to := from
+	which := -1
 	seen := map[protocol.UUID]bool{}
 	for n, p := range slices.Backward(held) { // The last are those that it did not have before.
 		if !seen[p.topic] {
 			seen[p.topic] = true
 			if i := slices.MinFunc(u.topics[p.topic].members, u.byLoad); u.byLoad(i, to) < 0 {
-				to, which = i, n
+				to = i
+				which = n
 			}
 		}
 	}

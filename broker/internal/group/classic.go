@@ -166,7 +166,8 @@ func (s *shard) sync(req *kmsg.SyncGroupRequest, reply chan<- *kmsg.SyncGroupRes
 		return kerr.RebalanceInProgress
 	}
 	m.refuse(kerr.RebalanceInProgress) // An earlier request, which the client has given up on.
-	m.syncing, m.awaitsSync = reply, false
+	m.syncing = reply
+	m.awaitsSync = false
 	if g.classic.state == stable {
 		s.answerSync(g, m)
 	} else if m.ID == g.Leader {

@@ -35,7 +35,10 @@ func (c *consumer) send(epoch int32) (v heartbeatResult, err error) {
 	if err := p.check(nil); err != nil {
 		return v, err
 	}
-	return v, c.do(func(s *shard) error { v, err = s.consumerHeartbeat(p); return err })
+	return v, c.do(func(s *shard) error {
+		v, err = s.consumerHeartbeat(p)
+		return err
+	})
 }
 
 func (c *consumer) beat() error {
@@ -92,9 +95,15 @@ func TestNoPartitionHasTwoOwnersWhateverHappens(t *testing.T) {
 				_ = c.beat()
 				_ = c.beat()
 			},
-			"lose reply": func(t *rapid.T) { c := pick(t); _, _ = c.send(c.epoch) },
-			"leave":      func(t *rapid.T) { _ = pick(t).leave(leaveEpoch) },
-			"restart":    func(*rapid.T) { _ = all[0].leave(staticLeaveEpoch); all[0].id += "+" },
+			"lose reply": func(t *rapid.T) {
+				c := pick(t)
+				_, _ = c.send(c.epoch)
+			},
+			"leave": func(t *rapid.T) { _ = pick(t).leave(leaveEpoch) },
+			"restart": func(*rapid.T) {
+				_ = all[0].leave(staticLeaveEpoch)
+				all[0].id += "+"
+			},
 			"subscribe": func(t *rapid.T) {
 				pick(t).topics = rapid.SliceOfN(rapid.SampledFrom([]string{"t", "u", "none"}), 0, 2).Draw(t, "topics")
 			},
@@ -175,9 +184,11 @@ func TestAStaticConsumerKeepsItsPartitionsWhileAway(t *testing.T) {
 	old := r.consumer("z", "t")
 	other := r.consumer("m", "t")
 	next := r.consumer("a", "t")
-	old.instance, next.instance = "i", "i"
+	old.instance = "i"
+	next.instance = "i"
 	r.settle(old, other)
-	had, epoch := old.owned, other.epoch
+	had := old.owned
+	epoch := other.epoch
 	r.expect(next.beat(), kerr.UnreleasedInstanceID)
 	r.expect(old.leave(staticLeaveEpoch), nil)
 	r.expect(other.beat(), nil)

@@ -149,7 +149,8 @@ func (s *shard) leaveConsumerGroup(g *group, m *member, epoch int32) {
 		return
 	}
 	g.consumerGroup.unindex(m)
-	m.Epoch, m.Revoking = staticLeaveEpoch, nil
+	m.Epoch = staticLeaveEpoch
+	m.Revoking = nil
 	g.consumerGroup.index(m)
 	s.write(memberKey(g.id, m.id), m)
 }
@@ -214,13 +215,15 @@ func (s *shard) reconcile(g *group, m *member, owned partitionSet) bool {
 	was := *m
 	g.consumerGroup.unindex(m)
 	defer g.consumerGroup.index(m)
-	if m.Assigned, m.Revoking = m.Assigned.split(m.Target); mayOwn(m.Revoking) {
+	m.Assigned, m.Revoking = m.Assigned.split(m.Target)
+	if mayOwn(m.Revoking) {
 		m.revokeBy = s.now.Add(m.RebalanceTimeout)
 		return true
 	}
 	m.Revoking = nil
 	if m.Epoch != g.Epoch {
-		m.PreviousEpoch, m.Epoch = m.Epoch, g.Epoch
+		m.PreviousEpoch = m.Epoch
+		m.Epoch = g.Epoch
 	}
 	for p := range m.Target {
 		if _, has := m.Assigned[p]; !has && (g.Type == shareType || g.consumerGroup.holders[p] == nil) {

@@ -107,15 +107,17 @@ func (s *shard) checkApplicant(m *classicMember, protocolType string) error {
 
 // vet decides whether a client may join, and returns the member that it is or replaces, if any.
 func (s *shard) vet(g *group, next *classicMember, protocolType string) (known *classicMember, err error) {
-	c, limits := &g.classic, &s.env.config
-	switch _, pendingMembers := c.pendingMembers[next.ID]; {
+	c := &g.classic
+	limits := &s.env.config
+	_, isPending := c.pendingMembers[next.ID]
+	switch {
 	case g.Type == shareType:
 		return nil, kerr.InconsistentGroupProtocol
 	case next.ID == "" && len(c.pendingMembers) >= maxInvited:
 		return nil, kerr.CoordinatorLoadInProgress // The client backs off while some lapse.
 	case next.ID == "":
 		known = c.static[next.Instance]
-	case !pendingMembers || next.Instance != "":
+	case !isPending || next.Instance != "":
 		if known, err = c.find(next.ID, next.Instance); err != nil {
 			return nil, err
 		}
@@ -169,8 +171,11 @@ func (s *shard) rejoin(g *group, old, next *classicMember, version int16) {
 		// The point of static membership: it gets its old assignment back, and nobody else notices.
 		s.writeHeader(g)
 		resp := g.generation(next)
-		if resp.SkipAssignment = version >= 9 && g.Leader == next.ID; !resp.SkipAssignment {
-			resp.LeaderID, resp.Members = leader, nil // An older client would assign if it knew that it leads.
+		resp.SkipAssignment = version >= 9 && g.Leader == next.ID
+		if !resp.SkipAssignment {
+			// An older client would assign if it knew that it leads.
+			resp.LeaderID = leader
+			resp.Members = nil
 		}
 		s.answerJoin(next, resp)
 	case !restarted && unchanged && (c.state == completing || c.state == stable && next.ID != g.Leader):
@@ -206,7 +211,8 @@ func (g *group) generation(to *classicMember) *kmsg.JoinGroupResponse {
 func (s *shard) rebalance(g *group) {
 	c := &g.classic
 	if c.state != preparing {
-		c.state, c.deadline = preparing, s.now.Add(c.rebalanceTimeout())
+		c.state = preparing
+		c.deadline = s.now.Add(c.rebalanceTimeout())
 		for _, m := range c.members {
 			m.awaitsSync = false
 			if m.syncing != nil {
@@ -240,7 +246,8 @@ func (s *shard) tryGeneration(g *group) {
 			s.removeClassic(g, m, "it did not join within the rebalance timeout")
 		}
 	}
-	c.gatherUntil, c.deadline = time.Time{}, s.now.Add(c.rebalanceTimeout())
+	c.gatherUntil = time.Time{}
+	c.deadline = s.now.Add(c.rebalanceTimeout())
 	if len(c.members) == 0 {
 		c.state = empty
 		g.header = header{Type: classicType, ProtocolType: g.ProtocolType, Epoch: g.Epoch + 1, EmptySince: s.now.UnixMilli()}
@@ -254,7 +261,10 @@ func (s *shard) tryGeneration(g *group) {
 	if leader := c.members[g.Leader]; leader == nil || leader.joining == nil {
 		g.Leader = present[0].ID
 	}
-	c.state, g.Epoch, g.Protocol, g.EmptySince = completing, g.Epoch+1, c.chooseProtocol(), 0
+	c.state = completing
+	g.Epoch++
+	g.Protocol = c.chooseProtocol()
+	g.EmptySince = 0
 	for _, m := range c.members {
 		m.Assignment = nil
 	}

@@ -51,7 +51,8 @@ func (s *shard) replayOffset(g *group, p partition, value []byte, origin coord.O
 	if s.txns[producer] == nil {
 		s.txns[producer] = map[*group]bool{}
 	}
-	g.pending[producer][p], s.txns[producer][g] = o, true
+	g.pending[producer][p] = o
+	s.txns[producer][g] = true
 	return nil
 }
 

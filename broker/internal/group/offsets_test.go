@@ -81,16 +81,23 @@ var t0 = metadata.PartitionID{Topic: "t"}
 
 func (r *rig) expectOwned(c OwnedOffset, want Outcome) {
 	r.t.Helper()
-	c.Group, c.Partition = "g", t0
+	c.Group = "g"
+	c.Partition = t0
 	var got Outcome
-	err := r.do(func(s *shard) (err error) { got, err = s.commitAsOwner("m", c); return err })
+	err := r.do(func(s *shard) (err error) {
+		got, err = s.commitAsOwner("m", c)
+		return err
+	})
 	if got != want {
 		r.t.Fatalf("outcome = %d (%v), want %d", got, err, want)
 	}
 }
 
 func (r *rig) lower(owner string, to int64) {
-	_ = r.do(func(s *shard) error { s.lower([]Bound{{t0, to}}, owner); return nil })
+	_ = r.do(func(s *shard) error {
+		s.lower([]Bound{{t0, to}}, owner)
+		return nil
+	})
 }
 
 func TestAnOwnerGivesWayToClients(t *testing.T) {
@@ -143,14 +150,19 @@ func TestShareStateIsFencedByLeadersAndByResets(t *testing.T) {
 	r := newRig(t)
 	call := func(save bool, state ShareState, want error) (got ShareState) {
 		t.Helper()
-		r.expect(r.do(func(s *shard) (err error) { got, err = s.serveLeader(&shareCall{"g", t0, save, state}); return err }), want)
+		r.expect(r.do(func(s *shard) (err error) {
+			got, err = s.serveLeader(&shareCall{"g", t0, save, state})
+			return err
+		}), want)
 		return got
 	}
 	call(false, ShareState{}, kerr.GroupIDNotFound)
 	r.expectOwned(OwnedOffset{Share: true, Offset: 5, Since: r.now}, Applied)
 	first := call(false, ShareState{LeaderEpoch: 1}, nil)
-	early, late := first, first
-	early.Sequence, early.Start = 1, 6
+	early := first
+	late := first
+	early.Sequence = 1
+	early.Start = 6
 	late.Sequence = 2
 	late.Start = 8
 	late.Spans = []ShareSpan{{First: 9, End: 20, Done: true}}

@@ -133,7 +133,8 @@ func (s *shard) Replay(rec coord.Record, origin coord.Origin) error {
 
 func (g *group) replayHeader(value []byte) error {
 	h := storedHeader{header: header{Type: classicType}}
-	if g.stored = value != nil; g.stored {
+	g.stored = value != nil
+	if g.stored {
 		if err := json.Unmarshal(value, &h); err != nil {
 			return err
 		}

@@ -66,7 +66,9 @@ func (r *rig) apply(rec metadata.Record) {
 func (r *rig) create(name string, partitions int) {
 	r.apply(metadata.Record{RemoveTopic: name})
 	t := &metadata.Topic{Name: name, LocalID: r.image.Index, Partitions: make([]metadata.Partition, partitions)}
-	t.ID[0], t.ID[1], t.ID[2] = 1, byte(r.image.Index>>8), byte(r.image.Index)
+	t.ID[0] = 1
+	t.ID[1] = byte(r.image.Index >> 8)
+	t.ID[2] = byte(r.image.Index)
 	r.apply(metadata.Record{Topic: t})
 }
 

@@ -40,7 +40,8 @@ func (st ShareState) end() int64 {
 func (st ShareState) cut(limit int64) ShareState {
 	next := ShareState{Start: min(st.Start, limit)}
 	for _, span := range st.Spans {
-		if span.End = min(span.End, limit); span.First < span.End {
+		span.End = min(span.End, limit)
+		if span.First < span.End {
 			next.Spans = append(next.Spans, span)
 		}
 	}
@@ -137,7 +138,8 @@ func (s *shard) serveLeader(c *shareCall) (ShareState, error) {
 	}
 	state := *old
 	if state.LeaderEpoch < c.State.LeaderEpoch { // From now on the last leader cannot save.
-		state.LeaderEpoch, state.Sequence = c.State.LeaderEpoch, 0
+		state.LeaderEpoch = c.State.LeaderEpoch
+		state.Sequence = 0
 		s.write(partitionKey(shareKind, g.id, p), state)
 	}
 	return state.ShareState, nil

@@ -139,7 +139,8 @@ func (m *Monitor) Start() (err error) {
 	if m.err != nil || address == "" {
 		return m.err
 	}
-	if m.listener, err = net.Listen("tcp", address); err != nil {
+	m.listener, err = net.Listen("tcp", address)
+	if err != nil {
 		return fmt.Errorf("metrics.listener: %w", err)
 	}
 	m.server = &http.Server{

@@ -85,7 +85,10 @@ func (c *ControllerClient) toController(
 func (c *ControllerClient) attempt(ctx context.Context, timeout time.Duration, target int32, try func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	watched := make(chan struct{})
-	defer func() { cancel(); <-watched }()
+	defer func() {
+		cancel()
+		<-watched
+	}()
 	go func(ended <-chan struct{}) {
 		defer close(watched)
 		for {

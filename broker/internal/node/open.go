@@ -82,7 +82,8 @@ func (n *Node) open() (err error) {
 	}
 	n.growth = &growth{nodeID: n.ID(), voters: n.opts.Voters, dir: n.findMetadata(), short: map[int32]bool{}}
 	if n.opts.Store == nil {
-		if n.opts.Store, err = quorum.OpenStore(metadataPath(n.growth.dir), n.opts.Logger); err != nil {
+		n.opts.Store, err = quorum.OpenStore(metadataPath(n.growth.dir), n.opts.Logger)
+		if err != nil {
 			return err
 		}
 	}

@@ -64,7 +64,8 @@ func (p *peers) close() {
 			_ = conn.Close()
 		}
 	}
-	p.idle, p.closed = nil, true
+	p.idle = nil
+	p.closed = true
 }
 
 // exchange sends one request to an address. If a kept connection turns out to be dead, it sends it again on a
@@ -132,7 +133,10 @@ func (n *Node) Send(ctx context.Context, broker int32, req kmsg.Request) (kmsg.R
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	watched := make(chan struct{})
-	defer func() { cancel(); <-watched }()
+	defer func() {
+		cancel()
+		<-watched
+	}()
 	go func() {
 		defer close(watched)
 		defer cancel()

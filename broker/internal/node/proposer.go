@@ -163,7 +163,8 @@ func (q *proposer) take() (batch []*proposal, changes []metadata.Change) {
 			batch = append(batch, p)
 			changes = append(changes, p.changes...)
 		}
-		q.queue[0], q.queue = nil, q.queue[1:]
+		q.queue[0] = nil
+		q.queue = q.queue[1:]
 	}
 	return batch, changes
 }

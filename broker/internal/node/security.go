@@ -21,7 +21,8 @@ func (n *Node) secure() (err error) {
 	if len(n.opts.Voters) == 0 {
 		return nil
 	}
-	if n.peers.toBrokers, err = n.Endpoint(n.opts.InterBroker).Client("sasl.mechanism.inter.broker.protocol"); err == nil {
+	n.peers.toBrokers, err = n.Endpoint(n.opts.InterBroker).Client("sasl.mechanism.inter.broker.protocol")
+	if err == nil {
 		n.peers.toVoters, err = n.Endpoint(n.opts.ToVoters).Client("sasl.mechanism.controller.protocol")
 	}
 	return err

@@ -149,11 +149,13 @@ func openDatabase(path string) (*database, error) {
 		return db.file, err
 	}}
 	var err error
-	if db.bolt, err = bbolt.Open(path, 0o600, options); err != nil {
+	db.bolt, err = bbolt.Open(path, 0o600, options)
+	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", path, err)
 	}
 	db.bolt.AllocSize = growthStep
-	if db.tail, err = db.readTail(); err != nil {
+	db.tail, err = db.readTail()
+	if err != nil {
 		return nil, errors.Join(damaged(path, err), db.close())
 	}
 	return db, nil
@@ -181,7 +183,8 @@ func (db *database) append(logs []*heldLog, next *contents) error {
 		return err
 	}
 	var err error
-	if db.tail, err = db.readTail(); err != nil {
+	db.tail, err = db.readTail()
+	if err != nil {
 		return damaged(db.path, err)
 	}
 	return nil

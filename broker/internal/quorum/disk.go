@@ -87,7 +87,8 @@ func (d *disk) read() (*reading, error) {
 		r.setValue(snapshotKey, nil)
 	}
 	if id != "" {
-		if r.snapshot, err = readSnapshot(d.dir, id, reference); err != nil {
+		r.snapshot, err = readSnapshot(d.dir, id, reference)
+		if err != nil {
 			return nil, err
 		}
 		r.setValue(snapshotKey, r.snapshot.reference())

@@ -72,7 +72,8 @@ func readPages(file io.ReaderAt, size int64, lastOnly bool) (*pages, error) {
 		return nil, err
 	}
 	for _, bucket := range buckets {
-		if p.buckets[string(bucket.key)], err = p.readBucket(bucket.value); err != nil {
+		p.buckets[string(bucket.key)], err = p.readBucket(bucket.value)
+		if err != nil {
 			return nil, fmt.Errorf("bucket %.40q: %w", bucket.key, err)
 		}
 	}

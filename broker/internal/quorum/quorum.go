@@ -294,7 +294,11 @@ func (q *Quorum) Commit(base *metadata.Image, records []metadata.Record) (uint64
 		return 0, err
 	}
 	var future raft.ApplyFuture
-	if err := q.call(func() raft.Future { future = q.raft.Apply(data, enqueueTimeout); return future }); err != nil {
+	apply := func() raft.Future {
+		future = q.raft.Apply(data, enqueueTimeout)
+		return future
+	}
+	if err := q.call(apply); err != nil {
 		return 0, err
 	}
 	err, _ = future.Response().(error)

@@ -181,7 +181,10 @@ func TestNoCallOutlastsClose(t *testing.T) {
 	for range 20 {
 		q := openAlone(t, NewMemoryStore())
 		var returned atomic.Int32
-		calls := []func() error{q.Barrier, func() error { _, err := q.Commit(q.Image(), nil); return err }}
+		calls := []func() error{q.Barrier, func() error {
+			_, err := q.Commit(q.Image(), nil)
+			return err
+		}}
 		for _, call := range calls {
 			go func() {
 				for call() == nil {

@@ -158,7 +158,8 @@ func readSnapshot(dir, id string, reference []byte) (*heldSnapshot, error) {
 	if referencedID(reference) == id && !bytes.Equal(held.reference(), reference) {
 		return nil, damaged(metaPath, errChecksum)
 	}
-	if held.state, err = readFromDisk(statePath); err != nil {
+	held.state, err = readFromDisk(statePath)
+	if err != nil {
 		return nil, err
 	}
 	if meta.Size != int64(len(held.state)) || !bytes.Equal(meta.CRC, stateCRC(held.state)) {

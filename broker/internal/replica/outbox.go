@@ -42,8 +42,10 @@ func (o *outbox) run(ctx context.Context, change func(context.Context, ...metada
 			return
 		}
 		o.mu.Lock()
-		changes, answers := o.changes, o.answers
-		o.changes, o.answers = nil, nil
+		changes := o.changes
+		answers := o.answers
+		o.changes = nil
+		o.answers = nil
 		o.mu.Unlock()
 		var pause <-chan time.Time
 		for i, err := range change(ctx, changes...) {

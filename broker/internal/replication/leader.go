@@ -138,7 +138,8 @@ func (l *Leader) Fetched(req Fetch, log Epochs, end int64, now time.Time) (Diver
 	} else if f.end >= f.ourEnd && f.fetched.After(f.caughtUp) {
 		f.caughtUp = f.fetched // Under steady writes a follower is never at the end, but keeps reaching where it was.
 	}
-	f.fetched, f.ourEnd = now, end
+	f.fetched = now
+	f.ourEnd = end
 	return d, diverges
 }
 

@@ -236,7 +236,8 @@ func (s *simulation) learn(b *simBroker, n int) {
 	}
 	p := t.Partitions[0]
 	if p.LeaderEpoch != b.partition.LeaderEpoch {
-		b.leader, b.fetchID = nil, 0
+		b.leader = nil
+		b.fetchID = 0
 	}
 	if p.Epoch != b.partition.Epoch {
 		b.proposal = nil
@@ -383,7 +384,8 @@ func (s *simulation) leaveISR(b *simBroker, failed bool) {
 }
 
 func (s *simulation) damage(b *simBroker) {
-	b.damaged, b.fetchID = true, 0
+	b.damaged = true
+	b.fetchID = 0
 	s.leaveISR(b, true)
 }
 

@@ -58,7 +58,8 @@ func (c *connection) handshake(header protocol.Header, req *kmsg.SASLHandshakeRe
 	if err := errors.Join(err, c.respond(header, resp)); err != nil {
 		return err
 	}
-	c.sasl.attempt, c.sasl.mechanism = attempt, req.Mechanism
+	c.sasl.attempt = attempt
+	c.sasl.mechanism = req.Mechanism
 	if c.sasl.due.IsZero() {
 		c.sasl.due = time.Now().Add(c.server.opts.HandshakeTimeout)
 	}
@@ -93,7 +94,10 @@ func (c *connection) authenticate(header protocol.Header, req *kmsg.SASLAuthenti
 	var err error
 	if c.sasl.attempt == nil {
 		err = protocol.Errorf(kerr.IllegalSaslState, "SaslAuthenticate must follow SaslHandshake")
-	} else if resp.SASLAuthBytes, life, err = c.step(req.SASLAuthBytes); errors.Is(err, security.ErrUndecided) {
+	} else {
+		resp.SASLAuthBytes, life, err = c.step(req.SASLAuthBytes)
+	}
+	if errors.Is(err, security.ErrUndecided) {
 		return err // With no answer, the client tries again.
 	}
 	resp.ErrorCode = protocol.Code(err)

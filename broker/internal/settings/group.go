@@ -83,7 +83,8 @@ func Group() *props.Schema {
 	broker := props.NewSchema(groupDefs(), shareDefs())
 	for _, name := range boundedGroupSettings() {
 		d, _ := broker.Lookup("group." + name)
-		d.Name, d.Fallback = name, []string{d.Name}
+		d.Fallback = []string{d.Name}
+		d.Name = name
 		defs = append(defs, d)
 	}
 	return props.NewSchema(dynamic(defs))

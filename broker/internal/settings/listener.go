@@ -50,20 +50,23 @@ func indexOf(listeners []Listener, name string) int {
 }
 
 func (n *Node) resolveListeners(v props.Values) (err error) {
-	if n.Listeners, err = parseListeners(v, "listeners"); err != nil {
+	n.Listeners, err = parseListeners(v, "listeners")
+	if err != nil {
 		return err
 	}
 	n.Protocols = map[string]string{}
 	if names := v.List("controller.listener.names"); len(names) > 0 {
 		n.ToVoters = strings.ToUpper(names[0])
-		if n.Protocols[n.ToVoters], err = protocolOf(v, Listener{Name: n.ToVoters, Controller: true}); err != nil {
+		n.Protocols[n.ToVoters], err = protocolOf(v, Listener{Name: n.ToVoters, Controller: true})
+		if err != nil {
 			return err
 		}
 	}
 	for i := range n.Listeners {
 		l := &n.Listeners[i]
 		l.Controller = slices.ContainsFunc(v.List("controller.listener.names"), func(name string) bool { return strings.EqualFold(name, l.Name) })
-		if l.Protocol, err = protocolOf(v, *l); err != nil {
+		l.Protocol, err = protocolOf(v, *l)
+		if err != nil {
 			return err
 		}
 		n.Protocols[l.Name] = l.Protocol

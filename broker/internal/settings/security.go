@@ -30,7 +30,10 @@ func securityDefs() []props.Def {
 		integer("connections.max.handshake.ms", "30000", 1, "How long a new connection has for TLS and SASL."),
 		integer("max.connections.per.ip", maxInt, 0, "The most connections from one address."),
 		props.Def{Name: "max.connections.per.ip.overrides", Doc: "Other limits for some addresses, as ip:count.",
-			Check: func(list string) error { _, err := hostLimits(list); return err }},
+			Check: func(list string) error {
+				_, err := hostLimits(list)
+				return err
+			}},
 	)
 }
 

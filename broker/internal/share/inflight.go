@@ -95,7 +95,8 @@ func (records *inFlight) cutAt(offset int64) int {
 	i := records.find(offset)
 	if i < len(records.spans) && records.spans[i].first < offset {
 		records.spans = slices.Insert(records.spans, i, records.spans[i])
-		records.spans[i].end, records.spans[i+1].first = offset, offset
+		records.spans[i].end = offset
+		records.spans[i+1].first = offset
 		i++
 	}
 	return i

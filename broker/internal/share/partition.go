@@ -104,7 +104,8 @@ func (p *partition) load(ctx context.Context) error {
 	state, err := p.service.groups.LoadShare(ctx, p.group, p.lead.ID(), p.lead.Epoch())
 	if err == nil && state.Start < 0 {
 		// Saved before any delivery: "latest" must not be chosen a second time.
-		if state.Start, err = p.firstOffset(); err == nil {
+		state.Start, err = p.firstOffset()
+		if err == nil {
 			state.Sequence++
 			err = p.service.groups.SaveShare(ctx, p.group, p.lead.ID(), state)
 		}

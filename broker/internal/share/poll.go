@@ -80,7 +80,8 @@ func (x *request) loadPartitions(ctx context.Context) (ids []topicIDPartition, p
 		partitions = append(partitions, p)
 	}
 	concurrently(ctx, len(unchecked), func(ctx context.Context, n int) {
-		at, p := ids[unchecked[n]], partitions[unchecked[n]]
+		at := ids[unchecked[n]]
+		p := partitions[unchecked[n]]
 		if err := p.load(ctx); err != nil {
 			x.logger.Debug("share state is not available", "group", se.group, "topic", p.lead.ID().Topic, "partition", at.index, "error", err)
 			return

@@ -95,7 +95,8 @@ func (c *Coordinator) listTransactions(ctx context.Context, who *protocol.Caller
 			return nil
 		}))
 	}
-	if resp.ErrorCode = protocol.Code(err); resp.ErrorCode == kerr.NotCoordinator.Code {
+	resp.ErrorCode = protocol.Code(err)
+	if resp.ErrorCode == kerr.NotCoordinator.Code {
 		resp.ErrorCode = kerr.CoordinatorLoadInProgress.Code // There is no other broker to send the client to.
 	}
 	if err != nil {

@@ -41,13 +41,15 @@ func (c *Coordinator) finish(s *shard, id string, t transaction) {
 	owed := t.partitions
 	began := time.Now()
 	warned := false
-	if persist(ctx, func() (err error) {
-		if owed, err = c.sendMarkers(ctx, marker, owed); err != nil && !warned && time.Since(began) > slowMarkers {
+	sendOwed := func() (err error) {
+		owed, err = c.sendMarkers(ctx, marker, owed)
+		if err != nil && !warned && time.Since(began) > slowMarkers {
 			c.node.Logger().Warn("a transaction cannot end until its markers are written; still trying", "transactional_id", id, "error", err)
 			warned = true
 		}
 		return err
-	}) != nil {
+	}
+	if persist(ctx, sendOwed) != nil {
 		return
 	}
 	written := false // A write whose commit failed has still been applied, and the next transaction may have begun.

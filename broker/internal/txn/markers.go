@@ -37,7 +37,8 @@ func (c *Coordinator) writeMarkers(ctx context.Context, who *protocol.Caller, re
 				if err == nil {
 					wait, err = c.writeMarker(ctx, partition{t.Topic, index}, marker, m.TransactionVersion >= raisingVersion)
 				}
-				answers[i].Partition, answers[i].ErrorCode = index, protocol.Code(err)
+				answers[i].Partition = index
+				answers[i].ErrorCode = protocol.Code(err)
 				if wait != nil {
 					waits[&answers[i].ErrorCode] = wait
 				}
