@@ -1,5 +1,6 @@
-// Command lint checks the rule of this project's style that golangci-lint has no linter for: the header of an if or
-// a switch runs only a statement whose outcome it tests. Its argument is the root of the tree.
+// Command lint checks the rules of this project's style that golangci-lint has no linter for: the header of an if or
+// a switch runs only a statement whose outcome it tests, and no two statements of a block share a line. Its argument
+// is the root of the tree.
 package main
 
 import (
@@ -20,20 +21,20 @@ func main() {
 		fmt.Fprintln(os.Stderr, "usage: lint DIRECTORY")
 		os.Exit(2)
 	}
-	folded, err := checkTree(os.Args[1])
+	findings, err := checkTree(os.Args[1])
 	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(2)
 	}
-	for _, at := range folded {
-		fmt.Printf("%s: this header runs a statement that it does not test; give that a line of its own\n", at)
+	for _, finding := range findings {
+		fmt.Println(finding)
 	}
-	if len(folded) > 0 {
+	if len(findings) > 0 {
 		os.Exit(1)
 	}
 }
 
-func checkTree(root string) (folded []token.Position, err error) {
+func checkTree(root string) (findings []string, err error) {
 	files := token.NewFileSet()
 	err = filepath.WalkDir(root, func(path string, _ fs.DirEntry, err error) error {
 		if err != nil || !strings.HasSuffix(path, ".go") {
@@ -43,12 +44,41 @@ func checkTree(root string) (folded []token.Position, err error) {
 		if err != nil {
 			return err
 		}
+		report := func(at token.Pos, problem string) {
+			findings = append(findings, fmt.Sprintf("%s: %s; give it a line of its own", files.Position(at), problem))
+		}
 		for _, at := range foldedHeaders(file) {
-			folded = append(folded, files.Position(at))
+			report(at, "this header runs a statement that it does not test")
+		}
+		for _, at := range sharedLines(files, file) {
+			report(at, "this statement follows another on the same line")
 		}
 		return nil
 	})
-	return folded, err
+	return findings, err
+}
+
+// sharedLines finds the statements that begin on the line where the one before them ends. gofmt leaves those in
+// short function bodies.
+func sharedLines(files *token.FileSet, file *ast.File) (shared []token.Pos) {
+	ast.Inspect(file, func(node ast.Node) bool {
+		var statements []ast.Stmt
+		switch n := node.(type) {
+		case *ast.BlockStmt:
+			statements = n.List
+		case *ast.CaseClause:
+			statements = n.Body
+		case *ast.CommClause:
+			statements = n.Body
+		}
+		for i := 1; i < len(statements); i++ {
+			if files.Position(statements[i-1].End()).Line == files.Position(statements[i].Pos()).Line {
+				shared = append(shared, statements[i].Pos())
+			}
+		}
+		return true
+	})
+	return shared
 }
 
 func foldedHeaders(file *ast.File) (folded []token.Pos) {

@@ -31,3 +31,28 @@ func TestAHeaderMayRunOnlyWhatItTests(t *testing.T) {
 		}
 	}
 }
+
+func TestTwoStatementsMayNotShareALine(t *testing.T) {
+	for body, want := range map[string]int{
+		"f()\ng()":                        0,
+		"defer func() { f() }()":          0,
+		"for i := 0; i < 3; i++ { f() }":  0,
+		"if err := f(); err != nil {}":    0,
+		`f("a; b")`:                       0,
+		"f(); g(); h()":                   2,
+		"f(\n); g()":                      1,
+		"defer func() { f(); g() }()":     1,
+		"if f(func() { g(); h() }) {}":    1,
+		"switch {\ncase ok: f(); g()\n}":  1,
+		"select {\ncase <-c: f(); g()\n}": 1,
+	} {
+		files := token.NewFileSet()
+		file, err := parser.ParseFile(files, "", "package p; func _() { "+body+" }", 0)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := len(sharedLines(files, file)); got != want {
+			t.Errorf("%q: reported %d statements, want %d", body, got, want)
+		}
+	}
+}
