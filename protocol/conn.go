@@ -149,11 +149,21 @@ func (c *Conn) Version(key, limit int16) (int16, error) {
 	return min(limit, served.MaxVersion), nil
 }
 
+// A versionChecker is a request that must not be sent in a version that lacks a field which it sets.
+type versionChecker interface {
+	CheckVersion(req kmsg.Request, version int16) error
+}
+
 // Request sends req at the newest version that both sides know, and never an API that the broker did not advertise.
 func (c *Conn) Request(ctx context.Context, req kmsg.Request) (kmsg.Response, error) {
 	version, err := c.Version(req.Key(), req.MaxVersion())
 	if err != nil {
 		return nil, err
+	}
+	if checked, ok := req.(versionChecker); ok {
+		if err := checked.CheckVersion(req, version); err != nil {
+			return nil, err
+		}
 	}
 	req.SetVersion(version)
 	return c.Exchange(ctx, req)

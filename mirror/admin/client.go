@@ -22,6 +22,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/protocol"
@@ -154,13 +155,12 @@ func send[R kmsg.Response](ctx context.Context, c *Client, req kmsg.Request, wai
 		if dialErr != nil {
 			return none, errors.Join(err, dialErr)
 		}
-		if err := checkVersion(conn, req); err != nil {
-			_ = conn.Close()
-			return none, err
-		}
 		var resp kmsg.Response
 		resp, err = conn.Request(ctx, req)
 		_ = conn.Close()
+		if errors.Is(err, kerr.UnsupportedVersion) { // The broker is too old to understand the request in full.
+			return none, err
+		}
 		if err == nil {
 			return resp.(R), nil
 		} else if ctx.Err() != nil {
@@ -168,15 +168,6 @@ func send[R kmsg.Response](ctx context.Context, c *Client, req kmsg.Request, wai
 		}
 	}
 	return none, err
-}
-
-// checkVersion refuses a request that the broker is too old to understand in full.
-func checkVersion(conn *protocol.Conn, req kmsg.Request) error {
-	version, err := conn.Version(req.Key(), req.MaxVersion())
-	if err != nil {
-		return err
-	}
-	return mirrormsg.CheckVersion(req, version)
 }
 
 // call is send for a mirror RPC, whose response has a status.

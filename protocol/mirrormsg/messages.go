@@ -316,7 +316,7 @@ type StateKey struct {
 // Run, LeaderEpoch and Revision, in that order, is the newer.
 type PartitionState struct {
 	Partition   int32
-	Run         int64 // The request that added the topic.
+	Run         int64 // The add epoch: the request that added the topic.
 	LeaderEpoch int32
 	Revision    int64
 
@@ -327,16 +327,16 @@ type PartitionState struct {
 	Afresh      bool  // The log was emptied, so what lies below the source's start is no loss.
 
 	SourceEpoch    int32 // The highest seen.
-	SourceOffset   int64 // As last seen, while copying stands still; else 0.
+	SourceOffset   int64 // As last seen, while copying is interrupted; else 0.
 	CaughtUpMillis int64 // Likewise.
 
 	Causes     []Cause
 	LostRanges []LostRange
 	Cuts       []Cut
 
-	StoppedMillis int64 // When Receipt was made. Both outlive the run.
+	StoppedMillis int64 // When Receipt was made. Both outlive the Run.
 	Receipt       Receipt
-	StopEpoch     int32 // The leader epoch that this run's failover must reach.
+	StopEpoch     int32 // The leader epoch that the failover must reach.
 
 	// Stored is the whole record as it is stored, if it holds more than the fields above. It then stands in their place.
 	Stored []byte `wire:"tag=0"`

@@ -26,12 +26,9 @@ func (v *Versioned) SetVersion(version int16) { v.Version = version }
 // IsFlexible is true of every version.
 func (*Versioned) IsFlexible() bool { return true }
 
-// CheckVersion returns UNSUPPORTED_VERSION if a mirror request sets a field that a version lacks, since a broker that got it in that
-// version would do something other than what was asked. A request of Kafka's own always passes.
-func CheckVersion(req kmsg.Request, version int16) error {
-	if kmsg.RequestForKey(req.Key()) != nil {
-		return nil
-	}
+// CheckVersion returns UNSUPPORTED_VERSION if req, which embeds it, sets a field that a version lacks, since a broker that got it in that
+// version would do something other than what was asked. protocol.Conn.Request calls it.
+func (*Versioned) CheckVersion(req kmsg.Request, version int16) error {
 	if name := fieldNewerThan(reflect.ValueOf(req).Elem(), version); name != "" {
 		const format = "the broker serves only version %d of API key %d, which has no %s; upgrade the cluster"
 		return protocol.Errorf(kerr.UnsupportedVersion, format, version, req.Key(), name)

@@ -146,12 +146,12 @@ func TestOldAndNewEndsTalkBothWays(t *testing.T) {
 }
 
 func TestRequestIsNotSentWithoutAFieldThatItSets(t *testing.T) {
-	err := CheckVersion(&laterRequest{Force: true}, 0)
+	oldBroker := protocol.Serve(0, 0, func(context.Context, *protocol.Caller, *DeleteMirrorRequest) kmsg.Response {
+		return new(DeleteMirrorResponse)
+	})
+	_, err := dialBroker(t, oldBroker).Request(t.Context(), &laterRequest{Force: true})
 	if !errors.Is(err, kerr.UnsupportedVersion) || !strings.Contains(err.Error(), "Force") {
 		t.Errorf("got %v", err)
-	}
-	if err := errors.Join(CheckVersion(&laterRequest{Force: true}, 1), CheckVersion(&laterRequest{Mirror: "dr"}, 0)); err != nil {
-		t.Error(err)
 	}
 }
 

@@ -38,7 +38,7 @@ func DecideCut(f Facts, c Comparison, partition int32, followForks bool) Decisio
 		c.Reason = "--recopy starts the partition afresh"
 	}
 	// After a cut to the start, an earlier attempt may have moved the empty log up to the source's start. To cut again would
-	// lower group offsets further, and the new leader epoch would give a stuck follower its full time again.
+	// lower group offsets further, and the new leader epoch would restart replica.lag.time.max.ms for a stuck follower.
 	alreadyEmptied := f.Record.Emptied && c.Local.Empty() && c.Local.End <= c.Source.Start
 	if alreadyEmptied || c.CutOffset == c.Local.End {
 		return Decision{Verdict: Keep}

@@ -173,7 +173,7 @@ func (d Description) Topics() (topics []Total) {
 	return topics
 }
 
-// A Trouble is one cause in one mirror, and what has it.
+// A Trouble is one cause in one mirror, and the partitions and kinds of sync that it affects.
 type Trouble struct {
 	Mirror string
 	What   string // The first few partitions, and the kinds of sync.
