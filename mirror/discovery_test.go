@@ -47,13 +47,14 @@ func TestAnIncludedTopicThatExistsHereIsTakenOverIfEmptyAndIsOtherwiseACause(t *
 	words := []string{"written", "has been written to here"}
 	dr.awaitSyncCause("topics", words...)
 	refused(t, fmt.Errorf("%+v", dr.verifyAll().Differences), words...)
-	options := admin.PromoteOptions{QuietPeriod: 20 * time.Millisecond, Timeout: 3 * time.Second}
-	refused(t, errOf(dr.Admin.Promote(t.Context(), "dr", []string{".*"}, options)), words...)
+	options := admin.PromoteOptions{QuietPeriod: 20 * time.Millisecond, Timeout: 2 * time.Second}
+	refused(t, errOf(dr.Admin.Promote(t.Context(), "dr", []string{".*"}, options)), "not promoted")
 	equal(t, "values", valuesOf(recordsOf(t, dr.read("written", 0).batches)), []string{"ours0"})
 
 	must(dr.adm.DeleteTopic(t.Context(), "written"))(t)
 	dr.AwaitCaughtUp(t, "written")
 	dr.awaitSync()
+	ok(t, dr.cutOver(".*"))
 }
 
 func TestDiscoveryNeverTakesACopyOfOurs(t *testing.T) {
