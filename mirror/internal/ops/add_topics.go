@@ -129,27 +129,43 @@ func (a *adder) check(ctx context.Context, additions []intent.Addition) {
 			Partitions: int32(len(addition.Source.Partitions)),
 		})
 	}
-	gather.Each(additions, func(addition intent.Addition) { a.checkDirection(ctx, addition) })
+	byName := map[string]intent.Addition{}
+	for _, addition := range additions {
+		byName[addition.Source.Name] = addition
+	}
+	a.eachPending(a.results.unfailed(), func(r *mirrormsg.TopicResult) { r.Fail(a.checkDirection(ctx, byName[r.Topic])) })
 	existing := a.pendingExisting()
 	a.previewCuts(ctx, existing)
-	gather.Each(existing, func(name string) { a.checkCuts(ctx, name) })
+	for _, name := range existing {
+		r := a.results.of(name)
+		r.Cuts = slices.DeleteFunc(r.Cuts, func(c mirrormsg.Cut) bool { return c.Records == 0 })
+	}
+	a.eachPending(existing, func(r *mirrormsg.TopicResult) { r.Fail(a.checkCuts(ctx, r)) })
+}
+
+// eachPending calls check at once for those of the named topics that are pending. A call may touch only the result that it is given,
+// since looking one up reads the others.
+func (a *adder) eachPending(names []string, check func(*mirrormsg.TopicResult)) {
+	var results []*mirrormsg.TopicResult
+	for _, name := range names {
+		if a.pending(name) {
+			results = append(results, a.results.of(name))
+		}
+	}
+	gather.Each(results, check)
 }
 
 // checkDirection refuses a topic that the source is copying from us, even if we have deleted it since.
-func (a *adder) checkDirection(ctx context.Context, addition intent.Addition) {
-	name := addition.Source.Name
-	if !a.pending(name) {
-		return
-	}
+func (a *adder) checkDirection(ctx context.Context, addition intent.Addition) error {
 	theirs, err := addition.LastMirrored(ctx, a.client, a.view.Image.ClusterID)
-	if errors.Is(err, kerr.ClusterAuthorizationFailed) && addition.Local == nil {
-		return // It is some cluster's copy, as in a chain. The operator has asked for it, and nothing here is at risk.
-	}
-	a.results.of(name).Fail(err)
-	if theirs.Mirror != "" {
+	switch {
+	case errors.Is(err, kerr.ClusterAuthorizationFailed) && addition.Local == nil:
+		return nil // It is some cluster's copy, as in a chain. The operator has asked for it, and nothing here is at risk.
+	case theirs.Mirror != "":
 		const format = "the source is still mirroring it from this cluster, in its mirror %q; --remove it there first"
-		a.refuse(name, kerr.PolicyViolation, format, theirs.Mirror)
+		return protocol.Errorf(kerr.PolicyViolation, format, theirs.Mirror)
 	}
+	return err
 }
 
 // previewCuts gives the results of the named topics the cut of each partition, from its leader. It tries again while leaders move.
@@ -193,29 +209,27 @@ func (a *adder) previewCutsOnce(ctx context.Context, names []string) {
 	}
 }
 
-// checkCuts keeps only a topic's cuts that remove records, and refuses the topic if those may not be made. Each partition's leader
-// decides again when it cuts, so this is for the operator's sake, and is not what protects the records.
-func (a *adder) checkCuts(ctx context.Context, name string) {
-	r := a.results.of(name)
-	r.Cuts = slices.DeleteFunc(r.Cuts, func(c mirrormsg.Cut) bool { return c.Records == 0 })
+// checkCuts refuses a topic whose cuts may not be made. Each partition's leader decides again when it cuts, so this is for the
+// operator's sake, and is not what protects the records.
+func (a *adder) checkCuts(ctx context.Context, r *mirrormsg.TopicResult) error {
+	name := r.Topic
 	var records int64
 	var partitions []metadata.PartitionID
 	for _, cut := range r.Cuts {
 		records += cut.Records
 		partitions = append(partitions, metadata.PartitionID{Topic: name, LocalID: a.view.Image.Topics[name].LocalID, Index: cut.Partition})
 	}
-	if !a.pending(name) || records == 0 {
-		return
+	if records == 0 {
+		return nil
 	}
 	if !a.req.Truncate {
 		const format = "%d record(s) here would be cut, in %d partition(s); --truncate allows that, and saves them under truncated/"
-		a.refuse(name, kerr.PolicyViolation, format, records, len(partitions))
-		return
+		return protocol.Errorf(kerr.PolicyViolation, format, records, len(partitions))
 	}
 	groups, err := a.server.host.ConsumingGroups(ctx, partitions)
-	r.Fail(err)
 	if len(groups) > 0 {
 		const format = "records would be cut from under the consumers of these groups, which must stop first: %s"
-		a.refuse(name, kerr.PolicyViolation, format, text.Some(groups))
+		return protocol.Errorf(kerr.PolicyViolation, format, text.Some(groups))
 	}
+	return err
 }
