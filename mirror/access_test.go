@@ -188,10 +188,29 @@ func TestSharedGrantsFollowThePrimaryThroughFailoversAndFailbacks(t *testing.T) 
 	equal(t, "ACLs with one that was never shared", standby.grants(), []string{"User:local t", "User:made4 t"})
 }
 
+func TestASecondStandbyThatTurnsToTheNewPrimaryTakesItsRevocations(t *testing.T) {
+	main, dr := startTwins(t, "t")
+	third := startAuthorizingNode(t, 1, quickSync)
+	for _, user := range []string{"User:early", "User:late", "User:kept"} {
+		main.grant(user, "t")
+	}
+	dr.standBy(main, "t")
+	third.standBy(main, "t")
+	dr.FailOver(t, "dr", "t")
+	dr.revoke("User:early", "t")
+	third.FailOver(t, "dr", "t")
+	ok(t, errOf(third.Admin.Delete(t.Context(), "dr")))
+	third.standBy(dr, "t")
+	dr.revoke("User:late", "t")
+	third.awaitSync()
+	equal(t, "ACLs", third.grants(), []string{"User:kept t"})
+}
+
 func TestGrantsThatAnEarlierReleaseCopiedFollowThePrimaryToo(t *testing.T) {
 	t.Parallel()
 	main := startAuthorizingNode(t, 1, quickSync)
-	dr, hosts := startNodeWithHosts(t, 1, quickSync, "authorizer.class.name=kafka.security.authorizer.AclAuthorizer", "super.users=User:ANONYMOUS")
+	const authorizer = "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer"
+	dr, hosts := startNodeWithHosts(t, 1, quickSync, authorizer, "super.users=User:ANONYMOUS")
 	main.create("t", 1)
 	main.grant("User:a", "t")
 	dr.standBy(main, "t")

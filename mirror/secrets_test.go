@@ -68,7 +68,8 @@ func TestCredentialsNeedTheEncoderSecretAndATrustStoreDoesNot(t *testing.T) {
 	source := startGuarded(t, "SSL", "ssl.keystore.key="+id.KeyPEM(), "ssl.keystore.certificate.chain="+id.CertificatePEM(), trust)
 	dr := startNode(t, 1)
 	refused(t, errOf(dr.Admin.Create(t.Context(), "dr", source.login(), admin.CreateOptions{})), "sasl.password", "password.encoder.secret=")
-	must(dr.Admin.Create(t.Context(), "dr", settings("bootstrap.servers="+source.addr, "security.protocol=SSL", trust), admin.CreateOptions{}))(t)
+	trustOnly := settings("bootstrap.servers="+source.addr, "security.protocol=SSL", trust)
+	must(dr.Admin.Create(t.Context(), "dr", trustOnly, admin.CreateOptions{}))(t)
 	key := settings("ssl.keystore.key="+id.KeyPEM(), "ssl.keystore.certificate.chain="+id.CertificatePEM())
 	refused(t, dr.Admin.Alter(t.Context(), "dr", key), "store ssl.keystore.key unencrypted", "password.encoder.secret=")
 }

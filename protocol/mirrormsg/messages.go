@@ -164,6 +164,9 @@ type LastMirroredOffsetsRequest struct {
 	ClusterID string
 	Topics    []string
 	Access    bool `wire:"tag=0"` // Fill in SharedACLs and Mirrored.
+	// FormerSources are clusters that the asking one no longer mirrors, and still holds ACLs of. SharedACLs then also has those that
+	// the receiver has shared with one of them, and has removed since.
+	FormerSources []string `wire:"tag=1"`
 }
 
 // LastMirroredOffsetsResponse has one entry for each topic asked about, in order.

@@ -152,11 +152,17 @@ func Owner(mirror string) string { return "mirror " + mirror }
 func (m *Mirror) ACLOwner() string { return Owner(m.Name) + " of " + m.Entry.SourceClusterID }
 
 // CopiedACL reports whether an ACL's owner is a mirror of m's source: m itself, or one that m may have replaced.
-func (m *Mirror) CopiedACL(owner string) bool { return isMirrorOf(owner, m.Entry.SourceClusterID) }
+func (m *Mirror) CopiedACL(owner string) bool {
+	source, copied := sourceOfACL(owner)
+	return copied && source == m.Entry.SourceClusterID
+}
 
-func isMirrorOf(aclOwner, clusterID string) bool {
-	_, source, found := strings.Cut(aclOwner, " of ") // A mirror's name has no spaces.
-	return found && source == clusterID
+// sourceOfACL reads the cluster id in what ACLOwner has returned, and reports false for any other owner.
+func sourceOfACL(owner string) (clusterID string, copied bool) {
+	const separator = " of "
+	owner, copied = strings.CutPrefix(owner, Owner(""))
+	_, clusterID, found := strings.Cut(owner, separator) // A mirror's name has no spaces.
+	return clusterID, copied && found
 }
 
 // ReadOnly returns what makes a topic of m read-only.

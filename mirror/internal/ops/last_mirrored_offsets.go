@@ -2,6 +2,7 @@ package ops
 
 import (
 	"context"
+	"slices"
 
 	"github.com/kmirror/kmirror/mirror/internal/gather"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
@@ -18,7 +19,7 @@ func (s *Server) lastMirroredOffsets(
 	defer cancel()
 	v := s.intents.Recent(ctx)
 	if req.Access {
-		describeAccess(v, req.ClusterID, resp)
+		describeAccess(v, req, resp)
 	}
 	resp.Topics = make([]mirrormsg.LastMirroredTopic, len(req.Topics))
 	var known []*mirrormsg.LastMirroredTopic
@@ -48,16 +49,23 @@ func (s *Server) lastMirroredOffsets(
 	return nil
 }
 
-// describeAccess tells a cluster that mirrors us what we have mirrored of it.
-func describeAccess(v *intent.View, clusterID string, resp *mirrormsg.LastMirroredOffsetsResponse) {
+// describeAccess tells a cluster that mirrors us what we have mirrored of it, and of its former sources.
+func describeAccess(v *intent.View, req *mirrormsg.LastMirroredOffsetsRequest, resp *mirrormsg.LastMirroredOffsetsResponse) {
 	for name, t := range v.Topics {
-		if t.Entry.SourceClusterID == clusterID && !t.Removed() {
+		if t.Entry.SourceClusterID == req.ClusterID && !t.Removed() {
 			resp.Mirrored = append(resp.Mirrored, name)
 		}
 	}
-	for acl := range v.SharedACLs(clusterID) {
-		if _, held := v.Image.ACLs[acl]; !held || len(resp.Mirrored) > 0 {
-			resp.SharedACLs = append(resp.SharedACLs, remote.ACLToWire(acl))
+	describeShared := func(clusterID string, heldToo bool) {
+		for acl := range v.RememberedACLs(clusterID) {
+			if _, held := v.Image.ACLs[acl]; !held || heldToo {
+				resp.SharedACLs = append(resp.SharedACLs, remote.ACLToWire(acl))
+			}
 		}
+	}
+	describeShared(req.ClusterID, len(resp.Mirrored) > 0)
+	slices.Sort(req.FormerSources)
+	for _, clusterID := range slices.Compact(req.FormerSources) {
+		describeShared(clusterID, false)
 	}
 }

@@ -21,16 +21,19 @@ var ErrNoACLs = errors.New("the source keeps no ACLs")
 // Access is what the source says of ACLs.
 type Access struct {
 	ACLs []metadata.ACL
-	// Shared and Mirrored are empty unless the source has mirrored us. See mirrormsg.LastMirroredOffsetsResponse.
+	// Shared and Mirrored are empty unless the source has mirrored us or a former source of ours.
+	// See mirrormsg.LastMirroredOffsetsResponse.
 	Shared   []metadata.ACL
 	Mirrored []string
 }
 
-// Access returns all the source's ACLs, from the first of its brokers that answers. OurID is this cluster's.
-func (c *Client) Access(ctx context.Context, brokers map[int32]string, ourID string) (Access, error) {
+// Access returns all the source's ACLs, from the first of its brokers that answers. OurID is this cluster's, and formerSources are
+// those of the clusters that it used to mirror.
+func (c *Client) Access(ctx context.Context, brokers map[int32]string, ourID string, formerSources ...string) (Access, error) {
+	req := &mirrormsg.LastMirroredOffsetsRequest{ClusterID: ourID, Access: true, FormerSources: formerSources}
 	var failure error
 	for _, id := range slices.Sorted(maps.Keys(brokers)) {
-		access, err := c.accessAt(ctx, brokers[id], ourID)
+		access, err := c.accessAt(ctx, brokers[id], req)
 		switch {
 		case err == nil:
 			return access, nil
@@ -45,7 +48,7 @@ func (c *Client) Access(ctx context.Context, brokers map[int32]string, ourID str
 	return Access{}, fmt.Errorf("read the source's ACLs: %w", failure)
 }
 
-func (c *Client) accessAt(ctx context.Context, address, ourID string) (access Access, err error) {
+func (c *Client) accessAt(ctx context.Context, address string, req *mirrormsg.LastMirroredOffsetsRequest) (access Access, err error) {
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
 	defer cancel()
 	conn, err := c.Dial(ctx, address)
@@ -56,7 +59,6 @@ func (c *Client) accessAt(ctx context.Context, address, ourID string) (access Ac
 	// This comes first. A source that drops its copy of one of our ACLs between the two answers then shows it as shared and gone,
 	// and never as an ACL of its own.
 	if canMirror(conn) {
-		req := &mirrormsg.LastMirroredOffsetsRequest{ClusterID: ourID, Access: true}
 		resp, err := request[*mirrormsg.LastMirroredOffsetsResponse](ctx, conn, req)
 		if err != nil {
 			return access, err

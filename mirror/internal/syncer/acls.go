@@ -52,7 +52,8 @@ func (r *Round) sourceAccess(ctx context.Context) (remote.Access, bool, error) {
 	if len(r.Topics) == 0 || len(r.Mirror.Settings.ACLs) == 0 {
 		return remote.Access{}, false, nil
 	}
-	theirs, err := r.client.Access(ctx, r.Listing.Brokers, r.syncer.host.Image().ClusterID)
+	v := r.syncer.intents.View()
+	theirs, err := r.client.Access(ctx, r.Listing.Brokers, v.Image.ClusterID, v.FormerSources()...)
 	if errors.Is(err, remote.ErrNoACLs) {
 		return theirs, false, nil
 	}

@@ -40,6 +40,8 @@ type aclFacts struct {
 	here map[metadata.ACL]string
 	// sharedByUs is our memory of what both clusters have held, and sharedByThem the source's.
 	onSource, sharedByUs, sharedByThem map[metadata.ACL]bool
+	// liveOwners are the ACL owners of the mirrors that are armed, which would copy their ACLs again.
+	liveOwners map[string]bool
 	// following and paused are the mirror's topics.
 	following, paused sortedNames
 	// stopped are the applications of the topics that have failed over from this source. Reversed are those of the topics
@@ -78,8 +80,8 @@ func DiffACLs(v *intent.View, m *intent.Mirror, theirs remote.Access, opensUncov
 	}
 	unwanted := map[metadata.ACL]bool{}
 	for acl, owner := range f.here {
-		copied := m.CopiedACL(owner)
-		revoked := !f.onSource[acl] && rules.Match(acl) && (copied || f.sharedByThem[acl] && !f.reversed.mayUse(acl))
+		shared := f.sharedByThem[acl] && !f.reversed.mayUse(acl) && !f.liveOwners[owner]
+		revoked := !f.onSource[acl] && rules.Match(acl) && (m.CopiedACL(owner) || shared)
 		if !revoked && (owner != m.ACLOwner() || !rules.LeavesOut(acl) || selectedByAnother(v, m, acl)) {
 			continue
 		}
@@ -129,6 +131,12 @@ func gatherACLFacts(v *intent.View, m *intent.Mirror, theirs remote.Access, open
 		onSource:     setOf(theirs.ACLs),
 		sharedByUs:   v.SharedACLs(m.Entry.SourceClusterID),
 		sharedByThem: setOf(theirs.Shared),
+		liveOwners:   map[string]bool{},
+	}
+	for name, other := range v.Mirrors {
+		if !v.Disarmed(name) {
+			f.liveOwners[other.ACLOwner()] = true
+		}
 	}
 	var mirrored, stopped sortedNames
 	for _, name := range slices.Sorted(maps.Keys(v.Topics)) {
