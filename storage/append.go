@@ -61,7 +61,7 @@ func (l *Log) Append(b batch.Batch, epoch int32, now time.Time) (Appended, error
 // batch.ErrCorrupt. After either error the log is unchanged and healthy.
 func (l *Log) AppendAt(batches []byte, epoch int32, now time.Time) error {
 	if len(batches) == 0 {
-		l.tidyIfNeeded()
+		l.reconcileIfNeeded()
 		return l.writable()
 	}
 	var end int64
@@ -109,7 +109,7 @@ func (l *Log) AppendAt(batches []byte, epoch int32, now time.Time) error {
 // appendAndFlush runs do as the only writer, and then obeys FlushMessages
 // without holding up the next writer.
 func (l *Log) appendAndFlush(do func() error) error {
-	l.tidyIfNeeded()
+	l.reconcileIfNeeded()
 	l.appending.Lock()
 	err := l.writable()
 	if err == nil {

@@ -123,7 +123,6 @@ func (d *Dir) checkpoint(paced bool) error {
 func (d *Dir) loadCheckpoint() (map[logKey]mark, error) {
 	marks, err := d.loadMarks()
 	d.gapsAnnounced = d.identity.Version >= 2
-	d.stoppedCleanly = d.wasClean && marks != nil
 	if err != nil || d.wasClean {
 		return marks, err
 	}

@@ -74,7 +74,7 @@ func (l *Log) Compact(ctx context.Context, now time.Time, maxMapBytes int) error
 	defer l.reportDamage()
 	l.cleaning.Lock()
 	defer l.cleaning.Unlock()
-	l.tidyIfNeeded()
+	l.reconcileIfNeeded()
 	if err := l.writable(); err != nil {
 		return err
 	}
@@ -83,8 +83,8 @@ func (l *Log) Compact(ctx context.Context, now time.Time, maxMapBytes int) error
 		return nil
 	}
 	err := c.run(ctx)
-	if s, ok := errors.AsType[*suspicion](err); ok {
-		_, err = l.examine(s) // The next pass stops before the damage.
+	if s, ok := errors.AsType[*corruptionError](err); ok {
+		_, err = l.locateDamage(s) // The next pass stops before the damage.
 		err = errors.Join(s.cause, err)
 	}
 	for _, v := range c.views {

@@ -145,8 +145,8 @@ func (l *Log) has(s *segment) bool {
 	return i < len(l.segments) && l.segments[i] == s
 }
 
-// examine turns a suspicion into holes, and reports whether any was new.
-func (l *Log) examine(s *suspicion) (isNew bool, err error) {
+// locateDamage records as holes the damaged batches in the range of a corruptionError, and reports whether any was new.
+func (l *Log) locateDamage(s *corruptionError) (isNew bool, err error) {
 	holes, err := s.view.diagnose(s.from, s.to)
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -178,7 +178,7 @@ func (l *Log) recheck(h placedHole) (sound bool, err error) {
 		v.holes = nil
 		return v.verify(h.from, h.to, nil)
 	})
-	if _, stillDamaged := errors.AsType[*suspicion](err); stillDamaged {
+	if _, stillDamaged := errors.AsType[*corruptionError](err); stillDamaged {
 		return false, nil
 	}
 	if err != nil {

@@ -13,9 +13,9 @@ const readAttempts = 3
 
 // diagnose returns the holes between two known points, as narrow as it can prove them.
 func (v *view) diagnose(from, to point) ([]hole, error) {
-	var suspect *suspicion
+	var corrupt *corruptionError
 	for range readAttempts {
-		if err := v.verify(from, to, nil); !errors.As(err, &suspect) {
+		if err := v.verify(from, to, nil); !errors.As(err, &corrupt) {
 			return nil, err
 		}
 	}
@@ -40,18 +40,19 @@ func (v *view) diagnose(from, to point) ([]hole, error) {
 	if err != nil && !isDamage(err) {
 		return nil, err
 	}
-	return []hole{v.file.newHole(from, to, suspect.cause)}, nil
+	return []hole{v.file.newHole(from, to, corrupt.cause)}, nil
 }
 
-// A survey is one pass over the batches between two points, which goes on after a wrong CRC.
-type survey struct {
+// A crcScan is one pass over the batches between two points, which goes on after a wrong CRC.
+type crcScan struct {
 	holes   []hole // One for each batch that failed, or had its header patched.
-	reached point
+	reached point  // After the last batch that could be parsed.
 }
 
-func (s survey) proves(to point) bool { return s.reached.pos == to.pos && s.reached.sum == to.sum }
+// proves reports whether the scan ended at to with the expected sum, so that every header it read was right.
+func (s crcScan) proves(to point) bool { return s.reached.pos == to.pos && s.reached.sum == to.sum }
 
-func (h *handle) survey(from, to point, p patch) (s survey, err error) {
+func (h *handle) scanCRCs(from, to point, p patch) (s crcScan, err error) {
 	s.reached = from
 	err = h.scanPatched(from.pos, to.pos, bulkWindow, p, func(sc *scanner, b batch.Batch) (bool, error) {
 		after := s.reached.after(b)
@@ -70,15 +71,16 @@ func (h *handle) survey(from, to point, p patch) (s survey, err error) {
 		return true, nil
 	})
 	if isDamage(err) {
-		err = nil // It shows in how far the survey got.
+		err = nil // It shows in how far the scan got.
 	}
 	return s, err
 }
 
-// pinpoint names the damaged batches between two points with sums. It can if the headers are whole but for one byte,
-// and returns none otherwise.
+// pinpoint returns one hole for each damaged batch between two points, whose sum fields must be valid. It trusts the
+// batch boundaries that it finds only if the headers add up to to.sum, either as they are or with one byte corrected.
+// If they do not, it returns no holes, and the caller must take a wider range for damaged.
 func (h *handle) pinpoint(from, to point) ([]hole, error) {
-	first, err := h.survey(from, to, patch{})
+	first, err := h.scanCRCs(from, to, patch{})
 	if err != nil || first.proves(to) {
 		return first.holes, err
 	}
@@ -99,14 +101,14 @@ func (h *handle) pinpoint(from, to point) ([]hole, error) {
 	if err != nil {
 		return nil, err
 	}
-	second, err := h.survey(from, to, p)
+	second, err := h.scanCRCs(from, to, p)
 	if err != nil || !second.proves(to) {
 		return nil, err
 	}
 	return second.holes, nil
 }
 
-// patchBySum looks for the header that accounts for all that is missing from a sum.
+// patchBySum looks for a change of one byte in one header that makes up for missing, the expected sum less the actual one.
 func (h *handle) patchBySum(from, to point, missing uint64) (p patch, err error) {
 	err = h.scan(from.pos, to.pos, bulkWindow, func(sc *scanner, b batch.Batch) (bool, error) {
 		want := headerSum(b) + missing

@@ -75,19 +75,18 @@ type DirOptions struct {
 
 // A Dir is a locked data directory. Every method is safe for concurrent use.
 type Dir struct {
-	fs       vfs.FS
-	path     string
-	logger   *slog.Logger
-	memory   *budget.Budget
-	lock     io.Closer
-	wasClean bool
-	files    fileCache
-	reserve  reserve
-	notes    noteFile
-	changed  atomic.Bool // Since the last checkpoint.
+	fs      vfs.FS
+	path    string
+	logger  *slog.Logger
+	memory  *budget.Budget
+	lock    io.Closer
+	files   fileCache
+	reserve reserve
+	notes   noteFile
+	changed atomic.Bool // Since the last checkpoint.
 
-	// stoppedCleanly is wasClean, but stays set if logs have vanished: that says nothing of the others.
-	stoppedCleanly bool
+	// wasClean is set if the last run synced every log and left a checkpoint. Logs that have vanished since do not clear it.
+	wasClean bool
 	// gapsAnnounced is set if the format shows that the last run was of a release that writes the gaps file.
 	gapsAnnounced bool
 
@@ -183,7 +182,6 @@ func (d *Dir) open() (err error) {
 	}
 	if d.wasClean && len(marks) > 0 {
 		d.logger.Warn("partition directories have disappeared since the last shutdown", "dir", d.path, "count", len(marks))
-		d.wasClean = false
 	}
 	maps.DeleteFunc(marks, func(_ logKey, m mark) bool { return m.synced == 0 }) // A power cut can take such a one.
 	d.vanished = marks
@@ -253,7 +251,7 @@ func (d *Dir) Path() string { return d.path }
 // WasClean reports whether the last user closed the directory with every log
 // synced. It is false for a new directory, which may stand in for a lost one.
 // Vanished lists the logs that have gone since.
-func (d *Dir) WasClean() bool { return d.stoppedCleanly }
+func (d *Dir) WasClean() bool { return d.wasClean }
 
 // Vanished returns the logs that had records on disk at the last checkpoint, and whose directories or id files are gone.
 // Restarts keep them until ForgetVanished.
@@ -451,28 +449,28 @@ func (d *Dir) Close() error {
 	d.mu.Lock()
 	again := d.closed
 	d.closed = true
-	clean := d.stoppedCleanly && !d.unrecovered || !d.anyUnopenedOnDisk()
+	clean := d.wasClean && !d.unrecovered || !d.anyUnopenedOnDisk()
 	d.mu.Unlock()
 	if again {
 		return nil
 	}
 	logs := d.openLogs()
 	for _, l := range logs {
-		l.tidyIfNeeded()
+		l.reconcileIfNeeded()
 		_ = l.checkOpenNames() // The last chance to write a deleted file back. A failure takes the log offline.
 		l.close(false)
 	}
 	err := d.Sync()
 	for _, l := range logs {
 		l.maintaining.Lock()
-		if l.Err() == nil && l.untidy == nil {
+		if l.Err() == nil && l.unreconciled == nil {
 			l.saveDamage()
 			if failure := l.summarize(minSummaryBytes); !isFull(failure) { // The next start can do without summaries.
 				err = cmp.Or(err, failure)
 			}
 		}
 		l.maintaining.Unlock()
-		clean = clean && l.Err() == nil && l.untidy == nil
+		clean = clean && l.Err() == nil && l.unreconciled == nil
 		retire(l.segments, false)
 	}
 	d.files.unpinAll()

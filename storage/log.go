@@ -81,7 +81,7 @@ type Log struct {
 	synced        int64        // The recovery point: every batch that ends at or below it is durable.
 	incarnation   int64        // Tells this directory from earlier ones of the name; 0 until it exists.
 	err           error        // Why the log is offline, until Revive.
-	untidy        error        // The shortage that left the files different from memory, until tidy.
+	unreconciled  error        // The shortage that left the files different from memory, until reconcile succeeds.
 	owed          func() error // The rest of a change that failed halfway. Guarded by appending, not mu.
 
 	reshapes          uint32 // Counts the times that segments were removed, cut or replaced.
@@ -186,7 +186,7 @@ func (l *Log) writable() error {
 	if l.closed {
 		return l.closedError()
 	}
-	return cmp.Or(l.err, l.untidy)
+	return cmp.Or(l.err, l.unreconciled)
 }
 
 func (l *Log) closedError() error {
@@ -214,7 +214,7 @@ func (l *Log) exclusively(do func() error) error {
 
 // maintain runs do while nothing but appends changes the log's files.
 func (l *Log) maintain(do func() error) error {
-	l.tidyIfNeeded()
+	l.reconcileIfNeeded()
 	l.maintaining.Lock()
 	defer l.maintaining.Unlock()
 	if err := l.writable(); err != nil {

@@ -55,7 +55,7 @@ func (l *Log) Mend(d Damage, read func(offset int64) ([]byte, error)) error {
 	defer l.reportDamage()
 	l.cleaning.Lock()
 	defer l.cleaning.Unlock()
-	l.tidyIfNeeded()
+	l.reconcileIfNeeded()
 	if err := l.checkNames(l.allSegments(), true); err != nil { // A mend writes by name.
 		return err
 	}

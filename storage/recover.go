@@ -19,11 +19,11 @@ type recovery struct {
 	// segment from its summary leaves them behind.
 	current bool
 
-	summariesRead bool     // The recovery point has been raised by every summary.
-	endsInGap     bool     // The last batch that was read began above the end of the one before, and rightly so.
-	torn          error    // Why the log ends before its files do, if it does.
-	surplus       []cut    // Sealed files that have bytes after their last batch.
-	suspects      []Damage // Offsets to check although a summary covers them.
+	summariesRead   bool     // The recovery point has been raised by every summary.
+	endsInGap       bool     // The last batch that was read began above the end of the one before, and rightly so.
+	torn            error    // Why the log ends before its files do, if it does.
+	surplus         []cut    // Sealed files that have bytes after their last batch.
+	rangesToRecheck []Damage // Offsets to check although a summary covers them.
 }
 
 // recover reads the log's directory. It trusts summaries, and checks every batch that none covers. Where the batches
@@ -75,7 +75,7 @@ func (r *recovery) repairFiles() error {
 		}
 	}
 	if r.stateInDoubt || r.owed != nil {
-		return r.tidy()
+		return r.reconcile()
 	}
 	return r.removeLeftovers(r.listing)
 }
@@ -260,7 +260,7 @@ func (r *recovery) adopt(s *segment, sum *summary, size int64) error {
 	r.end = s.tip.end
 	r.current = false
 	if size < s.tip.pos {
-		r.suspects = append(r.suspects, Damage{StartOffset: s.base, EndOffset: s.tip.end})
+		r.rangesToRecheck = append(r.rangesToRecheck, Damage{StartOffset: s.base, EndOffset: s.tip.end})
 	}
 	if s.sealed || size == s.tip.pos && r.anchorOf(s) == nil {
 		return nil
@@ -291,7 +291,7 @@ func (r *recovery) loadUnsummarized(s *segment, size int64, later []int64) error
 		}
 	}
 	err := r.viewing(s, func(v *view) error { return v.replay(from, v.tip, &r.history, nil) })
-	if changed, ok := errors.AsType[*suspicion](err); ok {
+	if changed, ok := errors.AsType[*corruptionError](err); ok {
 		return changed.cause // It was sound a moment ago.
 	}
 	if err != nil {
@@ -326,7 +326,7 @@ func (r *recovery) chooseAnchor(s *segment, size int64) error {
 	after := r.anchors[i+1].tip
 	replaced := size == after.pos
 	if replaced && size == before.pos {
-		found, err := s.file.survey(s.origin(), after, patch{})
+		found, err := s.file.scanCRCs(s.origin(), after, patch{})
 		if err != nil {
 			return err
 		}
@@ -412,10 +412,10 @@ func (r *recovery) checkSuspects() error {
 		} else if err != nil {
 			return err
 		}
-		r.suspects = append(r.suspects, listed...)
+		r.rangesToRecheck = append(r.rangesToRecheck, listed...)
 		r.damageUnsaved = true
 	}
-	for _, d := range r.suspects {
+	for _, d := range r.rangesToRecheck {
 		for _, s := range r.segments {
 			if err := r.checkSegment(s, max(d.StartOffset, s.base), min(d.EndOffset, s.tip.end), nil); err != nil {
 				return err

@@ -15,7 +15,7 @@ import (
 // A change that fails halfway leaves a log's files different from its memory. Memory is then the truth, and nothing
 // more is written until the files have been made to match it:
 //
-//	no space or no descriptor         the log is untidy; the next write or Upkeep tidies it
+//	no space or no descriptor         the files differ from memory; the next write or Upkeep reconciles them
 //	a failed fsync, any other error   the log is offline; Revive tidies it, and writes its unsynced bytes again
 
 // fail records that a change to the files stopped halfway, if err is not nil.
@@ -26,7 +26,7 @@ func (l *Log) fail(err error) error {
 	err = l.storageError(l.dir.noteFull(err))
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.untidy = err
+	l.unreconciled = err
 	return err
 }
 
@@ -52,10 +52,10 @@ func (l *Log) goOffline(err error) error {
 	return l.err
 }
 
-// tidyIfNeeded finishes what a shortage interrupted. The caller holds no lock.
-func (l *Log) tidyIfNeeded() {
+// reconcileIfNeeded finishes what a shortage interrupted. The caller holds no lock.
+func (l *Log) reconcileIfNeeded() {
 	l.mu.Lock()
-	needed := l.untidy != nil && l.err == nil && !l.closed
+	needed := l.unreconciled != nil && l.err == nil && !l.closed
 	l.mu.Unlock()
 	if !needed {
 		return
@@ -65,7 +65,7 @@ func (l *Log) tidyIfNeeded() {
 	l.appending.Lock()
 	defer l.appending.Unlock()
 	if !l.closed && l.Err() == nil {
-		_ = l.fail(l.tidy()) // The caller meets the error in writable.
+		_ = l.fail(l.reconcile()) // The caller meets the error in writable.
 	}
 }
 
@@ -82,7 +82,7 @@ func (l *Log) Revive() error {
 			return err
 		}
 	}
-	l.tidyIfNeeded()
+	l.reconcileIfNeeded()
 	if err := l.writable(); err != nil {
 		return err
 	}
@@ -103,7 +103,7 @@ func (l *Log) bringOnline() error {
 	if err := l.dir.essentially(l.rewriteUnsynced); err != nil {
 		return l.storageError(err)
 	}
-	if err := l.tidy(); err != nil {
+	if err := l.reconcile(); err != nil {
 		return l.storageError(err)
 	}
 	l.mu.Lock()
@@ -158,23 +158,23 @@ func (v *view) rewriteFrom(offset, synced int64) error {
 	return v.sync()
 }
 
-// tidy makes the files match what is in memory. It can be repeated. The caller holds maintaining and appending.
-func (l *Log) tidy() error {
+// reconcile makes the files match what is in memory. It can be repeated. The caller holds maintaining and appending.
+func (l *Log) reconcile() error {
 	if l.incarnation != 0 {
-		if err := l.tidyFiles(); err != nil {
+		if err := l.reconcileFiles(); err != nil {
 			return err
 		}
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.untidy = nil
+	l.unreconciled = nil
 	l.generationUnsaved = false
 	l.dir.changed.Store(true)
 	l.unsummarized = true
 	return nil
 }
 
-func (l *Log) tidyFiles() error {
+func (l *Log) reconcileFiles() error {
 	// A rename must be durable before the files that it made leftovers are deleted.
 	if err := l.dir.fs.SyncDir(l.path("")); err != nil {
 		return err
@@ -201,7 +201,7 @@ func (l *Log) tidyFiles() error {
 	return l.removeLeftovers(ls)
 }
 
-// owe runs the rest of a change that is already decided in memory, and leaves it to tidy if it fails. It must be
+// owe runs the rest of a change that is already decided in memory, and leaves it to reconcile if it fails. It must be
 // repeatable. The caller holds appending.
 func (l *Log) owe(rest func() error) error {
 	err := rest()

@@ -118,7 +118,7 @@ func (d *Dir) admit(bytes int64) error {
 	return d.makeRoom(bytes)
 }
 
-// makeRoom decides afresh whether an ordinary append of some size fits. It needs reserve.mu.
+// makeRoom decides again whether an ordinary append of some size fits. It needs reserve.mu.
 func (d *Dir) makeRoom(bytes int64) error {
 	r := &d.reserve
 	r.allowance.Store(0)

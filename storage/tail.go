@@ -124,7 +124,7 @@ func (t *tailReader) readToAnchor() error {
 		proven.addHole(h)
 	}
 	err = proven.copyInto(s, s.tip, proven.tip)
-	if changed, ok := errors.AsType[*suspicion](err); ok {
+	if changed, ok := errors.AsType[*corruptionError](err); ok {
 		return changed.cause
 	}
 	return err
@@ -246,7 +246,7 @@ func (h *handle) zeroRuns(from, to int64) (longest, atEnd int64, err error) {
 	return longest, atEnd, err
 }
 
-// planRepairs leaves it to tidy to save and cut the bytes that are not part of the log.
+// planRepairs leaves it to Log.reconcile to save and cut the bytes that are not part of the log.
 func (r *recovery) planRepairs() error {
 	cuts := r.surplus
 	if n := len(r.segments); r.torn != nil && n > 0 {

@@ -96,7 +96,7 @@ func (l *Log) markSynced(generation, offset int64) {
 }
 
 // chores are what Upkeep has to do.
-type chores struct{ roll, expire, flush, summarize, tidy, damage, names bool }
+type chores struct{ roll, expire, flush, summarize, reconcile, damage, names bool }
 
 // Upkeep rolls by age, flushes by time, syncs and summarizes rolled segments, forgets idle producers, and
 // checks that open files still have their names. It is nearly free when nothing is due, and does nothing to a log
@@ -104,8 +104,8 @@ type chores struct{ roll, expire, flush, summarize, tidy, damage, names bool }
 func (l *Log) Upkeep(now time.Time) error {
 	nowMs := now.UnixMilli()
 	due := l.chores(nowMs)
-	if due.tidy {
-		l.tidyIfNeeded()
+	if due.reconcile {
+		l.reconcileIfNeeded()
 	}
 	if due.names {
 		if err := l.checkOpenNames(); err != nil {
@@ -149,7 +149,7 @@ func (l *Log) chores(nowMs int64) (due chores) {
 	if l.closed || l.err != nil {
 		return due
 	}
-	due.tidy = l.untidy != nil
+	due.reconcile = l.unreconciled != nil
 	due.damage = l.damageUnsaved || l.damageUnreported || l.canSeeAgain()
 	interval := sweepInterval
 	if l.cfg.ProducerExpiry > 0 {

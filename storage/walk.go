@@ -128,17 +128,18 @@ type visitor struct {
 	hole func(hole) (more bool, err error)
 }
 
-// A suspicion is the error of a walk that found something wrong between two known points. Log.examine decides what.
-type suspicion struct {
+// A corruptionError says that a walk found bad bytes somewhere between two known points. Log.locateDamage finds out
+// which batches they are in.
+type corruptionError struct {
 	view     view
 	from, to point
 	cause    error
 }
 
-func (s *suspicion) Error() string { return s.cause.Error() }
+func (s *corruptionError) Error() string { return s.cause.Error() }
 
 // walk visits what lies between two points. The first must be known, and the second known or confirmed by an earlier
-// walk. What the visitor has learned from headers is true only if walk does not return a suspicion.
+// walk. What the visitor has learned from headers is true only if walk does not return a corruptionError.
 func (v *view) walk(from, to point, window int, visit visitor) error {
 	for more := true; more && from.pos < to.pos; {
 		var err error
@@ -208,7 +209,7 @@ func (v *view) walkSound(from, to point, window int, visit visitor) (more bool, 
 		return more, nil
 	})
 	if isDamage(err) {
-		return false, &suspicion{*v, confirmed, due, err}
+		return false, &corruptionError{*v, confirmed, due, err}
 	}
 	return more, err
 }
@@ -242,15 +243,15 @@ func (v *view) verify(from, to point, progress func(bytes int) error) error {
 }
 
 // checked runs a function that walks segments, and again whenever that has found a new hole. So the function must
-// take its views afresh, and change nothing before its last walk.
+// take new views each time, and change nothing before its last walk.
 func (l *Log) checked(do func() error) error {
 	for found, falseAlarms := 0, 0; ; {
 		err := do()
-		s, ok := errors.AsType[*suspicion](err)
+		s, ok := errors.AsType[*corruptionError](err)
 		if !ok {
 			return err
 		}
-		isNew, err := l.examine(s)
+		isNew, err := l.locateDamage(s)
 		if err == nil && isNew && found > 0 {
 			// Where there are two there may be many, and each would cost a run.
 			err = l.checkSegment(s.view.original, s.to.end, s.view.tip.end, nil)
@@ -275,16 +276,16 @@ func (l *Log) checkSegment(s *segment, from, to int64, progress func(bytes int) 
 			first := v.floor(func(p point) bool { return p.end > from })
 			return v.verify(first, v.ceil(func(p point) bool { return p.end >= to }), progress)
 		})
-		suspect, ok := errors.AsType[*suspicion](err)
+		corrupt, ok := errors.AsType[*corruptionError](err)
 		if !ok {
 			return err
 		}
-		isNew, err := l.examine(suspect)
+		isNew, err := l.locateDamage(corrupt)
 		if err != nil {
 			return err
 		}
-		if !isNew || !suspect.view.unloaded { // Or it was only building the index, and has checked nothing yet.
-			from = max(from+1, suspect.to.end)
+		if !isNew || !corrupt.view.unloaded { // Or it was only building the index, and has checked nothing yet.
+			from = max(from+1, corrupt.to.end)
 		}
 	}
 	return nil

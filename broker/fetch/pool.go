@@ -64,7 +64,8 @@ func (f *Fetcher) closePool() {
 	f.pool.members.Wait()
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.plan.returnAllToSession() // The memory budget outlives us.
+	// This releases the memory of unfinished ranges. Other fetchers share the budget, and would never get it back.
+	f.plan.returnAllToSession()
 }
 
 // A spare is one spare connection.
@@ -181,8 +182,10 @@ func (s *spare) fetchRanges(ctx context.Context) error {
 	obeyThrottle(ctx, &s.resp)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// A connection's first request is slowed by TCP, and nothing can be measured while some are idle or dialing,
-	// or from tails that the link had room for.
+	// The pool is sized by its throughput, so only requests that show what it can carry are measured. That leaves out
+	// a connection's first request, which TCP's slow start holds back. Unless a throttle set the pace, it also leaves out
+	// requests made while other connections were idle or dialing, and those that only waited for new records at the ends
+	// of logs without saturating the network: they show the producers' rate.
 	loaded := round.saturated || slices.ContainsFunc(claims, func(c claim) bool { return !c.tail })
 	paced := grant.binds(time.Since(began)-grant.Waited) || round.Throttle > 0
 	s.requests++

@@ -10,7 +10,7 @@ import (
 // A changeList collects what one request asks of the controller, to send it all at once.
 type changeList struct {
 	changes []metadata.Change
-	reports []func(error)
+	reports []func(error) // reports[i] takes the outcome of changes[i].
 }
 
 // add reports refusal if there is one, and otherwise the change's outcome once the list has been sent.

@@ -161,7 +161,7 @@ func (h *handlers) describeSettings(kind node.ConfigResource, own map[string]str
 		all = append(all, describeSetting(def, values.String(def.Name), from))
 	}
 	for _, name := range slices.Sorted(maps.Keys(own)) {
-		if _, known := kind.Schema.Lookup(name); !known { // Nothing says that it is no secret.
+		if _, known := kind.Schema.Lookup(name); !known { // An unknown setting may be a secret.
 			all = append(all, setting{Name: name, Source: kind.Source, IsSensitive: true})
 		}
 	}
@@ -194,7 +194,7 @@ func (h *handlers) describeBroker(schema *props.Schema, name string, own map[str
 // An alteration is one resource's share of either alter request.
 type alteration struct {
 	id      metadata.Resource
-	replace bool
+	replace bool // Settings that configs leaves out are deleted, as in AlterConfigs.
 	configs []kmsg.IncrementalAlterConfigsRequestResourceConfig
 }
 

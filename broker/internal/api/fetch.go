@@ -22,21 +22,22 @@ const (
 	// debugReplica, as a request's replica id, asks for the log's end rather than its high watermark.
 	debugReplica  = -2
 	readCommitted = 1
-	// lookRest is how many times as long as a look took a fetch that has too few bytes waits for its next one.
-	lookRest = 20
+	// rereadBackoffFactor limits the CPU time of a fetch that is below its minimum of bytes. Before it reads its
+	// partitions again, it waits this many times as long as the last reading took.
+	rereadBackoffFactor = 20
 )
 
-// A poll is one fetch request being served.
-type poll struct {
+// A pendingFetch is one fetch request being served.
+type pendingFetch struct {
 	*handlers
 	who     *protocol.Caller
 	req     *kmsg.FetchRequest
 	replica int32 // Negative for a consumer.
-	full    bool  // Every partition is answered, whether it has news or not.
+	full    bool  // Every partition is answered, whether it has changed or not.
 }
 
-// An answer is what there is to say about one partition now.
-type answer struct {
+// A fetchResult is one partition's part of a fetch response.
+type fetchResult struct {
 	*entry
 	out     kmsg.FetchResponseTopicPartition
 	records storage.Slice
@@ -48,7 +49,7 @@ type answer struct {
 // id, and 15 moves the follower's id into ReplicaState.
 func (h *handlers) fetch(ctx context.Context, who *protocol.Caller, req *kmsg.FetchRequest) kmsg.Response {
 	resp := &fetchResponse{FetchResponse: req.ResponseKind().(*kmsg.FetchResponse)}
-	p := poll{handlers: h, who: who, req: req, replica: req.ReplicaID, full: req.SessionEpoch == 0 || req.SessionEpoch == -1}
+	p := pendingFetch{handlers: h, who: who, req: req, replica: req.ReplicaID, full: req.SessionEpoch == 0 || req.SessionEpoch == -1}
 	if req.Version >= 15 {
 		p.replica = req.ReplicaState.ID
 	}
@@ -81,7 +82,7 @@ func (h *handlers) fetch(ctx context.Context, who *protocol.Caller, req *kmsg.Fe
 		}
 	}
 	for _, a := range answers {
-		if p.full || a.isNews() {
+		if p.full || a.hasUpdate() {
 			a.highWatermark = a.out.HighWatermark
 			a.lastStable = a.out.LastStableOffset
 			a.start = a.out.LogStartOffset
@@ -113,46 +114,46 @@ func refuseFollower(req *kmsg.FetchRequest) kmsg.Response {
 	return resp
 }
 
-func (a *answer) isNews() bool {
+func (a *fetchResult) hasUpdate() bool {
 	return a.records.Len() > 0 || a.out.ErrorCode != 0 || a.out.DivergingEpoch.EndOffset >= 0 ||
 		a.out.HighWatermark != a.highWatermark || a.out.LastStableOffset != a.lastStable || a.out.LogStartOffset != a.start
 }
 
 // isUrgent reports whether an answer ends the wait, however few bytes there are.
-func (p *poll) isUrgent(a *answer) bool {
+func (p *pendingFetch) isUrgent(a *fetchResult) bool {
 	switch a.out.ErrorCode {
 	case 0:
 		return a.out.DivergingEpoch.EndOffset >= 0 || a.highWatermark >= 0 && a.out.LogStartOffset != a.start
 	case kerr.UnknownLeaderEpoch.Code, kerr.UnknownTopicID.Code, kerr.UnknownTopicOrPartition.Code:
-		return p.replica < 0 // A follower has heard of it before us, and we will in a moment.
+		return p.replica < 0 // A follower's metadata is just ahead of ours, so its fetch waits for ours to catch up.
 	}
 	return true
 }
 
-// wait looks at the partitions that have changed, again and again, until there is enough to say or the time is up.
-func (p *poll) wait(ctx context.Context, s *session) []answer {
+// wait reads the partitions that have changed, repeatedly, until it has enough bytes, an urgent result, or no time left.
+func (p *pendingFetch) wait(ctx context.Context, s *session) []fetchResult {
 	deadline := time.Now().Add(millis(p.req.MaxWaitMillis))
 	timer := time.NewTimer(time.Until(deadline))
 	defer timer.Stop()
 	maxBytes := min(int(p.req.MaxBytes), p.Config().Network.FetchMaxBytes)
 	var round []*entry
-	var answers []answer
+	var answers []fetchResult
 	for last := p.req.MaxWaitMillis <= 0 || len(s.entries) == 0; ; {
 		began := time.Now()
 		image, newer := p.Watch()
-		round = s.takeNews(round)
+		round = s.takeChanged(round)
 		answers = answers[:0]
 		size := 0
 		room := maxBytes
 		urgent := false
 		for _, e := range round {
-			a := answer{entry: e}
-			p.look(image, &a, room, size == 0)
+			a := fetchResult{entry: e}
+			p.readPartition(image, &a, room, size == 0)
 			room -= a.records.Len()
-			if a.starved && size > 0 && room < int(e.want.PartitionMaxBytes) {
+			if a.starved && size > 0 && room < int(e.request.PartitionMaxBytes) {
 				room = 0 // Trying what is left on each of 100,000 partitions would read every one's file.
 			}
-			e.inRound = p.full || a.starved || a.isNews()
+			e.inRound = p.full || a.starved || a.hasUpdate()
 			if e.inRound {
 				answers = append(answers, a)
 				size += a.records.Len()
@@ -166,8 +167,8 @@ func (p *poll) wait(ctx context.Context, s *session) []answer {
 		for _, a := range answers {
 			a.records.Release()
 		}
-		if size > 0 { // Each look reads and checks all the records again.
-			sleep.For(ctx, min(lookRest*time.Since(began), time.Until(deadline)))
+		if size > 0 { // Each pass reads and checks all the records again.
+			sleep.For(ctx, min(rereadBackoffFactor*time.Since(began), time.Until(deadline)))
 		}
 		select {
 		case <-s.wake:
@@ -180,15 +181,15 @@ func (p *poll) wait(ctx context.Context, s *session) []answer {
 	}
 }
 
-// look fills in a. With first set, it returns a batch even if that is larger than room, so that the client can go on.
-func (p *poll) look(image *metadata.Image, a *answer, room int, first bool) {
+// readPartition fills in a. With first set, it returns a batch even if that is larger than room, so that the client can go on.
+func (p *pendingFetch) readPartition(image *metadata.Image, a *fetchResult, room int, first bool) {
 	a.out.Default()
 	a.out.Partition = a.key.index
 	a.out.HighWatermark = -1
 	lead, err := p.resolve(image, a.entry)
 	if err == nil {
 		err = p.read(lead, a, room, first)
-		// Once the epoch has ended, the log may be another leader's in the making.
+		// If the leadership ended during the read, the log may have been truncated or refilled from the new leader.
 		err = cmp.Or(lead.Err(), err)
 	}
 	a.out.ErrorCode = protocol.Code(err)
@@ -211,7 +212,7 @@ func (p *poll) look(image *metadata.Image, a *answer, room int, first bool) {
 	}
 }
 
-func (p *poll) resolve(image *metadata.Image, e *entry) (*replica.Lead, error) {
+func (p *pendingFetch) resolve(image *metadata.Image, e *entry) (*replica.Lead, error) {
 	who := p.who
 	if p.replica >= 0 {
 		who = &protocol.Caller{Self: true} // The request as a whole has been authorized.
@@ -234,12 +235,12 @@ func (p *poll) resolve(image *metadata.Image, e *entry) (*replica.Lead, error) {
 	if partition.ID().LocalID != t.LocalID {
 		return nil, metadata.UnknownTopic(t.Name)
 	}
-	return partition.Lead(e.want.CurrentLeaderEpoch)
+	return partition.Lead(e.request.CurrentLeaderEpoch)
 }
 
-func (p *poll) read(lead *replica.Lead, a *answer, room int, first bool) (err error) {
+func (p *pendingFetch) read(lead *replica.Lead, a *fetchResult, room int, first bool) (err error) {
 	log := lead.Log()
-	want := a.want
+	want := a.request
 	var d replication.Divergence
 	var diverges bool
 	if p.replica >= 0 {

@@ -24,7 +24,7 @@ type fetchResponse struct {
 	records []storage.Slice // One for each partition, in order.
 }
 
-func (r *fetchResponse) add(a answer) {
+func (r *fetchResponse) add(a fetchResult) {
 	if n := len(r.Topics); n == 0 || r.Topics[n-1].Topic != a.key.topic || r.Topics[n-1].TopicID != a.key.id {
 		r.Topics = append(r.Topics, kmsg.FetchResponseTopic{Topic: a.key.topic, TopicID: a.key.id})
 	}
@@ -68,7 +68,7 @@ type frameWriter struct {
 	version  int16
 	buf      []byte
 	splices  []splice
-	spliced  int
+	spliced  int    // The bytes of records in splices, which count toward the frame's size but are not in buf.
 	gathered []byte // What is ready to be sent.
 }
 

@@ -22,7 +22,7 @@ type write struct {
 	out   *kmsg.ProduceResponseTopicPartition
 	lead  *replica.Lead
 	batch batch.Batch
-	end   int64
+	end   int64 // The offset after the appended batch. With acks=all the high watermark must reach it.
 	err   error
 }
 
@@ -58,7 +58,7 @@ func (h *handlers) produce(ctx context.Context, who *protocol.Caller, req *kmsg.
 	}
 	h.txns.GuardProduce(ctx, who, req, inTxn)
 	for _, w := range writes {
-		w.batch = nil // Its bytes are the connection's again when we return.
+		w.batch = nil // The connection reuses its bytes once we return.
 		if w.err != nil && req.Acks == 0 {
 			return server.Hangup{Response: resp, Cause: fmt.Errorf("a write with acks=0 failed: %w", w.err)}
 		}
@@ -131,7 +131,7 @@ func (h *handlers) producedTopic(
 	return t, nil
 }
 
-// lead returns our leadership of a partition of this very creation of a topic.
+// lead returns our leadership of a partition of t, and never of another topic that had or has t's name.
 func (h *handlers) lead(t *metadata.Topic, index, epoch int32) (*replica.Lead, error) {
 	lead, err := h.Replicas().Lead(t.Name, index, epoch)
 	if err == nil && lead.ID().LocalID != t.LocalID {

@@ -25,13 +25,13 @@ const (
 
 // A session is the partitions that one client fetches. A fetch without one has a session that lasts one request.
 //
-// Partitions tell their entries of changes, and only entries that have news are looked at, so a fetch costs
+// Partitions tell their entries of changes, and only the entries that have changed are read, so a fetch costs
 // nothing for the partitions that are idle.
 type session struct {
 	id        int32 // 0 if it is not in the cache.
 	principal string
 	follower  bool
-	byID      bool
+	byID      bool // Topics are named by id. Every request of the session must agree.
 
 	// Guarded by sessions.mu. Whoever has set busy owns entries.
 	nextEpoch     int32
@@ -40,13 +40,14 @@ type session struct {
 	charged       int // Its share of sessions.bytes.
 
 	entries map[entryKey]*entry
-	bytes   int // What they take.
+	bytes   int // The estimated memory of entries.
 
-	wake chan struct{}
-	mu   sync.Mutex
-	news []*entry // Each has queued set.
+	wake    chan struct{} // Signalled when an entry is added to changed.
+	mu      sync.Mutex
+	changed []*entry // Each has queued set.
 }
 
+// An entryKey names a topic by name or by id, as its session does.
 type entryKey struct {
 	topic string
 	id    protocol.UUID
@@ -59,10 +60,10 @@ type entry struct {
 	key     entryKey
 	queued  bool // Guarded by session.mu.
 
-	want      kmsg.FetchRequestTopicPartition
-	watched   *replica.Partition
-	forgotten bool
-	inRound   bool
+	request   kmsg.FetchRequestTopicPartition // What the client last asked for.
+	watched   *replica.Partition              // The partition that calls Changed, or nil.
+	forgotten bool                            // It has been removed from the session, but may still be in session.changed.
+	inRound   bool                            // It is among the entries that the current request reads on each pass.
 	// What the client was last told.
 	highWatermark, lastStable, start int64
 }
@@ -74,7 +75,7 @@ func (e *entry) Changed() {
 	defer s.mu.Unlock()
 	if !e.queued {
 		e.queued = true
-		s.news = append(s.news, e)
+		s.changed = append(s.changed, e)
 		select {
 		case s.wake <- struct{}{}:
 		default:
@@ -96,19 +97,19 @@ func (e *entry) watch(p *replica.Partition) {
 	}
 }
 
-// takeNews appends to round the entries that have changed and are not in it yet.
-func (s *session) takeNews(round []*entry) []*entry {
+// takeChanged appends to round the entries that have changed and are not in it yet.
+func (s *session) takeChanged(round []*entry) []*entry {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, e := range s.news {
+	for _, e := range s.changed {
 		e.queued = false
 		if !e.inRound && !e.forgotten {
 			e.inRound = true
 			round = append(round, e)
 		}
 	}
-	clear(s.news)
-	s.news = s.news[:0]
+	clear(s.changed)
+	s.changed = s.changed[:0]
 	select {
 	case <-s.wake:
 	default:
@@ -127,7 +128,7 @@ func (s *session) update(req *kmsg.FetchRequest) {
 				s.entries[key] = e
 				s.bytes = s.bytes + entryBytes + len(key.topic)
 			}
-			e.want = p
+			e.request = p
 			e.Changed()
 		}
 	}
@@ -151,7 +152,7 @@ func (s *session) close() {
 
 // sessions is the cache of incremental fetch sessions (KIP-227).
 type sessions struct {
-	slots int
+	slots int // The most sessions that are cached.
 	mu    sync.Mutex
 	byID  map[int32]*session
 	bytes int // Of consumers' sessions, as of their last requests.

@@ -82,7 +82,7 @@ func (h *handlers) alterUsers(ctx context.Context, who *protocol.Caller, req *km
 	defer cancel()
 	refusal := h.AuthorizeCluster(who, kmsg.ACLOperationAlter)
 	if refusal == nil && len(req.Deletions) > 0 {
-		refusal = h.Controller().CatchUp(ctx) // A user that was just made through another broker must not escape.
+		refusal = h.Controller().CatchUp(ctx) // A user that was just made through another broker must be found.
 	}
 	puts := map[string][]metadata.Entry{}
 	problems := map[string]error{}

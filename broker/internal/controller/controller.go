@@ -127,8 +127,8 @@ func later(a, b time.Time) time.Time {
 func (c *Controller) serve(ctx context.Context, term quorum.Term) {
 	ticker := time.NewTicker(min(100*time.Millisecond, c.opts.SessionTimeout/4))
 	defer ticker.Stop()
-	var tidied *metadata.Image
-	var heldBackBy []int32 // As last logged.
+	var checked *metadata.Image // The last image for which electPending succeeded.
+	var heldBackBy []int32      // As last logged.
 	began := time.Now()
 	rebalanced := began
 	for {
@@ -150,12 +150,12 @@ func (c *Controller) serve(ctx context.Context, term quorum.Term) {
 			}
 		}
 		rebalance := c.opts.RebalanceInterval > 0 && time.Since(rebalanced) >= c.opts.RebalanceInterval
-		if image := c.quorum.Image(); err == nil && (rebalance || image != tidied) {
+		if image := c.quorum.Image(); err == nil && (rebalance || image != checked) {
 			if rebalance {
 				rebalanced = time.Now()
 			}
-			if err = c.tidy(rebalance); err == nil {
-				tidied = image
+			if err = c.electPending(rebalance); err == nil {
+				checked = image
 			}
 		}
 		if err != nil && !errors.Is(err, kerr.NotController) {
@@ -164,14 +164,14 @@ func (c *Controller) serve(ctx context.Context, term quorum.Term) {
 	}
 }
 
-func (c *Controller) tidy(rebalance bool) error {
+func (c *Controller) electPending(rebalance bool) error {
 	c.deciding.Lock()
 	defer c.deciding.Unlock()
 	image := c.quorum.Image()
 	if err := c.quorum.Admit(image.Brokers); err != nil {
 		return err
 	}
-	d := c.opts.Tidy(image, rebalance)
+	d := c.opts.ElectPending(image, rebalance)
 	if len(d.Records) == 0 {
 		return nil
 	}

@@ -38,9 +38,9 @@ type decision struct {
 	Decision
 	Policy
 	image *metadata.Image
-	// unclean is the policy's answer for the topic last asked about.
-	asked   *metadata.Topic
-	unclean bool
+	// unclean caches whether the policy allows unclean elections for uncleanTopic, which is nil until the first lookup.
+	uncleanTopic *metadata.Topic
+	unclean      bool
 }
 
 // maxRisks keeps one decision about 100,000 partitions from flooding the log. The last line counts the rest.

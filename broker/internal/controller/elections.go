@@ -19,7 +19,7 @@ func needsLeader(p metadata.Partition) bool {
 // chooseLeader gives p a leader that is known to be whole, or none.
 func (d *decision) chooseLeader(p *metadata.Partition) {
 	if next := d.successor(*p); next != metadata.NoLeader {
-		if !d.fit(*p, p.Leader) || !slices.Contains(p.ISR, p.Leader) {
+		if !d.isEligible(*p, p.Leader) || !slices.Contains(p.ISR, p.Leader) {
 			p.Leader = next
 		}
 		for _, id := range p.Offline { // One that stayed as the last member is no longer needed.
@@ -40,7 +40,7 @@ func (d *decision) chooseLeader(p *metadata.Partition) {
 		}
 	}
 	for _, id := range p.Replicas {
-		if d.fit(*p, id) && slices.Contains(p.ELR, id) {
+		if d.isEligible(*p, id) && slices.Contains(p.ELR, id) {
 			d.install(p, []int32{id}, true)
 			return
 		}
@@ -111,7 +111,7 @@ func (d *decision) installBest(p *metadata.Partition, logs []metadata.LogReport,
 	best := bestLog(*p, logs)
 	isr := []int32{best.Broker}
 	for _, r := range logs {
-		if r.Broker != best.Broker && r.Last() == best.Last() && !r.Damaged && d.fit(*p, r.Broker) {
+		if r.Broker != best.Broker && r.Last() == best.Last() && !r.Damaged && d.isEligible(*p, r.Broker) {
 			isr = append(isr, r.Broker)
 		}
 	}
@@ -121,7 +121,7 @@ func (d *decision) installBest(p *metadata.Partition, logs []metadata.LogReport,
 
 // electByLogs elects a leader where no running replica is known to be whole. docs/cluster.md says what that risks.
 func (d *decision) electByLogs(c *metadata.ElectByLogs) error {
-	t, p, err := d.led(c.Leadership)
+	t, p, err := d.partitionForLeader(c.Leadership)
 	if err != nil {
 		return err
 	}
@@ -197,11 +197,11 @@ func (d *decision) giveUpLog(t *metadata.Topic, index int32, p *metadata.Partiti
 	return true
 }
 
-// electUncleanly elects the best replica that is fit, whatever it lacks. With no logs to go by, that is the most preferred.
+// electUncleanly elects the best eligible replica, whatever it lacks. With no logs to go by, that is the most preferred.
 func (d *decision) electUncleanly(t *metadata.Topic, index int32, p *metadata.Partition, logs []metadata.LogReport) bool {
 	isr := p.ISR
-	logs = matching(logs, func(r metadata.LogReport) bool { return readable(r) && d.fit(*p, r.Broker) })
-	first := slices.IndexFunc(p.Replicas, func(id int32) bool { return d.fit(*p, id) })
+	logs = matching(logs, func(r metadata.LogReport) bool { return readable(r) && d.isEligible(*p, r.Broker) })
+	first := slices.IndexFunc(p.Replicas, func(id int32) bool { return d.isEligible(*p, id) })
 	switch {
 	case len(logs) > 0:
 		d.install(p, []int32{bestLog(*p, logs).Broker}, false)

@@ -27,7 +27,7 @@ func (d *decision) put(t *metadata.Topic, index int32, p metadata.Partition) {
 
 // settle completes p's reassignment if it can, gives it the leader that it should have, and records it if it has changed.
 func (d *decision) settle(t *metadata.Topic, index int32, p metadata.Partition) {
-	d.completeMove(&p)
+	d.completeReassignment(&p)
 	d.chooseLeader(&p)
 	// Once logs can be compared, an unclean election waits for that.
 	if !d.keepsEligible() && needsLeader(p) && d.allowsUnclean(t) {
@@ -42,30 +42,30 @@ func (d *decision) settle(t *metadata.Topic, index int32, p metadata.Partition) 
 
 // allowsUnclean asks the policy once for a run of one topic's partitions, since reading its settings is not cheap.
 func (d *decision) allowsUnclean(t *metadata.Topic) bool {
-	if d.asked != t {
-		d.asked = t
+	if d.uncleanTopic != t {
+		d.uncleanTopic = t
 		d.unclean = d.Unclean(d.image, t)
 	}
 	return d.unclean
 }
 
-// fit reports whether a replica is able to lead, or to join the ISR.
-func (d *decision) fit(p metadata.Partition, id int32) bool {
+// isEligible reports whether a replica is able to lead, or to join the ISR.
+func (d *decision) isEligible(p metadata.Partition, id int32) bool {
 	return d.active(id) && !slices.Contains(p.Offline, id)
 }
 
-// successor is the most preferred member of the ISR that is fit to lead.
+// successor is the most preferred member of the ISR that is eligible to lead.
 func (d *decision) successor(p metadata.Partition) int32 {
 	for _, id := range p.Replicas {
-		if d.fit(p, id) && slices.Contains(p.ISR, id) {
+		if d.isEligible(p, id) && slices.Contains(p.ISR, id) {
 			return id
 		}
 	}
 	return metadata.NoLeader
 }
 
-// completeMove drops the old replicas once the new ones are in sync, and one of those that stay can lead.
-func (d *decision) completeMove(p *metadata.Partition) {
+// completeReassignment drops the old replicas once the new ones are in sync, and one of those that stay can lead.
+func (d *decision) completeReassignment(p *metadata.Partition) {
 	if p.Reassignment == nil || len(metadata.Without(p.Reassignment.Adding(), p.ISR...)) > 0 {
 		return
 	}
@@ -87,8 +87,8 @@ func (d *decision) partition(id metadata.PartitionID) (*metadata.Topic, metadata
 	return d.image.Partition(id.Topic, id.Index)
 }
 
-// led looks up a partition for a change that only its current leader may ask for.
-func (d *decision) led(l metadata.Leadership) (*metadata.Topic, metadata.Partition, error) {
+// partitionForLeader looks up a partition for a change that only its current leader may ask for.
+func (d *decision) partitionForLeader(l metadata.Leadership) (*metadata.Topic, metadata.Partition, error) {
 	t, p, err := d.partition(l.PartitionID)
 	if err == nil && p.LeaderEpoch != l.LeaderEpoch {
 		err = protocol.Errorf(kerr.FencedLeaderEpoch,
@@ -98,7 +98,7 @@ func (d *decision) led(l metadata.Leadership) (*metadata.Topic, metadata.Partiti
 }
 
 func (d *decision) alterPartition(c *metadata.AlterPartition) error {
-	t, p, err := d.led(c.Leadership)
+	t, p, err := d.partitionForLeader(c.Leadership)
 	if err != nil {
 		return err
 	}
@@ -107,7 +107,7 @@ func (d *decision) alterPartition(c *metadata.AlterPartition) error {
 	}
 	for _, id := range metadata.Without(c.ISR, p.ISR...) {
 		// A replica that has restarted since it caught up may have lost what it had.
-		if !slices.Contains(p.Replicas, id) || !d.fit(p, id) || d.image.Brokers[id].Epoch != c.Joining[id] {
+		if !slices.Contains(p.Replicas, id) || !d.isEligible(p, id) || d.image.Brokers[id].Epoch != c.Joining[id] {
 			err = protocol.Errorf(kerr.IneligibleReplica, "broker %d cannot join the ISR of %s", id, c.PartitionID)
 		}
 	}
@@ -151,7 +151,7 @@ func (d *decision) leaveISR(c *metadata.LeaveISR) error {
 }
 
 func (d *decision) raiseEpoch(c *metadata.RaiseEpoch) error {
-	t, p, err := d.led(c.Leadership)
+	t, p, err := d.partitionForLeader(c.Leadership)
 	if err != nil {
 		return err
 	}
@@ -231,8 +231,8 @@ func (d *decision) cancelReassignment(t *metadata.Topic, id metadata.PartitionID
 	return nil
 }
 
-// Tidy elects the leaders that a change of settings has made possible and, if rebalance is set, preferred ones.
-func (p Policy) Tidy(image *metadata.Image, rebalance bool) Decision {
+// ElectPending elects the leaders that a change of settings has made possible and, if rebalance is set, preferred ones.
+func (p Policy) ElectPending(image *metadata.Image, rebalance bool) Decision {
 	d := &decision{Policy: p, image: image}
 	for _, name := range image.TopicNames() {
 		t := image.Topics[name]

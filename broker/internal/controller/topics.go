@@ -250,7 +250,7 @@ func setReadOnly(t *metadata.Topic, readOnly *metadata.ReadOnly) {
 }
 
 func (d *decision) makeWritable(l *metadata.MakeWritable) error {
-	t, p, err := d.led(l.Leadership)
+	t, p, err := d.partitionForLeader(l.Leadership)
 	if err != nil || !p.ReadOnly {
 		return err
 	}

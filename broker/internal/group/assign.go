@@ -156,21 +156,21 @@ func (u *uniform) balance() {
 func (u *uniform) shed(from int) bool {
 	held := u.held[from]
 	to := from
-	which := -1
+	index := -1
 	seen := map[protocol.UUID]bool{}
 	for n, p := range slices.Backward(held) { // The last are those that it did not have before.
 		if !seen[p.topic] {
 			seen[p.topic] = true
 			if i := slices.MinFunc(u.topics[p.topic].members, u.byLoad); u.byLoad(i, to) < 0 {
 				to = i
-				which = n
+				index = n
 			}
 		}
 	}
 	if len(u.held[to])+1 >= len(held) {
 		return false
 	}
-	u.held[to] = append(u.held[to], held[which])
-	u.held[from] = slices.Delete(held, which, which+1)
+	u.held[to] = append(u.held[to], held[index])
+	u.held[from] = slices.Delete(held, index, index+1)
 	return true
 }

@@ -62,7 +62,7 @@ func (s *shard) join(who *protocol.Caller, req *kmsg.JoinGroupRequest, reply cha
 		}
 		return err
 	}
-	known, err := s.vet(g, next, req.ProtocolType)
+	known, err := s.checkJoin(g, next, req.ProtocolType)
 	if err != nil {
 		return err
 	}
@@ -105,8 +105,8 @@ func (s *shard) checkApplicant(m *classicMember, protocolType string) error {
 	return nil
 }
 
-// vet decides whether a client may join, and returns the member that it is or replaces, if any.
-func (s *shard) vet(g *group, next *classicMember, protocolType string) (known *classicMember, err error) {
+// checkJoin decides whether a client may join, and returns the member that it is or replaces, if any.
+func (s *shard) checkJoin(g *group, next *classicMember, protocolType string) (known *classicMember, err error) {
 	c := &g.classic
 	limits := &s.env.config
 	_, isPending := c.pendingMembers[next.ID]

@@ -49,8 +49,8 @@ func checkCluster(theirs, ours string) error {
 }
 
 func (s controllerServer) serveChange(_ context.Context, req changeRequest) (answer changeAnswer, err error) {
-	// Only a controller can judge the cluster id, and no change may go on unjudged: Propose would wait for a
-	// controller that is becoming active, and a stranger that registers deletes all its logs as strays.
+	// Only an active controller can check the cluster id, and no change may skip that check. Propose would wait for a
+	// controller that is becoming active, and a broker of another cluster that registered would delete all its logs as strays.
 	if !s.controller.Active() {
 		return answer, protocol.Errorf(kerr.NotController, "node %d is not the controller", s.nodeID)
 	}

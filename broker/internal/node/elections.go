@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// electionPause spaces the looks for partitions that need a leader, and electionRetry the attempts for one.
+	// electionPause spaces the searches for partitions that need a leader, and electionRetry the attempts for one.
 	electionPause = 100 * time.Millisecond
 	electionRetry = time.Second
 	// logsPerCall bounds the partitions that one call asks about.

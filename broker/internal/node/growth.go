@@ -35,11 +35,11 @@ type growth struct {
 	nodeID int32
 	voters map[int32]string
 	dir    *storage.Dir // The one with the metadata log.
-	// refused is what the controller said of quorumIsShort at the last heartbeat.
+	// refused is set if the controller's answer to our last heartbeat said that the quorum is short of disk space.
 	refused atomic.Bool
 
 	mu sync.Mutex
-	// short is what each other voter said of isShort in its last heartbeat to this node.
+	// short holds, for each other voter, whether its last heartbeat to this node said that it is short of disk space.
 	short map[int32]bool
 }
 
@@ -85,7 +85,7 @@ func hasShortTag(tags *kmsg.Tags) (found bool) {
 func (c *ControllerClient) RoomToGrow(bytes int64) error {
 	err := c.growth.dir.RoomToGrow(metadataCopies * bytes)
 	_, votes := c.voters[c.nodeID]
-	alone := votes && len(c.voters) == 1 // Then the measurement is newer than the heartbeat, and says all.
+	alone := votes && len(c.voters) == 1 // Then our own disk is the quorum's, and we have just measured it.
 	if err == nil && !alone && c.growth.refused.Load() {
 		err = errQuorumShort
 	}

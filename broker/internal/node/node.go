@@ -56,7 +56,7 @@ type Node struct {
 	growth          *growth
 	peers           peers
 	scrubs          scrubs
-	life
+	lifecycle
 
 	replicas *replica.Set // Set before ready is closed.
 

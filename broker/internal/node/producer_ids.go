@@ -13,7 +13,7 @@ const producerIDBlock = 1000
 
 type producerIDs struct {
 	mu        sync.Mutex
-	next, end int64
+	next, end int64 // The unused ids of the last claimed block; end is exclusive. They are equal when there are none.
 }
 
 // NextProducerID returns an id that no producer has had.

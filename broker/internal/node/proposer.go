@@ -18,7 +18,7 @@ const maxBatchChanges = 10_000
 
 // A proposer sends the changes of all the node's callers to the controller, as many at a time as are waiting.
 type proposer struct {
-	due chan struct{}
+	due chan struct{} // Wakes runProposer when a proposal has been queued.
 	// attempts counts the sendings of batches. Only runProposer's goroutine uses it.
 	attempts uint64
 	editing  editing
@@ -69,7 +69,7 @@ func (c *ControllerClient) Change(ctx context.Context, changes ...metadata.Chang
 	return outcomes
 }
 
-// change is Change for completed changes that have room. It gives them their serial numbers.
+// change numbers and sends changes that have been through completed and the check for disk space.
 func (c *ControllerClient) change(ctx context.Context, changes []metadata.Change) []error {
 	writable := c.quorum.Writable()
 	if writable.Err() != nil {
@@ -113,7 +113,7 @@ func errShort(outcome string, writable context.Context) error {
 	return protocol.Errorf(kerr.KafkaStorageError, "%w, and %s: %w", metadata.ErrUndecided, outcome, context.Cause(writable))
 }
 
-// completed returns a copy of changes that has what a CreateTopic leaves to the broker.
+// completed returns a copy of changes in which the broker has filled in what each CreateTopic left unset.
 func (c *ControllerClient) completed(changes []metadata.Change) []metadata.Change {
 	changes = slices.Clone(changes)
 	for i, change := range changes {
@@ -208,6 +208,6 @@ func (c *ControllerClient) runProposer() {
 
 // CatchUp returns once the image holds every change that had been made, through any broker, before the call.
 func (c *ControllerClient) CatchUp(ctx context.Context) error {
-	// A change that requires nothing but the absence of an entry that nobody writes.
+	// This change does nothing: it only requires the absence of an entry that nobody writes. Change still waits for its image.
 	return c.Change(ctx, metadata.Change{Require: []metadata.Entry{{}}})[0]
 }

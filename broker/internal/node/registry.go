@@ -20,7 +20,7 @@ type Registry struct {
 	Features map[string]int16
 
 	tasks []func(context.Context)
-	err   error
+	err   error // Why Handle refused some APIs. Start returns it.
 }
 
 // A Coordinator answers FindCoordinator for one key type.

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// scrubPause is the longest time between looks at whether a scrub is due, and between saves of its progress.
+	// scrubPause is the longest time between checks of whether a scrub is due, and between saves of its progress.
 	scrubPause = time.Minute
 	// bytesPerLog is what opening a log's files counts for, so that many small logs are throttled too.
 	bytesPerLog = 64 << 10

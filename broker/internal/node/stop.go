@@ -69,7 +69,8 @@ func (n *Node) Halt() error {
 func (n *Node) Close(clean bool) (err error) {
 	n.peers.close()
 	if clean && n.replicas != nil {
-		// The mark counts only together with the directories' own, which they write once their logs are on disk.
+		// The next start uses the clean epoch only if each data directory also has its mark of a clean shutdown,
+		// which it writes once its logs are on disk.
 		err = n.opts.Store.SetCleanEpoch(n.client.epoch)
 	}
 	if quorum.IsShortage(err) {

@@ -116,7 +116,7 @@ func readDatabase(data []byte) (*reading, error) {
 	case hasSeal && !sealedBefore(seal, p.txID), !hasSeal && anyChecked:
 		return nil, fmt.Errorf("its entries and stable values: %w", errChecksum)
 	}
-	return r, r.unsound // Nothing shows that it has done no harm.
+	return r, r.unsound // No checksum proves that the fault has spared the contents.
 }
 
 // sealedBefore reports whether a seal is whole, and older than a transaction.

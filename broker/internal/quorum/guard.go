@@ -15,14 +15,14 @@ import (
 // A guard is the store as Raft sees it, and decides what follows from a write that fails.
 //
 // In a shortage the write is refused: a leader steps down, a follower refuses entries, and both try again. Any other
-// failure is the last, and stops the node with its cause.
+// failure is fatal, and stops the node with its cause.
 type guard struct {
 	*Store
 	state    *state
 	shortage *shortage
 }
 
-// write is for a write without which the metadata stands still.
+// write is for a write without which the metadata cannot advance.
 func (g guard) write(do func() error) error {
 	err := g.writeOptional(do)
 	if IsShortage(err) {
@@ -52,8 +52,8 @@ func (g guard) advance(do func() error) error {
 	return err
 }
 
-// tidy is for a write that only saves room and time. Raft comes back to it with the next snapshot.
-func (g guard) tidy(do func() error) error {
+// writeCompaction is for a write that only shortens the log. Raft comes back to it with the next snapshot.
+func (g guard) writeCompaction(do func() error) error {
 	err := g.writeOptional(do)
 	if IsShortage(err) {
 		g.shortage.logger.Warn("cannot shorten the metadata log for now", "error", err)
@@ -74,7 +74,7 @@ func (g guard) DeleteRange(first, last uint64) error {
 	if i, _ := held.position(first); i > 0 || last > held.snapshotIndex() {
 		return nil
 	}
-	return g.tidy(func() error { return g.dropThrough(last) })
+	return g.writeCompaction(func() error { return g.dropThrough(last) })
 }
 
 func (g guard) Set(key, value []byte) error {
@@ -104,7 +104,7 @@ func (g guard) Create(
 		if held := g.held.Load(); index > max(held.lastIndex(), held.snapshotIndex()) {
 			return g.advance(store) // It is the leader's, in place of entries.
 		}
-		return g.tidy(store)
+		return g.writeCompaction(store)
 	}), nil
 }
 
@@ -140,7 +140,7 @@ func (s *shortage) begin(cause error) {
 	again := time.Since(s.endedAt) < relapseWindow
 	switch {
 	case !again:
-		s.logger.Error("cannot write the metadata log; this node's metadata stands still until it can", "error", cause)
+		s.logger.Error("cannot write the metadata log; this node's metadata is not updated until it can", "error", cause)
 	case !s.relapsed:
 		s.logger.Error("cannot write the metadata log again; this is not logged while it comes and goes", "error", cause)
 	}
@@ -162,7 +162,7 @@ func (s *shortage) end() {
 }
 
 // Writable ends when this node finds that it lacks the disk space or the descriptors to write its log, and its cause
-// says so. The image then stands still. Once the shortage has passed, Writable returns a new context.
+// says so. The image then stops advancing. Once the shortage has passed, Writable returns a new context.
 func (q *Quorum) Writable() context.Context {
 	q.shortage.mu.Lock()
 	defer q.shortage.mu.Unlock()

@@ -54,7 +54,7 @@ type pages struct {
 	pageSize, pageCount, rootPage, freelistPage, txID uint64
 
 	buckets map[string][]pair
-	used    map[uint64]bool
+	used    map[uint64]bool // The ids of the pages met so far. In a sound file none is met twice.
 	// checksum covers every byte that was read.
 	checksum uint32
 	// unsound is a fault that hides no pair, but would mislead bbolt when it writes.
@@ -92,7 +92,7 @@ func (p *pages) read(offset, size uint64) ([]byte, error) {
 	return data, nil
 }
 
-// readMetas demands both. bbolt would make do with the older one, and lose the last transaction unnoticed.
+// readMetas requires both meta pages to be valid. bbolt would make do with the older one, and lose the last transaction unnoticed.
 func (p *pages) readMetas(fileSize uint64) error {
 	for id := range uint64(2) {
 		meta, err := p.read(id*p.pageSize+pageHeaderSize, metaSize)
@@ -118,7 +118,7 @@ func (p *pages) readMetas(fileSize uint64) error {
 	return nil
 }
 
-// use claims a page, each of which has one use.
+// use marks a page as used. It fails if the page is out of range or has been used before.
 func (p *pages) use(id uint64) error {
 	if id >= p.pageCount || p.used[id] {
 		return fmt.Errorf("page %d is out of range, or is used twice", id)

@@ -77,7 +77,7 @@ type Quorum struct {
 	transport *transport
 	shortage  *shortage
 	recovery  recovery
-	done      chan struct{}
+	done      chan struct{} // Closed by Close.
 	wg        sync.WaitGroup
 	calls     sync.RWMutex // Read-held while a call waits for Raft.
 

@@ -28,12 +28,13 @@ const recoveryNotice = 10 * time.Second
 
 var errRecovering = errors.New("this node is recovering its metadata log")
 
-// recovery is how far the steps have come.
+// recovery is the node's progress through the three steps above.
 type recovery struct {
+	// active is set until step 3 is complete.
 	active atomic.Bool
-	// cautious is set for a voter among three or more, to which the whole of the steps applies.
+	// cautious is set for one of three or more voters. Only such a node needs all three steps.
 	cautious bool
-	// floor is 0 until it is known.
+	// floor is the lowest term of a leader from which the node takes entries. It is 0 until step 1 is complete.
 	floor atomic.Uint64
 }
 
@@ -74,7 +75,7 @@ func (q *Quorum) prepareStore() error {
 // Recovering reports whether this node has lost its copy of the log, and has not yet caught up.
 func (q *Quorum) Recovering() bool { return q.recovery.active.Load() }
 
-// admits answers a request that Raft must not see, and reports whether it is another.
+// admits reports whether Raft may see a request. If it may not, admits has answered the request itself.
 func (r *recovery) admits(rpc raft.RPC) bool {
 	if !r.active.Load() || !r.cautious {
 		return true
@@ -104,7 +105,7 @@ func (q *Quorum) probe(node int32) (raft.AppendEntriesResponse, error) {
 	return resp, err
 }
 
-// recover takes the steps, and returns when they are done or the quorum is closed.
+// recover takes the three steps of recovery, and returns when they are done or the quorum is closed.
 func (q *Quorum) recover() {
 	terms := map[int32]uint64{}
 	if q.recovery.cautious && !q.retry("too few of the other voters answer", func() bool { return q.findFloor(terms) }) {

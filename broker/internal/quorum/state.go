@@ -53,7 +53,7 @@ type state struct {
 	mu      sync.Mutex
 	image   *metadata.Image
 	changed watch.Signal
-	err     error
+	err     error // Once it is set, Apply skips every entry.
 }
 
 func newState(snapshotDue func() int) *state {

@@ -19,7 +19,7 @@ const (
 	maxRedial = 10 * time.Minute
 )
 
-// A DialFunc opens a Raft stream to the node that is expected at an address. Our metadata so far says that we are of a cluster.
+// A DialFunc opens a Raft stream to the node that is expected at an address. cluster is the cluster id in our metadata so far.
 type DialFunc func(ctx context.Context, node int32, address, cluster string) (net.Conn, error)
 
 var errUnreachable = errors.New("unreachable")

@@ -164,12 +164,12 @@ func (f *follower) truncate(d replication.Divergence, leaderStart int64) (err er
 	logger := f.p.logger()
 	o := log.Offsets()
 	ours := replication.FollowerLog{Epochs: log, Start: o.Start, End: o.End, CleanedTo: log.MinTruncationOffset()}
-	offset, afresh := replication.Truncation(ours, d)
+	offset, mustRefetch := replication.Truncation(ours, d)
 	var saved string
 	switch {
-	case afresh && !f.p.mayDiscard():
+	case mustRefetch && !f.p.mayDiscard():
 		return errLeaving
-	case afresh:
+	case mustRefetch:
 		logger.Info("fetching the log afresh, since truncating cannot make it match the leader's", "offset", offset)
 		saved, err = log.ResetSaving(leaderStart, time.Now())
 		if err == nil {

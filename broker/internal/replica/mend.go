@@ -130,7 +130,7 @@ func (p *Partition) hasSoundLeader() bool {
 	return leader != metadata.NoLeader && leader != p.set.opts.NodeID && !slices.Contains(p.meta.Offline, leader)
 }
 
-// discard saves a log that cannot be mended in place, and starts it afresh from its leader. It reports whether it did.
+// discard saves a log that cannot be mended in place, and empties it to fetch it again. It reports whether it did.
 func (p *Partition) discard() bool {
 	s := p.set
 	s.applying.Lock()

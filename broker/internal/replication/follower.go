@@ -10,10 +10,10 @@ type FollowerLog struct {
 
 // Truncation says where a follower that diverges must cut its log.
 //
-// If afresh is set, cutting is not enough: the follower leaves the ISR, and then empties its log and starts
+// If mustRefetch is set, cutting is not enough: the follower leaves the ISR, and then empties its log and starts
 // at the leader's start. Its cleaner may have dropped a record for the sake of a later one that is being
 // cut, or the cut lies below its start.
-func Truncation(log FollowerLog, d Divergence) (offset int64, afresh bool) {
+func Truncation(log FollowerLog, d Divergence) (offset int64, mustRefetch bool) {
 	// The leader may name an epoch that we never had. Then what we share ends with our last one before it,
 	// at the latest, and the next fetch narrows it down.
 	_, ourEnd := log.EpochEnd(d.Epoch)

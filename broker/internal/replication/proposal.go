@@ -59,8 +59,8 @@ func (l *Leader) changesOfISR(v View) (lagging, joining []int32) {
 			continue
 		}
 		b := v.Brokers[f.id]
-		fit := b != nil && b.State == metadata.Active && b.Epoch == f.brokerEpoch && !slices.Contains(l.partition.Offline, f.id)
-		if fit && inTime && f.end >= max(v.HighWatermark, l.epochStart) {
+		eligible := b != nil && b.State == metadata.Active && b.Epoch == f.brokerEpoch && !slices.Contains(l.partition.Offline, f.id)
+		if eligible && inTime && f.end >= max(v.HighWatermark, l.epochStart) {
 			joining = append(joining, f.id)
 		}
 	}

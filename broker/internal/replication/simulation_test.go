@@ -334,9 +334,9 @@ func (s *simulation) fetch(f *simBroker) {
 }
 
 func (s *simulation) truncate(f *simBroker, d replication.Divergence) {
-	offset, afresh := replication.Truncation(replication.FollowerLog{Epochs: f.log, End: f.log.end()}, d)
-	if afresh {
-		s.failf("broker %d, whose log is neither compacted nor trimmed, is told to start afresh", f.id)
+	offset, mustRefetch := replication.Truncation(replication.FollowerLog{Epochs: f.log, End: f.log.end()}, d)
+	if mustRefetch {
+		s.failf("broker %d, whose log is neither compacted nor trimmed, is told to fetch it all again", f.id)
 	}
 	s.truncations++
 	f.log = f.log.below(offset)
@@ -389,7 +389,7 @@ func (s *simulation) damage(b *simBroker) {
 	s.leaveISR(b, true)
 }
 
-// mend makes a damaged log sound: in place or, where another replica leads, perhaps by starting afresh.
+// mend makes a damaged log sound: in place or, where another replica leads, perhaps by fetching it all again.
 func (s *simulation) mend(b *simBroker) {
 	if leader := s.partition().Leader; leader != b.id && leader != metadata.NoLeader && s.rand.IntN(2) == 0 {
 		s.leaveISR(b, false)

@@ -90,24 +90,24 @@ func (c *connection) bareStep() error {
 // authenticate serves SaslAuthenticate v0-2. From v1 the answer says how long the session lasts.
 func (c *connection) authenticate(header protocol.Header, req *kmsg.SASLAuthenticateRequest) error {
 	resp := &kmsg.SASLAuthenticateResponse{Version: req.Version}
-	var life time.Duration
+	var lifetime time.Duration
 	var err error
 	if c.sasl.attempt == nil {
 		err = protocol.Errorf(kerr.IllegalSaslState, "SaslAuthenticate must follow SaslHandshake")
 	} else {
-		resp.SASLAuthBytes, life, err = c.step(req.SASLAuthBytes)
+		resp.SASLAuthBytes, lifetime, err = c.step(req.SASLAuthBytes)
 	}
 	if errors.Is(err, security.ErrUndecided) {
 		return err // With no answer, the client tries again.
 	}
 	resp.ErrorCode = protocol.Code(err)
 	resp.ErrorMessage = protocol.Message(err)
-	resp.SessionLifetimeMillis = life.Milliseconds()
+	resp.SessionLifetimeMillis = lifetime.Milliseconds()
 	return errors.Join(err, c.respond(header, resp))
 }
 
 // step takes one message of the exchange. An error ends the connection.
-func (c *connection) step(message []byte) (reply []byte, life time.Duration, err error) {
+func (c *connection) step(message []byte) (reply []byte, lifetime time.Duration, err error) {
 	ctx, cancel := context.WithDeadline(c.server.ctx, c.sasl.due)
 	defer cancel()
 	reply, session, err := c.sasl.attempt.Step(ctx, message)

@@ -53,7 +53,7 @@ func (c *Coordinator) describeTransactions(ctx context.Context, who *protocol.Ca
 		var t transaction
 		err := c.authorize(who, kmsg.ACLOperationDescribe, id)
 		if err == nil {
-			t, err = c.take(ctx, id, func(t transaction, _ int64, _ time.Time) (transaction, error) { return t, nil })
+			t, err = c.transition(ctx, id, func(t transaction, _ int64, _ time.Time) (transaction, error) { return t, nil })
 		}
 		if err == nil && !t.exists() {
 			err = kerr.TransactionalIDNotFound

@@ -50,7 +50,7 @@ func (c *Coordinator) initialize(ctx context.Context, who *protocol.Caller, req 
 	case req.TransactionTimeoutMillis <= 0 || int(req.TransactionTimeoutMillis) > c.maxTimeoutMs:
 		return p, kerr.InvalidTransactionTimeout
 	}
-	t, err := c.take(ctx, *req.TransactionalID, func(t transaction, freshID int64, now time.Time) (transaction, error) {
+	t, err := c.transition(ctx, *req.TransactionalID, func(t transaction, freshID int64, now time.Time) (transaction, error) {
 		return t.initialize(claim, req.TransactionTimeoutMillis, freshID, now)
 	})
 	return t.producer, err
@@ -60,7 +60,7 @@ func (c *Coordinator) initialize(ctx context.Context, who *protocol.Caller, req 
 const maxIDBytes = 1<<15 - 1
 
 func (c *Coordinator) add(ctx context.Context, id string, p producer, partitions []partition) (transaction, error) {
-	return c.take(ctx, id, func(t transaction, _ int64, now time.Time) (transaction, error) { return t.add(p, partitions, now) })
+	return c.transition(ctx, id, func(t transaction, _ int64, now time.Time) (transaction, error) { return t.add(p, partitions, now) })
 }
 
 // addPartitions serves AddPartitionsToTxn v0-5. Up to v3 it comes from clients, and from v4 from partitions' leaders.
@@ -162,7 +162,7 @@ func (c *Coordinator) endTxn(ctx context.Context, who *protocol.Caller, req *kms
 	var t transaction
 	err := c.authorize(who, kmsg.ACLOperationWrite, req.TransactionalID)
 	if err == nil {
-		t, err = c.take(ctx, req.TransactionalID, func(t transaction, freshID int64, now time.Time) (transaction, error) {
+		t, err = c.transition(ctx, req.TransactionalID, func(t transaction, freshID int64, now time.Time) (transaction, error) {
 			return t.end(producer{req.ProducerID, req.ProducerEpoch}, req.Commit, req.Version >= 5, freshID, now)
 		})
 	}

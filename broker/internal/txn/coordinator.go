@@ -38,12 +38,12 @@ type Coordinator struct {
 	node      *node.Node
 	groups    *group.Coordinator
 	runtime   *coord.Runtime[*shard]
-	finishers sync.WaitGroup
+	finishers sync.WaitGroup // The goroutines that write markers: one for each transaction that is ending.
 	gates     gates
 
-	maxTimeoutMs int
-	idExpiry     time.Duration
-	verifies     bool
+	maxTimeoutMs     int
+	idExpiry         time.Duration
+	verifyPartitions bool // transaction.partition.verification.enable.
 }
 
 // Attach gives a node its transaction coordinator.
@@ -51,7 +51,7 @@ func Attach(n *node.Node, groups *group.Coordinator) *Coordinator {
 	v := n.Config()
 	c := &Coordinator{
 		node: n, groups: groups, maxTimeoutMs: v.Transactions.MaxTimeoutMs,
-		idExpiry: v.Transactions.IDExpiry, verifies: v.Transactions.Verify,
+		idExpiry: v.Transactions.IDExpiry, verifyPartitions: v.Transactions.Verify,
 	}
 	c.runtime = coord.New(n.ForCoordinators(), coord.Options{
 		Topic: Topic, Partitions: v.Transactions.Partitions,
@@ -86,7 +86,7 @@ func Attach(n *node.Node, groups *group.Coordinator) *Coordinator {
 
 func (c *Coordinator) newShard(index int32) *shard {
 	s := &shard{c: c, index: index, transactions: map[string]transaction{}, completed: map[string]chan struct{}{}}
-	// If the epoch has just ended, so has the shard, and it sends no marker.
+	// An error means that we have just lost the leadership. The shard is then dropped before it sends a marker.
 	if lead, err := c.node.Replicas().Lead(Topic, index, replica.AnyEpoch); err == nil {
 		s.epoch = lead.Epoch()
 	}
@@ -105,17 +105,17 @@ func (c *Coordinator) authorize(who *protocol.Caller, op kmsg.ACLOperation, id s
 	return c.node.Access().Authorize(who, op, kmsg.ACLResourceTypeTransactionalId, id)
 }
 
-// A step is a transition of the core, given a producer id that nobody has had, or -1.
+// A step computes a transaction's next state. freshID is an unused producer id, or -1 until the step returns errNeedID.
 type step func(t transaction, freshID int64, now time.Time) (transaction, error)
 
-// take runs a step, and returns its result once that is committed. It runs it again with a fresh producer id
-// if it asks for one, and after the markers that it has to wait for.
-func (c *Coordinator) take(ctx context.Context, id string, decide step) (next transaction, err error) {
+// transition runs a step, and returns the new state once that is committed. It repeats the step if that asks for a
+// producer id, or has to wait for the previous transaction's markers.
+func (c *Coordinator) transition(ctx context.Context, id string, decide step) (next transaction, err error) {
 	if id == "" {
 		return next, kerr.InvalidRequest
 	}
-	patience := time.NewTimer(markerWait)
-	defer patience.Stop()
+	markerTimer := time.NewTimer(markerWait)
+	defer markerTimer.Stop()
 	for freshID := int64(-1); ; {
 		var completed chan struct{}
 		err := c.runtime.Write(ctx, c.runtime.Partition(id), func(s *shard) (_ []coord.Record, err error) {
@@ -140,7 +140,7 @@ func (c *Coordinator) take(ctx context.Context, id string, decide step) (next tr
 		case completed != nil: // Otherwise this very step began the markers, and the next round finds them.
 			select {
 			case <-completed:
-			case <-patience.C:
+			case <-markerTimer.C:
 				return next, err
 			case <-ctx.Done():
 				return next, err
@@ -165,8 +165,8 @@ func (c *Coordinator) freshID(ctx context.Context) (int64, error) {
 	return id, nil
 }
 
-// persist calls try, with growing pauses, until it succeeds or ctx ends. It returns the last error.
-func persist(ctx context.Context, try func() error) error {
+// retryWithBackoff calls try, with growing pauses, until it succeeds or ctx ends. It returns the last error.
+func retryWithBackoff(ctx context.Context, try func() error) error {
 	for pause := minBackoff; ; pause = min(2*pause, maxBackoff) {
 		err := try()
 		if err == nil {

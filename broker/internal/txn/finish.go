@@ -22,7 +22,7 @@ func (c *Coordinator) finish(s *shard, id string, t transaction) {
 	ctx := s.ctx
 	// onShard returns nil once all that this very shard has applied is committed.
 	onShard := func(decide func() ([]coord.Record, error)) error {
-		return persist(ctx, func() error {
+		return retryWithBackoff(ctx, func() error {
 			return c.runtime.Write(ctx, s.index, func(current *shard) ([]coord.Record, error) {
 				if current != s {
 					return nil, kerr.NotCoordinator
@@ -49,7 +49,7 @@ func (c *Coordinator) finish(s *shard, id string, t transaction) {
 		}
 		return err
 	}
-	if persist(ctx, sendOwed) != nil {
+	if retryWithBackoff(ctx, sendOwed) != nil {
 		return
 	}
 	written := false // A write whose commit failed has still been applied, and the next transaction may have begun.
@@ -101,7 +101,7 @@ func (c *Coordinator) route(ctx context.Context, partitions []partition) (map[in
 	caughtUp := false
 	for _, p := range partitions {
 		_, meta, err := c.node.Image().Partition(p.Topic, p.Index)
-		if err != nil && !caughtUp { // It may as well be too new for our image.
+		if err != nil && !caughtUp { // The topic may be newer than our image, and not deleted.
 			if err := c.node.Controller().CatchUp(ctx); err != nil {
 				return nil, err
 			}
@@ -139,7 +139,7 @@ func (c *Coordinator) sendTo(
 // partitionCodes are another broker's error codes.
 type partitionCodes map[partition]int16
 
-// of takes silence about a partition for a failure.
+// of returns a partition's error. A partition that the response left out counts as failed.
 func (v partitionCodes) of(p partition) error {
 	if code, ok := v[p]; ok {
 		return kerr.ErrorForCode(code)

@@ -5,8 +5,8 @@ import "sync"
 // A gate orders one producer's writes and markers in one partition.
 type gate struct {
 	sync.Mutex
-	markers int // How many have passed since the gate was made.
-	users   int // Guarded by gates.mu.
+	markers int // How many markers have gone through since the gate was made. Guarded by the Mutex.
+	users   int // The gate is removed when this falls to 0. Guarded by gates.mu.
 }
 
 type gateKey struct {

@@ -95,8 +95,8 @@ func forClient(err error, retry *kerr.Error, knowsAbortable bool) error {
 // An attempt is one guarded write. Its gate orders it against the markers of the same producer and partition.
 type attempt struct {
 	lead *replica.Lead
-	do   func() error
-	err  *error
+	do   func() error // Appends the batch.
+	err  *error       // Takes the outcome.
 
 	gate    *gate
 	markers int // The gate's count before the coordinator was asked.
@@ -105,7 +105,8 @@ type attempt struct {
 func (a *attempt) partition() partition { return partition{a.lead.ID().Topic, a.lead.ID().Index} }
 
 // guard makes each write that continues a transaction open in its log, and asks the coordinator about the
-// others. Its answer is void if a marker has passed meanwhile: the write would open a transaction that nobody ends.
+// others. The coordinator's answer is discarded if a marker was appended meanwhile, since the write would then open
+// a transaction that nobody ends.
 func (c *Coordinator) guard(ctx context.Context, id string, from producer, add bool, attempts []*attempt) {
 	var opening []*attempt
 	for _, a := range attempts {
@@ -115,7 +116,7 @@ func (c *Coordinator) guard(ctx context.Context, id string, from producer, add b
 		a.gate.Lock()
 		state, known := a.lead.Log().Producer(from.id)
 		continues := known && state.TxnFirstOffset >= 0 && state.Epoch == from.epoch
-		unchecked := !add && !c.verifies
+		unchecked := !add && !c.verifyPartitions
 		if continues || unchecked {
 			*a.err = a.do()
 		} else {

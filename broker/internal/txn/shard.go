@@ -43,7 +43,7 @@ func (s *shard) Replay(r coord.Record, _ coord.Origin) error {
 		delete(s.transactions, id)
 	}
 	if s.ctx != nil {
-		s.follow(id, t)
+		s.ensureFinisher(id, t)
 	}
 	return nil
 }
@@ -52,12 +52,12 @@ func (s *shard) Replay(r coord.Record, _ coord.Origin) error {
 func (s *shard) Start(ctx context.Context, _ time.Time) {
 	s.ctx = ctx
 	for id, t := range s.transactions {
-		s.follow(id, t)
+		s.ensureFinisher(id, t)
 	}
 }
 
-// follow keeps one marker writer running for each transaction that is ending.
-func (s *shard) follow(id string, t transaction) {
+// ensureFinisher keeps one marker writer running for each transaction that is ending.
+func (s *shard) ensureFinisher(id string, t transaction) {
 	done, running := s.completed[id]
 	if t.ending() && !running {
 		s.completed[id] = make(chan struct{})

@@ -57,8 +57,9 @@ func comparePartitions(a, b partition) int {
 // which counts only once it has been written. A step can both change it and fail.
 type transaction struct {
 	producer producer
-	// previous may claim producer's place: its epoch was raised at its own request, whose answer it may have
-	// missed, or by a timeout. It is nobody if a rival raised the epoch.
+	// previous is the id and epoch before the last epoch bump, if the producer asked for that bump or a timeout caused it.
+	// The producer may not know its new epoch, so a request with previous is not fenced. If another producer took over
+	// the transactional id, previous is nobody.
 	previous   producer
 	state      kmsg.TransactionState
 	partitions []partition // In order, and never changed in place.
@@ -91,8 +92,8 @@ func (t transaction) checkOwner(p producer) error {
 	return nil
 }
 
-// initialize gives the id to a new producer or, if claim is somebody, a new epoch to that one. An open
-// transaction is aborted first, and the caller asks again.
+// initialize serves InitProducerId. If claim is nobody, a new producer takes over the transactional id; otherwise the
+// producer in claim gets a new epoch. An open transaction is aborted first, and the caller must then ask again.
 func (t transaction) initialize(claim producer, timeoutMs int32, freshID int64, now time.Time) (transaction, error) {
 	retry := claim != nobody() && claim == t.previous
 	switch {
@@ -139,7 +140,7 @@ func (t transaction) add(p producer, partitions []partition, now time.Time) (tra
 	return t, nil
 }
 
-// end commits or aborts. With raise, as in KIP-890, the producer goes on as the result's.
+// end commits or aborts. With raise, as in KIP-890, the producer must go on with the id and epoch in the result.
 func (t transaction) end(p producer, commit, raise bool, freshID int64, now time.Time) (transaction, error) {
 	retry := raise && p != nobody() && p == t.previous && t.state != empty
 	if err := t.checkOwner(p); err != nil && !retry {
@@ -190,12 +191,12 @@ func (t transaction) prepare(commit, raise bool, previous producer, now time.Tim
 	return t
 }
 
-// abandon aborts an ongoing transaction behind its producer's back. That fences the producer until it asks for a new epoch.
+// abandon aborts an ongoing transaction without its producer's request, and fences the producer until it asks for a new epoch.
 func (t transaction) abandon(now time.Time) transaction {
 	return t.prepare(false, true, t.producer, now)
 }
 
-// complete follows the last marker.
+// complete ends a transaction whose markers have all been written.
 func (t transaction) complete(now time.Time) transaction {
 	next := completeAbort
 	if t.state == prepareCommit {

@@ -21,15 +21,15 @@ import (
 // waitNotice is how often a node that cannot join says so.
 const waitNotice = 5 * time.Second
 
-// life is the state of a node's own goroutines.
-type life struct {
+// lifecycle is the state of a node's own goroutines.
+type lifecycle struct {
 	ctx    context.Context // Ends when the node stops or fails.
 	cancel context.CancelCauseFunc
 	wg     sync.WaitGroup
-	ready  chan struct{}
+	ready  chan struct{} // Closed when join has succeeded.
 
-	// stating is held while the node asks for a change of its own state. stopping is set under it.
-	stating  sync.Mutex
+	// stateMu is held while the node asks for a change of its own state. stopping is set under it.
+	stateMu  sync.Mutex
 	stopping atomic.Bool
 	renewed  atomic.Pointer[time.Time] // When we sent the last heartbeat that a controller took.
 	// format is the format version in force here. Only join, and after it followMetadata, use it.
@@ -39,7 +39,7 @@ type life struct {
 // ErrStopped is why a node that was told to stop is done.
 var ErrStopped = errors.New("the broker has been stopped")
 
-func (l *life) init() {
+func (l *lifecycle) init() {
 	l.ctx, l.cancel = context.WithCancelCause(context.Background())
 	l.ready = make(chan struct{})
 }
@@ -57,7 +57,7 @@ func (n *Node) Stale() bool {
 	return at == nil || time.Since(*at) > n.config.Controller.SessionTimeout || n.MetadataShortage() != nil
 }
 
-// MetadataShortage is set while the node's metadata stands still for want of disk space or file descriptors.
+// MetadataShortage is set while the node's metadata cannot advance for lack of disk space or file descriptors.
 func (n *Node) MetadataShortage() error { return context.Cause(n.quorum.Writable()) }
 
 // Start joins the cluster in the background.
@@ -114,7 +114,7 @@ func (n *Node) join() error {
 	return nil
 }
 
-// activate asks to be active, and waits out a shortage.
+// activate asks the controller for the Active state. It retries for as long as the metadata log cannot be written.
 func (n *Node) activate() error {
 	for {
 		err := n.setState(n.ctx, metadata.Active)
@@ -150,7 +150,7 @@ func (n *Node) watchQuorum(joined <-chan struct{}) {
 	}
 }
 
-// register returns an image that holds this start of the node.
+// register registers this process with the controller, and returns an image that holds its new broker epoch.
 func (n *Node) register(lost []metadata.PartitionID) (*metadata.Image, error) {
 	r := &metadata.Register{CleanEpoch: n.opts.Store.CleanEpoch(), Lost: lost, Broker: metadata.Broker{
 		ID: n.ID(), Incarnation: protocol.NewUUID(), Rack: n.opts.Rack, Endpoints: n.opts.Endpoints,
@@ -246,8 +246,8 @@ func (n *Node) followMetadata() {
 
 // setState asks the controller for a state. Once the node is stopping, it no longer asks to be active.
 func (n *Node) setState(ctx context.Context, state metadata.BrokerState) error {
-	n.stating.Lock()
-	defer n.stating.Unlock()
+	n.stateMu.Lock()
+	defer n.stateMu.Unlock()
 	if state == metadata.Active && n.stopping.Load() {
 		return nil
 	}
@@ -259,7 +259,7 @@ func (n *Node) setState(ctx context.Context, state metadata.BrokerState) error {
 func (n *Node) heartbeats() {
 	session := n.config.Controller.SessionTimeout
 	interval := min(n.config.Controller.HeartbeatInterval, session/3)
-	for lost := false; n.ctx.Err() == nil; sleep.For(n.ctx, interval) {
+	for unreachable := false; n.ctx.Err() == nil; sleep.For(n.ctx, interval) {
 		sent := time.Now()
 		ctx, cancel := context.WithTimeout(n.ctx, session)
 		fenced, err := n.client.heartbeat(ctx, session/3)
@@ -274,22 +274,24 @@ func (n *Node) heartbeats() {
 		switch {
 		case errors.Is(err, kerr.StaleBrokerEpoch), errors.Is(err, kerr.BrokerIDNotRegistered):
 			n.cancel(fmt.Errorf("the controller no longer knows this process as node %d: %w", n.ID(), err))
-		case err != nil && !lost && n.ctx.Err() == nil:
+		case err != nil && !unreachable && n.ctx.Err() == nil:
 			n.opts.Logger.Warn("no controller answers; this broker's metadata is stale", "error", err)
 		case err == nil:
 			n.renewed.Store(&sent)
 		}
-		lost = err != nil
+		unreachable = err != nil
 	}
 }
 
 // keepState asks for the state that the node should have, after a heartbeat.
 func (n *Node) keepState(ctx context.Context, fenced bool) error {
 	image := n.Image()
-	switch short := n.MetadataShortage() != nil; {
+	short := n.MetadataShortage() != nil
+	switch {
 	case short && len(image.Brokers) > 1:
-		// A node whose metadata stands still would not learn what it is to lead. As a stopping one it is given nothing,
-		// and keeps only what no other can take. Change would wait for an image that does not come.
+		// This node cannot apply new metadata, so it would not notice being made a leader. It asks for the Stopping state,
+		// in which the controller gives it no new leaderships and moves away those that another replica can take.
+		// It calls propose because Change would wait for the new image, which this node cannot store.
 		stepAside := &metadata.SetBrokerState{Broker: n.ID(), Epoch: n.client.epoch, State: metadata.Stopping}
 		_, _, err := n.client.propose(ctx, []metadata.Change{{SetBrokerState: stepAside}})
 		return err
