@@ -269,3 +269,12 @@ func TestWhetherAFetchShowsAFork(t *testing.T) {
 		}
 	}
 }
+
+func TestBatchesMayRunOnBeyondTheHighWatermarkButNotLeapThere(t *testing.T) {
+	for base, possible := range map[int64]bool{10: true, 11: false} {
+		r := Response{HighWatermark: 11, Batches: batch.BuildEmpty(base, 2)}
+		if err := r.Impossible(10); (err == nil) != possible {
+			t.Errorf("a batch at %d: %v", base, err)
+		}
+	}
+}

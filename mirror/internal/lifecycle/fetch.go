@@ -71,8 +71,9 @@ const (
 	FetchAgain
 )
 
-// Impossible returns an error that wraps batch.ErrCorrupt if a response's offsets contradict each other. No checksum covers them.
-func (r Response) Impossible() error {
+// Impossible returns an error that wraps batch.ErrCorrupt if the offsets contradict each other in a response for a log that ends at
+// logEnd. No checksum covers them.
+func (r Response) Impossible(logEnd int64) error {
 	if r.Err != nil {
 		return nil
 	}
@@ -84,10 +85,12 @@ func (r Response) Impossible() error {
 		if b.BaseOffset() < end {
 			return fmt.Errorf("%w: a batch at offset %d follows one that ends at %d", batch.ErrCorrupt, b.BaseOffset(), end-1)
 		}
+		// Kafka notes its high watermark before it reads, so batches may run on beyond it. They cannot leap there.
+		if b.BaseOffset() > max(end, logEnd) && b.EndOffset() > r.HighWatermark {
+			const format = "%w: after a gap, a batch ends at offset %d, beyond its high watermark, %d"
+			return fmt.Errorf(format, batch.ErrCorrupt, b.LastOffset(), r.HighWatermark)
+		}
 		end = b.EndOffset()
-	}
-	if end > max(0, r.HighWatermark) {
-		return fmt.Errorf("%w: a batch ends at offset %d, beyond its high watermark, %d", batch.ErrCorrupt, end-1, r.HighWatermark)
 	}
 	return nil
 }

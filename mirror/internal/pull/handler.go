@@ -89,7 +89,7 @@ func (p *partition) checkLocked(r fetch.Result) (next fetch.Next, fresh []byte, 
 		HighWatermark: r.HighWatermark,
 		Batches:       r.Batches,
 	}
-	if err := response.Impossible(); err != nil {
+	if err := response.Impossible(tail.Log.End); err != nil {
 		r.Err = err
 		response.Err = err
 	}
@@ -125,7 +125,7 @@ func (p *partition) checkLocked(r fetch.Result) (next fetch.Next, fresh []byte, 
 
 // isRedirectedLocked takes in a response that names another broker in place of records.
 func (p *partition) isRedirectedLocked(r fetch.Result) bool {
-	if r.PreferredReplica < 0 || len(r.Batches) > 0 {
+	if r.PreferredReplica < 0 || r.PreferredReplica == p.fetch.leader.Leader && p.fetch.preferred == nil || len(r.Batches) > 0 {
 		return false
 	}
 	p.freezeCaughtUpLocked()

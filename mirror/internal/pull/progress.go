@@ -136,7 +136,7 @@ func (p *partition) needsSaveLocked() bool {
 // isUnconfirmedLocked reports whether the source's metadata is so overdue that fetching proves nothing: the broker that answers may
 // have been deposed, and the topic may have more partitions.
 func (p *partition) isUnconfirmedLocked(now time.Time) bool {
-	return p.fetch.fetcher != nil && now.Sub(p.progress.confirmed) > 3*p.watcher.lookInterval()+time.Second
+	return p.fetch.fetcher != nil && now.Sub(p.progress.confirmed) > 3*max(p.watcher.lookInterval(), minLookInterval)+time.Second
 }
 
 // rpoMillisLocked falls back on estimates if the partition has never caught up, since a crash leaves no record of when its
