@@ -284,3 +284,35 @@ func TestWhatWouldStopAFailoverIsACause(t *testing.T) {
 		refused(t, errors.New(fmt.Sprint(dr.mustPromote().Warnings)), "acks=all")
 	})
 }
+
+func TestARepairThatADrillInterruptsBeginsAgain(t *testing.T) {
+	source, dr := startCompacted(t, 1)
+	dr.pause()
+	source.deleteKForGood()
+	release := source.holdUpNewCopies()
+	dr.resume(admin.ResumeOptions{})
+	_ = dr.awaitCause(admin.Mirroring, mirrormsg.CauseRepairing)
+	dr.FailOver(t, "dr", "t")
+	release()
+	must(dr.add(source.endpoint, admin.AddOptions{}))(t)
+	dr.mustPromote()
+	dr.holds("first=1", "kept=1", "j=2", "z=1")
+}
+
+func TestACrashJustAfterAGapWasFetchedDoesNotHideIt(t *testing.T) {
+	source, dr := startCompacted(t, 1)
+	dr.CutLink(source.addrs...)
+	_ = dr.awaitCause(admin.Mirroring, mirrormsg.CauseUnreachable)
+	source.deleteKForGood()
+	eventually(t, "the outage is on record", func() bool { return dr.stateOfT().States[0].SourceOffset > 0 })
+	held, release := dr.holdWrites(1, "__mirror_state")
+	defer release()
+	dr.HealLinks()
+	<-held
+	segment := must(vfs.ReadFile(dr.Disk(1), dr.firstSegment(1, "t-0")))(t)
+	equal(t, "what a crash would leave while the cause is not stored", valuesOf(recordsOf(t, segment)),
+		[]string{"first=1", "k=1", "j=1", "kept=1"})
+	release()
+	dr.awaitHealthy()
+	dr.holds("first=1", "kept=1", "j=2", "z=1")
+}

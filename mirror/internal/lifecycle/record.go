@@ -128,6 +128,7 @@ func Resume(last Record, addEpoch, nowMillis int64) Record {
 		State:         mirrormsg.Preparing,
 		SinceMillis:   nowMillis,
 		SourceEpoch:   last.SourceEpoch,
+		Causes:        last.causesOfLog(),
 		StoppedMillis: last.StoppedMillis,
 		Receipt:       last.Receipt,
 		Unknown:       last.Unknown,

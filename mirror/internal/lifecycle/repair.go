@@ -33,9 +33,24 @@ func (r Record) NeedsRepair() bool {
 	return slices.ContainsFunc(r.Causes, func(c Cause) bool { return NeedsRepair(c.Kind) })
 }
 
+// HasCause reports whether r has a cause of a kind.
+func (r Record) HasCause(kind string) bool {
+	return slices.ContainsFunc(r.Causes, func(c Cause) bool { return c.Kind == kind })
+}
+
+// causesOfLog returns those that a failover does not end, and that no later comparison would find again.
+func (r Record) causesOfLog() (causes []Cause) {
+	for _, c := range r.Causes {
+		if c.Kind == mirrormsg.CauseStale {
+			causes = append(causes, c)
+		}
+	}
+	return causes
+}
+
 // WithCause returns r with a lasting cause, unless it has one of that kind.
 func (r Record) WithCause(c Cause) Record {
-	if !slices.ContainsFunc(r.Causes, func(old Cause) bool { return old.Kind == c.Kind }) {
+	if !r.HasCause(c.Kind) {
 		r.Causes = append(slices.Clip(r.Causes), c)
 	}
 	return r

@@ -170,7 +170,7 @@ func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c l
 	if err := p.checkHead(ctx, r, c, leader); err != nil {
 		return err
 	}
-	if err := p.crossEmptyEnd(ctx, leader); err != nil {
+	if err := p.crossEmptyEnd(ctx, *r, leader); err != nil {
 		return err
 	}
 	last, err := readLastBatch(p.lead)
@@ -191,7 +191,7 @@ func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c l
 }
 
 // crossEmptyEnd looks into a stall. If the source's log ends in offsets that hold no record, ours gets an empty batch for them.
-func (p *partition) crossEmptyEnd(ctx context.Context, leader remote.Partition) error {
+func (p *partition) crossEmptyEnd(ctx context.Context, r lifecycle.Record, leader remote.Partition) error {
 	p.mu.Lock()
 	stalled := p.fetch.stalled
 	p.mu.Unlock()
@@ -210,8 +210,13 @@ func (p *partition) crossEmptyEnd(ctx context.Context, leader remote.Partition) 
 	if len(next) == 0 && end < offsets.HighWatermark {
 		empty := emptyBatch(end, offsets.HighWatermark)
 		p.mu.Lock()
-		p.noticeStaleLocked(empty)
+		mustSave := p.noticeStaleLocked(empty)
 		p.mu.Unlock()
+		if mustSave {
+			if err := p.save(ctx, r); err != nil {
+				return err
+			}
+		}
 		if err := p.lead.AppendAt(empty); err != nil {
 			return err
 		}

@@ -119,6 +119,10 @@ func (p *partition) checkLocked(r fetch.Result) (next fetch.Next, fresh []byte, 
 	if err := p.checkGapLocked(fresh, tail.Log.End); err != nil {
 		return p.retryLocked(remote.Blame(err)), nil, false
 	}
+	if p.noticeStaleLocked(fresh) {
+		p.freezeCaughtUpLocked()
+		return fetch.Next{Position: r.Position, Backoff: true}, nil, false
+	}
 	p.fetch.mustRefetchLast = false
 	return fetch.Next{Position: r.Position}, fresh, true
 }
@@ -213,7 +217,6 @@ func (p *partition) retryLocked(err error) fetch.Next {
 func (p *partition) noteAppendedLocked(r fetch.Result, appended []byte) {
 	p.progress.caughtUp = p.caughtUpLocked()
 	if len(appended) > 0 {
-		p.noticeStaleLocked(appended)
 		p.fetch.last = lifecycle.LastBatchOf(appended)
 	}
 	p.noticeHeadLocked(r.LogStartOffset)

@@ -251,20 +251,26 @@ func (p *partition) noticeHeadLocked(sourceStart int64) {
 }
 
 // noticeStaleLocked notes when a compacted partition meets a gap after it has been behind for so long that the source may have
-// dropped a tombstone or a marker there. Appended are the batches that follow p.fetch.last.
-func (p *partition) noticeStaleLocked(appended []byte) {
-	last := p.fetch.last
-	if !p.settings.Compacted || !last.Present || p.progress.stale.IsSet() || !lifecycle.HasGaps(appended, last.EndOffset) {
-		return
-	}
+// dropped a tombstone or a marker there. Next are the batches that are to follow p.fetch.last. It reports whether they must wait
+// until that cause is stored: once they are in the log, a new leader would meet no gap.
+func (p *partition) noticeStaleLocked(next []byte) (mustSave bool) {
 	now := time.Now()
+	last := p.fetch.last
+	undecided := p.settings.Compacted && last.Present && !p.progress.stale.IsSet()
+	if undecided && lifecycle.HasGaps(next, last.EndOffset) && now.Sub(p.wholeAtLocked(now)) > p.settings.DeleteRetention {
+		p.progress.stale = lifecycle.Stale(now)
+	}
+	return p.progress.stale.IsSet() && !p.facts.Record.HasCause(mirrormsg.CauseStale)
+}
+
+// wholeAtLocked returns the last moment at which the log is taken to have had every tombstone and marker of the source's.
+func (p *partition) wholeAtLocked(now time.Time) time.Time {
+	last := p.fetch.last
 	wholeMillis := p.facts.Record.WholeMillis
-	if caughtUp := p.progress.caughtUp; !caughtUp.IsZero() {
+	if caughtUp := p.caughtUpLocked(); !caughtUp.IsZero() {
 		wholeMillis = max(wholeMillis, caughtUp.UnixMilli())
 	} else if p.mirroringSinceMillis > 0 && last.MaxTimestamp <= now.UnixMilli() { // A new leader goes by the age of what it holds.
 		wholeMillis = max(wholeMillis, last.MaxTimestamp)
 	}
-	if now.Sub(time.UnixMilli(wholeMillis)) > p.settings.DeleteRetention {
-		p.progress.stale = lifecycle.Stale(now)
-	}
+	return time.UnixMilli(wholeMillis)
 }
