@@ -187,6 +187,6 @@ func TestPartitionReportsAndFailsOverWhenItsSettingsAllowNoClient(t *testing.T) 
 	source.write("a")
 	dr.follow(source.endpoint)
 	storeUnchecked(t, hosts.of(1), settings("client.id="+strings.Repeat("x", 300)))
-	refused(t, dr.awaitCause(admin.Mirroring, mirrormsg.CauseUnreachable), "the mirror's settings allow no client")
+	refused(t, dr.awaitCause(admin.Mirroring, mirrormsg.CauseLocalError), "the mirror's settings allow no client")
 	equal(t, "last mirrored offset", dr.FailOver(t, "dr", "t").Topics[0].Receipts[0].LastMirroredOffset, 0)
 }

@@ -165,8 +165,12 @@ func TestSecretsStayOutOfLogsAnswersAndTheDataDirectory(t *testing.T) {
 	must(dr.Admin.Create(ctx, "dr", source.login(), admin.CreateOptions{}))(t)
 	equal(t, "created again", must(dr.Admin.Create(ctx, "dr", source.login(), admin.CreateOptions{}))(t).Unchanged, true)
 	must(dr.Admin.Add(ctx, "dr", []string{"t", "u"}, admin.AddOptions{}))(t)
+	dr.AwaitCaughtUp(t)
 	restart("password.encoder.secret=second-s3cret")
-	dr.awaitWords("t", "cannot decrypt")
+	if cause := dr.awaitCause(admin.Mirroring, mirrormsg.CauseLocalError).Error(); !strings.HasPrefix(cause, "broker 1 cannot decrypt") {
+		t.Errorf("the cause is %q", cause)
+	}
+	dr.awaitSyncCause("topics", "cannot decrypt", "mended here")
 	refused(t, dr.Admin.Alter(ctx, "dr", settings("client.id=x")), "cannot decrypt")
 	dr.FailOver(t, "dr", "u")
 	restart("password.encoder.secret=second-s3cret", "password.encoder.old.secret=first-s3cret")

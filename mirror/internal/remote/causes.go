@@ -16,6 +16,11 @@ type sourceError struct{ error }
 
 func (e sourceError) Unwrap() error { return e.error }
 
+// A refusal is why this broker does not even try to reach the source. It is never the source's fault.
+type refusal struct{ error }
+
+func (e refusal) Unwrap() error { return e.error }
+
 // Blame marks an error as lying with the source, or with the way there. It leaves nil as it is.
 func Blame(err error) error {
 	if err == nil {
@@ -34,6 +39,8 @@ func IsAuthentication(err error) bool {
 // is this cluster's.
 func Diagnose(err error) (kind, advice string) {
 	switch {
+	case errors.As(err, new(refusal)):
+		return mirrormsg.CauseLocalError, "nothing is copied until this is mended here; a failover still works"
 	case !errors.As(err, new(sourceError)):
 		return mirrormsg.CauseLocalError, "retrying; check this cluster's brokers"
 	case errors.Is(err, ErrOtherCluster):

@@ -81,6 +81,7 @@ type Client struct {
 	cfg          Config
 	dialer       protocol.Dialer
 	security     *security.Client
+	refusal      error // If set, no connection is tried.
 	kafka        *kgo.Client
 	brokers      knownBrokers
 	readers      readers
@@ -129,7 +130,8 @@ func (c *Client) newKafkaClient() (*kgo.Client, error) {
 // refuse makes every connection fail with err.
 func (c *Client) refuse(err error) {
 	c.security = nil
-	c.dialer = func(context.Context, string, string) (net.Conn, error) { return nil, err }
+	c.refusal = refusal{err}
+	c.dialer = func(context.Context, string, string) (net.Conn, error) { return nil, c.refusal }
 }
 
 // Close ends every call in progress.
@@ -152,6 +154,9 @@ func (c *Client) dial(ctx context.Context, network, address string) (net.Conn, e
 
 // connect opens a connection of our own, and asks what is behind it.
 func (c *Client) connect(ctx context.Context, address string) (*protocol.Conn, Listing, error) {
+	if c.refusal != nil {
+		return nil, Listing{}, c.refusal
+	}
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.ConnectTimeout)
 	defer cancel()
 	conn, err := protocol.Dial(ctx, address, c.security.Protect(protocol.ConnOptions{Dialer: c.dialer, ClientID: c.cfg.ClientID}))

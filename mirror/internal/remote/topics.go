@@ -72,6 +72,9 @@ func (t Topic) Partition(index int32) (Partition, error) {
 
 // List returns the named topics, each with or without an error, or all topics if names is nil.
 func (c *Client) List(ctx context.Context, names []string) (Listing, error) {
+	if c.refusal != nil {
+		return Listing{}, c.refusal
+	}
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
 	defer cancel()
 	l, err := c.listFromAny(ctx, names)
