@@ -48,7 +48,7 @@ func TestAnIncludedTopicThatExistsHereIsTakenOverIfEmptyAndIsOtherwiseACause(t *
 	dr.awaitSyncCause("topics", words...)
 	refused(t, fmt.Errorf("%+v", dr.verifyAll().Differences), words...)
 	options := admin.PromoteOptions{QuietPeriod: 20 * time.Millisecond, Timeout: 2 * time.Second}
-	refused(t, errOf(dr.Admin.Promote(t.Context(), "dr", []string{".*"}, options)), "not promoted")
+	refused(t, errOf(dr.Admin.Promote(t.Context(), "dr", []string{".*"}, options)), words...)
 	equal(t, "values", valuesOf(recordsOf(t, dr.read("written", 0).batches)), []string{"ours0"})
 
 	must(dr.adm.DeleteTopic(t.Context(), "written"))(t)

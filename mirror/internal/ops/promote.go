@@ -156,6 +156,9 @@ func (p *promotion) awaitQuiet(ctx context.Context) obstacles {
 				justSynced = true
 				continue
 			}
+			if deadline, _ := ctx.Deadline(); last != nil && !time.Now().Before(deadline) {
+				return last // So does a sync. A socket may see the deadline before ctx does.
+			}
 			found = obstacles{allTopics: {"the last sync failed: " + err.Error()}}
 		}
 		justSynced = false
