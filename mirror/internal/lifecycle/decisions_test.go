@@ -214,7 +214,8 @@ func TestPermissionToCutLastsThroughPreparingAndNoLonger(t *testing.T) {
 
 func TestOnlyALogThatHasMirroredLosesWhatTheSourceHasDeleted(t *testing.T) {
 	overtaken := Comparison{Local: Span{0, 100}, Source: Span{150, 200}}
-	if lost, ok := overtaken.Lost(Record{Aligned: true}, time.UnixMilli(7)); !ok || lost != (LostRange{StartOffset: 100, EndOffset: 150, FoundMillis: 7}) {
+	if lost, ok := overtaken.Lost(Record{Aligned: true}, time.UnixMilli(7)); !ok ||
+		lost != (LostRange{StartOffset: 100, EndOffset: 150, FoundMillis: 7}) {
 		t.Errorf("got %v, %t", lost, ok)
 	}
 	for _, r := range []Record{{}, {Aligned: true, Emptied: true}} {

@@ -138,7 +138,10 @@ func (p *partition) dueInLocked() *workQueue {
 // nextStepLocked is lifecycle.Next, except that a repair, which is due for a long time, lets chores go first.
 func (p *partition) nextStepLocked() (lifecycle.Step, bool) {
 	step, due := lifecycle.Next(p.facts)
-	return step, due && !(step.Repairs() && p.hasChoresLocked())
+	if step.Repairs() && p.hasChoresLocked() {
+		return step, false
+	}
+	return step, due
 }
 
 // hasChoresLocked reports whether fetching is to start or stop, or the record to be saved.
