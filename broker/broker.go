@@ -110,7 +110,8 @@ func Start(cfg Config, extensions ...Extension) (*Broker, error) {
 
 // resolve checks the settings and binds the listeners.
 func (b *Broker) resolve(cfg Config, extensions []Extension) (opts node.Options, err error) {
-	if cfg.Settings, err = props.Expand(cfg.Settings); err != nil {
+	cfg.Settings, err = props.Expand(cfg.Settings)
+	if err != nil {
 		return opts, err
 	}
 	var brokerDefs, topicDefs []props.Def
@@ -123,7 +124,8 @@ func (b *Broker) resolve(cfg Config, extensions []Extension) (opts node.Options,
 		Given: cfg.Settings, BrokerSchema: settings.Broker(brokerDefs...), TopicSchema: settings.Topic(topicDefs...),
 		FS: cfg.FS, Dialer: cfg.Dialer,
 	}
-	if opts.Node, err = settings.Resolve(opts.BrokerSchema, cfg.Settings); err != nil {
+	opts.Node, err = settings.Resolve(opts.BrokerSchema, cfg.Settings)
+	if err != nil {
 		return opts, err
 	}
 	opts.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)).With("node", opts.ID)

@@ -224,7 +224,8 @@ func (s *shard) lower(bounds []Bound, owner string) (lowered int) {
 	for _, g := range s.groups {
 		for p, o := range g.offsets {
 			if limit, ok := limits[p]; ok && o.offset > limit && (owner == "" || o.owner == owner) && s.liveTopic(p.topic, o.localID) != nil {
-				o.offset, o.leaderEpoch = limit, -1
+				o.offset = limit
+				o.leaderEpoch = -1
 				s.writeOffset(g.id, p, o)
 				lowered++
 			}

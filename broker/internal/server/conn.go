@@ -70,7 +70,9 @@ func (c *connection) open(conn net.Conn) (err error) {
 	due := time.Now().Add(c.server.opts.HandshakeTimeout)
 	if err := errors.Join(protocol.SetBuffers(conn, s.opts.SendBufferBytes, s.opts.ReceiveBufferBytes), conn.SetDeadline(due)); err != nil {
 		return err
-	} else if c.conn, c.caller.Principal, err = c.guard.Accept(s.ctx, conn); err != nil {
+	}
+	c.conn, c.caller.Principal, err = c.guard.Accept(s.ctx, conn)
+	if err != nil {
 		return err
 	}
 	c.reader = bufio.NewReader(c.conn)

@@ -86,7 +86,7 @@ func (c *command) options() *pflag.FlagSet {
 	f.StringArrayVar(&c.topics, "topic", nil, "topic name, or `PATTERN` that matches whole names; repeatable (also --topics)")
 	f.Int16Var(&c.replicationFactor, "replication-factor", 0, "`N` replicas for new topics (default: the broker's)")
 	f.BoolVar(&c.truncate, "truncate", false, "allow records that the source lacks to be cut; they are saved under truncated/")
-	f.BoolVar(&c.recopy, "recopy", false, "start afresh the partitions that have failed or may have missed tombstones")
+	f.BoolVar(&c.recopy, "recopy", false, "copy again the partitions that have failed or are under repair")
 	f.DurationVar(&c.quietPeriod, "quiet-period", admin.DefaultQuietPeriod, "`TIME` for which the source must have stood still")
 	f.DurationVar(&c.timeout, "timeout", admin.DefaultTimeout, "`TIME` to wait for the change, such as 90s")
 	f.BoolVar(&c.dryRun, "dry-run", false, "show what would happen, and change nothing")
