@@ -81,7 +81,7 @@ func (c *newCopy) fill(ctx context.Context, source logmatch.Log, asOf, deadline 
 
 func (c *newCopy) appendNext(ctx context.Context, source logmatch.Log, topic *intent.TopicSettings) error {
 	before := c.span()
-	batches, err := readWhole(ctx, source, before.End)
+	batches, err := readBelievable(ctx, source, before.End, topic.Compacted)
 	if err != nil {
 		return err
 	}
@@ -134,6 +134,22 @@ func countRecords(batches []byte, end int64) (records int64) {
 		}
 	}
 	return records
+}
+
+// readBelievable is readWhole, but believes a gap in a topic that is not compacted only if the source shows it twice, since a batch's
+// offset has no checksum.
+func readBelievable(ctx context.Context, source logmatch.Log, offset int64, compacted bool) ([]byte, error) {
+	batches, err := readWhole(ctx, source, offset)
+	gap := lifecycle.UnexplainedGap(batches, offset)
+	if err != nil || compacted || gap.Empty() {
+		return batches, err
+	}
+	batches, err = readWhole(ctx, source, offset)
+	if err == nil && lifecycle.UnexplainedGap(batches, offset) != gap {
+		const format = "%w: the source's answer lacked offsets %d to %d, although its topic is not compacted"
+		return nil, remote.Blame(fmt.Errorf(format, batch.ErrCorrupt, gap.Start, gap.End-1))
+	}
+	return batches, err
 }
 
 // readWhole returns at least one of the source's batches from offset on, and no part of one.
