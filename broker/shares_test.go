@@ -213,7 +213,7 @@ func TestAShareGroupStartsWhereItWasPutWhileEmpty(t *testing.T) {
 		a := f.sharer("a", 1)
 		a.expect(100, fmt.Sprintf("%d-9 x1", start))
 		f.must(a.ack(start, 9, kgo.AckAccept))
-		wantOutcome(broker.OffsetGroupActive)
+		wantOutcome(broker.OffsetMoved)
 		if _, err := f.admin.AlterShareGroupOffsets(f.ctx, "g", offsetOfT(0)); !errors.Is(err, kerr.NonEmptyGroup) {
 			t.Errorf("altering a group with a member: %v", err)
 		}

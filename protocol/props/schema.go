@@ -3,6 +3,7 @@ package props
 import (
 	"errors"
 	"fmt"
+	"iter"
 	"maps"
 	"math"
 	"slices"
@@ -76,6 +77,9 @@ func (s *Schema) Lookup(name string) (Def, bool) {
 
 // Defs returns every definition, sorted by name.
 func (s *Schema) Defs() []Def { return slices.Clone(s.sorted) }
+
+// All yields what Defs returns, without a copy.
+func (s *Schema) All() iter.Seq[Def] { return slices.Values(s.sorted) }
 
 // Suggest returns the defined name that an undefined one is a near miss of: at most two
 // edits away (one for a short name), apart from case and "_" or "-" written for ".".

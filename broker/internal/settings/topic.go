@@ -112,7 +112,7 @@ func topicDefaultDefs() []props.Def {
 // broker sets, then the defaults. It serves the schema of [Group] too.
 func TopicValues(topic *props.Schema, overrides map[string]string, broker props.Values) props.Values {
 	inherited := map[string]string{}
-	for _, d := range topic.Defs() {
+	for d := range topic.All() {
 		for _, name := range d.Fallback {
 			if broker.IsSet(name) {
 				inherited[d.Name] = inherit(broker, name)
