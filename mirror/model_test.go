@@ -258,13 +258,8 @@ func (m *model) stillMirrored() error {
 
 func (m *model) failOver() {
 	m.note("fail over to %s", m.names[m.standby])
-	warnings := m.detach()
-	if strings.Contains(warnings, "may have missed tombstones") || strings.Contains(warnings, "held older records") {
+	if warnings := m.detach(); warnings != "" {
 		m.note("it warns: %s", warnings)
-		if !*modelGaps { // A failback takes a copy whose repair never ended for a whole one.
-			m.note("so it is only a drill")
-			return
-		}
 	}
 	m.swap()
 }

@@ -42,6 +42,9 @@ func (s *Server) lastMirroredOffsets(
 		for _, r := range records {
 			if r.StoppedMillis > 0 {
 				last := mirrormsg.LastMirrored{Partition: r.Partition, Offset: r.Receipt.LastMirroredOffset, StoppedMillis: r.StoppedMillis}
+				if r.State == mirrormsg.Stopped && r.NeedsRepair() { // No part of it is known to equal the asker's log.
+					last.Offset = -1
+				}
 				answer.Partitions = append(answer.Partitions, last)
 			}
 		}
