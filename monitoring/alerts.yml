@@ -84,7 +84,7 @@ groups:
         annotations:
           summary: "{{ $value }} log(s) in {{ $labels.dir }} on {{ $labels.instance }} are damaged, and no sound copy has been found."
       - alert: KmirrorScrubOverdue
-        expr: time() - (kmirror_scrub_finished_timestamp_seconds > 0) > 15 * 86400
+        expr: time() - kmirror_scrub_finished_timestamp_seconds > 15 * 86400 unless kmirror_scrub_finished_timestamp_seconds == 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.dir }} on {{ $labels.instance }} has not been checked for damage in 15 days."
