@@ -42,9 +42,9 @@ archive-%:
 demo: build
 	"$(BIN)/kmirror" demo
 
-# Every test that needs only Go.
+# Every test that needs only Go. Most of them wait for brokers, so more run at once than a small machine has cores.
 test:
-	$(GO) test -race -count 1 -timeout 15m ./...
+	$(GO) test -race -count 1 -parallel 4 -timeout 15m ./...
 
 # Every fuzz target in turn, for FUZZTIME each. RUN=pattern picks some.
 fuzz:
