@@ -316,3 +316,15 @@ func TestACrashJustAfterAGapWasFetchedDoesNotHideIt(t *testing.T) {
 	dr.awaitHealthy()
 	dr.holds("first=1", "kept=1", "j=2", "z=1")
 }
+
+func TestBatchesThatWaitForTheirCauseToBeStoredAreStillCopied(t *testing.T) {
+	source, dr := startCompacted(t, 1)
+	dr.FailOver(t, "dr", "t")
+	source.deleteKForGood()
+	source.holdUpNewCopies()
+	must(dr.add(source.endpoint, admin.AddOptions{}))(t) // After a comparison, the first fetch does not confirm the last batch.
+	_ = dr.awaitCause(admin.Mirroring, mirrormsg.CauseStale)
+	source.write("live=1")
+	dr.AwaitCaughtUp(t)
+	dr.holds("first=1", "k=1", "j=1", "kept=1", "j=2", "z=1", "live=1")
+}

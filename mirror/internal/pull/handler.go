@@ -121,7 +121,7 @@ func (p *partition) checkLocked(r fetch.Result) (next fetch.Next, fresh []byte, 
 	}
 	if p.noticeStaleLocked(fresh) {
 		p.freezeCaughtUpLocked()
-		return fetch.Next{Position: r.Position, Backoff: true}, nil, false
+		return fetch.Next{Position: p.positionLocked(), Backoff: true}, nil, false // Not r.Position, which lies past the batches.
 	}
 	p.fetch.mustRefetchLast = false
 	return fetch.Next{Position: r.Position}, fresh, true
