@@ -96,8 +96,10 @@ func (s *Server) promote(ctx context.Context, req *mirrormsg.RemoveTopicsFromMir
 	stopping, cancel := within(ctx, req.TimeoutMillis)
 	defer cancel()
 	out.Warnings = s.failOver(stopping, req, results)
-	if warning := syncer.HiddenGroupsWarning(stopping, m, p.client, p.groups); warning != "" && len(p.names) > 0 && !p.dryRun {
-		out.Warnings = append(out.Warnings, warning)
+	if len(p.names) > 0 && !p.dryRun {
+		if warning := syncer.HiddenGroupsWarning(stopping, m, p.client, p.groups); warning != "" {
+			out.Warnings = append(out.Warnings, warning)
+		}
 	}
 	p.checkStoppedEarlier(stopping, v, results)
 	if !p.checkedAll {

@@ -15,6 +15,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/internal/sleep"
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/mirror/internal/logmatch"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/batch"
@@ -92,9 +93,7 @@ func (r *logReader) findRecordsEnd(ctx context.Context) (int64, error) {
 	}
 	end := o.HighWatermark
 	for len(batches) > 0 {
-		for b := range batch.All(batches) {
-			end = b.EndOffset()
-		}
+		end = lifecycle.LastBatchOf(batches).EndOffset
 		if end >= o.HighWatermark {
 			break
 		}
@@ -163,14 +162,10 @@ func (c *Client) fetch(ctx context.Context, p Partition, offset int64, maxBytes 
 }
 
 func checkFirstBatch(batches []byte, offset int64) error {
-	first, _, err := batch.Next(batches)
-	if err != nil {
+	if _, _, err := batch.Next(batches); err != nil {
 		return err
 	}
-	end := first.EndOffset()
-	for b := range batch.All(batches) {
-		end = b.EndOffset()
-	}
+	end := lifecycle.LastBatchOf(batches).EndOffset
 	if end <= offset {
 		return fmt.Errorf("%w: the answer ends at offset %d", batch.ErrCorrupt, end-1)
 	}
