@@ -60,7 +60,7 @@ func (l *Lead) Mend(d storage.Damage, origin string, read func(offset int64) ([]
 // place with the leader epoch. After an error nothing has been appended.
 func (l *Lead) AppendAt(batches []byte) error { return l.inner().AppendAt(batches) }
 
-// AdvanceStart durably moves the log's start up. Beyond the end, it leaves an empty log there.
+// AdvanceStart durably moves the log's start up. Beyond the end, it leaves an empty log there. Within the log, it stops at HeldFrom.
 func (l *Lead) AdvanceStart(offset int64) error { return l.inner().AdvanceStart(offset) }
 
 // AbortOpenTxns ends each open transaction with an ABORT marker, and returns their producer ids. It can be repeated.

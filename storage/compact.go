@@ -17,10 +17,10 @@ const cleanedName = "cleaned" + tmpSuffix
 // errOvertaken ends a compaction whose segments were truncated, deleted or found damaged.
 var errOvertaken = errors.New("the log changed during compaction")
 
-// cleanable returns the segments that compaction may touch: sound, sealed, stable and,
+// cleanable returns the segments that compaction may touch: sound, sealed, stable, not held and,
 // where still dirty, older than MinCompactionLag. The caller holds mu.
 func (l *Log) cleanable(nowMs int64) []*segment {
-	stable := l.lastStable()
+	stable := min(l.lastStable(), l.heldFrom())
 	lagMs := l.cfg.MinCompactionLag.Milliseconds()
 	for i, s := range l.segments {
 		damaged := len(s.holes) > 0 && s.holes[len(s.holes)-1].to.end > l.start

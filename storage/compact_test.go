@@ -140,3 +140,17 @@ func TestMarkersThatTheCleanerActedOnAreFinal(t *testing.T) {
 	must(t, l.AdvanceStart(3))
 	equal(t, "final below, with the cleaned part gone", l.MinTruncationOffset(), 0)
 }
+
+func TestCompactionStopsAtTheLowestHold(t *testing.T) {
+	cfg := compacted()
+	cfg.SegmentBytes = 1
+	l := openLog(t, vfs.NewMem(), cfg)
+	put(t, l, plain("a=1"), plain("a=2"), plain("a=3"), plain("a=4"))
+	l.HoldCompaction("one", 1)
+	l.HoldCompaction("two", 2)
+	equal(t, "under both", compactAt(t, l, time.Hour), "0:a=1 1:a=2 2:a=3 3:a=4")
+	l.ReleaseCompaction("one")
+	equal(t, "under the higher", compactAt(t, l, time.Hour), "(0) 1:a=2 2:a=3 3:a=4")
+	l.ReleaseCompaction("two")
+	equal(t, "under none", compactAt(t, l, time.Hour), "(0) (1) (2) 3:a=4")
+}

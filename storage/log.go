@@ -99,6 +99,8 @@ type Log struct {
 	checkPeriod       uint8 // The nameCheckInterval in which Upkeep last checked the files' names, counted modulo 256.
 
 	flushedMs, sweptMs int64 // When Upkeep last did each.
+
+	holds map[string]int64 // By holder: the offset beyond which nothing is compacted.
 }
 
 func (l *Log) path(name string) string { return filepath.Join(l.dir.path, l.id.String(), name) }

@@ -124,6 +124,9 @@ func (l *Lead) Admit(records []byte, memory *budget.Budget) (batch.Batch, error)
 	rules := l.p.config.rules
 	err := l.p.refusal()
 	l.p.mu.Unlock()
+	if err == nil {
+		err = l.p.closure()
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -135,6 +138,9 @@ func (l *Lead) Admit(records []byte, memory *budget.Budget) (batch.Batch, error)
 func (l *Lead) Produce(b batch.Batch, all bool) (done storage.Appended, err error) {
 	err = l.write(func(p *Partition, now time.Time) error {
 		if err := p.refusal(); err != nil {
+			return err
+		}
+		if err := p.closure(); err != nil && !b.Control() {
 			return err
 		}
 		if err := p.shortOfReplicas(kerr.NotEnoughReplicas); err != nil && all {
@@ -207,6 +213,8 @@ func (l *Lead) DeleteRecords(offset int64) (start int64, err error) {
 		switch {
 		case p.readOnly != nil:
 			return p.refusal()
+		case p.closure() != nil:
+			return p.closure()
 		case !p.config.log.Delete:
 			return protocol.Errorf(kerr.PolicyViolation, "records of %s cannot be deleted, since its cleanup.policy lacks delete", p.id)
 		case offset < 0 || offset > o.HighWatermark:

@@ -34,8 +34,14 @@ func (l *Lead) AppendAt(batches []byte) error {
 }
 
 // AdvanceStart durably moves a read-only partition's start up. Beyond the end, it leaves an empty log there.
+// Within the log, it stops at what a Restriction holds.
 func (l *Lead) AdvanceStart(offset int64) error {
-	return l.writeAsOwner(func(p *Partition, _ time.Time) error { return p.log.AdvanceStart(offset) })
+	return l.writeAsOwner(func(p *Partition, _ time.Time) error {
+		if offset <= l.Offsets().End {
+			return p.log.AdvanceStart(min(offset, p.heldFrom()))
+		}
+		return p.log.AdvanceStart(offset)
+	})
 }
 
 // AbortOpenTxns ends each open transaction of a read-only partition with an ABORT marker that has the

@@ -31,6 +31,8 @@ type Partition struct {
 	nextMend  time.Time // Only the set's Mend uses it.
 	// departure is set from when the replica asks to discard its log until it has, or might rejoin the ISR without.
 	departure atomic.Pointer[departure]
+	// holdPosition is nil until MoveHold.
+	holdPosition atomic.Pointer[holdPosition]
 
 	// writing is held across a leader's check and its write, and across a change of role or of readOnly.
 	writing sync.Mutex

@@ -141,7 +141,7 @@ func (s *Set) retain() {
 			continue
 		}
 		err = lead.write(func(p *Partition, now time.Time) error {
-			if start := p.retainedFrom(now); p.readOnly == nil && start > lead.Offsets().Start {
+			if start := min(p.retainedFrom(now), p.heldFrom()); p.readOnly == nil && start > lead.Offsets().Start {
 				s.opts.Logger.Info("deleting records by retention", "topic", p.id.Topic, "partition", p.id.Index, "below", start)
 				return p.log.AdvanceStart(start)
 			}
@@ -155,6 +155,7 @@ func (s *Set) retain() {
 
 func (s *Set) compact(ctx context.Context) {
 	for p := range s.healthy {
+		p.holdCompaction()
 		if ctx.Err() == nil && p.log.NeedsCompaction(time.Now()) {
 			err := p.log.Compact(ctx, time.Now(), s.opts.Config.Log.CleanerMapBytes)
 			if ctx.Err() == nil {
