@@ -54,7 +54,7 @@ func readMirrorParts(t *testing.T) (*token.FileSet, []partFile) {
 func TestMirrorPartsImportOnlyThoseBelowThem(t *testing.T) {
 	layers := [][]string{
 		{"gather", "pattern", "retry", "stored", "text", "throttle"},
-		{"aclrule", "logmatch"},
+		{"aclrule", "logmatch", "pushplan"},
 		{"lifecycle", "meter"},
 		{"remote", "state"},
 		{"intent"},
@@ -68,7 +68,7 @@ func TestMirrorPartsImportOnlyThoseBelowThem(t *testing.T) {
 	layerOf := func(part string) int {
 		return slices.IndexFunc(layers, func(layer []string) bool { return slices.Contains(layer, part) })
 	}
-	pure := []string{"lifecycle", "logmatch"}
+	pure := []string{"lifecycle", "logmatch", "pushplan"}
 	impure := regexp.MustCompile(`^(os|net|sync|log)(/|$)|/kmirror/(broker|storage)|/pkg/kgo$`)
 	positions, files := readMirrorParts(t)
 	for _, file := range files {
