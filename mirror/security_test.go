@@ -96,7 +96,7 @@ func TestAMirrorSaysWhyItIsRefusedAndRecovers(t *testing.T) {
 	source.writeOne("u")
 	must(dr.Admin.Create(ctx, "dr", good, admin.CreateOptions{}))(t)
 	must(dr.Admin.Add(ctx, "dr", []string{"u"}, admin.AddOptions{}))(t)
-	_, _ = dr.Admin.Add(ctx, "dr", topicT, admin.AddOptions{Timeout: time.Second}) // It may or may not get as far as MIRRORING.
+	must(dr.Admin.Add(ctx, "dr", topicT, admin.AddOptions{}))(t)
 	dr.awaitWords("t", "grant the mirror READ")
 	source.writeOne("u")
 	dr.AwaitCaughtUp(t, "u")
