@@ -78,7 +78,7 @@ func TestJavaTransactionsAndTheirTool(t *testing.T) {
 }
 
 func (s *site) startWordCount() *exec.Cmd {
-	cmd, err := apache.Java{}.Command(s.ctx, filepath.Join("testdata", "WordCount.java"), strings.Join(s.Addrs(), ","), s.t.TempDir())
+	cmd, err := apache.Java{}.Command(s.ctx, filepath.Join("testdata", "WordCount.java"), strings.Join(s.Addrs(), ","), s.t.TempDir(), "3")
 	s.must(err)
 	cmd.Stdout, cmd.Stderr = s.t.Output(), s.t.Output()
 	s.must(cmd.Start())

@@ -6,7 +6,7 @@ import org.apache.kafka.streams.StreamsBuilder;
 import org.apache.kafka.streams.kstream.Materialized;
 import org.apache.kafka.streams.state.Stores;
 
-/** Counts the words of topic "lines" into topic "counts", exactly once. Arguments: bootstrap servers, state directory. */
+/** Counts the words of topic "lines" into topic "counts", exactly once. Arguments: bootstrap servers, state directory, replicas. */
 public class WordCount {
     public static void main(String[] args) {
         var settings = new Properties();
@@ -14,7 +14,7 @@ public class WordCount {
         settings.put("bootstrap.servers", args[0]);
         settings.put("state.dir", args[1]);
         settings.put("processing.guarantee", "exactly_once_v2");
-        settings.put("replication.factor", "3");
+        settings.put("replication.factor", args[2]);
         settings.put("statestore.cache.max.bytes", "0");
         settings.put("repartition.purge.interval.ms", "100");
         settings.put("consumer.group.instance.id", "only"); // A second run takes over at once.
