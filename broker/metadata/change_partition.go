@@ -52,7 +52,7 @@ const MaxRaisedEpoch = 1 << 30
 type RaiseEpoch struct {
 	Leadership
 	AtLeast int32
-	// Alone leaves the leader as the only replica that can be elected, since it is about to replace its log. A leader that is
+	// Alone makes the rest of the ISR the partition's Fallback, since the leader is about to replace its log. A leader that is
 	// shutting down gets only the new epoch.
 	Alone bool `json:",omitempty"`
 }

@@ -134,6 +134,9 @@ type Partition struct {
 	// RiskEpoch is the leader epoch that the last election from outside the ISR began. What a replica wrote before
 	// it, and the leader lacks, may exist nowhere else.
 	RiskEpoch int32 `json:"re,omitempty"`
+	// Fallback lists the running replicas that were in sync when the leader replaced its log, and have not been since. Each holds
+	// the old log or the new one, whole, and leads if no other replica can. It is empty unless the partition is read-only.
+	Fallback []int32 `json:"fb,omitempty"`
 	// Grace is what its owner gave the partition when it last became writable.
 	Grace *RetentionGrace `json:"grace,omitempty"`
 }

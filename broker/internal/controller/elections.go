@@ -47,6 +47,16 @@ func (d *decision) chooseLeader(p *metadata.Partition) {
 	}
 }
 
+// fallBack gives p, if it has no leader, one that may still have the log which the last leader replaced.
+func (d *decision) fallBack(t *metadata.Topic, index int32, p *metadata.Partition) {
+	i := slices.IndexFunc(p.Fallback, func(id int32) bool { return slices.Contains(p.Replicas, id) && d.isEligible(*p, id) })
+	if p.Leader != metadata.NoLeader || i < 0 {
+		return
+	}
+	d.install(p, []int32{p.Fallback[i]}, false)
+	d.risk(t, index, "its leader was lost before the others had its new log, and broker %d leads with the old one", p.Leader)
+}
+
 // install makes isr the ISR, and its first member the leader. Unless that one is known to be whole, the log may
 // take another course from here on, so no earlier candidate leads again without a comparison.
 func (d *decision) install(p *metadata.Partition, isr []int32, whole bool) {

@@ -14,6 +14,7 @@ func (d *decision) keepsEligible() bool { return d.image.Format >= metadata.Form
 // leave takes a replica out of the ISR unless it is the last member. It stays eligible however large the ISR
 // is, since the other members may have crashed unnoticed. A leader that lives drops it at once if it can.
 func (d *decision) leave(p *metadata.Partition, id int32) {
+	p.Fallback = metadata.Without(p.Fallback, id)
 	if len(p.ISR) < 2 || !slices.Contains(p.ISR, id) {
 		return
 	}
@@ -35,6 +36,7 @@ func (d *decision) distrust(p *metadata.Partition, id int32) {
 
 // disqualify forgets that a replica outside the ISR ever was eligible.
 func disqualify(p *metadata.Partition, id int32) {
+	p.Fallback = metadata.Without(p.Fallback, id)
 	p.ELR = metadata.Without(p.ELR, id)
 	p.LastKnownELR = metadata.Without(p.LastKnownELR, id)
 }

@@ -22,6 +22,7 @@ func (d *decision) put(t *metadata.Topic, index int32, p metadata.Partition) {
 	}
 	p.ELR = outsideISR(p, p.ELR)
 	p.LastKnownELR = outsideISR(p, p.LastKnownELR)
+	p.Fallback = outsideISR(p, p.Fallback)
 	d.emit(metadata.Record{Partition: &metadata.PartitionRecord{Topic: t.Name, Index: index, Partition: p}})
 }
 
@@ -29,12 +30,14 @@ func (d *decision) put(t *metadata.Topic, index int32, p metadata.Partition) {
 func (d *decision) settle(t *metadata.Topic, index int32, p metadata.Partition) {
 	d.completeReassignment(&p)
 	d.chooseLeader(&p)
+	d.fallBack(t, index, &p)
 	// Once logs can be compared, an unclean election waits for that.
 	if !d.keepsEligible() && needsLeader(p) && d.allowsUnclean(t) {
 		d.electUncleanly(t, index, &p, nil)
 	}
 	old := t.Partitions[index]
-	sameReplicas := slices.Equal(p.ISR, old.ISR) && slices.Equal(p.Offline, old.Offline) && p.SameEligibility(old.Eligibility)
+	sameReplicas := slices.Equal(p.ISR, old.ISR) && slices.Equal(p.Offline, old.Offline) && p.SameEligibility(old.Eligibility) &&
+		slices.Equal(p.Fallback, old.Fallback)
 	if p.Leader != old.Leader || p.Epoch != old.Epoch || p.Reassignment != old.Reassignment || !sameReplicas {
 		d.put(t, index, p)
 	}
@@ -157,6 +160,7 @@ func (d *decision) raiseEpoch(c *metadata.RaiseEpoch) error {
 	}
 	p.LeaderEpoch = max(p.LeaderEpoch+1, min(c.AtLeast, metadata.MaxRaisedEpoch))
 	if c.Alone && d.active(p.Leader) {
+		p.Fallback = slices.Concat(p.Fallback, p.ISR)
 		p.ISR = []int32{p.Leader}
 		p.Eligibility = metadata.Eligibility{}
 		p.RiskEpoch = p.LeaderEpoch

@@ -259,6 +259,7 @@ func (d *decision) makeWritable(l *metadata.MakeWritable) error {
 	}
 	p.ReadOnly = false
 	p.Grace = l.Grace
+	p.Fallback = nil // They lack what producers write from here on.
 	d.put(t, l.Index, p)
 	for i := len(t.Partitions) - 1; i >= 0; i-- { // From the end, since releases tend to come in order.
 		if t.Partitions[i].ReadOnly && int32(i) != l.Index {

@@ -76,6 +76,7 @@ type follower struct {
 	riskEpoch int32       // The partition's, which changes only with the leader epoch.
 	dropped   atomic.Bool // It has stopped fetching, because its log takes no appends.
 	lastError string
+	refill    refill
 }
 
 func (p *Partition) follow(image *metadata.Image, t *metadata.Topic, meta metadata.Partition) {
@@ -97,18 +98,26 @@ func (p *Partition) refollow() {
 func (p *Partition) unfollow() {
 	if f := p.following; f != nil {
 		f.fetcher.Remove(f.partition)
+		f.refill.abandon()
 		p.following = nil
 	}
 }
 
 func (f *follower) position() fetch.Position {
-	o := f.p.log.Offsets()
-	return fetch.Position{Offset: o.End, CurrentLeaderEpoch: f.epoch, LastFetchedEpoch: f.p.log.LastEpoch(), LogStartOffset: o.Start}
+	log := f.p.log
+	if f.refill.staged != nil {
+		log = f.refill.staged.Log()
+	}
+	o := log.Offsets()
+	return fetch.Position{Offset: o.End, CurrentLeaderEpoch: f.epoch, LastFetchedEpoch: log.LastEpoch(), LogStartOffset: o.Start}
 }
 
 var errLeaving = errors.New("waiting to leave the ISR")
 
 func (f *follower) handle(r fetch.Result) fetch.Next {
+	if f.refill.staged != nil || f.mustRefill(r) {
+		return f.handleRefill(r)
+	}
 	err := f.p.checked(f.take(r))
 	if failure := f.p.log.Err(); failure != nil || errors.Is(err, storage.ErrNoRoom) {
 		f.dropped.Store(true)

@@ -3,7 +3,8 @@ package replica
 // The owner of a read-only partition can fill a new log beside the leader's, and put it in that one's place.
 //
 // The new log is written in the next leader epoch, so every follower diverges from it at its start and fetches all of it. It is
-// installed only as that epoch begins, and only if the leader is then the one replica that can be elected.
+// installed only as that epoch begins, and only if the leader is then alone in the ISR. The followers keep the old log until they
+// have the new one (refill.go), and lead with it if the leader is lost meanwhile.
 
 import (
 	"context"

@@ -56,6 +56,8 @@ type Set struct {
 	ackSyncs, idleSyncs syncQueue
 
 	offline offlineReplicas
+	// refills has the goroutines that put followers' new logs in place.
+	refills sync.WaitGroup
 
 	// applying is held while the replicas or their roles change. It guards leaders and what follows.
 	applying  sync.Mutex
@@ -285,6 +287,7 @@ func (s *Set) Lead(topic string, index, epoch int32) (*Lead, error) {
 
 // Close ends every leadership and stops following. The logs stay open, for their directories to close.
 func (s *Set) Close() {
+	defer s.refills.Wait()
 	s.applying.Lock()
 	defer s.applying.Unlock()
 	for p := range s.All {
