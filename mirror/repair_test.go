@@ -185,13 +185,7 @@ func TestARepairThatHasNoRoomForBothCopiesIsACause(t *testing.T) {
 
 func TestAFailbackThatMustStartAfreshKeepsTheOldCopyUntilTheNewIsWhole(t *testing.T) {
 	source, dr := startCompacted(t, 1, "log.cleaner.backoff.ms=10")
-	dr.FailOver(t, "dr", "t")
-	ok(t, errors.Join(dr.set("t", "segment.ms", "1"), dr.set("t", "min.cleanable.dirty.ratio", "0.01")))
-	dr.write("k=drill")
-	eventually(t, "our cleaner acts on the drill's write", func() bool {
-		dr.write("filler=1")
-		return !slices.Contains(valuesOf(recordsOf(t, dr.read("t", 0).batches)), "k=1")
-	})
+	drillUntilCompacted(dr)
 	release := source.holdUpNewCopies()
 	refused(t, errOf(dr.add(source.endpoint, admin.AddOptions{Truncate: true, Timeout: time.Second})), "not yet mirroring")
 	_ = dr.awaitCause(admin.Preparing, mirrormsg.CauseRepairing)

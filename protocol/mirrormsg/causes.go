@@ -16,6 +16,7 @@ const (
 	CauseStale          = "tombstones-missed"
 	CauseHeadMissing    = "head-missing"
 	CauseRepairing      = "repairing"
+	CauseUnaligned      = "unaligned"
 	CausePaused         = "paused"
 	CauseReplicas       = "replicas"
 	CauseCannotFailOver = "cannot-fail-over"

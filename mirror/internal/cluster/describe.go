@@ -138,6 +138,7 @@ func (c *Client) complete(
 			*p = describeLeaderless(t, i, record, whyLeaderless(*p, t.Partitions[i].Leader, silent))
 		case record.State == mirrormsg.Stopped:
 			p.Receipts = []mirrormsg.Receipt{record.Receipt.Wire()}
+			p.Causes = append(p.Causes, record.Receipt.Causes()...)
 			for _, cause := range record.Causes {
 				if lifecycle.NeedsRepair(cause.Kind) {
 					p.Causes = append(p.Causes, cause.Wire())

@@ -53,6 +53,7 @@ type Record struct {
 	// begins. For delete.retention.ms from then, and from each catching up, no tombstone can be missed.
 	WholeMillis int64       `json:"wholeMillis,omitzero"`
 	Replacement Replacement `json:"replacement,omitzero"`
+	Superseded  Superseded  `json:"superseded,omitzero"`
 
 	// Causes are the lasting ones: why the partition has failed, which comes first, and why it needs a repair.
 	Causes     []Cause     `json:"causes,omitempty"`
@@ -99,6 +100,11 @@ type Cut struct {
 
 // A Receipt accounts for one partition's failover.
 type Receipt struct {
+	// Unaligned is set if the log failed over before it had been aligned. LastMirroredOffset is then only its last offset, and
+	// the records from MirroredEnd on may have been written here.
+	Unaligned   bool  `json:"unaligned,omitzero"`
+	MirroredEnd int64 `json:"mirroredEnd,omitzero"`
+
 	Partition           int32 `json:"partition"`
 	LastMirroredOffset  int64 `json:"lastMirroredOffset"`
 	LostRecords         int64 `json:"lostRecords"` // Offsets that the source was seen to hold beyond it, or NotKnown.

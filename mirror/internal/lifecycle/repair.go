@@ -66,6 +66,7 @@ func (r Record) SettleReplacement(firstEpoch int32) (Record, bool) {
 	if firstEpoch < replacement.Epoch {
 		return r, true
 	}
+	r.Superseded = r.supersede(replacement.Epoch)
 	r.Aligned = true
 	r.Emptied = false
 	r.Causes = nil

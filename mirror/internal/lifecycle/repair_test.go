@@ -56,3 +56,26 @@ func TestSinceWhenAnAddedLogMayHaveMissedTombstones(t *testing.T) {
 		}
 	}
 }
+
+func TestALogThatWasReplacedTakesItsFaultsBackIfItLeads(t *testing.T) {
+	drilled := Record{State: mirrormsg.Preparing, Request: 3, StoppedMillis: 1, Receipt: Receipt{LastMirroredOffset: 9}}
+	drilled.Replacement.Epoch = 5
+	stale, _ := drilled.SettleReplacement(5)
+	stale = Step{Then: mirrormsg.Mirroring}.After(stale, Intent{Request: 4}, 0).WithCause(Stale(time.Now()))
+	stale.Replacement.Epoch = 8
+	whole, _ := stale.SettleReplacement(8)
+	for firstEpoch, want := range map[int32]struct{ needsRepair, aligned bool }{8: {false, true}, 5: {true, true}, 4: {true, false}} {
+		r, _ := whole.Reinstate(firstEpoch, time.Now())
+		if r.NeedsRepair() != want.needsRepair || r.Aligned != want.aligned || (r.Request == 4) != want.aligned {
+			t.Errorf("with a first epoch of %d: %+v", firstEpoch, r)
+		}
+		if _, again := r.Reinstate(firstEpoch, time.Now()); again {
+			t.Errorf("the log of epoch %d is reinstated twice", firstEpoch)
+		}
+	}
+	whole.State = mirrormsg.Stopped
+	whole.Receipt.LastMirroredOffset = 20
+	if r, _ := whole.Reinstate(4, time.Now()); r.State != mirrormsg.Stopping || r.Receipt.Wire().LastMirroredOffset != 9 {
+		t.Errorf("in a failover: %+v", r)
+	}
+}

@@ -43,7 +43,7 @@ func cutOf(c mirrormsg.Cut) Cut {
 func (r Receipt) Wire() mirrormsg.Receipt {
 	return mirrormsg.Receipt{
 		Partition:           r.Partition,
-		LastMirroredOffset:  r.LastMirroredOffset,
+		LastMirroredOffset:  r.mirroredEnd() - 1,
 		LostRecords:         r.LostRecords,
 		AbortedTransactions: r.AbortedTransactions,
 		ExpiringRecords:     r.ExpiringRecords,

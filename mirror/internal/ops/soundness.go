@@ -45,7 +45,8 @@ func findCause(p mirrormsg.DescribedPartition, wanted func(kind string) bool) (m
 
 // stopsPromotion reports whether a cause means that a cutover now could lose something, or would not finish.
 func stopsPromotion(kind string) bool {
-	return lifecycle.NeedsRepair(kind) || kind == mirrormsg.CauseDamaged || kind == mirrormsg.CauseCannotFailOver
+	others := []string{mirrormsg.CauseRepairing, mirrormsg.CauseDamaged, mirrormsg.CauseCannotFailOver}
+	return lifecycle.NeedsRepair(kind) || slices.Contains(others, kind)
 }
 
 // failoverWarnings tells what a receipt's offsets do not, of partitions that have failed over or would.
@@ -54,6 +55,8 @@ func failoverWarnings(topics map[string][]mirrormsg.DescribedPartition) (warning
 		{mirrormsg.CauseDamaged, "some records of %s are damaged here and cannot be read, which KNOWN-LOST does not count"},
 		{mirrormsg.CauseStale, "%s may have missed tombstones, so keys that the source had deleted may be there"},
 		{mirrormsg.CauseHeadMissing, "the source held older records of %s than are here, which KNOWN-LOST does not count"},
+		{mirrormsg.CauseUnaligned, "%s had not been aligned with the source since --add, so the records after the last mirrored offset " +
+			"may have been written here, as in a drill, and compaction may have dropped the source's records for them"},
 		{mirrormsg.CauseReplicas, "replicas of %s are offline or out of sync, so writes with acks=all may be refused"},
 	} {
 		var names []string

@@ -118,7 +118,9 @@ func (p *partition) describe(now time.Time, offline lifecycle.Cause, receipts bo
 		}
 	}
 	if receipts {
-		d.Receipts = []mirrormsg.Receipt{p.receiptLocked(now).Wire()}
+		receipt := p.receiptLocked(now)
+		d.Receipts = []mirrormsg.Receipt{receipt.Wire()}
+		d.Causes = append(d.Causes, receipt.Causes()...)
 	}
 	return d
 }

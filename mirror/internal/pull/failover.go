@@ -35,6 +35,10 @@ func (p *partition) receiptLocked(now time.Time) lifecycle.Receipt {
 		LastMirroredOffset: offsets.End - 1,
 		LostRecords:        notKnown,
 	}
+	if r := &p.facts.Record; !r.Aligned && offsets.Start < offsets.End {
+		receipt.Unaligned = true
+		receipt.MirroredEnd = r.MirroredEnd()
+	}
 	if rpo := p.rpoMillisLocked(now); rpo > minOutageMillis {
 		receipt.OutageMillis = rpo
 	}

@@ -223,10 +223,11 @@ func (p *partition) load(ctx context.Context) error {
 	}
 	record := lifecycle.Resume(stored, p.addEpoch, time.Now().UnixMilli())
 	record, settled := record.SettleReplacement(p.lead.FirstEpoch())
+	record, reinstated := record.Reinstate(p.lead.FirstEpoch(), time.Now())
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.facts.Record = record
-	p.unsaved = settled
+	p.unsaved = settled || reinstated
 	p.loaded = true
 	p.fetch.last = last
 	p.facts.MaybeDiverged = damaged // With no last batch to fetch again, only a comparison can confirm the log.

@@ -64,6 +64,11 @@ func replicaCauses(p metadata.Partition, minISR int) (causes []mirrormsg.Cause) 
 	if offline := metadata.Without(p.Offline, p.Leader); len(offline) > 0 {
 		add("the replicas on brokers %v are offline; those brokers' logs say whether they are damaged or their disks are full", offline)
 	}
+	if len(p.Fallback) > 0 {
+		const format = "the replicas on brokers %v are still fetching the new copy, and keep the old one meanwhile; " +
+			"if that lasts, their logs say why"
+		causes = append(causes, mirrormsg.Cause{Kind: mirrormsg.CauseRepairing, Message: fmt.Sprintf(format, p.Fallback)})
+	}
 	if need := min(minISR, len(p.Replicas)); len(p.ISR) < need {
 		const format = "%d replica(s) are in sync, and min.insync.replicas is %d, so consumers see nothing new and after a failover " +
 			"writes with acks=all are refused; bring the others back"
