@@ -1,0 +1,182 @@
+package consistency
+
+// This file uses the source's __consumer_offsets for group offsets that are exact.
+
+import (
+	"maps"
+	"slices"
+)
+
+// Deleted is the Offset of a tombstone.
+const Deleted = -1
+
+// An OffsetKey is a group's place in one partition.
+type OffsetKey struct {
+	Group string
+	Partition
+}
+
+// An Offset is one record of __consumer_offsets.
+type Offset struct {
+	OffsetKey
+	Offset   int64
+	Metadata string
+	// Position is the record's own offset. Of two that are committed for one key, Kafka takes the one with the greater.
+	Position int64
+
+	mark int64 // The first that holds it, if it is outside a transaction.
+}
+
+// A CommitsReport is a partition of __consumer_offsets at one mark.
+type CommitsReport struct {
+	Partition
+	Plain  []Offset // Those outside transactions.
+	Pieces []Piece  // Those that have Offsets.
+}
+
+// A commitLog is what has been read of __consumer_offsets. The methods of a nil one do nothing.
+type commitLog struct {
+	since      int64 // The first mark in which it was read.
+	partitions map[int32]*partitionState
+	plain      map[int64][]Offset // By mark, above the floor.
+	// settled has the last offset by the floor of each key that has been committed since the log was first read.
+	settled map[OffsetKey]Offset
+	// unapplied has the keys of settled that the groups here may lack, with true if a transaction committed one of those offsets.
+	unapplied map[OffsetKey]bool
+	// based is set once the keys that settled lacks have their offsets from a poll.
+	based bool
+}
+
+// FollowCommits says whether the next marks have every record of __consumer_offsets from some moment before them on, at which
+// no transaction that they lack a part of was undecided. It forgets those so far.
+func (w *Window) FollowCommits(follow bool) {
+	if w.commits != nil {
+		for _, p := range w.commits.partitions {
+			p.since = 0
+		}
+	}
+	w.commits = nil
+	if follow {
+		w.commits = &commitLog{
+			since:      w.newest + 1,
+			partitions: map[int32]*partitionState{},
+			plain:      map[int64][]Offset{},
+			settled:    map[OffsetKey]Offset{},
+			unapplied:  map[OffsetKey]bool{},
+		}
+	}
+}
+
+// FollowsCommits reports whether the next mark is to have Commits.
+func (w *Window) FollowsCommits() bool { return w.commits != nil }
+
+func (w *Window) addCommits(r CommitsReport) {
+	l := w.commits
+	if l == nil {
+		return
+	}
+	if l.partitions[r.Index] == nil {
+		l.partitions[r.Index] = &partitionState{Partition: r.Partition, since: l.since}
+	}
+	w.addPieces(l.partitions[r.Index], r.Pieces)
+	for _, o := range r.Plain {
+		o.mark = w.newest
+		l.plain[w.newest] = append(l.plain[w.newest], o)
+	}
+}
+
+// exact reports whether the offsets by a floor are known to the last commit.
+func (l *commitLog) exact(floor int64) bool { return l != nil && l.based && l.since <= floor }
+
+func (l *commitLog) settle(offsets []Offset, transactional bool) {
+	if l == nil {
+		return
+	}
+	for _, o := range offsets {
+		if old, known := l.settled[o.OffsetKey]; !known || old.Position < o.Position {
+			l.settled[o.OffsetKey] = o
+			l.unapplied[o.OffsetKey] = l.unapplied[o.OffsetKey] || transactional
+		}
+	}
+}
+
+func (l *commitLog) settlePlain(floor int64) {
+	if l == nil {
+		return
+	}
+	for mark, offsets := range l.plain {
+		if mark <= floor {
+			l.settle(offsets, false)
+			delete(l.plain, mark)
+		}
+	}
+}
+
+func (l *commitLog) forgetTopic(name string) {
+	if l != nil {
+		maps.DeleteFunc(l.settled, func(key OffsetKey, _ Offset) bool { return key.Topic == name })
+		maps.DeleteFunc(l.unapplied, func(key OffsetKey, _ bool) bool { return key.Topic == name })
+	}
+}
+
+// Settled returns the offsets by the floor that are known from __consumer_offsets: all, or only those that are still to be applied.
+// They take the place of what a poll has for their keys.
+func (w *Window) Settled(all bool) (offsets []Offset) {
+	switch {
+	case w.commits == nil:
+	case all:
+		offsets = slices.Collect(maps.Values(w.commits.settled))
+	default:
+		for key := range w.commits.unapplied {
+			offsets = append(offsets, w.commits.settled[key])
+		}
+	}
+	return offsets
+}
+
+// Applied notes that the groups here have some of the offsets that Settled gave, or are not to get them.
+func (w *Window) Applied(offsets []Offset) {
+	for _, o := range offsets {
+		if w.commits != nil && w.commits.settled[o.OffsetKey] == o {
+			delete(w.commits.unapplied, o.OffsetKey)
+		}
+	}
+}
+
+// PollApplied notes that the groups here have the offsets of a whole poll, which began after a mark had ended and ended before
+// the mark after the floor began.
+func (w *Window) PollApplied(after int64) {
+	if l := w.commits; l != nil && after >= l.since {
+		l.based = true
+		maps.DeleteFunc(l.settled, func(key OffsetKey, o Offset) bool { // Later polls lack these too.
+			_, unapplied := l.unapplied[key]
+			return o.Offset == Deleted && !unapplied && o.mark <= after
+		})
+	}
+}
+
+// WantsPoll reports whether only a poll is lacking for exact offsets.
+func (w *Window) WantsPoll() bool {
+	return w.commits != nil && !w.commits.based && w.newest >= w.commits.since
+}
+
+// onTop returns the offsets that a failover must commit: those of transactions that are kept, and may not have been applied.
+func (l *commitLog) onTop(kept []*piece) map[OffsetKey]Offset {
+	offsets := map[OffsetKey]Offset{}
+	if l == nil {
+		return offsets
+	}
+	for key, transactional := range l.unapplied {
+		if o := l.settled[key]; transactional && o.Offset != Deleted {
+			offsets[key] = o
+		}
+	}
+	for _, p := range kept {
+		for _, o := range p.Offsets {
+			if o.Position >= max(offsets[o.OffsetKey].Position, l.settled[o.OffsetKey].Position) {
+				offsets[o.OffsetKey] = o
+			}
+		}
+	}
+	return offsets
+}
