@@ -30,6 +30,9 @@ const (
 // NoOffset makes an OwnedOffset delete what its owner has written.
 const NoOffset = group.NoOffset
 
+// AdoptOffset makes an OwnedOffset claim, for its owner, what a client has written before its Since.
+const AdoptOffset = group.Adopt
+
 // GroupSchema defines the settings of groups.
 func (h *Host) GroupSchema() *props.Schema { return settings.Group() }
 

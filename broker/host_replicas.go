@@ -3,6 +3,7 @@ package broker
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/kmirror/kmirror/broker/internal/node"
 	"github.com/kmirror/kmirror/broker/internal/replica"
@@ -57,4 +58,10 @@ func (h *Host) AwaitOffline(ctx context.Context, fault ReplicaFault) {
 			return
 		}
 	}
+}
+
+// CompactOnlySettled keeps compaction of a read-only topic from all but what its logs held, below their last stable offsets, at
+// the moment that settled gives. It is for Attach only.
+func (h *Host) CompactOnlySettled(settled func(topic string) (moment time.Time, applies bool)) {
+	h.node.Settled = settled
 }

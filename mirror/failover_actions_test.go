@@ -115,7 +115,8 @@ func TestLeaderThatLacksRecordsCorrectsTheReceiptAndTheSyncedOffsets(t *testing.
 	lead := must(hosts.of(1).Lead("t", 0))(t)
 	must(lead.Cut(t.Context(), 2))(t)
 
-	equal(t, "receipts", dr.FailOver(t, "dr", "t").Topics[0].Receipts, []admin.Receipt{{LastMirroredOffset: 1, LostRecords: 2}})
+	want := []admin.Receipt{{LastMirroredOffset: 1, LostRecords: 2, Guarantee: admin.GuaranteeNone}}
+	equal(t, "receipts", dr.FailOver(t, "dr", "t").Topics[0].Receipts, want)
 	equal(t, "the group's offsets, which must not skip the next writes", dr.offsetsOf("g"), map[string]int64{"t": 2})
 }
 

@@ -49,8 +49,9 @@ func TestFailoverKeepsTheCommittedTransactionAndAbortsTheOpenOne(t *testing.T) {
 			source.transactions()
 			dr.follow(source.endpoint)
 			dr.sameAs(source.endpoint, "t", 1)
+			dr.AwaitCovered(t, dr.AwaitCaughtUp(t))
 			source.Close()
-			want := []admin.Receipt{{LastMirroredOffset: 3, AbortedTransactions: 1}}
+			want := []admin.Receipt{{LastMirroredOffset: 3, AbortedTransactions: 1, Guarantee: admin.GuaranteeWholeTransactions}}
 			equal(t, "dry run", must(dr.Admin.Remove(t.Context(), "dr", topicT, admin.RemoveOptions{DryRun: true}))(t).Topics[0].Receipts, want)
 			refused(t, dr.send(batchOf(batch.NoProducer(), "early")), "read-only")
 			equal(t, "receipts", dr.FailOver(t, "dr", "t").Topics[0].Receipts, want)
@@ -181,6 +182,7 @@ func TestFailoverCompletesWhenABrokerDiesInTheMiddle(t *testing.T) {
 			source, dr := startFake(t, kfake.SeedTopics(1, "t")), startNode(t, 3, "mirror.topic.num.partitions=1")
 			source.transactions()
 			dr.follow(source.endpoint)
+			dr.AwaitCovered(t, dr.AwaitCaughtUp(t))
 			dr.pause() // So that the next write is the failover's.
 			victim, reached, release := tc.victim(dr), make(chan struct{}), make(chan struct{})
 			var once sync.Once
@@ -204,7 +206,7 @@ func TestFailoverCompletesWhenABrokerDiesInTheMiddle(t *testing.T) {
 			})
 			receipts := dr.FailOver(t, "dr", "t").Topics[0].Receipts
 			dying.Wait()
-			equal(t, "receipts", receipts, []admin.Receipt{{LastMirroredOffset: 3, AbortedTransactions: 1}})
+			equal(t, "receipts", receipts, []admin.Receipt{{LastMirroredOffset: 3, AbortedTransactions: 1, Guarantee: admin.GuaranteeWholeTransactions}})
 			dr.write("new")
 			equal(t, "committed values", dr.committed(3), []string{"A", "B", "new"})
 			equal(t, "end, with one ABORT marker", dr.read("t", 0).end, 6)

@@ -16,6 +16,7 @@ import (
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror/internal/cluster"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/mirror/internal/marks"
 	"github.com/kmirror/kmirror/mirror/internal/meter"
 	"github.com/kmirror/kmirror/mirror/internal/ops"
 	"github.com/kmirror/kmirror/mirror/internal/pull"
@@ -55,7 +56,8 @@ func (e *Extension) Attach(host *broker.Host) error {
 	intents := intent.NewStore(host)
 	engine := pull.New(pull.Config{Host: host, Intents: intents, States: states, Sources: sources, Meters: meters, Counters: counters})
 	brokers := cluster.New(host, states)
-	syncs := syncer.New(host, intents, brokers, sources)
+	plans := marks.New(host, intents, states, brokers)
+	syncs := syncer.New(host, intents, brokers, sources, plans)
 	server := ops.New(ops.Config{
 		Host:    host,
 		Intents: intents,
@@ -65,6 +67,7 @@ func (e *Extension) Attach(host *broker.Host) error {
 		Engine:  engine,
 		Cluster: brokers,
 		Syncer:  syncs,
+		Plans:   plans,
 	})
 	metrics := status.NewMetrics(intents, server, counters)
 
@@ -72,6 +75,7 @@ func (e *Extension) Attach(host *broker.Host) error {
 	host.AddCoordinator(mirrormsg.CoordinatorType, server.Coordinator())
 	host.AddConfigResource(mirrormsg.ConfigResourceType, server.ConfigResource())
 	host.AddReservation(intents.Awaits)
+	host.CompactOnlySettled(engine.Settled)
 	host.AddMetrics(metrics)
 	host.AddPage("GET /{$}", status.Page(host, server))
 	host.Go(metrics.Start)

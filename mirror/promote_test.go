@@ -37,8 +37,10 @@ func TestPromoteBringsOverTheLastRecordsPartitionsAndSettings(t *testing.T) {
 	ok(t, source.set("t", "retention.ms", "999999999"))
 	source.write("a")
 	connect(t, source.addrs).fill("t", 1, "b", 3)
-	equal(t, "receipts", must(dr.promote(100*time.Millisecond, 0))(t).Topics[0].Receipts,
-		[]admin.Receipt{{Partition: 0, LastMirroredOffset: 0}, {Partition: 1, LastMirroredOffset: 2}})
+	equal(t, "receipts", must(dr.promote(100*time.Millisecond, 0))(t).Topics[0].Receipts, []admin.Receipt{
+		{Partition: 0, LastMirroredOffset: 0, Guarantee: admin.GuaranteeExactlyOnce},
+		{Partition: 1, LastMirroredOffset: 2, Guarantee: admin.GuaranteeExactlyOnce},
+	})
 	dr.sameAs(source.endpoint, "t", 2)
 	equal(t, "retention.ms", dr.setting("t", "retention.ms"), "999999999")
 	dr.write("new")

@@ -6,6 +6,7 @@ const (
 	CallChangeMetadata    int16 = 12789
 	CallRaftStream        int16 = 12788
 	CallGroupShards       int16 = 12787
+	CallMark              int16 = 12786
 	CallPreviewCuts       int16 = 12785
 	CallBrokerStatus      int16 = 12784
 	CallReportLogs        int16 = 12783
@@ -13,4 +14,5 @@ const (
 	CallCheckLogs         int16 = 12781
 	CallReadCopy          int16 = 12780
 	CallCommitLogs        int16 = 12779
+	CallFailOver          int16 = 12778
 )

@@ -54,12 +54,13 @@ func readMirrorParts(t *testing.T) (*token.FileSet, []partFile) {
 func TestMirrorPartsImportOnlyThoseBelowThem(t *testing.T) {
 	layers := [][]string{
 		{"gather", "pattern", "retry", "stored", "text", "throttle"},
-		{"aclrule", "logmatch", "pushplan"},
+		{"aclrule", "consistency", "logmatch", "pushplan"},
 		{"lifecycle", "meter"},
 		{"remote", "state"},
 		{"intent"},
 		{"pull"},
 		{"cluster"},
+		{"marks"},
 		{"syncer"},
 		{"ops"},
 		{"status"},
@@ -68,7 +69,7 @@ func TestMirrorPartsImportOnlyThoseBelowThem(t *testing.T) {
 	layerOf := func(part string) int {
 		return slices.IndexFunc(layers, func(layer []string) bool { return slices.Contains(layer, part) })
 	}
-	pure := []string{"lifecycle", "logmatch", "pushplan"}
+	pure := []string{"consistency", "lifecycle", "logmatch", "pushplan"}
 	impure := regexp.MustCompile(`^(os|net|sync|log)(/|$)|/kmirror/(broker|storage)|/pkg/kgo$`)
 	positions, files := readMirrorParts(t)
 	for _, file := range files {

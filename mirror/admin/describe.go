@@ -35,6 +35,8 @@ type (
 	Partition = report.Partition
 	// A Sync is the health of one kind of a mirror's sync.
 	Sync = report.MirrorSync
+	// A Plan says what a failover of one mirror would guarantee now.
+	Plan = report.Plan
 	// A MovedOffset is a group's offset that a client has committed here, and that sync leaves alone.
 	MovedOffset = report.MirrorMovedOffset
 )

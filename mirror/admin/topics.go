@@ -26,7 +26,31 @@ type Receipt struct {
 	LostRecords         int64 `json:"lostRecords"` // Offsets that the source was seen to hold beyond it.
 	AbortedTransactions int32 `json:"abortedTransactions"`
 	ExpiringRecords     int64 `json:"expiringRecords"` // Offsets that retention deletes once it runs again.
+	// Guarantee is the one that was reached in the partition.
+	Guarantee string `json:"guarantee"`
+	// RolledBackRecords were here, and consumers no longer get them. They are saved under truncated/.
+	RolledBackRecords int64 `json:"rolledBackRecords"`
 }
+
+// The guarantees that a failover can give, each of which includes those before it.
+const (
+	// GuaranteeNone means that a transaction may be partly visible, and a group may be ahead of its output.
+	GuaranteeNone = mirrormsg.GuaranteeNone
+	// GuaranteeAtLeastOnce means that an application which commits with or after its output skips no input that is in the copy.
+	GuaranteeAtLeastOnce = mirrormsg.GuaranteeAtLeastOnce
+	// GuaranteeWholeTransactions means that each transaction is visible wholly or not at all.
+	GuaranteeWholeTransactions = mirrormsg.GuaranteeWholeTransactions
+	// GuaranteeExactlyOnce means that an application which commits its offsets in its transactions repeats nothing.
+	GuaranteeExactlyOnce = mirrormsg.GuaranteeExactlyOnce
+)
+
+// The values of RemoveOptions.Consistency.
+const (
+	// ConsistencyTransactions rolls back, so that each transaction is whole.
+	ConsistencyTransactions = mirrormsg.ConsistencyTransactions
+	// ConsistencyNone keeps all that was copied.
+	ConsistencyNone = mirrormsg.ConsistencyNone
+)
 
 // A Result says what a call did to each topic or, in a dry run, would do. Each topic succeeds or fails
 // alone: a call returns its Result even with an error, which then joins those of the topics.
@@ -69,6 +93,8 @@ func topicResultOf(t mirrormsg.TopicResult) TopicResult {
 			LostRecords:         r.LostRecords,
 			AbortedTransactions: r.AbortedTransactions,
 			ExpiringRecords:     r.ExpiringRecords,
+			Guarantee:           cmp.Or(r.Guarantee, GuaranteeNone),
+			RolledBackRecords:   r.RolledBackRecords,
 		})
 	}
 	return result
@@ -102,13 +128,15 @@ func (c *Client) Add(ctx context.Context, mirror string, topics []string, o AddO
 type RemoveOptions struct {
 	DryRun  bool
 	Timeout time.Duration
+	// Consistency, if set, overrides mirror.failover.consistency.
+	Consistency string
 }
 
 // Remove fails topics over, without contacting the source. It returns once they take writes; after a
 // timeout the failover goes on by itself.
 func (c *Client) Remove(ctx context.Context, mirror string, topics []string, o RemoveOptions) (Result, error) {
 	return c.remove(ctx, &mirrormsg.RemoveTopicsFromMirrorRequest{
-		Selection: mirrormsg.Selection{Mirror: mirror, Topics: topics}, ValidateOnly: o.DryRun,
+		Selection: mirrormsg.Selection{Mirror: mirror, Topics: topics}, ValidateOnly: o.DryRun, Consistency: o.Consistency,
 	}, o.Timeout)
 }
 

@@ -34,11 +34,12 @@ func (c *Cluster) Await(t testing.TB, ok func(admin.Partition) bool, topics ...s
 }
 
 // AwaitCaughtUp returns once all that the source held at the call is here, for topics or for all mirrored topics:
-// records, topic settings, group offsets and ACLs. That takes two rounds of sync, which are
-// mirror.metadata.refresh.interval.ms apart: 100 ms, unless Options.Settings say otherwise.
+// records, topic settings, group offsets and ACLs; and a failover would keep all of it.
+// That takes two rounds of sync, which are mirror.metadata.refresh.interval.ms apart: 100 ms, unless Options.Settings say otherwise.
 func (c *Cluster) AwaitCaughtUp(t testing.TB, topics ...string) {
 	t.Helper()
 	partitions := c.rig.AwaitCaughtUp(t, topics...)
+	c.rig.AwaitCovered(t, partitions)
 	// A sync that ends after the records have arrived may have begun before. The next one cannot have.
 	for range 2 {
 		since := time.Now().UnixMilli()

@@ -26,6 +26,7 @@ const (
 	CauseQuota          = "source-quota"
 	CauseDisk           = "disk"
 	CauseDamaged        = "damaged"
+	CausePlanHeld       = "plan-held"
 	CauseSync           = "sync"
 )
 

@@ -82,6 +82,10 @@ type Receipt struct {
 	LostRecords         int64 // Offsets that the source was seen to hold beyond the cut.
 	AbortedTransactions int32
 	ExpiringRecords     int64 // Offsets that retention deletes once it runs again.
+
+	Guarantee         string `wire:"tag=0"` // Empty for GuaranteeNone.
+	RolledBackRecords int64  `wire:"tag=1"` // Those that were here, and that consumers no longer get.
+	Shortfall         string `wire:"tag=2"` // Why the plan could not be carried out in this partition, if so.
 }
 
 // AddTopicsToMirrorRequest starts to mirror topics of the source.
@@ -109,6 +113,7 @@ type RemoveTopicsFromMirrorRequest struct {
 	QuietPeriodMillis int32
 	ValidateOnly      bool
 	TimeoutMillis     int32
+	Consistency       string `wire:"tag=0"` // Overrides mirror.failover.consistency.
 }
 
 // RemoveTopicsFromMirrorResponse has a receipt for each partition that takes writes.
@@ -206,6 +211,7 @@ type LastMirrored struct {
 	Partition     int32
 	Offset        int64
 	StoppedMillis int64
+	Groups        []string `wire:"tag=0"` // Those whose offsets it had copied.
 }
 
 // ListMirrorsRequest lists all mirrors.
@@ -249,6 +255,14 @@ type DescribedMirror struct {
 	Syncs        []Sync
 	MovedOffsets []MovedOffset
 	History      []Sample // Oldest first.
+
+	// Guarantee is what a failover now would give in the covered partitions. It is empty if the mirror's sync broker has not said.
+	Guarantee string `wire:"tag=8"`
+	// Notes say what would raise it, and what else a failover would not protect although nothing is wrong.
+	Notes []string `wire:"tag=9"`
+	// Joining names the topics that have partitions which are not covered yet, and Uncovered those that will not be.
+	Joining   []string `wire:"tag=10"`
+	Uncovered []string `wire:"tag=11"`
 }
 
 // Sample is a mirror's flow at one moment, over all brokers.
@@ -278,6 +292,7 @@ type DescribedPartition struct {
 	LostRanges        []LostRange
 	Cuts              []Cut     // The cut that Request led to, if any.
 	Receipts          []Receipt // The failover's receipt or, before one, what it would be now.
+	StartHeld         bool      `wire:"tag=8"` // The log's start is yet to follow the source's.
 }
 
 // Cause is one reason why something is unhealthy.

@@ -23,6 +23,7 @@ type offset struct {
 	time        int64
 	expires     int64  // Not zero if an old client chose the retention.
 	owner       string // Empty if a client wrote it.
+	final       bool   // The owner wrote it as OwnedOffset.Final.
 	localID     uint64 // Of the topic.
 	logOffset   int64  // Of its record. A transaction's offset does not replace one written after it.
 }

@@ -16,7 +16,7 @@ type OwnedOffset struct {
 	// Share makes Offset the start offset of a share group.
 	Share     bool
 	Partition metadata.PartitionID
-	Offset    int64 // NoOffset deletes what the owner has written.
+	Offset    int64 // Or NoOffset, or Adopt.
 	Metadata  string
 	// Final has the offset written even if it is unchanged, so that no earlier lookup can undo it.
 	Final bool `json:",omitempty"`
@@ -25,14 +25,24 @@ type OwnedOffset struct {
 	// Age is how long ago the owner began to look Offset up, and protects what the owner has written since.
 	// It is not a time, so that brokers whose clocks differ hold nothing back.
 	Age time.Duration
+	// Delay is how much longer ago than that Offset was true. That time protects only what the owner has written as Final.
+	Delay time.Duration `json:",omitempty"`
 }
 
-// NoOffset is the Offset of a deletion.
-const NoOffset = -1
+const (
+	// NoOffset, as an Offset, deletes what the owner has written.
+	NoOffset = -1
+	// Adopt, as an Offset, makes what a client has written before Since count as written by the owner.
+	Adopt = -2
+)
 
 // predates reports whether c was looked up before a write of the past.
-func (c OwnedOffset) predates(writtenMillis int64, now time.Time) bool {
-	return now.Add(-c.Age).UnixMilli() < writtenMillis && writtenMillis <= now.UnixMilli()
+func (c OwnedOffset) predates(writtenMillis int64, final bool, now time.Time) bool {
+	age := c.Age
+	if final {
+		age += c.Delay
+	}
+	return now.Add(-age).UnixMilli() < writtenMillis && writtenMillis <= now.UnixMilli()
 }
 
 // An Outcome says what became of an OwnedOffset.
@@ -76,6 +86,8 @@ func (s *shard) commitAsOwner(owner string, c OwnedOffset) (Outcome, error) {
 	switch {
 	case c.Offset == NoOffset:
 		return s.deleteAsOwner(g, p, owner, c), nil
+	case c.Offset == Adopt:
+		return Applied, s.adopt(g, p, owner, c.Since)
 	case c.Offset < 0:
 		return Failed, protocol.Errorf(kerr.InvalidRequest, "offset %d is negative", c.Offset)
 	case c.Share:
@@ -87,7 +99,7 @@ func (s *shard) commitAsOwner(owner string, c OwnedOffset) (Outcome, error) {
 	if ok && old.owner == "" && old.time >= c.Since.UnixMilli() {
 		return Moved, nil
 	}
-	if ok && old.owner == owner && c.predates(old.time, s.now) {
+	if ok && old.owner == owner && c.predates(old.time, old.final, s.now) {
 		return Overtaken, nil
 	}
 	unchanged := ok && old.owner == owner && old.offset == c.Offset && old.metadata == c.Metadata
@@ -101,7 +113,7 @@ func (s *shard) commitAsOwner(owner string, c OwnedOffset) (Outcome, error) {
 		return Failed, err
 	}
 	s.writeOffset(g.id, p, offset{
-		offset: c.Offset, leaderEpoch: -1, metadata: c.Metadata, time: s.now.UnixMilli(), owner: owner, localID: t.LocalID,
+		offset: c.Offset, leaderEpoch: -1, metadata: c.Metadata, time: s.now.UnixMilli(), owner: owner, final: c.Final, localID: t.LocalID,
 	})
 	return Applied, nil
 }
@@ -124,11 +136,11 @@ func (s *shard) deleteAsOwner(g *group, p partition, owner string, c OwnedOffset
 	old, _ := s.committed(g, p)
 	if share := s.shareState(g, p); c.Share && share != nil {
 		kind = shareKind
-		old = offset{owner: share.Owner, time: share.Time}
+		old = offset{owner: share.Owner, time: share.Time, final: share.Final}
 	}
 	switch {
 	case old.owner != owner:
-	case c.predates(old.time, s.now):
+	case c.predates(old.time, old.final, s.now):
 		return Overtaken
 	case s.inUse(g, p):
 		return Active
@@ -136,6 +148,22 @@ func (s *shard) deleteAsOwner(g *group, p partition, owner string, c OwnedOffset
 		s.erase(partitionKey(kind, g.id, p))
 	}
 	return Applied
+}
+
+func (s *shard) adopt(g *group, p partition, owner string, since time.Time) error {
+	if s.noRoom != nil {
+		return s.noRoom
+	}
+	if old, ok := s.committed(g, p); ok && old.owner == "" && old.time < since.UnixMilli() {
+		old.owner = owner
+		s.writeOffset(g.id, p, old)
+	}
+	if old := s.shareState(g, p); old != nil && old.Owner == "" && old.Time < since.UnixMilli() && !s.inUse(g, p) {
+		state := *old
+		state.Owner = owner
+		s.resetShare(g, p, state)
+	}
+	return nil
 }
 
 // Owned are the partitions of a topic in which a group's offset was last written by an owner.
@@ -195,7 +223,7 @@ func (s *shard) startAsOwner(g *group, p partition, t *metadata.Topic, owner str
 	if old != nil && old.Owner == "" && old.Time >= c.Since.UnixMilli() {
 		return Moved, nil
 	}
-	if old != nil && old.Owner == owner && c.predates(old.Time, s.now) {
+	if old != nil && old.Owner == owner && c.predates(old.Time, old.Final, s.now) {
 		return Overtaken, nil
 	}
 	unchanged := old != nil && old.Owner == owner && old.Start == c.Offset
@@ -207,7 +235,9 @@ func (s *shard) startAsOwner(g *group, p partition, t *metadata.Topic, owner str
 		if err := s.checkOwnersWrite(g, p); err != nil {
 			return Failed, err
 		}
-		s.resetShare(g, p, shareState{ShareState: ShareState{Start: c.Offset}, LocalID: t.LocalID, Owner: owner, Time: s.now.UnixMilli()})
+		s.resetShare(g, p, shareState{
+			ShareState: ShareState{Start: c.Offset}, LocalID: t.LocalID, Owner: owner, Time: s.now.UnixMilli(), Final: c.Final,
+		})
 	}
 	return Applied, nil
 }

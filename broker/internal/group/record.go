@@ -26,6 +26,7 @@ const (
 	localIDTag = 12790 + iota
 	ownerTag
 	expiresTag
+	finalTag
 )
 
 // storedHeader is the value of a headerKind record.
@@ -72,6 +73,9 @@ func (s *shard) writeOffset(group string, p partition, o offset) {
 	if o.owner != "" {
 		v.UnknownTags.Set(ownerTag, []byte(o.owner))
 	}
+	if o.final {
+		v.UnknownTags.Set(finalTag, nil)
+	}
 	if o.expires != 0 {
 		v.UnknownTags.Set(expiresTag, kbin.AppendInt64(nil, o.expires))
 	}
@@ -89,6 +93,8 @@ func readOffset(value []byte) (offset, error) {
 			o.localID = uint64(r.Int64())
 		case ownerTag:
 			o.owner = string(field)
+		case finalTag:
+			o.final = true
 		case expiresTag:
 			o.expires = r.Int64()
 		}

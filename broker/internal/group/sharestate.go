@@ -66,6 +66,7 @@ type shareState struct {
 	// Owner is empty if a client set Start, or consumed, at Time.
 	Owner string `json:"owner,omitempty"`
 	Time  int64  `json:"time,omitempty"`
+	Final bool   `json:"final,omitempty"` // The owner set it as OwnedOffset.Final.
 }
 
 // shareState returns nil unless the group has state for the topic that has the name now.

@@ -6,6 +6,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/broker/internal/replica"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/props"
@@ -18,6 +19,8 @@ type Registry struct {
 	ConfigResources map[kmsg.ConfigResourceType]ConfigResource
 	// Features are the finalized feature levels that ApiVersions reports.
 	Features map[string]int16
+	// Settled holds back the compaction of read-only topics. It may be nil.
+	Settled replica.SettledFunc
 
 	tasks []func(context.Context)
 	err   error // Why Handle refused some APIs. Start returns it.

@@ -31,6 +31,8 @@ type Partition struct {
 	nextMend  time.Time // Only the set's Mend uses it.
 	// departure is set from when the replica asks to discard its log until it has, or might rejoin the ISR without.
 	departure atomic.Pointer[departure]
+	// unsettled is the next hold of holdUnsettled, which alone uses it.
+	unsettled *stableSample
 	// holdPosition is nil until MoveHold.
 	holdPosition atomic.Pointer[holdPosition]
 

@@ -41,6 +41,7 @@ type Options struct {
 	TopicConfig func(*metadata.Image, *metadata.Topic) settings.TopicConfig
 	Change      func(context.Context, ...metadata.Change) []error
 	Dial        func(ctx context.Context, broker int32) (*protocol.Conn, error)
+	Settled     SettledFunc // May be nil.
 }
 
 // A Set is all the replicas on one broker.

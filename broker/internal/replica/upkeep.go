@@ -156,6 +156,7 @@ func (s *Set) retain() {
 func (s *Set) compact(ctx context.Context) {
 	for p := range s.healthy {
 		p.holdCompaction()
+		p.holdUnsettled()
 		if ctx.Err() == nil && p.log.NeedsCompaction(time.Now()) {
 			err := p.log.Compact(ctx, time.Now(), s.opts.Config.Log.CleanerMapBytes)
 			if ctx.Err() == nil {

@@ -8,6 +8,7 @@ import (
 	"errors"
 
 	"github.com/kmirror/kmirror/broker"
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
@@ -22,6 +23,8 @@ type StatusQuery struct {
 	Topics   []string
 	Receipts bool // Include each partition's receipt.
 	History  bool // Include each mirror's samples.
+	// Plans, by topic, make the receipts those of a failover by them.
+	Plans map[string]*lifecycle.Plan `json:",omitempty"`
 }
 
 // A CutsQuery asks a broker what adding Topics to Mirror would cut from the partitions that it leads.
@@ -57,11 +60,11 @@ func (a *statusAnswer) UnmarshalBinary(src []byte) error {
 }
 
 // StatusAPI serves the call BrokerStatus.
-func StatusAPI(host *broker.Host, serve func(StatusQuery) []mirrormsg.DescribedMirror) protocol.API {
-	return statusCall.API(host, func(_ context.Context, req statusRequest) (statusAnswer, error) {
+func StatusAPI(host *broker.Host, serve func(context.Context, StatusQuery) []mirrormsg.DescribedMirror) protocol.API {
+	return statusCall.API(host, func(ctx context.Context, req statusRequest) (statusAnswer, error) {
 		var answer statusAnswer
 		answer.described.Version = min(req.MaxVersion, answer.described.MaxVersion())
-		answer.described.Mirrors = serve(req.Query)
+		answer.described.Mirrors = serve(ctx, req.Query)
 		return answer, nil
 	})
 }

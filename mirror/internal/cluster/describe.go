@@ -11,6 +11,7 @@ import (
 	"github.com/kmirror/kmirror/mirror/internal/gather"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+	"github.com/kmirror/kmirror/mirror/internal/state"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
@@ -21,6 +22,7 @@ const DescribeTimeout = 3 * time.Second
 type DescribeOptions struct {
 	Receipts bool
 	History  bool
+	Plans    map[string]*lifecycle.Plan // As in StatusQuery.
 	// Mirrors are those whose sync broker is asked too.
 	Mirrors []string
 }
@@ -58,7 +60,7 @@ func (c *Client) Describe(ctx context.Context, v *intent.View, topics []*intent.
 
 	askingLeaders, cancel := context.WithTimeout(ctx, DescribeTimeout)
 	defer cancel()
-	query := StatusQuery{Topics: intent.Names(topics), Receipts: opts.Receipts, History: opts.History}
+	query := StatusQuery{Topics: intent.Names(topics), Receipts: opts.Receipts, History: opts.History, Plans: opts.Plans}
 	ask := func(broker int32) ([]mirrormsg.DescribedMirror, error) {
 		return c.askStatus(askingLeaders, broker, query)
 	}
@@ -73,10 +75,27 @@ func (c *Client) Describe(ctx context.Context, v *intent.View, topics []*intent.
 		}
 	})
 
+	for _, name := range opts.Mirrors {
+		if broker := v.SyncBroker(name); len(v.Following(name)) > 0 && (broker < 0 || silent[broker] != nil) {
+			d.FromSyncBroker[name] = describeUnsynced(broker)
+		}
+	}
+
 	askingCoordinators, cancel := context.WithTimeout(ctx, DescribeTimeout)
 	defer cancel()
 	gather.Each(topics, func(t *intent.Topic) { c.complete(askingCoordinators, t, d.Partitions[t.Name], silent, opts.Receipts) })
 	return d
+}
+
+// describeUnsynced is for a mirror whose sync broker does not answer, or that has none.
+func describeUnsynced(broker int32) mirrormsg.DescribedMirror {
+	why := fmt.Sprintf("the mirror's sync broker, %d, does not answer", broker)
+	if broker < 0 {
+		why = "the mirror's partition of " + state.Topic + " has no leader"
+	}
+	const effect = ", so nothing is synced, and a failover needs --consistency none; start the brokers that are down"
+	cause := mirrormsg.Cause{Kind: mirrormsg.CausePlanHeld, Message: why + effect}
+	return mirrormsg.DescribedMirror{Syncs: []mirrormsg.Sync{{Kind: "groups", Causes: []mirrormsg.Cause{cause}}}}
 }
 
 // merge takes in what one broker said of one mirror.

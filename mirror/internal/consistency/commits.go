@@ -12,13 +12,13 @@ const Deleted = -1
 
 // An OffsetKey is a group's place in one partition.
 type OffsetKey struct {
-	Group string
-	Partition
+	Group     string
+	Partition Partition
 }
 
 // An Offset is one record of __consumer_offsets.
 type Offset struct {
-	OffsetKey
+	Key      OffsetKey
 	Offset   int64
 	Metadata string
 	// Position is the record's own offset. Of two that are committed for one key, Kafka takes the one with the greater.
@@ -29,9 +29,9 @@ type Offset struct {
 
 // A CommitsReport is a partition of __consumer_offsets at one mark.
 type CommitsReport struct {
-	Partition
-	Plain  []Offset // Those outside transactions.
-	Pieces []Piece  // Those that have Offsets.
+	Partition Partition
+	Plain     []Offset // Those outside transactions.
+	Pieces    []Piece  // Those that have Offsets.
 }
 
 // A commitLog is what has been read of __consumer_offsets. The methods of a nil one do nothing.
@@ -43,8 +43,9 @@ type commitLog struct {
 	settled map[OffsetKey]Offset
 	// unapplied has the keys of settled that the groups here may lack, with true if a transaction committed one of those offsets.
 	unapplied map[OffsetKey]bool
-	// based is set once the keys that settled lacks have their offsets from a poll.
-	based bool
+	// based is set once the keys that settled lacks have their offsets from a poll that began after the mark pollAfter.
+	based     bool
+	pollAfter int64
 }
 
 // FollowCommits says whether the next marks have every record of __consumer_offsets from some moment before them on, at which
@@ -59,6 +60,7 @@ func (w *Window) FollowCommits(follow bool) {
 	if follow {
 		w.commits = &commitLog{
 			since:      w.newest + 1,
+			pollAfter:  w.newest + 1,
 			partitions: map[int32]*partitionState{},
 			plain:      map[int64][]Offset{},
 			settled:    map[OffsetKey]Offset{},
@@ -75,10 +77,10 @@ func (w *Window) addCommits(r CommitsReport) {
 	if l == nil {
 		return
 	}
-	if l.partitions[r.Index] == nil {
-		l.partitions[r.Index] = &partitionState{Partition: r.Partition, since: l.since}
+	if l.partitions[r.Partition.Index] == nil {
+		l.partitions[r.Partition.Index] = &partitionState{Partition: r.Partition, since: l.since}
 	}
-	w.addPieces(l.partitions[r.Index], r.Pieces)
+	w.addPieces(l.partitions[r.Partition.Index], r.Pieces)
 	for _, o := range r.Plain {
 		o.mark = w.newest
 		l.plain[w.newest] = append(l.plain[w.newest], o)
@@ -93,10 +95,22 @@ func (l *commitLog) settle(offsets []Offset, transactional bool) {
 		return
 	}
 	for _, o := range offsets {
-		if old, known := l.settled[o.OffsetKey]; !known || old.Position < o.Position {
-			l.settled[o.OffsetKey] = o
-			l.unapplied[o.OffsetKey] = l.unapplied[o.OffsetKey] || transactional
+		if old, known := l.settled[o.Key]; known && old.Position > o.Position {
+			continue
 		}
+		l.settled[o.Key] = o
+		l.unapplied[o.Key] = l.unapplied[o.Key] || transactional
+		if o.Offset == Deleted { // That is left to a poll, which can tell a deleted group from a deleted topic.
+			delete(l.unapplied, o.Key)
+		}
+	}
+}
+
+// awaitPoll notes that some keys' commits have not been read before a mark.
+func (l *commitLog) awaitPoll(mark int64) {
+	if l != nil {
+		l.based = false
+		l.pollAfter = mark
 	}
 }
 
@@ -114,8 +128,8 @@ func (l *commitLog) settlePlain(floor int64) {
 
 func (l *commitLog) forgetTopic(name string) {
 	if l != nil {
-		maps.DeleteFunc(l.settled, func(key OffsetKey, _ Offset) bool { return key.Topic == name })
-		maps.DeleteFunc(l.unapplied, func(key OffsetKey, _ bool) bool { return key.Topic == name })
+		maps.DeleteFunc(l.settled, func(key OffsetKey, _ Offset) bool { return key.Partition.Topic == name })
+		maps.DeleteFunc(l.unapplied, func(key OffsetKey, _ bool) bool { return key.Partition.Topic == name })
 	}
 }
 
@@ -125,7 +139,7 @@ func (w *Window) Settled(all bool) (offsets []Offset) {
 	switch {
 	case w.commits == nil:
 	case all:
-		offsets = slices.Collect(maps.Values(w.commits.settled))
+		offsets = slices.DeleteFunc(slices.Collect(maps.Values(w.commits.settled)), func(o Offset) bool { return o.Offset == Deleted })
 	default:
 		for key := range w.commits.unapplied {
 			offsets = append(offsets, w.commits.settled[key])
@@ -137,27 +151,36 @@ func (w *Window) Settled(all bool) (offsets []Offset) {
 // Applied notes that the groups here have some of the offsets that Settled gave, or are not to get them.
 func (w *Window) Applied(offsets []Offset) {
 	for _, o := range offsets {
-		if w.commits != nil && w.commits.settled[o.OffsetKey] == o {
-			delete(w.commits.unapplied, o.OffsetKey)
+		if w.commits != nil && w.commits.settled[o.Key] == o {
+			delete(w.commits.unapplied, o.Key)
 		}
 	}
 }
 
 // PollApplied notes that the groups here have the offsets of a whole poll, which began after a mark had ended and ended before
-// the mark after the floor began.
-func (w *Window) PollApplied(after int64) {
-	if l := w.commits; l != nil && after >= l.since {
+// the mark after the floor began. In the partitions that are short, some were beyond the copy, and were lowered or left out.
+func (w *Window) PollApplied(after int64, short []Partition) {
+	for _, name := range short {
+		switch p := w.partition(name); {
+		case p == nil:
+		case !p.covered || p.since == 0:
+			p.offsetsShort = true
+		case p.coveredAt > after: // Otherwise they are beyond the source's log too.
+			w.commits.awaitPoll(w.newest)
+		}
+	}
+	if l := w.commits; l != nil && after >= l.pollAfter {
 		l.based = true
-		maps.DeleteFunc(l.settled, func(key OffsetKey, o Offset) bool { // Later polls lack these too.
-			_, unapplied := l.unapplied[key]
-			return o.Offset == Deleted && !unapplied && o.mark <= after
+		maps.DeleteFunc(l.settled, func(_ OffsetKey, o Offset) bool { // Later polls lack these too.
+			return o.Offset == Deleted && o.mark <= after
 		})
 	}
 }
 
-// WantsPoll reports whether only a poll is lacking for exact offsets.
-func (w *Window) WantsPoll() bool {
-	return w.commits != nil && !w.commits.based && w.newest >= w.commits.since
+// WantsPoll reports whether exact offsets need another poll, after the last one, which began after a mark.
+func (w *Window) WantsPoll(lastAfter int64) bool {
+	l := w.commits
+	return l != nil && !l.based && lastAfter < l.pollAfter && l.pollAfter <= w.newest
 }
 
 // onTop returns the offsets that a failover must commit: those of transactions that are kept, and may not have been applied.
@@ -167,14 +190,14 @@ func (l *commitLog) onTop(kept []*piece) map[OffsetKey]Offset {
 		return offsets
 	}
 	for key, transactional := range l.unapplied {
-		if o := l.settled[key]; transactional && o.Offset != Deleted {
-			offsets[key] = o
+		if transactional {
+			offsets[key] = l.settled[key]
 		}
 	}
 	for _, p := range kept {
-		for _, o := range p.Offsets {
-			if o.Position >= max(offsets[o.OffsetKey].Position, l.settled[o.OffsetKey].Position) {
-				offsets[o.OffsetKey] = o
+		for _, o := range p.Piece.Offsets {
+			if o.Position >= max(offsets[o.Key].Position, l.settled[o.Key].Position) {
+				offsets[o.Key] = o
 			}
 		}
 	}

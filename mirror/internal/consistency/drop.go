@@ -9,16 +9,16 @@ import (
 
 // A stream is batches of which a failover keeps a prefix: those of a partition, or one group's in __consumer_offsets.
 type stream struct {
-	Partition
-	group string
+	Partition Partition
+	group     string
 }
 
 func (p *piece) streams() (streams []stream) {
-	if len(p.Offsets) == 0 {
+	if len(p.Piece.Offsets) == 0 {
 		return []stream{{Partition: p.in.Partition}}
 	}
-	for _, o := range p.Offsets {
-		if s := (stream{p.in.Partition, o.Group}); !slices.Contains(streams, s) {
+	for _, o := range p.Piece.Offsets {
+		if s := (stream{p.in.Partition, o.Key.Group}); !slices.Contains(streams, s) {
 			streams = append(streams, s)
 		}
 	}
@@ -73,13 +73,13 @@ func (v *verdict) judge(u *unit, followsDropped bool) bool {
 func (v *verdict) isBehindCut(p *piece) bool {
 	return slices.ContainsFunc(p.streams(), func(s stream) bool {
 		cut, isCut := v.cuts[s]
-		return isCut && p.Last > cut
+		return isCut && p.Piece.Last > cut
 	})
 }
 
 func (v *verdict) hasReadHole(p *piece) bool {
-	return slices.ContainsFunc(p.Offsets, func(o Offset) bool {
-		hole, hasHole := v.holes[stream{Partition: o.Partition}]
+	return slices.ContainsFunc(p.Piece.Offsets, func(o Offset) bool {
+		hole, hasHole := v.holes[stream{Partition: o.Key.Partition}]
 		return hasHole && o.Offset > hole
 	})
 }
@@ -88,8 +88,8 @@ func (v *verdict) drop(u *unit) {
 	u.dropped = true
 	for _, p := range u.commits {
 		for _, s := range p.streams() {
-			lower(v.cuts, s, p.Marker.Offset)
-			lower(v.holes, s, p.First)
+			lower(v.cuts, s, p.Piece.Marker.Offset)
+			lower(v.holes, s, p.Piece.First)
 		}
 	}
 }
@@ -110,13 +110,13 @@ func componentsOf(pieces []*piece) (components []component) {
 	streamsOf := map[int64]map[stream]bool{}
 	producersOf := map[stream][]int64{}
 	for _, p := range pieces {
-		if streamsOf[p.Producer] == nil {
-			streamsOf[p.Producer] = map[stream]bool{}
+		if streamsOf[p.Piece.Producer] == nil {
+			streamsOf[p.Piece.Producer] = map[stream]bool{}
 		}
 		for _, s := range p.streams() {
-			if !streamsOf[p.Producer][s] {
-				streamsOf[p.Producer][s] = true
-				producersOf[s] = append(producersOf[s], p.Producer)
+			if !streamsOf[p.Piece.Producer][s] {
+				streamsOf[p.Piece.Producer][s] = true
+				producersOf[s] = append(producersOf[s], p.Piece.Producer)
 			}
 		}
 	}
@@ -148,7 +148,7 @@ func componentsOf(pieces []*piece) (components []component) {
 func (c component) names() (topics, groups []string) {
 	for s := range c.streams {
 		if s.group == "" {
-			topics = append(topics, s.Topic)
+			topics = append(topics, s.Partition.Topic)
 		} else {
 			groups = append(groups, s.group)
 		}

@@ -18,7 +18,7 @@ const (
 )
 
 // passUndecided raises the activeMark of open pieces whose transaction has stayed undecided, so that they do not hold the floor.
-func (w *Window) passUndecided() {
+func (w *Window) passUndecided(undecided map[int64]bool) {
 	var longAgo int64 // The newest mark that began MaxMarkerDelay before the newest of all.
 	for mark, at := range w.times {
 		if w.times[w.newest].served-at.served >= MaxMarkerDelay {
@@ -27,19 +27,31 @@ func (w *Window) passUndecided() {
 	}
 	decided := map[producerEpoch]bool{}
 	for _, p := range w.pieces {
-		if p.Commits() && p.Marker.Epoch > p.Epoch {
+		if p.Piece.Commits() && p.Piece.Marker.Epoch > p.Piece.Epoch {
 			decided[p.producerEpoch()] = true
 		}
 	}
 	for _, p := range w.pieces {
 		switch {
-		case p.Marker != nil || decided[p.producerEpoch()]:
+		case p.Piece.Marker != nil || decided[p.producerEpoch()]:
 		case w.states.stayedOngoing(p.producerEpoch(), w.newest):
 			p.activeMark = w.newest + 1
+		case p.firstMark < w.newest && undecided[p.Piece.Producer]: // Its marker would have come before a later transaction began.
+			p.activeMark = max(p.activeMark, w.newest)
 		default:
 			p.activeMark = max(p.activeMark, longAgo+1)
 		}
 	}
+}
+
+// HasIdlePiece reports whether an open piece has had no data lately, and so will hold the floor unless marks have it Undecided.
+func (w *Window) HasIdlePiece() bool {
+	return slices.ContainsFunc(w.pieces, func(p *piece) bool { return p.Piece.Marker == nil && p.activeMark < w.newest })
+}
+
+// Busy reports whether further marks would settle something.
+func (w *Window) Busy() bool {
+	return len(w.pieces)+len(w.waiting) > 0 || w.commits != nil && len(w.commits.plain) > 0
 }
 
 // chooseFloor returns the newest mark that may be the floor, which is at least the floor so far.
@@ -84,6 +96,13 @@ func (w *Window) raiseFloor(floor int64) bool {
 	}
 	for p := range w.waiting {
 		if p.since <= floor {
+			if !p.covered {
+				p.coveredAt = w.newest
+			}
+			if p.offsetsShort {
+				p.offsetsShort = false
+				w.commits.awaitPoll(w.newest)
+			}
 			delete(w.waiting, p)
 			w.classify(p, true, p.transactional)
 			w.touched[p] = true
@@ -91,8 +110,8 @@ func (w *Window) raiseFloor(floor int64) bool {
 	}
 	settled := func(p *piece) bool { return p.markerMark <= floor }
 	for _, p := range w.pieces {
-		if settled(p) && p.Commits() {
-			w.commits.settle(p.Offsets, true)
+		if settled(p) && p.Piece.Commits() {
+			w.commits.settle(p.Piece.Offsets, true)
 		}
 	}
 	w.pieces = slices.DeleteFunc(w.pieces, settled)

@@ -155,24 +155,24 @@ func (w *Window) planPartitions(pieces, kept, lost []*piece, uncut map[int64]boo
 	}
 	for _, p := range pieces {
 		plan := of(p.in)
-		plan.Unproven = plan.Unproven || uncut[p.Producer]
-		if p.Marker == nil {
-			plan.FromBack = max(plan.FromBack, plan.End-p.First)
+		plan.Unproven = plan.Unproven || uncut[p.Piece.Producer]
+		if p.Piece.Marker == nil {
+			plan.FromBack = max(plan.FromBack, plan.End-p.Piece.First)
 		}
 	}
 	for _, p := range lost {
 		plan := of(p.in)
-		plan.CutBack = max(plan.CutBack, plan.End-p.Marker.Offset)
-		plan.FromBack = max(plan.FromBack, plan.End-p.First)
+		plan.CutBack = max(plan.CutBack, plan.End-p.Piece.Marker.Offset)
+		plan.FromBack = max(plan.FromBack, plan.End-p.Piece.First)
 	}
 	for _, p := range kept {
-		if plan := of(p.in); p.Marker.Offset > plan.Cut() {
-			plan.Keep = append(plan.Keep, p.Marker.Offset)
+		if plan := of(p.in); p.Piece.Marker.Offset > plan.Cut() {
+			plan.Keep = append(plan.Keep, p.Piece.Marker.Offset)
 		}
 	}
 	for _, o := range w.commits.onTop(kept) {
-		if p := w.partition(o.Partition); p != nil {
-			of(p).Offsets = append(of(p).Offsets, GroupOffset{Group: o.Group, Offset: o.Offset, Metadata: o.Metadata})
+		if p := w.partition(o.Key.Partition); p != nil {
+			of(p).Offsets = append(of(p).Offsets, GroupOffset{Group: o.Key.Group, Offset: o.Offset, Metadata: o.Metadata})
 		}
 	}
 	busy := slices.Collect(maps.Keys(plans))
@@ -204,7 +204,7 @@ func (w *Window) setPlan(p *partitionState, plan PartitionPlan) {
 		return
 	}
 	old.End = plan.End
-	w.changed[p.Topic] = w.changed[p.Topic] || plan.Transactional || !reflect.DeepEqual(old, plan)
+	w.changed[p.Partition.Topic] = w.changed[p.Partition.Topic] || plan.Transactional || !reflect.DeepEqual(old, plan)
 }
 
 // TakeChanges returns the topics whose part of the plan has changed since they were last given, with nil for one that has gone.

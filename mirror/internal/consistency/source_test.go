@@ -99,7 +99,7 @@ func simulateSource(r *rand.Rand, f flow, ends float64) *sourceSim {
 	s.step = pace[1]
 	if s.longOpen {
 		s.idle = max(s.idle, 300)
-		s.spawn(s.producer(false, 20_000))
+		s.spawn(s.producer(false, 40_000))
 	}
 	for _, p := range append(dataLogs, offsetsLog) {
 		s.skew[p] = s.between(-1.5, 1.5)
@@ -285,7 +285,7 @@ func (p *session) end(wait func(float64) bool) {
 		})
 	}
 	for _, task := range slices.SortedFunc(maps.Keys(p.positions), Partition.Compare) {
-		if !p.txn.commit || p.chance(0.1) {
+		if !p.txn.commit || p.chance(0.4) {
 			p.owned[task] = false
 			delete(p.positions, task)
 		}
@@ -350,6 +350,16 @@ func (s *sourceSim) stableAt(p Partition, t float64) int64 {
 		stable = min(stable, open.First)
 	}
 	return stable
+}
+
+func (s *sourceSim) ongoingAt(t float64) map[int64]bool {
+	ongoing := map[int64]bool{}
+	for _, state := range s.states {
+		if state.at <= t {
+			ongoing[state.Producer] = state.Phase == Ongoing
+		}
+	}
+	return ongoing
 }
 
 // offsetsAt is what a poll gives.

@@ -46,6 +46,7 @@ type standbySim struct {
 	*sourceSim
 	grants
 	roundTrip float64
+	lists     bool // The source answers ListTransactions.
 	fetches   map[Partition][]fetchSim
 
 	window     *Window
@@ -58,6 +59,7 @@ type standbySim struct {
 
 func simulateStandby(source *sourceSim, g grants) *standbySim {
 	s := &standbySim{sourceSim: source, grants: g, roundTrip: pick(source.rand, 6.0, 30, 80), fetches: map[Partition][]fetchSim{}}
+	s.lists = !s.longOpen && s.chance(0.5)
 	for _, p := range dataLogs {
 		s.fetchAll(p)
 	}
@@ -70,7 +72,8 @@ func simulateStandby(source *sourceSim, g grants) *standbySim {
 		if s.window == nil || !s.longOpen && s.chance(0.005) {
 			s.restartSyncBroker()
 		}
-		if p := pick(s.rand, dataLogs...); !s.longOpen && s.chance(0.01) {
+		p := pick(s.rand, dataLogs...)
+		if !s.longOpen && s.chance(0.01) {
 			s.leaders[p].fresh = true
 		}
 		s.takeMark()
@@ -142,11 +145,14 @@ func (s *standbySim) restartSyncBroker() {
 
 func (s *standbySim) takeMark() {
 	w := s.window
-	if s.chance(0.2) || w.WantsPoll() && len(s.polls) == 0 {
+	if s.chance(0.2) || len(s.polls) == 0 && w.WantsPoll(0) {
 		s.polls = append(s.polls, pollSim{after: w.Newest(), offsets: s.offsetsAt(s.now)})
 	}
 	began := s.now
 	mark := Mark{Began: time.UnixMilli(int64(began))}
+	if s.lists && w.HasIdlePiece() {
+		mark.Undecided = s.ongoingAt(began)
+	}
 	starts := map[Partition]int64{}
 	for _, p := range dataLogs {
 		reply := s.caughtUp(p, began) + s.between(0, 5)
@@ -198,11 +204,14 @@ func (s *standbySim) readCommits(t float64) CommitsReport {
 		e := s.logs[offsetsLog][l.read]
 		var offsets []Offset
 		for key, offset := range e.offsets {
-			offsets = append(offsets, Offset{OffsetKey: key, Offset: offset, Position: l.read})
+			offsets = append(offsets, Offset{Key: key, Offset: offset, Position: l.read})
 		}
 		if !e.Transactional() {
 			r.Plain = append(r.Plain, offsets...)
-		} else if piece := l.pieces.Note(e.Batch); !e.Control() {
+			continue
+		}
+		piece := l.pieces.Note(e.Batch)
+		if !e.Control() {
 			piece.Offsets = append(piece.Offsets, offsets...)
 		}
 	}
@@ -242,11 +251,11 @@ func (s *standbySim) applyOffsets(d *durable) {
 	settled := w.Settled(due > 0)
 	if due > 0 {
 		maps.Copy(d.offsets, s.polls[due-1].offsets)
-		w.PollApplied(s.polls[due-1].after)
+		w.PollApplied(s.polls[due-1].after, nil)
 		s.polls = s.polls[due:]
 	}
 	for _, o := range settled {
-		d.offsets[o.OffsetKey] = o.Offset
+		d.offsets[o.Key] = o.Offset
 	}
 	w.Applied(settled)
 	if due > 0 || s.commits {

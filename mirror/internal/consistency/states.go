@@ -68,7 +68,8 @@ func (l *stateLog) add(s State, mark int64) {
 	if l == nil {
 		return
 	}
-	if was, isOngoing := l.ongoing[s.Producer]; s.Phase != Ongoing {
+	was, isOngoing := l.ongoing[s.Producer]
+	if s.Phase != Ongoing {
 		delete(l.ongoing, s.Producer)
 	} else if !isOngoing || was.epoch != s.Epoch {
 		l.ongoing[s.Producer] = ongoing{epoch: s.Epoch, since: mark}
@@ -116,11 +117,11 @@ func (l *stateLog) prune(floor int64) {
 
 // candidates returns the first and the last of a producer's transactions that a COMMIT can belong to.
 func candidates(all []*transaction, p *piece) (first, last int, found bool) {
-	written := p.Marker.Millis
+	written := p.Piece.Marker.Millis
 	from := sort.Search(len(all), func(i int) bool { return all[i].completedMillis >= written-MaxSkewMillis })
 	for i := from; i < len(all) && all[i].preparedMillis <= written+MaxSkewMillis; i++ {
 		t := all[i]
-		if t.epoch != p.Marker.Epoch || t.partitions != nil && !slices.Contains(t.partitions, p.in.Partition) {
+		if t.epoch != p.Piece.Marker.Epoch || t.partitions != nil && !slices.Contains(t.partitions, p.in.Partition) {
 			continue
 		}
 		if !found {
@@ -138,7 +139,7 @@ func (w *Window) unitsByStates(pieces []*piece, floor int64) (units []*unit, att
 	if w.states == nil || w.states.since > floor {
 		return nil, false
 	}
-	all := w.states.committed[pieces[0].Producer]
+	all := w.states.committed[pieces[0].Piece.Producer]
 	commits := make([][]*piece, len(all)) // By their first candidate.
 	reach := make([]int, len(all))        // The last candidate of any of those.
 	for _, p := range commitsOf(pieces) {

@@ -13,7 +13,7 @@ type producerEpoch struct {
 	epoch    int16
 }
 
-func (p *piece) producerEpoch() producerEpoch { return producerEpoch{p.Producer, p.Epoch} }
+func (p *piece) producerEpoch() producerEpoch { return producerEpoch{p.Piece.Producer, p.Piece.Epoch} }
 
 // A unit is pieces that stand or fall together: those of one transaction or, where that cannot be told, of several in a row.
 type unit struct {
@@ -26,7 +26,7 @@ type unit struct {
 	dropped bool
 }
 
-func (u *unit) producer() int64 { return u.commits[0].Producer }
+func (u *unit) producer() int64 { return u.commits[0].Piece.Producer }
 
 // byProducer groups pieces by producer and epoch, in that order.
 func byProducer(pieces []*piece) [][]*piece {
@@ -35,23 +35,23 @@ func byProducer(pieces []*piece) [][]*piece {
 		groups[p.producerEpoch()] = append(groups[p.producerEpoch()], p)
 	}
 	return slices.SortedFunc(maps.Values(groups), func(a, b []*piece) int {
-		return cmp.Or(cmp.Compare(a[0].Producer, b[0].Producer), cmp.Compare(a[0].Epoch, b[0].Epoch))
+		return cmp.Or(cmp.Compare(a[0].Piece.Producer, b[0].Piece.Producer), cmp.Compare(a[0].Piece.Epoch, b[0].Piece.Epoch))
 	})
 }
 
 // unitsOf returns, in the producer's order, the units of the pieces of one producer and epoch that have no marker by floor.
 func (w *Window) unitsOf(pieces []*piece, floor int64) []*unit {
-	if !slices.ContainsFunc(pieces, (*piece).Commits) {
+	if !slices.ContainsFunc(pieces, func(p *piece) bool { return p.Piece.Commits() }) {
 		return nil
 	}
-	sameEpoch := func(p *piece) bool { return p.Marker != nil && p.Marker.Epoch == p.Epoch }
+	sameEpoch := func(p *piece) bool { return p.Piece.Marker != nil && p.Piece.Marker.Epoch == p.Piece.Epoch }
 	if !slices.ContainsFunc(pieces, sameEpoch) { // Transaction version 2.
 		return []*unit{w.oneTransaction(pieces, floor)}
 	}
 	if !slices.ContainsFunc(pieces, func(p *piece) bool { return p.in != pieces[0].in }) {
 		var units []*unit
 		for i, p := range pieces {
-			if p.Commits() {
+			if p.Piece.Commits() {
 				units = append(units, w.oneTransaction(pieces[i:i+1], floor))
 			}
 		}
@@ -66,7 +66,7 @@ func (w *Window) unitsOf(pieces []*piece, floor int64) []*unit {
 // oneTransaction is for pieces that are all that the marks hold of one. If a marker was there by the mark before the newest, the
 // newest has all its data.
 func (w *Window) oneTransaction(pieces []*piece, floor int64) *unit {
-	open := slices.ContainsFunc(pieces, func(p *piece) bool { return p.Marker == nil })
+	open := slices.ContainsFunc(pieces, func(p *piece) bool { return p.Piece.Marker == nil })
 	return &unit{
 		commits: commitsOf(pieces),
 		single:  true,
@@ -76,7 +76,7 @@ func (w *Window) oneTransaction(pieces []*piece, floor int64) *unit {
 }
 
 func commitsOf(pieces []*piece) []*piece {
-	return slices.DeleteFunc(slices.Clone(pieces), func(p *piece) bool { return !p.Commits() })
+	return slices.DeleteFunc(slices.Clone(pieces), func(p *piece) bool { return !p.Piece.Commits() })
 }
 
 func activeAfter(pieces []*piece, mark int64) bool {

@@ -23,12 +23,14 @@ type Mark struct {
 	// Commits and States are from the source's internal topics, while those are followed. States must have been read after all else.
 	Commits []CommitsReport
 	States  []State
+	// Undecided has producers whose transaction was seen to be ongoing after the mark before had ended, and before this one began.
+	Undecided map[int64]bool
 }
 
 // A Report is a partition at one mark. A partition that has had no new batch need not report.
 type Report struct {
-	Partition
-	End int64
+	Partition Partition
+	End       int64
 	// Fresh says that Pieces lacks some that ended before this mark, or that the log has a gap there.
 	Fresh bool `json:",omitempty"`
 	// Transactional says that the log is known to have held a transactional batch.
@@ -78,20 +80,23 @@ type topicState struct {
 }
 
 type partitionState struct {
-	Partition
+	Partition Partition
 	// since is the first mark after which every piece is known, or 0 if the partition is not in the marks.
 	since int64
 	// covered says that no plan is made without the partition.
 	covered, transactional bool
-	end                    int64
-	rewrites               int32
-	open                   map[int64]*piece // By producer.
-	planned                PartitionPlan
+	// coveredAt is the mark whose plan first covered it. OffsetsShort says that a poll was fitted to its copy before that.
+	coveredAt    int64
+	offsetsShort bool
+	end          int64
+	rewrites     int32
+	open         map[int64]*piece // By producer.
+	planned      PartitionPlan
 }
 
 // A piece is a Piece with the marks that hold it.
 type piece struct {
-	Piece
+	Piece Piece
 	in    *partitionState
 	since int64 // The partition's when the piece was added. If that has changed, the piece is void.
 	// firstMark <= activeMark. No marker of the piece's transaction existed before mark activeMark-1 began: that is so of the mark
@@ -146,12 +151,17 @@ func (w *Window) SetTopics(topics []Topic) {
 func (w *Window) grow(t Topic) {
 	if w.topics[t.Name] == nil {
 		w.topics[t.Name] = &topicState{addEpoch: t.AddEpoch}
+		w.commits.awaitPoll(w.newest + 1)
 	}
 	state := w.topics[t.Name]
+	// A transaction can reach a new partition at any time, so that is waited for at once if its topic has had any.
+	waitFor := len(state.partitions) < t.Partitions &&
+		slices.ContainsFunc(state.partitions, func(p *partitionState) bool { return p.covered && p.transactional })
 	for i := len(state.partitions); i < t.Partitions; i++ {
 		p := &partitionState{Partition: Partition{Topic: t.Name, Index: int32(i)}, planned: PartitionPlan{Uncovered: true}}
 		state.partitions = append(state.partitions, p)
 		w.uncovered++
+		w.classify(p, waitFor, waitFor)
 	}
 }
 
@@ -183,8 +193,14 @@ func (w *Window) Standing(name Partition) (covered, transactional bool) {
 	return p != nil && p.covered, p != nil && p.transactional
 }
 
-// Uncovered counts the partitions that are not covered.
-func (w *Window) Uncovered() int { return w.uncovered }
+// Covers reports whether the last plan covers every partition of a topic.
+func (w *Window) Covers(t Topic) bool {
+	state := w.topics[t.Name]
+	if state == nil || state.addEpoch != t.AddEpoch || len(state.partitions) < t.Partitions {
+		return false
+	}
+	return !slices.ContainsFunc(state.partitions, func(p *partitionState) bool { return p.planned.Uncovered })
+}
 
 // Transactional reports whether a covered partition has shown transactional batches.
 func (w *Window) Transactional() bool { return w.transactional > 0 }
@@ -249,7 +265,7 @@ func (w *Window) Add(m Mark) {
 		w.states.add(s, w.newest)
 	}
 	w.pieces = slices.DeleteFunc(w.pieces, func(p *piece) bool { return p.since != p.in.since })
-	w.passUndecided()
+	w.passUndecided(m.Undecided)
 }
 
 func (w *Window) addReport(p *partitionState, r Report) {
@@ -271,7 +287,7 @@ func (w *Window) addPieces(in *partitionState, pieces []Piece) {
 		if p == nil {
 			p = &piece{in: in, since: in.since, firstMark: w.newest, activeMark: w.newest, markerMark: never}
 			w.pieces = append(w.pieces, p)
-		} else if news.Last != p.Last {
+		} else if news.Last != p.Piece.Last {
 			p.activeMark = max(p.activeMark, w.newest)
 		}
 		p.Piece = news

@@ -50,9 +50,11 @@ type TopicEntry struct {
 	// SinceMillis is when the topic was added. An offset that a client has committed here since then is left alone.
 	SinceMillis int64 `json:"sinceMillis"`
 	// Truncate and Recopy hold for each partition only until it has answered Request.
-	Truncate bool           `json:"truncate,omitempty"`
-	Recopy   bool           `json:"recopy,omitempty"`
-	Unknown  stored.Unknown `json:"-"`
+	Truncate bool `json:"truncate,omitempty"`
+	Recopy   bool `json:"recopy,omitempty"`
+	// Plan is set with the Goal Stop, unless the failover is to keep all that is here.
+	Plan    *lifecycle.Plan `json:"plan,omitempty"`
+	Unknown stored.Unknown  `json:"-"`
 }
 
 // Intent returns what the life cycle of the topic's partitions needs of the entry.
@@ -62,6 +64,8 @@ func (e TopicEntry) Intent() lifecycle.Intent {
 		Request:     e.Request,
 		Truncate:    e.Truncate,
 		Recopy:      e.Recopy,
+		AddedMillis: e.SinceMillis,
+		Plan:        e.Plan,
 		SourceHasID: e.SourceTopicID != protocol.UUID{},
 	}
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/kmirror/kmirror/mirror/internal/meter"
 	"github.com/kmirror/kmirror/mirror/internal/pattern"
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
 	"github.com/kmirror/kmirror/protocol/props"
 	"github.com/kmirror/kmirror/protocol/security"
 )
@@ -93,6 +94,10 @@ func sharedDefs() []props.Def {
 		number("mirror.max.connections.per.broker", "32", 1, maxFetchers,
 			"The most fetch connections to each source broker, while the mirror lags."),
 		number("mirror.metadata.refresh.interval.ms", "30000", 1, most, "The time between a mirror's rounds of sync."),
+		number("mirror.groups.sync.interval.ms", "5000", 1, most,
+			"The time between polls of group offsets. It is longer while polls are costly, and otherwise at most the refresh interval."),
+		number("mirror.failover.max.lag.ms", "300000", 1, most,
+			"How long group offsets and the plan of a failover wait for a partition that lags and has had no transaction."),
 		number("socket.connection.setup.timeout.ms", "10000", 1, most, "How long a connection to a source broker may take to set up."),
 		number("reconnect.backoff.ms", "50", 0, most, "The first pause before connecting to a source broker again."),
 		number("reconnect.backoff.max.ms", "1000", 0, most, "The longest pause before connecting to a source broker again."),
@@ -185,6 +190,11 @@ func MirrorSchema() *props.Schema {
 		{
 			Name: "mirror.divergence.policy", Default: "halt", OneOf: []string{"halt", "follow"}, Dynamic: true,
 			Doc: "Whether a partition whose source has forked fails, or is cut back unasked.",
+		},
+		{
+			Name: "mirror.failover.consistency", Default: mirrormsg.ConsistencyTransactions, Dynamic: true,
+			OneOf: []string{mirrormsg.ConsistencyTransactions, mirrormsg.ConsistencyNone},
+			Doc:   "Whether --remove rolls back so that each transaction is whole, or keeps all that was copied.",
 		},
 		rate(meter.MirrorRateSetting, "The bytes a second that each broker fetches for this mirror."),
 		patterns("mirror.topics.include", "", pattern.CheckTopic, "Source topics that are added as they appear, and are not auto-created here."),

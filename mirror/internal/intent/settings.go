@@ -4,6 +4,7 @@ package intent
 
 import (
 	"cmp"
+	"fmt"
 	"math"
 	"strings"
 	"time"
@@ -13,6 +14,7 @@ import (
 	"github.com/kmirror/kmirror/mirror/internal/meter"
 	"github.com/kmirror/kmirror/mirror/internal/pattern"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
 	"github.com/kmirror/kmirror/protocol/props"
 )
 
@@ -42,6 +44,12 @@ type Settings struct {
 	RefreshInterval time.Duration
 	// FollowForks lets a partition that has mirrored be cut back unasked when its source forks.
 	FollowForks bool
+	// GroupsInterval spaces the polls of group offsets, at the least.
+	GroupsInterval time.Duration
+	// RollsBack says that a failover keeps transactions whole, unless it is told not to.
+	RollsBack bool
+	// MaxLag is how long marks wait for a partition that has shown no transactional batch.
+	MaxLag time.Duration
 	// ThrottledRate is the mirror's bytes a second on each broker, or 0 for no limit.
 	ThrottledRate  int64
 	Topics, Groups Filter
@@ -81,6 +89,9 @@ func parseSettings(schema *props.Schema, entry MirrorEntry, inherited map[string
 	return Settings{
 		Connection:           parseConnection(v, entry),
 		RefreshInterval:      v.Millis("mirror.metadata.refresh.interval.ms"),
+		GroupsInterval:       min(v.Millis("mirror.groups.sync.interval.ms"), v.Millis("mirror.metadata.refresh.interval.ms")),
+		RollsBack:            v.String("mirror.failover.consistency") == mirrormsg.ConsistencyTransactions,
+		MaxLag:               v.Millis("mirror.failover.max.lag.ms"),
 		FollowForks:          v.String("mirror.divergence.policy") == "follow",
 		ThrottledRate:        parseRate(v, meter.MirrorRateSetting),
 		Topics:               parseFilter(v, "mirror.topics.include", "mirror.topics.exclude"),
@@ -139,4 +150,10 @@ func parseRate(v props.Values, name string) int64 {
 		return rate
 	}
 	return 0
+}
+
+// GroupFilterText changes whenever the groups that m selects may.
+func (m *Mirror) GroupFilterText() string {
+	include, isSet := m.Entry.Settings["mirror.groups.include"]
+	return fmt.Sprintf("%t %q %q", isSet, include, m.Entry.Settings["mirror.groups.exclude"])
 }

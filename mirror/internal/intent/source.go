@@ -32,8 +32,11 @@ func (m *Mirror) SourceSettings(ctx context.Context, client *remote.Client, topi
 // is taken never to have, if the topic is new here and the source's settings do not show it to be a copy.
 func (a Addition) LastMirrored(ctx context.Context, client *remote.Client, ourID string) (mirrormsg.LastMirroredTopic, error) {
 	theirs, err := client.LastMirrored(ctx, ourID, a.Source.Name)
-	if errors.Is(err, kerr.ClusterAuthorizationFailed) && a.Local == nil && a.Settings.Settings[nameSetting].Value == "" {
+	if errors.Is(err, kerr.ClusterAuthorizationFailed) && a.Local == nil && !IsCopy(a.Settings) {
 		return mirrormsg.LastMirroredTopic{}, nil
 	}
 	return theirs, err
 }
+
+// IsCopy reports whether a source topic's settings show it to be a mirror's read-only copy.
+func IsCopy(settings remote.TopicSettings) bool { return settings.Settings[nameSetting].Value != "" }

@@ -2,9 +2,9 @@ package intent
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
@@ -25,6 +25,9 @@ type View struct {
 
 	// inUse has the mirrors with a topic that has not been removed.
 	inUse map[string]bool
+	// byMirror is made when it is first needed.
+	byMirror map[string]mirrorIndex
+	indexing sync.Once
 }
 
 // A Mirror is a mirror as one broker sees it.
@@ -56,15 +59,7 @@ func (v *View) Mirror(name string) (*Mirror, error) {
 }
 
 // TopicsOf lists a mirror's topics, the stopped ones too, by name. The caller owns the slice.
-func (v *View) TopicsOf(mirror string) []*Topic {
-	var topics []*Topic
-	for _, name := range slices.Sorted(maps.Keys(v.Topics)) {
-		if t := v.Topics[name]; t.Entry.Mirror == mirror {
-			topics = append(topics, t)
-		}
-	}
-	return topics
-}
+func (v *View) TopicsOf(mirror string) []*Topic { return slices.Clone(v.indexed()[mirror].topics) }
 
 // Disarmed reports whether every topic that was ever added to a mirror has been removed from it. Such a mirror takes nothing from
 // its source until a topic is added again. That follows from the stored entries, and still holds once the topics are deleted.
@@ -83,10 +78,8 @@ func (v *View) SyncBroker(mirror string) int32 { return state.Coordinator(v.Imag
 // Revision is a text that changes whenever an operator asks something of a mirror or of one of its topics.
 func (v *View) Revision(m *Mirror) string {
 	var last int64
-	for _, t := range v.Topics {
-		if t.Entry.Mirror == m.Name {
-			last = max(last, t.Entry.Request)
-		}
+	for _, t := range v.indexed()[m.Name].topics {
+		last = max(last, t.Entry.Request)
 	}
 	return fmt.Sprintf("%d %s", last, m.encoded)
 }

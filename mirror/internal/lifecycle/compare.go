@@ -38,6 +38,8 @@ type Evidence struct {
 	Straddled bool
 	// CleanedEnd is the offset below which compaction here has acted on records.
 	CleanedEnd int64
+	// SharedGroups are those whose offsets the source had copied from us when it failed over, unless we have failed over since.
+	SharedGroups []string
 }
 
 // UpperBound returns where the two clusters last parted, by the account of whichever failed over last. Ours is the partition's
@@ -72,11 +74,14 @@ type Comparison struct {
 	CommonEnd int64
 	// SourceIsShort says that the only sign of a fork is that the source's log ends below ours.
 	SourceIsShort bool
+	// SourceHighWatermark and SharedGroups are the evidence's.
+	SourceHighWatermark int64
+	SharedGroups        []string
 }
 
 // Compare decides where the local log must end. It fails, with a retriable error of the source's, if the evidence cannot tell yet.
 func Compare(e Evidence) (Comparison, error) {
-	c := Comparison{Local: e.Local, Source: e.Source}
+	c := Comparison{Local: e.Local, Source: e.Source, SourceHighWatermark: e.SourceHighWatermark, SharedGroups: e.SharedGroups}
 	if !e.differs() && e.SourceHighWatermark < min(e.Source.End, e.Local.End, e.Bound) {
 		const format = "the source's high watermark, %d, has not yet reached the records to compare"
 		return c, protocol.Errorf(kerr.OffsetNotAvailable, format, e.SourceHighWatermark)

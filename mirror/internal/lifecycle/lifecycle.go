@@ -33,6 +33,10 @@ type Intent struct {
 	Truncate, Recopy bool
 	// SourceHasID is set if the source gave the topic an id, as Kafka does from 2.8 on.
 	SourceHasID bool
+	// AddedMillis is when the topic was added.
+	AddedMillis int64
+	// Plan is what the failover keeps, once the Goal is Stop. With nil it keeps all, and guarantees nothing.
+	Plan *Plan
 }
 
 // A SourceStatus is what the source's metadata has lately said about a topic.
@@ -101,11 +105,15 @@ const (
 	Repair            Action = "copy the partition again"
 	MakeReceipt       Action = "note the last mirrored offset"
 	LowerReceipt      Action = "confirm the last mirrored offset"
+	RollBack          Action = "cut what the plan drops"
 	RaiseEpoch        Action = "raise the leader epoch"
+	Recommit          Action = "write again the COMMITs that the plan keeps"
 	AbortTransactions Action = "abort open transactions"
 	AwaitReplicas     Action = "wait for the in-sync replicas"
 	SyncToDisk        Action = "sync the log"
 	ClampOffsets      Action = "clamp the synced group offsets"
+	CommitOffsets     Action = "commit the offsets of the transactions that are kept"
+	NoteGroups        Action = "note the groups that were copied"
 	MakeWritable      Action = "make the partition writable"
 )
 
@@ -134,16 +142,20 @@ func Next(f Facts) (Step, bool) {
 		return Step{
 			Do: []Action{
 				LowerReceipt, // Before the markers, which would hide that records are missing.
+				RollBack,
 				RaiseEpoch,
+				Recommit, // Before the rest is aborted.
 				AbortTransactions,
 				AwaitReplicas,
 				SyncToDisk,
 				ClampOffsets,
+				CommitOffsets,
+				NoteGroups,
 			},
 			Then: mirrormsg.Stopped,
 		}, true
-	case state == mirrormsg.Stopped: // A leader from an unclean election may lack the markers.
-		return Step{Do: []Action{AbortTransactions, MakeWritable}}, true
+	case state == mirrormsg.Stopped: // A leader from an unclean election may lack the cut or the markers.
+		return Step{Do: []Action{RollBack, Recommit, AbortTransactions, MakeWritable}}, true
 	case f.Intent.Goal == Stop:
 		return Step{Do: []Action{StopFetching, MakeReceipt}, Then: mirrormsg.Stopping}, true
 	case f.Intent.Goal == Pause && state == mirrormsg.Failed: // Answer the request, but do not hide the failure.

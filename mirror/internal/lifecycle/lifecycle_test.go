@@ -103,8 +103,8 @@ func TestFailoverDoesItsActionsInOrder(t *testing.T) {
 	_, _, got := untilRest(t, Facts{Record: in(mirroring), Intent: Intent{Goal: Stop, Request: 2}})
 	want := []Action{
 		StopFetching, MakeReceipt,
-		LowerReceipt, RaiseEpoch, AbortTransactions, AwaitReplicas, SyncToDisk, ClampOffsets,
-		AbortTransactions, MakeWritable,
+		LowerReceipt, RollBack, RaiseEpoch, Recommit, AbortTransactions, AwaitReplicas, SyncToDisk, ClampOffsets, CommitOffsets, NoteGroups,
+		RollBack, Recommit, AbortTransactions, MakeWritable,
 	}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Errorf("(-want +got):\n%s", diff)

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/kmirror/kmirror/mirror/internal/consistency"
 	"github.com/kmirror/kmirror/mirror/internal/stored"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
@@ -54,6 +55,8 @@ type Record struct {
 	WholeMillis int64       `json:"wholeMillis,omitzero"`
 	Replacement Replacement `json:"replacement,omitzero"`
 	Superseded  Superseded  `json:"superseded,omitzero"`
+	// Rewrites counts the cuts, the replacements and the lost ranges of this AddEpoch. A plan from before one is void.
+	Rewrites int32 `json:"rewrites,omitzero"`
 
 	// Causes are the lasting ones: why the partition has failed, which comes first, and why it needs a repair.
 	Causes     []Cause     `json:"causes,omitempty"`
@@ -63,6 +66,10 @@ type Record struct {
 	// StoppedMillis is when Receipt was made, or 0 before the first failover. Both outlive the AddEpoch, to bound a failback's cut.
 	StoppedMillis int64   `json:"stoppedMillis,omitzero"`
 	Receipt       Receipt `json:"receipt,omitzero"`
+	// Groups are those whose offsets had been copied by then. They outlive the AddEpoch too.
+	Groups []string `json:"groups,omitempty"`
+	// Rollback is how the failover changes the log.
+	Rollback consistency.Rollback `json:"rollback,omitzero"`
 	// StopEpoch is the leader epoch that the failover must reach.
 	StopEpoch int32 `json:"stopEpoch,omitzero"`
 
@@ -111,8 +118,12 @@ type Receipt struct {
 	AbortedTransactions int32 `json:"abortedTransactions"`
 	ExpiringRecords     int64 `json:"expiringRecords"` // Offsets that retention deletes once it runs again.
 	// OutageMillis is how long the copy had not been up to date. That time does not count against the retention of what it holds.
-	OutageMillis int64          `json:"outageMillis,omitzero"`
-	Unknown      stored.Unknown `json:"-"`
+	OutageMillis int64 `json:"outageMillis,omitzero"`
+	// Guarantee is one of mirrormsg's, or empty for none. Shortfall says why the plan could not be carried out, if so.
+	Guarantee         string         `json:"guarantee,omitempty"`
+	Shortfall         string         `json:"shortfall,omitempty"`
+	RolledBackRecords int64          `json:"rolledBackRecords,omitzero"`
+	Unknown           stored.Unknown `json:"-"`
 }
 
 // NewerThan reports whether r was written after other.
@@ -137,6 +148,7 @@ func Resume(last Record, addEpoch, nowMillis int64) Record {
 		Causes:        last.causesOfLog(),
 		StoppedMillis: last.StoppedMillis,
 		Receipt:       last.Receipt,
+		Groups:        last.Groups,
 		Unknown:       last.Unknown,
 	}
 }

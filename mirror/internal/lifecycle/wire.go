@@ -47,6 +47,9 @@ func (r Receipt) Wire() mirrormsg.Receipt {
 		LostRecords:         r.LostRecords,
 		AbortedTransactions: r.AbortedTransactions,
 		ExpiringRecords:     r.ExpiringRecords,
+		Guarantee:           r.Guarantee,
+		RolledBackRecords:   r.RolledBackRecords,
+		Shortfall:           r.Shortfall,
 	}
 }
 
@@ -57,6 +60,9 @@ func receiptOf(r mirrormsg.Receipt) Receipt {
 		LostRecords:         r.LostRecords,
 		AbortedTransactions: r.AbortedTransactions,
 		ExpiringRecords:     r.ExpiringRecords,
+		Guarantee:           r.Guarantee,
+		RolledBackRecords:   r.RolledBackRecords,
+		Shortfall:           r.Shortfall,
 	}
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/mirror/internal/cluster"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/mirror/internal/text"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
@@ -70,8 +71,9 @@ func refuseRemoved(t *intent.Topic) error {
 // A condition is what a request waits for in each partition.
 type condition struct {
 	holds    func(*intent.Topic, mirrormsg.DescribedPartition) bool
-	receipts bool   // It needs the partition's receipt.
-	unmet    string // Completes "3 partition(s) ..." for those in which it does not hold in time.
+	receipts bool                       // It needs the partition's receipt.
+	plans    map[string]*lifecycle.Plan // See cluster.StatusQuery.
+	unmet    string                     // Completes "3 partition(s) ..." for those in which it does not hold in time.
 }
 
 // answered reports whether a partition has acted on the last request of its topic.
@@ -101,7 +103,7 @@ func (s *Server) await(ctx context.Context, results topicResults, names []string
 			}
 		}
 		// Not under ctx: after the timeout, one more description must tell what is in the way.
-		described := s.cluster.Describe(s.life, v, toDescribe, cluster.DescribeOptions{Receipts: c.receipts})
+		described := s.cluster.Describe(s.life, v, toDescribe, cluster.DescribeOptions{Receipts: c.receipts, Plans: c.plans})
 		for _, t := range toDescribe {
 			last[t.Name] = described.Partitions[t.Name]
 			late := slices.DeleteFunc(slices.Clone(last[t.Name]), func(p mirrormsg.DescribedPartition) bool { return c.holds(t, p) })

@@ -1,6 +1,7 @@
 package ops
 
 import (
+	"context"
 	"maps"
 	"slices"
 	"time"
@@ -14,10 +15,7 @@ import (
 func (s *Server) BrokerStatus(q cluster.StatusQuery) []mirrormsg.DescribedMirror {
 	v := s.intents.View()
 	now := time.Now()
-	mirrors := map[string]mirrormsg.DescribedMirror{}
-	for name, health := range s.syncer.Health() {
-		mirrors[name] = mirrormsg.DescribedMirror{Mirror: name, Syncs: health.Syncs, MovedOffsets: health.MovedOffsets}
-	}
+	mirrors := s.syncer.Describe(v)
 	for _, name := range q.Topics {
 		t := v.Topics[name]
 		if t == nil {
@@ -37,4 +35,17 @@ func (s *Server) BrokerStatus(q cluster.StatusQuery) []mirrormsg.DescribedMirror
 		}
 	}
 	return slices.Collect(maps.Values(mirrors))
+}
+
+// serveStatus is BrokerStatus for another broker, which may ask what a failover by some plans would do.
+func (s *Server) serveStatus(ctx context.Context, q cluster.StatusQuery) []mirrormsg.DescribedMirror {
+	mirrors := s.BrokerStatus(q)
+	for _, m := range mirrors {
+		for _, t := range m.Topics {
+			if plan := q.Plans[t.Topic]; plan != nil {
+				s.engine.PreviewPlan(ctx, t.Topic, plan, t.Partitions)
+			}
+		}
+	}
+	return mirrors
 }

@@ -13,8 +13,8 @@ import (
 // forgetTimeout bounds one round of forgetDeleted.
 const forgetTimeout = 5 * time.Second
 
-// Run drops the intent and the records of deleted topics at each refresh interval, until ctx ends. It then ends the work that
-// requests still have under way.
+// Run drops the intent and the records of deleted topics, and the plans of deleted mirrors, at each refresh interval, until ctx ends.
+// It then ends the work that requests still have under way.
 func (s *Server) Run(ctx context.Context) {
 	defer s.stop()
 	for sleep.For(ctx, s.intents.View().Broker.RefreshInterval) {
@@ -27,5 +27,5 @@ func (s *Server) Run(ctx context.Context) {
 func (s *Server) forgetDeleted(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, forgetTimeout)
 	defer cancel()
-	return errors.Join(s.intents.ForgetDeleted(ctx), s.states.ForgetDeleted(ctx))
+	return errors.Join(s.intents.ForgetDeleted(ctx), s.states.ForgetDeleted(ctx), s.plans.ForgetDeleted(ctx))
 }

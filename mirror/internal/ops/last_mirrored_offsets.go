@@ -42,6 +42,7 @@ func (s *Server) lastMirroredOffsets(
 		for _, r := range records {
 			if r.StoppedMillis > 0 {
 				last := mirrormsg.LastMirrored{Partition: r.Partition, Offset: r.Receipt.LastMirroredOffset, StoppedMillis: r.StoppedMillis}
+				last.Groups = r.Groups
 				if r.State == mirrormsg.Stopped && r.NeedsRepair() { // No part of it is known to equal the asker's log.
 					last.Offset = -1
 				}

@@ -13,6 +13,7 @@ import (
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror/internal/cluster"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/mirror/internal/marks"
 	"github.com/kmirror/kmirror/mirror/internal/meter"
 	"github.com/kmirror/kmirror/mirror/internal/pull"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
@@ -34,6 +35,7 @@ type Config struct {
 	Engine  *pull.Engine
 	Cluster *cluster.Client
 	Syncer  *syncer.Syncer
+	Plans   *marks.Keeper
 }
 
 // A Server serves the mirror RPCs on one broker.
@@ -46,6 +48,7 @@ type Server struct {
 	engine  *pull.Engine
 	cluster *cluster.Client
 	syncer  *syncer.Syncer
+	plans   *marks.Keeper
 
 	// life bounds the work that must outlast a request's timeout. It ends when Run does.
 	life context.Context
@@ -64,6 +67,7 @@ func New(cfg Config) *Server {
 		engine:  cfg.Engine,
 		cluster: cfg.Cluster,
 		syncer:  cfg.Syncer,
+		plans:   cfg.Plans,
 		life:    life,
 		stop:    stop,
 	}
@@ -89,7 +93,9 @@ func (s *Server) APIs() []protocol.API {
 		serve(s.host, describe, s.lastMirroredOffsets),
 		serve(s.host, betweenBrokers, s.states.ServeRead),
 		serve(s.host, betweenBrokers, s.states.ServeWrite),
-		cluster.StatusAPI(s.host, s.BrokerStatus),
+		cluster.StatusAPI(s.host, s.serveStatus),
+		cluster.MarkAPI(s.host, s.engine.Mark),
+		cluster.FailOverAPI(s.host, s.stopByPlan),
 		cluster.CutsAPI(s.host, s.previewCuts),
 	}
 }

@@ -3,9 +3,11 @@ package ops
 import (
 	"context"
 
+	"github.com/twmb/franz-go/pkg/kerr"
+
 	"github.com/kmirror/kmirror/mirror/internal/cluster"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
-	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
@@ -13,6 +15,9 @@ import (
 func (s *Server) removeTopics(
 	ctx context.Context, req *mirrormsg.RemoveTopicsFromMirrorRequest, resp *mirrormsg.RemoveTopicsFromMirrorResponse,
 ) error {
+	if c := req.Consistency; c != "" && c != mirrormsg.ConsistencyTransactions && c != mirrormsg.ConsistencyNone {
+		return protocol.Errorf(kerr.InvalidRequest, "the consistency must be transactions or none, not %.100q", c)
+	}
 	bounded, cancel := within(ctx, req.TimeoutMillis)
 	defer cancel()
 	results, err := s.selectTopics(bounded, req.Selection, false)
@@ -29,21 +34,19 @@ func (s *Server) removeTopics(
 
 // failOver stops topics, waits until they take writes, and fills in their receipts. A dry run fills in what those would be now.
 func (s *Server) failOver(ctx context.Context, req *mirrormsg.RemoveTopicsFromMirrorRequest, results topicResults) (warnings []string) {
+	plans, warnings := s.requestStop(ctx, req, results)
 	if req.ValidateOnly {
 		ctx, cancel := context.WithTimeout(ctx, cluster.DescribeTimeout)
 		defer cancel()
 		hasReceipt := func(_ *intent.Topic, p mirrormsg.DescribedPartition) bool { return len(p.Receipts) > 0 }
-		return s.awaitReceipts(ctx, results, condition{holds: hasReceipt, receipts: true, unmet: "could not fail over now"})
+		previewed := condition{holds: hasReceipt, receipts: true, plans: plans, unmet: "could not fail over now"}
+		return append(warnings, s.awaitReceipts(ctx, results, previewed)...)
 	}
-	s.request(ctx, req.Mirror, results, func(t *intent.Topic, entry *intent.TopicEntry) (bool, error) {
-		entry.Goal = lifecycle.Stop
-		return !t.Removed(), nil
-	})
 	stopped := func(_ *intent.Topic, p mirrormsg.DescribedPartition) bool {
 		return p.State == mirrormsg.Stopped && len(p.Receipts) > 0
 	}
 	const unmet = "do not yet take writes, and their failover goes on"
-	warnings = s.awaitReceipts(ctx, results, condition{holds: stopped, receipts: true, unmet: unmet})
+	warnings = append(warnings, s.awaitReceipts(ctx, results, condition{holds: stopped, receipts: true, unmet: unmet})...)
 	for _, r := range results {
 		if !r.Unchanged && r.ErrorCode == 0 {
 			s.host.Logger().Info("topic has failed over", "mirror", req.Mirror, "topic", r.Topic, "partitions", r.Partitions)
@@ -64,5 +67,5 @@ func (s *Server) awaitReceipts(ctx context.Context, results topicResults, c cond
 			}
 		}
 	}
-	return failoverWarnings(described)
+	return append(failoverWarnings(described), accountForShortfalls(s.intents.View(), c.plans, results)...)
 }

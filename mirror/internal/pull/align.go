@@ -9,7 +9,9 @@ import (
 	"math"
 	"time"
 
+	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/internal/sleep"
+	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
 	"github.com/kmirror/kmirror/mirror/internal/retry"
@@ -30,9 +32,13 @@ func (p *partition) align(ctx context.Context, f *lifecycle.Facts) (instead *lif
 		return failOrRetry(err)
 	}
 	decision := lifecycle.DecideCut(*f, c, p.index, p.watcher.followForks.Load())
-	switch decision.Verdict {
-	case lifecycle.Refuse:
+	if decision.Verdict == lifecycle.Refuse {
 		return fail(lifecycle.Forked(decision.Cut, time.Now())), nil
+	}
+	if err := p.adoptOffsets(ctx, c.SharedGroups, f.Intent); err != nil {
+		return nil, err
+	}
+	switch decision.Verdict {
 	case lifecycle.Truncate:
 		return nil, p.truncate(ctx, &f.Record, decision, c.CommonEnd)
 	case lifecycle.Replace:
@@ -120,6 +126,7 @@ func (p *partition) truncate(ctx context.Context, r *lifecycle.Record, d lifecyc
 		r.Cuts = []lifecycle.Cut{d.Cut}
 	}
 	r.Emptied = d.CutOffset == 0
+	r.Rewrites++
 	if err := p.save(ctx, *r); err != nil {
 		return err
 	}
@@ -153,7 +160,9 @@ func (p *partition) forgetOldCopy(r *lifecycle.Record) {
 // goes on record before the log moves on.
 func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c lifecycle.Comparison, leader remote.Partition) error {
 	if lost, ok := c.Lost(*r, time.Now()); ok {
+		lost.Acknowledged = p.engine.shared.allGroupsPassed(ctx, p.watcher, p.topic, p.index, lost.EndOffset)
 		r.LostRanges = lifecycle.WithLost(r.LostRanges, lost)
+		r.Rewrites++
 		if err := p.save(ctx, *r); err != nil {
 			return err
 		}
@@ -161,11 +170,8 @@ func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c l
 		p.engine.log.Warn("the source deleted records before they were copied",
 			"mirror", p.watcher.mirror, "topic", p.topic, "partition", p.index, "from", lost.StartOffset, "to", lost.EndOffset-1)
 	}
-	if c.Source.Start > c.Local.Start {
-		p.logEarlyTrim(c.Local.Start, min(c.Source.Start, c.Local.End))
-		if err := p.lead.AdvanceStart(c.Source.Start); err != nil {
-			return err
-		}
+	if err := p.followStart(c.Source.Start); err != nil {
+		return err
 	}
 	if err := p.checkHead(ctx, r, c, leader); err != nil {
 		return err
@@ -186,6 +192,11 @@ func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c l
 	p.facts.MaybeDiverged = false
 	p.fetch.comparedWith = &leader
 	p.fetch.last = last
+	p.marks.vouched = leader
+	p.marks.sourceEnd = c.SourceHighWatermark
+	if p.marks.end != spanOf(p.lead).End {
+		p.resetMarksLocked()
+	}
 	p.progress.sourceEpoch = max(p.progress.sourceEpoch, leader.Epoch)
 	return nil
 }
@@ -230,4 +241,19 @@ func (p *partition) crossEmptyEnd(ctx context.Context, r lifecycle.Record, leade
 // emptyBatch covers the offsets from start up to end, or as many of them as a batch can.
 func emptyBatch(start, end int64) []byte {
 	return batch.BuildEmpty(start, int32(min(end-start, math.MaxInt32)))
+}
+
+// adoptOffsets makes the offsets here of groups that the source once copied from us count as copies of the source's. They then go
+// if the source has deleted them since it failed over.
+func (p *partition) adoptOffsets(ctx context.Context, groups []string, asked lifecycle.Intent) error {
+	var offsets []broker.OwnedOffset
+	for _, group := range groups {
+		offsets = append(offsets, broker.OwnedOffset{
+			Group: group, Partition: p.lead.ID(), Offset: broker.AdoptOffset, Since: time.UnixMilli(asked.AddedMillis),
+		})
+	}
+	if err := p.engine.shared.commitOffsets(ctx, intent.Owner(p.watcher.mirror), offsets); err != nil {
+		return fmt.Errorf("hand the groups' offsets over to the mirror: %w", err)
+	}
+	return nil
 }

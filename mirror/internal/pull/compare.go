@@ -57,6 +57,9 @@ func (l logPair) readEvidence(ctx context.Context) (lifecycle.Evidence, remote.P
 			return e, leader, err
 		}
 		e.Bound = lifecycle.UpperBound(l.record, theirs)
+		if theirs.StoppedMillis > l.record.StoppedMillis {
+			e.SharedGroups = theirs.Groups
+		}
 	}
 	local := logmatch.Log{Start: e.Local.Start, End: e.Local.End, Read: l.readLocal}
 	if e.Match, err = l.client.Find(ctx, local, leader, offsets, e.Bound); err != nil {

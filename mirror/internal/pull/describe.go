@@ -76,6 +76,10 @@ func (p *partition) describe(now time.Time, offline lifecycle.Cause, receipts bo
 	d.Leader = p.engine.host.ID()
 	d.DestinationOffset = p.lead.Offsets().HighWatermark
 	d.RPOMillis = p.rpoMillisLocked(now)
+	if d.RPOMillis != notKnown {
+		d.RPOMillis = max(d.RPOMillis, p.rollbackMillisLocked(now))
+	}
+	d.StartHeld = p.startIsHeldLocked()
 	if d.State == mirrormsg.Stopped || p.facts.Intent.Goal == lifecycle.Stop {
 		d.State = mirrormsg.Stopping // Until it is writable, and the engine has retired it.
 	} else if !p.loaded {

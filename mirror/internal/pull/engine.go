@@ -19,7 +19,7 @@
 //	partition.placing
 //	scheduler.mu, sourceWatcher.mu, Engine.mu (never two of these)
 //	partition.mu
-//	brokerFetcher.mu
+//	brokerFetcher.mu, markClock.mu (never both)
 package pull
 
 import (
@@ -73,6 +73,7 @@ type Engine struct {
 	mu sync.Mutex
 	// partitions is by topic and index, with nil where we do not lead. A slice is replaced, and never changed.
 	partitions map[string][]*partition
+	clocks     map[string]*markClock // By mirror.
 }
 
 // New returns an engine that does nothing until Run.
@@ -89,6 +90,7 @@ func New(cfg Config) *Engine {
 		rangeMemory: semaphore.NewWeighted(rangeMemoryBytes),
 		watchers:    map[string]*sourceWatcher{},
 		partitions:  map[string][]*partition{},
+		clocks:      map[string]*markClock{},
 	}
 }
 
@@ -99,6 +101,7 @@ func (e *Engine) Run(ctx context.Context) {
 		v, newer := e.intents.Watch()
 		e.setRates(v)
 		e.reconcile(v)
+		e.forgetClocks(v)
 		select {
 		case <-newer:
 		case <-ctx.Done():
@@ -139,7 +142,7 @@ func (e *Engine) reconcile(v *intent.View) {
 	}
 	e.reconciled = v.Topics
 	for name, w := range e.watchers {
-		w.configure(v.Mirrors[name].Settings)
+		w.configure(v, v.Mirrors[name].Settings)
 		if w.idle() {
 			outdated = append(outdated, w)
 			delete(e.watchers, name)
@@ -194,7 +197,7 @@ func (e *Engine) newPartition(v *intent.View, t *intent.Topic, index int32) *par
 	}
 	w := e.watchers[t.Entry.Mirror]
 	if w == nil {
-		w = startWatcher(e, v.Mirrors[t.Entry.Mirror])
+		w = startWatcher(e, v, v.Mirrors[t.Entry.Mirror])
 		e.watchers[t.Entry.Mirror] = w
 	}
 	p := &partition{

@@ -14,14 +14,29 @@ import (
 // minOutageMillis is above the RPO of a healthy copy.
 const minOutageMillis = 2000
 
-// makeReceipt notes in r where copying has ended, and the leader epoch that the failover must reach.
-func (p *partition) makeReceipt(r *lifecycle.Record) {
+// makeReceipt notes in the record where copying has ended, how the plan changes the log, and the leader epoch that the failover must reach.
+func (p *partition) makeReceipt(ctx context.Context, f *lifecycle.Facts) error {
 	now := time.Now()
+	r := &f.Record
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	r.Receipt = p.receiptLocked(now)
+	receipt := p.receiptLocked(now)
+	sourceEpoch := p.progress.sourceEpoch
+	sourceStart := p.start.source
+	p.mu.Unlock()
+	if plan := f.Intent.Plan; plan != nil && plan.Promoted && sourceStart > 0 {
+		if err := p.advanceStart(sourceStart); err != nil {
+			return err
+		}
+	}
+	planned, err := p.applyPlan(ctx, f.Intent.Plan, receipt)
+	if err != nil {
+		return err
+	}
+	r.Receipt = planned.receipt
+	r.Rollback = planned.rollback
 	r.StoppedMillis = now.UnixMilli()
-	r.StopEpoch = lifecycle.StopEpoch(p.lead.Epoch(), max(r.SourceEpoch, p.progress.sourceEpoch))
+	r.StopEpoch = lifecycle.StopEpoch(p.lead.Epoch(), max(r.SourceEpoch, sourceEpoch))
+	return p.saveUndone(ctx, r, planned.undone)
 }
 
 // receiptLocked is the account of the partition's failover or, before one, of a failover now.
@@ -57,10 +72,19 @@ func (p *partition) receiptLocked(now time.Time) lifecycle.Receipt {
 
 // lowerReceipt corrects r's receipt if this log lacks records that the leader which made it had. It saves the correction at once,
 // since the markers that come next would hide the difference from a later attempt.
-func (p *partition) lowerReceipt(ctx context.Context, r *lifecycle.Record) error {
-	receipt, lowered := r.Receipt.LoweredTo(p.lead.Offsets().End)
+func (p *partition) lowerReceipt(ctx context.Context, f *lifecycle.Facts) error {
+	r := &f.Record
+	end := p.lead.Offsets().End
+	receipt, lowered := r.Receipt.LoweredTo(end)
 	if !lowered {
 		return nil
+	}
+	if part, _, mayCut := f.Intent.Plan.For(p.index); mayCut && end < part.Cut() {
+		receipt = receipt.FallenShort(lifecycle.WhyVoid(part, *r, end))
+		r.Rollback.Commits = nil // Their data may be among what is missing.
+	}
+	if r.Rollback.Cuts() {
+		r.Rollback.Offset = end
 	}
 	r.Receipt = receipt
 	return p.save(ctx, *r)

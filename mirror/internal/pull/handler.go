@@ -58,11 +58,15 @@ func (p *partition) onFetch(r fetch.Result) fetch.Next {
 		err := p.write(fresh, r.LogStartOffset)
 		p.mu.Lock()
 		if err != nil {
+			if spanOf(p.lead).End != p.marks.end { // Only the start could not be moved.
+				p.resetMarksLocked()
+			}
 			next = p.retryLocked(err)
 		} else {
 			p.noteAppendedLocked(r, fresh)
 		}
 	}
+	p.rest.Store(nil)
 	stepMayBeDue := p.fetch.flowing != wasFlowing || p.facts.MaybeDiverged || p.progress.stale.IsSet() != wasStale ||
 		p.progress.gap.Gap != hadGap
 	p.mu.Unlock()
@@ -194,12 +198,7 @@ func (p *partition) write(batches []byte, sourceStart int64) (err error) {
 	if errors.Is(err, batch.ErrCorrupt) && !errors.Is(err, broker.ErrDamaged) {
 		return remote.Blame(fmt.Errorf("the source sent damaged bytes: %w", err))
 	}
-	log := spanOf(p.lead)
-	if start := min(sourceStart, log.End); start > log.Start {
-		p.logEarlyTrim(log.Start, start)
-		return cmp.Or(err, p.lead.AdvanceStart(start))
-	}
-	return err
+	return cmp.Or(err, p.followStart(min(sourceStart, spanOf(p.lead).End)))
 }
 
 // retryLocked notes that a fetch or its append has failed, and has the fetcher try again from our last batch.
@@ -218,6 +217,7 @@ func (p *partition) noteAppendedLocked(r fetch.Result, appended []byte) {
 	p.progress.caughtUp = p.caughtUpLocked()
 	if len(appended) > 0 {
 		p.fetch.last = lifecycle.LastBatchOf(appended)
+		p.noteBatchesLocked(appended)
 	}
 	p.noticeHeadLocked(r.LogStartOffset)
 	_, end := p.lead.Bounds()

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/kmirror/kmirror/broker"
@@ -46,6 +47,9 @@ type partition struct {
 	// placing is held while the partition joins or leaves a fetcher. onFetch never takes it, since leaving waits for onFetch.
 	placing sync.Mutex
 
+	// rest is nil unless the partition rests. It is changed only under mu.
+	rest atomic.Pointer[rest]
+
 	mu sync.Mutex
 	// facts.Record is the last record that is known to be durable or, before the first write, the one that Resume gave.
 	facts    lifecycle.Facts
@@ -63,6 +67,8 @@ type partition struct {
 	fetch                fetchState
 	progress             progress
 	repairing            repairState
+	marks                markState
+	start                startState
 }
 
 // isCurrent reports whether p still stands for its partition of t.
@@ -82,6 +88,8 @@ func (p *partition) onIntent(asked lifecycle.Intent, settings *intent.TopicSetti
 	if newRequest { // The operator may know of a repair that we have not yet seen.
 		p.facts.Source = lifecycle.SourceStatus{}
 		p.facts.Fatal = lifecycle.Cause{}
+		p.marks.missed = true
+		p.rest.Store(nil)
 	}
 	wrongFetcher := p.fetch.fetcher != nil && p.fetch.fetcher.key.throttled != p.throttledLocked()
 	p.mu.Unlock()
@@ -129,8 +137,10 @@ func (p *partition) dueInLocked() *workQueue {
 	switch {
 	case due && step.NeedsSource():
 		return &p.watcher.queue
-	case due || p.hasChoresLocked():
+	case due || p.hasLocalChoresLocked():
 		return local
+	case p.marks.vouching:
+		return &p.watcher.queue
 	}
 	return nil
 }
@@ -144,9 +154,12 @@ func (p *partition) nextStepLocked() (lifecycle.Step, bool) {
 	return step, due
 }
 
-// hasChoresLocked reports whether fetching is to start or stop, or the record to be saved.
-func (p *partition) hasChoresLocked() bool {
-	return p.wantsFetcher != p.facts.ShouldFetch() || p.needsSaveLocked()
+// hasChoresLocked reports whether something other than a step is due.
+func (p *partition) hasChoresLocked() bool { return p.hasLocalChoresLocked() || p.marks.vouching }
+
+// hasLocalChoresLocked reports whether fetching is to start or stop, the log's start to move, or the record to be saved.
+func (p *partition) hasLocalChoresLocked() bool {
+	return p.wantsFetcher != p.facts.ShouldFetch() || p.start.due > 0 || p.needsSaveLocked()
 }
 
 // advance does the one thing that is due, if it belongs in q. Every decision belongs in package lifecycle.
@@ -156,6 +169,7 @@ func (p *partition) advance(ctx context.Context, q *workQueue) error {
 	loaded := p.loaded
 	wantsFetcher := p.wantsFetcher
 	belongs := p.dueInLocked() == q
+	startIsDue := p.start.due > 0
 	step, due := p.nextStepLocked()
 	p.mu.Unlock()
 	if !belongs {
@@ -172,6 +186,10 @@ func (p *partition) advance(ctx context.Context, q *workQueue) error {
 		p.startFetching()
 	case wantsFetcher && !f.ShouldFetch():
 		p.stopFetching()
+	case q == &p.watcher.queue:
+		return p.vouch(ctx)
+	case startIsDue:
+		return p.moveDueStart()
 	default:
 		return p.save(ctx, f.Record) // Copying goes on without it, so its failure is no cause.
 	}
@@ -235,6 +253,7 @@ func (p *partition) load(ctx context.Context) error {
 		p.mirroringSinceMillis = record.SinceMillis
 	}
 	p.progress.restore(record)
+	p.resetMarksLocked()
 	return nil
 }
 
@@ -279,16 +298,24 @@ func (p *partition) perform(ctx context.Context, action lifecycle.Action, f *lif
 		return p.checkDivergence(ctx, f)
 	case lifecycle.Repair:
 		return p.repair(ctx, f)
+	case lifecycle.MakeReceipt: // It reads as much of the log as the plan needs.
+		return nil, p.makeReceipt(ctx, f)
 	}
 	ctx, cancel := context.WithTimeout(ctx, localTimeout)
 	defer cancel()
 	switch action {
 	case lifecycle.StopFetching:
 		p.stopFetching()
-	case lifecycle.MakeReceipt:
-		p.makeReceipt(&f.Record)
 	case lifecycle.LowerReceipt:
-		err = p.lowerReceipt(ctx, &f.Record)
+		err = p.lowerReceipt(ctx, f)
+	case lifecycle.RollBack:
+		err = p.rollBack(ctx, &f.Record)
+	case lifecycle.Recommit:
+		err = p.recommit(f.Record.Rollback)
+	case lifecycle.CommitOffsets:
+		err = p.commitKeptOffsets(ctx, f)
+	case lifecycle.NoteGroups:
+		f.Record.Groups = p.engine.shared.ownedGroups(ctx, intent.Owner(p.watcher.mirror), p.lead.ID())
 	case lifecycle.RaiseEpoch:
 		err = p.raiseEpoch(ctx, f.Record.StopEpoch)
 	case lifecycle.AbortTransactions:

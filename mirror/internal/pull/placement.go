@@ -32,7 +32,7 @@ func (p *partition) stopFetching() {
 // onSourceMetadata takes in what the source says of p's topic, and why the topic is gone if that is confirmed. It reports false if p
 // is left without a fetcher that it needs. Confirms reports whether the answer is proof of who leads. Only the watcher's goroutine
 // calls it.
-func (p *partition) onSourceMetadata(t remote.Topic, gone lifecycle.Cause, confirms func(leader int32) bool) bool {
+func (p *partition) onSourceMetadata(t remote.Topic, asked time.Time, gone lifecycle.Cause, confirms func(leader int32) bool) bool {
 	defer p.engine.scheduler.wake(p)
 	p.placing.Lock()
 	defer p.placing.Unlock()
@@ -50,6 +50,8 @@ func (p *partition) onSourceMetadata(t remote.Topic, gone lifecycle.Cause, confi
 	outdated := p.fetch.flowing && leader.Epoch < p.fetch.leader.Epoch // From a broker that has not heard of the election.
 	if err == nil && !outdated && confirms(leader.Leader) {
 		p.progress.confirmed = time.Now()
+		p.marks.confirmed = asked
+		p.marks.confirmedLeader = leader
 	}
 	if leader.Leader != p.fetch.leader.Leader && !outdated {
 		p.fetch.preferred = nil

@@ -92,6 +92,7 @@ func (p *partition) caughtUpLocked() time.Time {
 func (p *partition) freezeCaughtUpLocked() {
 	p.progress.caughtUp = p.caughtUpLocked()
 	p.progress.atEnd = false
+	p.rest.Store(nil)
 }
 
 // stopFlowingLocked notes that copying is interrupted, so that the partition's RPO rises and its lag is not known. What has

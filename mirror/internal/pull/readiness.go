@@ -27,6 +27,10 @@ func (e *Engine) failoverCauses(t *intent.Topic) (causes []mirrormsg.Cause) {
 		if why := whyUnavailable(shards.Partitions[index]); why != "" {
 			add("a failover must write to %s-%d, %s", state.Topic, index, why)
 		}
+		plans := state.ShardOfPlan(t.Entry.Mirror, len(shards.Partitions))
+		if why := whyUnavailable(shards.Partitions[plans]); why != "" && plans != index {
+			add("a failover that keeps transactions whole must read %s-%d, %s", state.Topic, plans, why)
+		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(coordinatorTopics)) {
 		if shards := image.Topics[name]; shards != nil {

@@ -88,6 +88,7 @@ func (p *partition) replace(ctx context.Context, r *lifecycle.Record, d lifecycl
 
 // install never returns nil: it ends the leader epoch, and with it p. The successor learns from the log whether it has been replaced.
 func (p *partition) install(ctx context.Context, r *lifecycle.Record, c *newCopy) error {
+	r.Rewrites++
 	r.Replacement = lifecycle.Replacement{Epoch: c.log.Epoch(), WholeMillis: c.wholeAt.UnixMilli()}
 	if err := p.save(ctx, *r); err != nil {
 		return err

@@ -112,19 +112,3 @@ func (e *Engine) logCause(topic string, index int32) lifecycle.Cause {
 	const format = "the log on broker %d cannot be written: %v; copying resumes once its disk is freed or mended"
 	return lifecycle.Cause{Kind: mirrormsg.CauseDisk, Message: fmt.Sprintf(format, e.host.ID(), failure)}
 }
-
-// logEarlyTrim logs that the offsets from start up to end are about to follow the source's out of the log, if the topic's retention
-// would have kept them. Someone has then deleted them on purpose.
-func (p *partition) logEarlyTrim(start, end int64) {
-	if start >= end {
-		return
-	}
-	p.mu.Lock()
-	keep := p.settings.Retention
-	p.mu.Unlock()
-	newest, err := p.lead.ReadBatches(end-1, 1)
-	if err == nil && !keep.Expires(p.lead.Size(), lifecycle.LastBatchOf(newest).MaxTimestamp, time.Now()) {
-		p.engine.log.Info("deleting records as the source has, ahead of the topic's retention",
-			"mirror", p.watcher.mirror, "topic", p.topic, "partition", p.index, "from", start, "to", end-1)
-	}
-}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/mirror/internal/consistency"
 	"github.com/kmirror/kmirror/mirror/internal/gather"
 	"github.com/kmirror/kmirror/mirror/internal/text"
 )
@@ -21,6 +22,9 @@ type sharedCalls struct {
 	lowerings *gather.Group[string, broker.OffsetBound, struct{}] // By the offsets' owner.
 	aborts    *gather.Group[struct{}, metadata.PartitionID, struct{}]
 	syncs     *gather.Group[struct{}, *broker.Lead, struct{}]
+	commits   *gather.Group[string, []broker.OwnedOffset, error]    // By the offsets' owner.
+	owned     *gather.Group[string, metadata.PartitionID, []string] // Likewise.
+	slowest   *gather.Group[*sourceWatcher, consistency.Partition, int64]
 	syncedAll time.Time // When syncMany last synced every log. Its calls never overlap.
 }
 
@@ -29,10 +33,16 @@ func newSharedCalls(host *broker.Host) *sharedCalls {
 	s.lowerings = gather.New(s.lowerMany)
 	s.aborts = gather.New(s.abortMany)
 	s.syncs = gather.New(s.syncMany)
+	s.commits = gather.New(s.commitMany)
+	s.owned = gather.New(s.listOwned)
+	s.slowest = gather.New(findSlowest)
 	return s
 }
 
 func (s *sharedCalls) close() {
+	s.slowest.Close()
+	s.owned.Close()
+	s.commits.Close()
 	s.syncs.Close()
 	s.aborts.Close()
 	s.lowerings.Close()
@@ -47,12 +57,7 @@ func (s *sharedCalls) lowerOffsets(ctx context.Context, owner string, partition 
 // lowerMany fails only for a cut. A failover goes on without the groups whose coordinator is down: sync commits nothing beyond
 // the high watermark, so there is something to clamp only if replicas have lost records.
 func (s *sharedCalls) lowerMany(ctx context.Context, owner string, bounds []broker.OffsetBound) ([]struct{}, error) {
-	timeout := localTimeout / 2
-	leaderless := func(p metadata.Partition) bool { return p.Leader == metadata.NoLeader }
-	if t := s.host.Image().Topics["__consumer_offsets"]; t != nil && slices.ContainsFunc(t.Partitions, leaderless) {
-		timeout = 200 * time.Millisecond
-	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
+	ctx, cancel := s.forCoordinators(ctx)
 	defer cancel()
 	_, err := s.host.LowerOffsets(ctx, owner, bounds)
 	if err != nil && owner != anyOwner {
@@ -60,6 +65,15 @@ func (s *sharedCalls) lowerMany(ctx context.Context, owner string, bounds []brok
 		err = nil
 	}
 	return make([]struct{}, len(bounds)), err
+}
+
+// forCoordinators bounds a call that a failover can do without.
+func (s *sharedCalls) forCoordinators(ctx context.Context) (context.Context, context.CancelFunc) {
+	leaderless := func(p metadata.Partition) bool { return p.Leader == metadata.NoLeader }
+	if t := s.host.Image().Topics["__consumer_offsets"]; t != nil && slices.ContainsFunc(t.Partitions, leaderless) {
+		return context.WithTimeout(ctx, 200*time.Millisecond)
+	}
+	return context.WithTimeout(ctx, localTimeout/2)
 }
 
 // abortLocalTransactions aborts the transactions here that have written to a partition which has just become read-only. Their

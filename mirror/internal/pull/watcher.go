@@ -43,6 +43,7 @@ type sourceWatcher struct {
 	connection intent.Connection
 	client     *remote.Client
 	meter      *meter.Meter
+	clock      *markClock
 	newCopies  *semaphore.Weighted // Has maxNewCopies.
 	cancel     context.CancelFunc
 	done       chan struct{} // Closed when run has returned.
@@ -52,6 +53,8 @@ type sourceWatcher struct {
 	queue workQueue
 
 	followForks     atomic.Bool
+	takesMarks      atomic.Bool
+	rollsBack       atomic.Bool
 	refreshInterval atomic.Int64 // A time.Duration.
 	size            atomic.Int64 // The number of partitions.
 
@@ -66,7 +69,7 @@ type sourceWatcher struct {
 	toRefresh  map[string]bool                 // The topics whose metadata is to be read again.
 }
 
-func startWatcher(e *Engine, m *intent.Mirror) *sourceWatcher {
+func startWatcher(e *Engine, v *intent.View, m *intent.Mirror) *sourceWatcher {
 	ctx, cancel := context.WithCancel(context.Background())
 	w := &sourceWatcher{
 		engine:       e,
@@ -74,6 +77,7 @@ func startWatcher(e *Engine, m *intent.Mirror) *sourceWatcher {
 		connection:   m.Settings.Connection,
 		client:       e.sources.Open(m.Name, m.Settings.Connection.Source),
 		meter:        e.meters.Of(m.Name),
+		clock:        e.clockOf(m.Name),
 		newCopies:    semaphore.NewWeighted(maxNewCopies),
 		cancel:       cancel,
 		done:         make(chan struct{}),
@@ -84,13 +88,15 @@ func startWatcher(e *Engine, m *intent.Mirror) *sourceWatcher {
 		partitions:   map[string]map[int32]*partition{},
 		toRefresh:    map[string]bool{},
 	}
-	w.configure(m.Settings)
+	w.configure(v, m.Settings)
 	go w.run(ctx)
 	return w
 }
 
 // configure takes in the settings that need no new connection.
-func (w *sourceWatcher) configure(s intent.Settings) {
+func (w *sourceWatcher) configure(v *intent.View, s intent.Settings) {
+	w.takesMarks.Store(v.TakesMarks())
+	w.rollsBack.Store(v.TakesMarks() && s.RollsBack)
 	w.followForks.Store(s.FollowForks)
 	if old := w.refreshInterval.Swap(int64(s.RefreshInterval)); old != int64(s.RefreshInterval) {
 		w.wake()
@@ -224,6 +230,7 @@ func (w *sourceWatcher) refresh(ctx context.Context, topics map[string][]*partit
 	if len(topics) == 0 {
 		return nil
 	}
+	asked := time.Now()
 	listing, err := w.client.List(ctx, slices.Collect(maps.Keys(topics)))
 	w.countAuthenticationFailure(err)
 	otherCluster := w.confirmOtherCluster(err)
@@ -244,7 +251,7 @@ func (w *sourceWatcher) refresh(ctx context.Context, topics map[string][]*partit
 		}
 		placed := true
 		for _, p := range partitions {
-			if !p.onSourceMetadata(t, gone, confirms) {
+			if !p.onSourceMetadata(t, asked, gone, confirms) {
 				placed = false
 			}
 		}

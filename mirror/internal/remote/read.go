@@ -4,6 +4,7 @@ package remote
 // without records is never taken at its word: a broker gives one when a read from tiered storage is slow.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -201,12 +202,12 @@ func (r *readers) exchange(ctx context.Context, c *Client, address string, req *
 	return r.exchangeOn(ctx, conn, req, c.cfg.RequestTimeout)
 }
 
-// exchangeOn keeps conn for another read, or closes it.
+// exchangeOn keeps conn for another read, or closes it. If req has a version, that is the newest to use.
 func (r *readers) exchangeOn(
 	ctx context.Context, conn *protocol.Conn, req *kmsg.FetchRequest, silence time.Duration,
 ) (_ *kmsg.FetchResponse, err error) {
 	defer func() { r.release(conn, err == nil) }()
-	if req.Version, err = conn.Version(req.Key(), lastFetchByName); err != nil {
+	if req.Version, err = conn.Version(req.Key(), cmp.Or(req.Version, lastFetchByName)); err != nil {
 		return nil, err
 	}
 	if err := conn.SetPatience(time.Duration(req.MaxWaitMillis)*time.Millisecond, silence); err != nil {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -109,12 +110,27 @@ func (c *Cluster) Await(t testing.TB, ok func(admin.Partition) bool, topics ...s
 	return c.await(t, topics, func(p admin.Partition, _ time.Time) bool { return ok(p) })
 }
 
-// AwaitCaughtUp returns once consumers here can read all that the source held when it was called.
+// AwaitCaughtUp returns once consumers here can read all that the source held when it was called, and a failover would keep that.
 func (c *Cluster) AwaitCaughtUp(t testing.TB, topics ...string) []admin.Partition {
 	t.Helper()
 	called := time.Now()
 	return c.await(t, topics, func(p admin.Partition, asked time.Time) bool {
-		return p.State == admin.Mirroring && p.Lag() == 0 && p.RPO >= 0 && asked.Add(-p.RPO-time.Millisecond).After(called)
+		return p.State == admin.Mirroring && p.Lag() == 0 && !p.StartHeld && p.RPO >= 0 && asked.Add(-p.RPO-time.Millisecond).After(called)
+	})
+}
+
+// AwaitCovered returns once each mirror's plan covers those of some partitions that it ever will.
+func (c *Cluster) AwaitCovered(t testing.TB, partitions []admin.Partition) {
+	t.Helper()
+	brokertest.Eventually(t, func() error {
+		d, err := c.Admin.Describe(t.Context(), "")
+		for _, p := range partitions {
+			i := slices.IndexFunc(d.Plans, func(plan admin.Plan) bool { return plan.Mirror == p.Mirror })
+			if i < 0 || slices.Contains(d.Plans[i].Joining, p.Topic) {
+				return errors.Join(err, fmt.Errorf("waiting for the plan to cover %s: %v", p.Topic, d.Troubles()))
+			}
+		}
+		return err
 	})
 }
 

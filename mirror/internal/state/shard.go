@@ -3,6 +3,7 @@ package state
 // This file is the coordinator's side: the shards that this broker leads.
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -31,11 +32,21 @@ func (k Key) of(partition int32) recordKey {
 	return recordKey{SourceClusterID: k.SourceClusterID, TopicID: k.TopicID, Partition: partition}
 }
 
-// A shard is one partition of __mirror_state: records by topic and partition. No topic's map is empty.
-type shard map[Key]map[int32]lifecycle.Record
+// A shard is one partition of __mirror_state. No inner map is empty.
+type shard struct {
+	records map[Key]map[int32]lifecycle.Record // By topic and partition.
+	plans   map[string]map[string][]byte       // By mirror and part.
+}
+
+func newShard() shard {
+	return shard{records: map[Key]map[int32]lifecycle.Record{}, plans: map[string]map[string][]byte{}}
+}
 
 // Replay implements coord.Shard.
 func (s shard) Replay(r coord.Record, at coord.Origin) error {
+	if bytes.HasPrefix(r.Key, []byte(planKeyPrefix)) {
+		return s.replayPlan(r, at)
+	}
 	var k recordKey
 	var record lifecycle.Record
 	err := json.Unmarshal(r.Key, &k)
@@ -47,24 +58,24 @@ func (s shard) Replay(r coord.Record, at coord.Origin) error {
 	}
 	key := Key{SourceClusterID: k.SourceClusterID, TopicID: k.TopicID}
 	if r.Value == nil {
-		delete(s[key], k.Partition)
-		if len(s[key]) == 0 {
-			delete(s, key)
+		delete(s.records[key], k.Partition)
+		if len(s.records[key]) == 0 {
+			delete(s.records, key)
 		}
 		return nil
 	}
-	if s[key] == nil {
-		s[key] = map[int32]lifecycle.Record{}
+	if s.records[key] == nil {
+		s.records[key] = map[int32]lifecycle.Record{}
 	}
 	record.Partition = k.Partition
 	record.Receipt.Partition = k.Partition
-	s[key][k.Partition] = record
+	s.records[key][k.Partition] = record
 	return nil
 }
 
 // read returns the records that a query selects and that exist.
 func (s shard) read(query mirrormsg.StateQuery) []mirrormsg.PartitionState {
-	records := s[keyOf(query.StateKey)]
+	records := s.records[keyOf(query.StateKey)]
 	partitions := query.Partitions
 	if len(partitions) == 0 {
 		partitions = slices.Sorted(maps.Keys(records))
@@ -111,7 +122,7 @@ func (s *Store) ServeWrite(ctx context.Context, req *mirrormsg.WriteMirrorStates
 					k := key.of(r.Partition)
 					old, twice := accepted[k]
 					if !twice {
-						old = sh[key][r.Partition]
+						old = sh.records[key][r.Partition]
 					}
 					if old.NewerThan(r) {
 						resp.Topics[i].States = append(resp.Topics[i].States, toWire(old))
@@ -152,9 +163,9 @@ func (s *Store) eachShard(results []mirrormsg.StateResult, keyAt func(i int) Key
 // goes only if it was there before its topic was found missing, and has not been written since.
 func (s *Store) forgetDeletedIn(ctx context.Context, index int32) error {
 	deleted := func(key Key) bool { return s.host.Image().TopicByID(key.TopicID) == nil }
-	orphans := shard{}
+	orphans := map[Key]map[int32]lifecycle.Record{}
 	err := s.shards.Read(ctx, index, func(sh shard) error {
-		for key, records := range sh {
+		for key, records := range sh.records {
 			if deleted(key) {
 				orphans[key] = maps.Clone(records)
 			}
@@ -171,7 +182,7 @@ func (s *Store) forgetDeletedIn(ctx context.Context, index int32) error {
 		var tombstones []coord.Record
 		for key, records := range orphans {
 			for partition, seen := range records {
-				if len(tombstones) < maxTombstones && deleted(key) && !sh[key][partition].NewerThan(seen) {
+				if len(tombstones) < maxTombstones && deleted(key) && !sh.records[key][partition].NewerThan(seen) {
 					tombstones = append(tombstones, coord.Record{Key: stored.Encode(key.of(partition))})
 				}
 			}

@@ -1,4 +1,4 @@
-// Package state keeps each mirrored partition's lifecycle.Record in the compacted topic __mirror_state.
+// Package state keeps each mirrored partition's lifecycle.Record, and each mirror's plan for a failover, in the compacted topic __mirror_state.
 //
 // Invariants:
 //
@@ -65,7 +65,7 @@ func New(host *broker.Host, partitions, replicationFactor int) *Store {
 		Sync:              true,
 		// A failover must work with whatever brokers are left.
 		Configs: map[string]string{"min.insync.replicas": "1", "segment.bytes": "16777216"},
-	}, func(int32) shard { return shard{} })
+	}, func(int32) shard { return newShard() })
 	s.reads = gather.New(s.sendReads)
 	s.writes = gather.New(s.sendWrites)
 	return s

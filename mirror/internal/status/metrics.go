@@ -184,6 +184,8 @@ func (m *Metrics) collectSyncs(out chan<- prometheus.Metric, mirror string, sync
 		if since == 0 && len(s.Causes) > 0 {
 			since = s.Causes[0].SinceMillis
 		}
-		out <- gauge(m.syncAge, secondsSince(since), mirror, s.Kind)
+		if since > 0 {
+			out <- gauge(m.syncAge, secondsSince(since), mirror, s.Kind)
+		}
 	}
 }

@@ -63,6 +63,7 @@ type mirror struct {
 	Active int // Topics that have not stopped.
 	Total  report.Total
 	Syncs  []mirrormsg.Sync
+	Plan   report.Plan
 	Plots  []plot
 }
 
@@ -125,6 +126,9 @@ func mirrorOf(listed mirrormsg.ListedMirror, d mirrormsg.DescribedMirror, all re
 		if p.Mirror == listed.Mirror {
 			m.Total.Add(p)
 		}
+	}
+	if i := slices.IndexFunc(all.Plans, func(p report.Plan) bool { return p.Mirror == listed.Mirror }); i >= 0 {
+		m.Plan = all.Plans[i]
 	}
 	m.Plots = []plot{
 		plotOf("Lag", d.History, now, func(s mirrormsg.Sample) int64 { return s.Lag }, func(n int64) string { return count(n) + " records" }),

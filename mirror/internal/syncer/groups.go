@@ -11,6 +11,7 @@ import (
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/mirror/internal/cluster"
+	"github.com/kmirror/kmirror/mirror/internal/consistency"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
@@ -21,42 +22,19 @@ import (
 // maxMoved bounds the moved offsets that a description lists, counted by group and topic.
 const maxMoved = 1000
 
-// A CommitsDiff is what can be committed here of the source's group offsets.
-type CommitsDiff struct {
-	// Commits are the source's, in their order, each clamped to the span of its partition here.
-	Commits []remote.Commit
-	// PassedOver is set if some offset is left out, because its partition has no span.
-	PassedOver bool
-	// Waiting is set if some offset is left out, or lies beyond what has been copied so far.
-	Waiting bool
+func (r *Round) syncGroups(ctx context.Context) error { return r.syncCommits(ctx, kind{}) }
+func (r *Round) syncShareGroups(ctx context.Context) error {
+	return r.syncCommits(ctx, kind{share: true})
 }
 
-// DiffCommits fits the source's offsets to the spans that have been copied, which must have been read before any that is Drained.
-// Which of them differ from what a group has here is left
-// to the group's coordinator, which alone can tell without a race.
-func DiffCommits(theirs []remote.Commit, spans map[cluster.PartitionName]lifecycle.Span) CommitsDiff {
-	var diff CommitsDiff
-	for _, c := range theirs {
-		span, copied := spans[cluster.PartitionName{Topic: c.Topic, Index: c.Partition}]
-		if !copied {
-			diff.PassedOver = true
-			diff.Waiting = true
-			continue
-		}
-		if c.Offset > span.End {
-			diff.Waiting = true
-		}
-		if c.Drained {
-			c.Offset = span.End
-		}
-		c.Offset = min(max(c.Offset, span.Start), span.End)
-		diff.Commits = append(diff.Commits, c)
-	}
-	return diff
+// syncCommits applies the source's offsets without waiting for the floor.
+func (r *Round) syncCommits(ctx context.Context, k kind) error {
+	read := r.readCommits(ctx, k)
+	done := r.writeCommits(ctx, read, time.Now())
+	r.groups += len(GroupsOf(read.theirs))
+	r.passedOver = r.passedOver || read.passedOver || len(done.passedOver) > 0
+	return errors.Join(read.err, done.err)
 }
-
-func (r *Round) syncGroups(ctx context.Context) error      { return r.syncCommits(ctx, false) }
-func (r *Round) syncShareGroups(ctx context.Context) error { return r.syncCommits(ctx, true) }
 
 // SourceCommits returns the source's offsets in the round's topics, for the groups that the mirror's filter selects, sorted by group,
 // topic and partition. With an error it still returns those that it could read.
@@ -89,67 +67,129 @@ func GroupsOf(commits []remote.Commit) (groups []string) {
 	return groups
 }
 
-func (r *Round) syncCommits(ctx context.Context, share bool) error {
-	began := time.Now()
-	theirs, readErr := r.SourceCommits(ctx, share)
-	var deleted []remote.Commit
-	if readErr == nil {
-		deleted, readErr = r.DeletedCommits(ctx, theirs, share)
-	}
-	if len(theirs)+len(deleted) == 0 {
-		return readErr
-	}
-	consumed := map[string]bool{}
-	for _, c := range theirs {
-		consumed[c.Topic] = true
-	}
-	topics := slices.DeleteFunc(slices.Clone(r.Topics), func(t *intent.Topic) bool { return !consumed[t.Name] })
-	spans, spansErr := r.copiedSpans(ctx, topics)
-	if slices.ContainsFunc(theirs, func(c remote.Commit) bool { return c.Drained }) { // Only now is that known of all the spans.
-		var err error
-		theirs, err = r.SourceCommits(ctx, share)
-		readErr = cmp.Or(readErr, err)
-	}
-	diff := DiffCommits(theirs, spans)
-	r.groups += len(GroupsOf(theirs))
-	r.passedOver = r.passedOver || diff.PassedOver
-	r.groupsWaiting = r.groupsWaiting || diff.Waiting
-	var age time.Duration
-	if r.periodic { // It must not undo a promotion's last sync, which may have run meanwhile on any broker.
-		age = time.Since(began)
-	}
-	usedHere, err := r.applyCommits(ctx, slices.Concat(diff.Commits, deleted), share, age)
-	err = errors.Join(readErr, spansErr, err)
-	if share {
-		groups := slices.DeleteFunc(GroupsOf(diff.Commits), func(group string) bool { return usedHere[group] })
-		err = errors.Join(err, r.syncGroupSettings(ctx, groups))
-	}
-	return err
+func partitionOf(c remote.Commit) consistency.Partition {
+	return consistency.Partition{Topic: c.Topic, Index: c.Partition}
 }
 
-// applyCommits commits offsets under the mirror's name. Age is how long ago they were read from the source. It returns the groups that
-// clients use here.
-func (r *Round) applyCommits(ctx context.Context, commits []remote.Commit, share bool, age time.Duration) (map[string]bool, error) {
+// A reading is the offsets of one kind of group. With an error it still has those that could be read.
+type reading struct {
+	kind kind
+	// Theirs are in order, and none is Drained. Deleted are as DeletedCommits gives them.
+	theirs, deleted []remote.Commit
+	passedOver      bool // Some that were Drained are left out, since their partition's end is not known.
+	err             error
+}
+
+// only returns r without the offsets in other topics than those that are wanted.
+func (r reading) only(wanted func(topic string) bool) reading {
+	unwanted := func(c remote.Commit) bool { return !wanted(c.Topic) }
+	r.theirs = slices.DeleteFunc(slices.Clone(r.theirs), unwanted)
+	r.deleted = slices.DeleteFunc(slices.Clone(r.deleted), unwanted)
+	return r
+}
+
+func (r *Round) readCommits(ctx context.Context, k kind) reading {
+	read := reading{kind: k}
+	read.theirs, read.err = r.SourceCommits(ctx, k.share)
+	if read.err == nil {
+		read.deleted, read.err = r.DeletedCommits(ctx, read.theirs, k.share)
+	}
+	if !slices.ContainsFunc(read.theirs, func(c remote.Commit) bool { return c.Drained }) {
+		return read
+	}
+	// A group that is found drained after the spans were read has acknowledged all that they hold.
+	spans, spansErr := r.copiedSpans(ctx, r.topicsOf(read.theirs))
+	theirs, err := r.SourceCommits(ctx, k.share)
+	read.err = cmp.Or(read.err, err, spansErr)
+	read.theirs = nil
+	for _, c := range theirs {
+		span, copied := spans[cluster.PartitionName(partitionOf(c))]
+		if c.Drained && !copied {
+			read.passedOver = true
+			continue
+		}
+		if c.Drained {
+			c.Offset = span.End
+			c.Drained = false
+		}
+		read.theirs = append(read.theirs, c)
+	}
+	return read
+}
+
+// topicsOf returns those of the round's topics in which there are commits.
+func (r *Round) topicsOf(commits []remote.Commit) []*intent.Topic {
+	named := map[string]bool{}
+	for _, c := range commits {
+		named[c.Topic] = true
+	}
+	return slices.DeleteFunc(slices.Clone(r.Topics), func(t *intent.Topic) bool { return !named[t.Name] })
+}
+
+// written is what became of a reading.
+type written struct {
+	// passedOver has the partitions in which some offset could not be committed.
+	passedOver map[consistency.Partition]bool
+	// short has those in which some offset lies beyond what is known to have been copied.
+	short    map[consistency.Partition]bool
+	usedHere map[string]bool // The groups that clients use here.
+	moved    movedOffsets
+	err      error
+}
+
+// writeCommits fits offsets that were true at a time to the spans that have been copied, and commits them. Which of them differ from
+// what a group has here is left to the group's coordinator, which alone can tell without a race.
+func (r *Round) writeCommits(ctx context.Context, read reading, asOf time.Time) written {
+	done := written{passedOver: map[consistency.Partition]bool{}, short: map[consistency.Partition]bool{}, usedHere: map[string]bool{}}
+	if len(read.theirs)+len(read.deleted) == 0 {
+		return done
+	}
+	began := time.Now()
+	spans, spansErr := r.copiedSpans(ctx, r.topicsOf(read.theirs))
+	var fitted []remote.Commit
+	for _, c := range read.theirs {
+		span, copied := spans[cluster.PartitionName(partitionOf(c))]
+		if !copied || c.Offset > span.End {
+			done.short[partitionOf(c)] = true
+		}
+		if !copied {
+			done.passedOver[partitionOf(c)] = true
+			continue
+		}
+		c.Offset = min(max(c.Offset, span.Start), span.End)
+		fitted = append(fitted, c)
+	}
+	template := broker.OwnedOffset{Share: read.kind.share, Final: r.final}
+	if !r.final { // It must not undo the last offsets of a promotion or a failover, which any broker may have written meanwhile.
+		template.Age = time.Since(began)
+		template.Delay = began.Sub(asOf)
+	}
+	done.err = errors.Join(spansErr, r.applyCommits(ctx, slices.Concat(fitted, read.deleted), template, &done))
+	if read.kind.share {
+		groups := slices.DeleteFunc(GroupsOf(fitted), func(group string) bool { return done.usedHere[group] })
+		done.err = errors.Join(done.err, r.syncGroupSettings(ctx, groups))
+	}
+	return done
+}
+
+// applyCommits commits offsets under the mirror's name, and notes the outcomes in done.
+func (r *Round) applyCommits(ctx context.Context, commits []remote.Commit, template broker.OwnedOffset, done *written) error {
 	topics := map[string]*intent.Topic{}
-	for _, t := range r.Topics {
+	for _, t := range r.topicsOf(commits) {
 		topics[t.Name] = t
 	}
 	offsets := make([]broker.OwnedOffset, len(commits))
 	for i, c := range commits {
 		t := topics[c.Topic]
-		offsets[i] = broker.OwnedOffset{
-			Group:     c.Group,
-			Share:     share,
-			Partition: metadata.PartitionID{Topic: t.Name, LocalID: t.LocalID, Index: c.Partition},
-			Offset:    c.Offset,
-			Metadata:  c.Metadata,
-			Since:     time.UnixMilli(t.Entry.SinceMillis),
-			Age:       age,
-			Final:     r.final,
-		}
+		o := template
+		o.Group = c.Group
+		o.Partition = metadata.PartitionID{Topic: t.Name, LocalID: t.LocalID, Index: c.Partition}
+		o.Offset = c.Offset
+		o.Metadata = c.Metadata
+		o.Since = time.UnixMilli(t.Entry.SinceMillis)
+		offsets[i] = o
 	}
 	results := r.syncer.host.CommitOffsets(ctx, intent.Owner(r.Mirror.Name), offsets)
-	usedHere := map[string]bool{}
 	var failures []string
 	lastFailed := ""
 	for i, result := range results {
@@ -157,24 +197,28 @@ func (r *Round) applyCommits(ctx context.Context, commits []remote.Commit, share
 		err := result.Err
 		switch result.Outcome {
 		case broker.OffsetMoved:
-			usedHere[o.Group] = true
-			r.noteMoved(o)
+			done.usedHere[o.Group] = true
+			done.moved.add(o)
 		case broker.OffsetGroupActive:
-			usedHere[o.Group] = true
+			done.usedHere[o.Group] = true
 			if r.final {
 				const format = "its members here read %s, and have not committed; stop them, so that it can take the source's offset"
 				err = fmt.Errorf(format, o.Partition.Topic)
 			}
 		}
-		if err != nil && (len(failures) == 0 || lastFailed != o.Group) {
+		if err == nil {
+			continue
+		}
+		done.passedOver[partitionOf(commits[i])] = true
+		if len(failures) == 0 || lastFailed != o.Group {
 			lastFailed = o.Group
 			failures = append(failures, fmt.Sprintf("group %q: %v", o.Group, err))
 		}
 	}
 	if len(failures) > 0 {
-		return usedHere, errors.New(text.Some(failures))
+		return errors.New(text.Some(failures))
 	}
-	return usedHere, nil
+	return nil
 }
 
 // HiddenGroupsWarning says that the source may have more groups than the given number, which were found, or is empty if it has none.
@@ -216,11 +260,14 @@ func (r *Round) copiedSpans(ctx context.Context, topics []*intent.Topic) (map[cl
 	return spans, nil
 }
 
-// noteMoved is given offsets in order of group and topic.
-func (r *Round) noteMoved(o broker.OwnedOffset) {
-	if n := len(r.moved); n > 0 && r.moved[n-1].Group == o.Group && r.moved[n-1].Topic == o.Partition.Topic {
-		r.moved[n-1].Partitions = append(r.moved[n-1].Partitions, o.Partition.Index)
+// movedOffsets are those that clients have committed here.
+type movedOffsets []mirrormsg.MovedOffset
+
+// add is given offsets in order of group and topic.
+func (m *movedOffsets) add(o broker.OwnedOffset) {
+	if n := len(*m); n > 0 && (*m)[n-1].Group == o.Group && (*m)[n-1].Topic == o.Partition.Topic {
+		(*m)[n-1].Partitions = append((*m)[n-1].Partitions, o.Partition.Index)
 	} else if n < maxMoved {
-		r.moved = append(r.moved, mirrormsg.MovedOffset{Group: o.Group, Topic: o.Partition.Topic, Partitions: []int32{o.Partition.Index}})
+		*m = append(*m, mirrormsg.MovedOffset{Group: o.Group, Topic: o.Partition.Topic, Partitions: []int32{o.Partition.Index}})
 	}
 }

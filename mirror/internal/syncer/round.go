@@ -11,7 +11,6 @@ import (
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
 	"github.com/kmirror/kmirror/mirror/internal/text"
-	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
 // A kind is one thing that is kept as on the source.
@@ -19,17 +18,28 @@ type kind struct {
 	name   string
 	sync   func(*Round, context.Context) error
 	advice string // For when it fails although the source answers.
+	// polled says that a loop polls it on an interval of its own, and not in its rounds. Share tells the two such kinds apart.
+	polled, share bool
 }
 
 func kinds() []kind {
 	const groupAdvice = "check the groups' coordinators and that the mirror has DESCRIBE on them, or narrow mirror.groups.include"
 	return []kind{
-		{"topics", (*Round).syncTopics, "mend what is named, or list those topics in mirror.topics.exclude"},
-		{"settings", (*Round).syncSettings, "check that the mirror has DESCRIBE_CONFIGS on the source's topics"},
-		{"groups", (*Round).syncGroups, groupAdvice},
-		{"share groups", (*Round).syncShareGroups, groupAdvice},
-		{"ACLs", (*Round).syncACLs, "mend what is named, or empty mirror.acl.include"},
+		{name: "topics", sync: (*Round).syncTopics, advice: "mend what is named, or list those topics in mirror.topics.exclude"},
+		{name: "settings", sync: (*Round).syncSettings, advice: "check that the mirror has DESCRIBE_CONFIGS on the source's topics"},
+		{name: "groups", sync: (*Round).syncGroups, advice: groupAdvice, polled: true},
+		{name: "share groups", sync: (*Round).syncShareGroups, advice: groupAdvice, polled: true, share: true},
+		{name: "ACLs", sync: (*Round).syncACLs, advice: "mend what is named, or empty mirror.acl.include"},
 	}
+}
+
+// adviceFor returns the next step after a failure. ListErr is that of listing the source, if that has failed.
+func (k kind) adviceFor(listErr error) string {
+	if listErr == nil {
+		return "retrying; if it lasts, " + k.advice
+	}
+	_, advice := remote.Diagnose(remote.Blame(listErr))
+	return advice
 }
 
 // A Round is one pass over some of a mirror's topics. It is for one goroutine.
@@ -44,8 +54,6 @@ type Round struct {
 	client *remote.Client
 	// asked counts the topics that the round was started over, less those that had been removed. It is at least len(Topics).
 	asked int
-	// periodic is set in the rounds of a loop, which cover all of a mirror's topics that follow the source.
-	periodic bool
 	// final is set in the round of SyncOnce, which no other follows.
 	final bool
 	// discovers is set in a periodic round of a mirror with mirror.topics.include, unless it is disarmed. Listing then has every
@@ -53,11 +61,10 @@ type Round struct {
 	discovers bool
 
 	// The kinds leave their findings here.
-	skipped       map[string]bool         // Topic settings that cannot be copied.
-	moved         []mirrormsg.MovedOffset // Offsets that clients have committed here.
-	groups        int                     // Those of the source that have an offset in the round's topics.
-	groupsWaiting bool                    // Some group's offset lies beyond what has been copied so far.
-	passedOver    bool                    // Offsets were left for a later round, since their partition was not MIRRORING.
+	skipped    map[string]bool // Topic settings that cannot be copied.
+	copies     map[string]bool // The topics that the source is itself mirroring. Nil unless their settings were read.
+	groups     int             // Those of the source that have an offset in the round's topics.
+	passedOver bool            // Offsets were left for a later round, since their partition was not MIRRORING.
 }
 
 // NewRound starts a round over those of the named topics that follow the source. Names must be sorted.
@@ -92,7 +99,6 @@ func (s *Syncer) newPeriodicRound(ctx context.Context, mirror string, client *re
 	}
 	topics := slices.DeleteFunc(v.TopicsOf(mirror), func(t *intent.Topic) bool { return !t.Follows() })
 	r := s.roundOver(m, client, topics)
-	r.periodic = true
 	r.discovers = len(m.Settings.Topics.Include) > 0 && !v.Disarmed(mirror)
 	return r, r.list(ctx)
 }

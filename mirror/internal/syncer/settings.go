@@ -30,6 +30,12 @@ func (r *Round) syncSettings(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	r.copies = map[string]bool{}
+	for name, settings := range theirs {
+		if intent.IsCopy(settings) {
+			r.copies[name] = true
+		}
+	}
 	return r.alterTopics(ctx, func(t *intent.Topic) (*metadata.AlterTopic, error) {
 		if err := theirs[t.Name].Err; err != nil {
 			return nil, err

@@ -7,11 +7,13 @@ import (
 	"strings"
 )
 
+// Most is how many items Some lists.
+const Most = 10
+
 // Some lists the first few of items.
 func Some(items []string) string {
-	const most = 10
-	if len(items) > most {
-		return strings.Join(items[:most], ", ") + ", ..."
+	if len(items) > Most {
+		return strings.Join(items[:Most], ", ") + ", ..."
 	}
 	return strings.Join(items, ", ")
 }

@@ -18,6 +18,50 @@ type Description struct {
 	Partitions   []Partition
 	Syncs        []MirrorSync
 	MovedOffsets []MirrorMovedOffset
+	Plans        []Plan // For each mirror that holds topics, and whose sync broker has answered.
+}
+
+// A Plan says what a failover of one mirror would guarantee now.
+type Plan struct {
+	Mirror string
+	// Guarantee holds in the topics that are covered.
+	Guarantee string
+	// Joining are the topics that are not covered yet, and Uncovered those that will not be.
+	Joining, Uncovered []string
+	// Notes say what would raise the guarantee, and what else is not protected although nothing is wrong.
+	Notes []string
+}
+
+// GuaranteeOf returns the guarantee of one of the mirror's topics.
+func (p Plan) GuaranteeOf(topic string) string {
+	_, joining := slices.BinarySearch(p.Joining, topic)
+	_, uncovered := slices.BinarySearch(p.Uncovered, topic)
+	if joining || uncovered {
+		return mirrormsg.GuaranteeNone
+	}
+	return p.Guarantee
+}
+
+// Lines tell all of it.
+func (p Plan) Lines() []string {
+	lines := []string{"a failover now guarantees: " + p.Guarantee}
+	if len(p.Joining) > 0 {
+		lines = append(lines, "not covered by that until caught up: "+firstFew(p.Joining))
+	}
+	if len(p.Uncovered) > 0 {
+		lines = append(lines, "not covered by that: "+firstFew(p.Uncovered))
+	}
+	return append(lines, p.Notes...)
+}
+
+// mostNames is how many topics or partitions a line names.
+const mostNames = 5
+
+func firstFew(names []string) string {
+	if len(names) > mostNames {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:mostNames], ", "), len(names)-mostNames)
+	}
+	return strings.Join(names, ", ")
 }
 
 // A Partition is the state of one mirrored partition.
@@ -28,10 +72,12 @@ type Partition struct {
 	State         mirrormsg.State
 	// SourceOffset and DestinationOffset are high watermarks.
 	SourceOffset, DestinationOffset int64
-	// RPO is the time since the copy last held all that the source had.
+	// RPO is the time since the copy last held all that the source had, or since the oldest commit that a failover would roll back.
 	RPO        time.Duration
 	Causes     []Cause
 	LostRanges []LostRange
+	// StartHeld says that the log's start is yet to follow the source's.
+	StartHeld bool
 }
 
 // Lag is the number of offsets by which the copy is behind, or -1 if that is unknown.
@@ -91,6 +137,9 @@ func Of(mirrors ...mirrormsg.DescribedMirror) (d Description) {
 				d.Partitions = append(d.Partitions, partitionOf(m.Mirror, t.Topic, p))
 			}
 		}
+		if m.Guarantee != "" {
+			d.Plans = append(d.Plans, Plan{Mirror: m.Mirror, Guarantee: m.Guarantee, Joining: m.Joining, Uncovered: m.Uncovered, Notes: m.Notes})
+		}
 		for _, s := range m.Syncs {
 			sync := Sync{Kind: s.Kind, Errors: s.Errors, LastSuccessMillis: s.LastSuccessMillis, Causes: causesOf(s.Causes)}
 			d.Syncs = append(d.Syncs, MirrorSync{Mirror: m.Mirror, Sync: sync})
@@ -119,6 +168,7 @@ func partitionOf(mirror, topic string, p mirrormsg.DescribedPartition) Partition
 		RPO:               time.Duration(p.RPOMillis) * time.Millisecond,
 		Causes:            causesOf(p.Causes),
 		LostRanges:        lost,
+		StartHeld:         p.StartHeld,
 	}
 }
 
@@ -181,7 +231,6 @@ type Trouble struct {
 }
 
 func (d Description) partitionTroubles() (troubles []Trouble) {
-	const mostNames = 5
 	type key struct{ mirror, message string }
 	index := map[key]int{} // Into troubles, as are the keys of the next two.
 	names := map[int][]string{}

@@ -35,6 +35,7 @@ type command struct {
 	client         *admin.Client
 
 	bootstrap, commandConfig, mirror, mirrorConfig string
+	consistency                                    string
 	topics, addConfig, deleteConfig                []string
 	replicationFactor                              int16
 	timeout, quietPeriod                           time.Duration
@@ -56,8 +57,8 @@ func actions() []action {
 			(*command).create},
 		{"add", "Start copying topics, which are read-only here (also --start)", topics,
 			[]string{"replication-factor", "truncate", "dry-run", "timeout"}, (*command).add},
-		{"remove", "Fail over: make topics writable now, with or without the source (also --stop)", topics, []string{"dry-run", "timeout"},
-			(*command).remove},
+		{"remove", "Fail over: make topics writable now, with or without the source (also --stop)", topics,
+			[]string{"consistency", "dry-run", "timeout"}, (*command).remove},
 		{"promote", "Cut over without loss, once the source's producers have stopped", topics, []string{"quiet-period", "dry-run", "timeout"},
 			(*command).promote},
 		{"pause", "Stop copying topics, and keep them read-only", topics, []string{"timeout"}, (*command).pause},
@@ -87,6 +88,8 @@ func (c *command) options() *pflag.FlagSet {
 	f.Int16Var(&c.replicationFactor, "replication-factor", 0, "`N` replicas for new topics (default: the broker's)")
 	f.BoolVar(&c.truncate, "truncate", false, "allow records that the source lacks to be cut; they are saved under truncated/")
 	f.BoolVar(&c.recopy, "recopy", false, "copy again the partitions that have failed or are under repair")
+	f.StringVar(&c.consistency, "consistency", "",
+		"`LEVEL`: transactions rolls back so that each is whole, none keeps all that was copied (default: the mirror's)")
 	f.DurationVar(&c.quietPeriod, "quiet-period", admin.DefaultQuietPeriod, "`TIME` for which the source must have stood still")
 	f.DurationVar(&c.timeout, "timeout", admin.DefaultTimeout, "`TIME` to wait for the change, such as 90s")
 	f.BoolVar(&c.dryRun, "dry-run", false, "show what would happen, and change nothing")
@@ -171,6 +174,8 @@ func (c *command) check(a action, flags *pflag.FlagSet) (err error) {
 		return usagef("--timeout and --quiet-period must be at least 1ms")
 	case flags.Changed("replication-factor") && c.replicationFactor < 1:
 		return usagef("--replication-factor must be at least 1")
+	case c.consistency != "" && c.consistency != admin.ConsistencyTransactions && c.consistency != admin.ConsistencyNone:
+		return usagef("--consistency must be transactions or none, not %q", c.consistency)
 	case c.watch && (c.json || c.unhealthy):
 		return usagef("--watch goes with neither --json nor --unhealthy")
 	}

@@ -55,7 +55,8 @@ func TestALifeCycleFromTheCommandLine(t *testing.T) {
 	expect(t, at+" --list", 0, "MIRROR TOPICS SOURCE-BOOTSTRAP SOURCE-CLUSTER-ID dr 2 "+address+" kfake", "")
 	dr.AwaitCaughtUp(t)
 	expect(t, at+" --describe --topic a", 0,
-		`MIRROR TOPIC PARTITION SOURCE-OFFSET DESTINATION-OFFSET LAG STATE RPO dr a 0 0 0 0 MIRRORING [\d.]+s`, "")
+		`MIRROR TOPIC PARTITION SOURCE-OFFSET DESTINATION-OFFSET LAG STATE RPO dr a 0 0 0 0 MIRRORING [\d.]+s `+
+			`dr: a failover now guarantees: whole-transactions dr: the source shows no __consumer_offsets; .*`, "")
 	expect(t, at+" --describe --unhealthy", 0, "MIRROR .* RPO", "")
 	expect(t, in+" --verify --topic a", 0, "The copy in mirror dr equals the source .*", "") // No bar, since this is no terminal.
 	expect(t, in+" --pause --topic a", 0, `Paused 1 topic\(s\) in mirror dr: \[a\]`, "")
@@ -66,7 +67,7 @@ func TestALifeCycleFromTheCommandLine(t *testing.T) {
 	expect(t, in+" --alter --mirror-config m.properties --json", 0, `{ "mirror": "dr", "settings": { "bootstrap.servers": "`+address+`" } }`,
 		".*")
 	expect(t, in+" --promote --topic a --quiet-period 10ms", 0,
-		`Promoted 1 topic\(s\) from mirror dr: \[a\] TOPIC PARTITION LAST-MIRRORED-OFFSET .* a 0 -1 0 0 0`, "")
+		`Promoted 1 topic\(s\) from mirror dr: \[a\] TOPIC PARTITION LAST-MIRRORED-OFFSET .* a 0 -1 0 0 0 0 exactly-once`, "")
 	if err := mirrortest.NewClient(t, dr).ProduceSync(t.Context(), &kgo.Record{Topic: "a"}).FirstErr(); err != nil {
 		t.Fatal(err)
 	}
@@ -79,8 +80,11 @@ func TestALifeCycleFromTheCommandLine(t *testing.T) {
 		`Error: 1 partition\(s\) .*`)
 	expect(t, at+" --describe --topic b --json", 0,
 		`\[ { "mirror": "dr", "topic": "b", "partition": 0, "sourceOffset": null, "destinationOffset": 0, `+
-			`"lag": null, "state": "MIRRORING", "rpoSeconds": [\d.]+, "errorMessage": "cannot fetch [^"]*" } \]`, ".*")
+			`"lag": null, "state": "MIRRORING", "rpoSeconds": [\d.]+, "errorMessage": "cannot fetch [^"]*", "guarantee": "whole-transactions" } \]`, ".*")
 	expect(t, in+" --delete", 1, "", "Error: .* have not stopped: b.*")
+	expect(t, in+" --remove --topic b --consistency all", 2, "", `Error: --consistency must be transactions or none, not "all" .*`)
+	expect(t, in+" --remove --topic b --dry-run", 0, `Would remove .* ROLLED-BACK GUARANTEE b 0 -1 0 0 0 0 whole-transactions`, "")
+	expect(t, in+" --remove --topic b --dry-run --consistency none", 0, `Would remove .* b 0 -1 0 0 0 0 none`, "")
 	expect(t, in+" --stop --topic .*", 0, `Removed 1 topic\(s\) from mirror dr: \[b\] Already removed from mirror dr: \[a\] TOPIC .*`, "")
 	expect(t, in+" --delete", 0, "Deleted mirror dr", "")
 	expect(t, "--list --bootstrap-server "+address, 1, "", "Error: .* does not serve the mirror RPCs.*")

@@ -24,7 +24,7 @@ func (c *command) describe(ctx context.Context) error {
 	}
 	if c.json {
 		c.warn(lines(d.SyncTroubles())...)
-		err = c.printJSON(partitionsJSON(d.Partitions))
+		err = c.printJSON(partitionsJSON(d))
 	} else {
 		err = c.printTable("MIRROR TOPIC PARTITION SOURCE-OFFSET DESTINATION-OFFSET LAG STATE RPO", len(d.Partitions), func(i int) []any {
 			p := d.Partitions[i]
@@ -54,6 +54,11 @@ func lines(troubles []report.Trouble) (lines []string) {
 // history tells what is worth knowing but is no trouble now.
 func history(d admin.Description) []string {
 	var notes []string
+	for _, plan := range d.Plans {
+		for _, line := range plan.Lines() {
+			notes = append(notes, plan.Mirror+": "+line)
+		}
+	}
 	for _, p := range d.Partitions {
 		for _, lost := range p.LostRanges {
 			notes = append(notes, fmt.Sprintf("%s: %s-%d: offsets %d to %d were never copied (found %s)",
@@ -77,6 +82,7 @@ type partitionJSON struct {
 	State             admin.State `json:"state"`
 	RPOSeconds        *float64    `json:"rpoSeconds"`
 	ErrorMessage      *string     `json:"errorMessage"`
+	Guarantee         *string     `json:"guarantee"`
 }
 
 func nullIfNegative[N int64 | float64](n N) *N {
@@ -86,12 +92,19 @@ func nullIfNegative[N int64 | float64](n N) *N {
 	return &n
 }
 
-func partitionsJSON(partitions []admin.Partition) []partitionJSON {
-	rows := make([]partitionJSON, len(partitions))
-	for i, p := range partitions {
+func partitionsJSON(d admin.Description) []partitionJSON {
+	plans := map[string]admin.Plan{}
+	for _, plan := range d.Plans {
+		plans[plan.Mirror] = plan
+	}
+	rows := make([]partitionJSON, len(d.Partitions))
+	for i, p := range d.Partitions {
 		rows[i] = partitionJSON{
 			p.Mirror, p.Topic, p.Partition, nullIfNegative(p.SourceOffset), nullIfNegative(p.DestinationOffset), nullIfNegative(p.Lag()),
-			p.State, nullIfNegative(p.RPO.Seconds()), nil,
+			p.State, nullIfNegative(p.RPO.Seconds()), nil, nil,
+		}
+		if plan, known := plans[p.Mirror]; known && p.State != admin.Stopping && p.State != admin.Stopped {
+			rows[i].Guarantee = new(plan.GuaranteeOf(p.Topic))
 		}
 		var messages []string
 		for _, cause := range p.Causes {

@@ -18,7 +18,7 @@ func (c *command) add(ctx context.Context) error {
 }
 
 func (c *command) remove(ctx context.Context) error {
-	result, err := c.client.Remove(ctx, c.mirror, c.topics, admin.RemoveOptions{DryRun: c.dryRun, Timeout: c.timeout})
+	result, err := c.client.Remove(ctx, c.mirror, c.topics, admin.RemoveOptions{DryRun: c.dryRun, Timeout: c.timeout, Consistency: c.consistency})
 	return errors.Join(err, c.report(result, wording{"Removed", "Would remove", "from", "Already removed from"}))
 }
 
@@ -64,7 +64,7 @@ func (c *command) report(result admin.Result, w wording) error {
 		}
 		for _, r := range t.Receipts {
 			receipts = append(receipts, []any{t.Topic, r.Partition, r.LastMirroredOffset, known(r.LostRecords), r.AbortedTransactions,
-				r.ExpiringRecords})
+				r.ExpiringRecords, r.RolledBackRecords, r.Guarantee})
 		}
 	}
 	if c.dryRun {
@@ -77,7 +77,7 @@ func (c *command) report(result admin.Result, w wording) error {
 		c.say("%s mirror %s: [%s]", w.already, c.mirror, strings.Join(unchanged, ", "))
 	}
 	return errors.Join(c.printRows(cutHeader, cuts),
-		c.printRows("TOPIC PARTITION LAST-MIRRORED-OFFSET KNOWN-LOST ABORTED-TRANSACTIONS RETENTION-DELETES", receipts))
+		c.printRows("TOPIC PARTITION LAST-MIRRORED-OFFSET KNOWN-LOST ABORTED-TRANSACTIONS RETENTION-DELETES ROLLED-BACK GUARANTEE", receipts))
 }
 
 type topicJSON struct {

@@ -1,0 +1,96 @@
+package pull
+
+// This file moves a log's start after the source's. Records that were deleted on purpose wait for the floor: an application may have
+// deleted its input because of output that a failover would not keep.
+
+import (
+	"time"
+
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+)
+
+// A startState is how a log's start stands to the source's. It is guarded by partition.mu.
+type startState struct {
+	source int64 // As last seen above the log's start.
+	// The source's start was at held by heldAt, which is zero if nothing is held.
+	held   int64
+	heldAt time.Time
+	due    int64 // The start may move up to here. Zero once it has.
+}
+
+// followStart takes in the source's start.
+func (p *partition) followStart(sourceStart int64) error {
+	log := spanOf(p.lead)
+	if sourceStart <= log.Start {
+		return nil
+	}
+	p.mu.Lock()
+	known := sourceStart == p.start.source && p.startIsHeldLocked()
+	p.start.source = sourceStart
+	p.mu.Unlock()
+	if known {
+		return nil
+	}
+	if sourceStart > log.End || !p.watcher.takesMarks.Load() || p.retentionDeletes(sourceStart) {
+		return p.advanceStart(sourceStart)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.start.heldAt.IsZero() {
+		p.start.held = sourceStart
+		p.start.heldAt = time.Now()
+	}
+	p.rest.Store(nil)
+	return nil
+}
+
+// retentionDeletes reports whether the topic's retention would delete the records below end too.
+func (p *partition) retentionDeletes(end int64) bool {
+	p.mu.Lock()
+	keep := p.settings.Retention
+	p.mu.Unlock()
+	newest, err := p.lead.ReadBatches(end-1, 1)
+	return err != nil || keep.Expires(p.lead.Size(), lifecycle.LastBatchOf(newest).MaxTimestamp, time.Now())
+}
+
+// advanceStart logs it if the topic's retention would have kept the records. Someone has then deleted them on purpose.
+func (p *partition) advanceStart(start int64) error {
+	log := spanOf(p.lead)
+	if end := min(start, log.End, p.lead.HeldFrom()); end > log.Start && !p.retentionDeletes(end) {
+		p.engine.log.Info("deleting records as the source has, ahead of the topic's retention",
+			"mirror", p.watcher.mirror, "topic", p.topic, "partition", p.index, "from", log.Start, "to", end-1)
+	}
+	return p.lead.AdvanceStart(start)
+}
+
+// releaseStartLocked makes due what was held by the time of a floor.
+func (p *partition) releaseStartLocked(floor time.Time) {
+	s := &p.start
+	if s.heldAt.IsZero() || !s.heldAt.Before(floor) {
+		return
+	}
+	s.due = min(s.held, s.source)
+	s.heldAt = time.Time{}
+	if s.source > s.held {
+		s.held = s.source
+		s.heldAt = time.Now()
+	}
+}
+
+func (p *partition) startIsHeldLocked() bool { return !p.start.heldAt.IsZero() || p.start.due > 0 }
+
+// moveDueStart is the chore of moving the start up to what is due.
+func (p *partition) moveDueStart() error {
+	p.mu.Lock()
+	due := p.start.due
+	p.mu.Unlock()
+	if err := p.advanceStart(min(due, spanOf(p.lead).End)); err != nil {
+		return err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.start.due == due {
+		p.start.due = 0
+	}
+	return nil
+}
