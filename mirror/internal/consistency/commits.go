@@ -126,10 +126,20 @@ func (l *commitLog) settlePlain(floor int64) {
 	}
 }
 
-func (l *commitLog) forgetTopic(name string) {
-	if l != nil {
-		maps.DeleteFunc(l.settled, func(key OffsetKey, _ Offset) bool { return key.Partition.Topic == name })
-		maps.DeleteFunc(l.unapplied, func(key OffsetKey, _ bool) bool { return key.Partition.Topic == name })
+// forgetOffsetsIn drops all that has been read of a topic's offsets. They mean nothing if it is added again.
+func (w *Window) forgetOffsetsIn(topics map[string]bool) {
+	l := w.commits
+	if l == nil || len(topics) == 0 {
+		return
+	}
+	isIn := func(o Offset) bool { return topics[o.Key.Partition.Topic] }
+	maps.DeleteFunc(l.settled, func(_ OffsetKey, o Offset) bool { return isIn(o) })
+	maps.DeleteFunc(l.unapplied, func(key OffsetKey, _ bool) bool { return topics[key.Partition.Topic] })
+	for mark, offsets := range l.plain {
+		l.plain[mark] = slices.DeleteFunc(offsets, isIn)
+	}
+	for _, p := range w.pieces {
+		p.Piece.Offsets = slices.DeleteFunc(slices.Clone(p.Piece.Offsets), isIn)
 	}
 }
 

@@ -130,6 +130,7 @@ func (w *Window) SetTopics(topics []Topic) {
 	for _, t := range topics {
 		addEpochs[t.Name] = t.AddEpoch
 	}
+	dropped := map[string]bool{}
 	for name, t := range w.topics {
 		if addEpoch, present := addEpochs[name]; present && addEpoch == t.addEpoch {
 			continue
@@ -141,8 +142,9 @@ func (w *Window) SetTopics(topics []Topic) {
 		w.uncovered -= len(t.partitions)
 		w.changed[name] = true
 		delete(w.topics, name)
-		w.commits.forgetTopic(name)
+		dropped[name] = true
 	}
+	w.forgetOffsetsIn(dropped)
 	for _, t := range topics {
 		w.grow(t)
 	}

@@ -96,6 +96,8 @@ func (t *Taker) Run(ctx context.Context) {
 		v, newer := t.keeper.intents.Watch()
 		m := v.Mirrors[t.mirror]
 		if m == nil || !v.TakesMarks() || len(v.Following(t.mirror)) == 0 { // If all topics are paused, the last plan stands.
+			t.commits.stop(nil)
+			t.states.stop(nil)
 			retry.Wait(ctx, time.Second, newer)
 			t.update(func(s *shared) { s.floorAt = time.Now() })
 			continue
