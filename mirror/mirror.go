@@ -20,6 +20,7 @@ import (
 	"github.com/kmirror/kmirror/mirror/internal/meter"
 	"github.com/kmirror/kmirror/mirror/internal/ops"
 	"github.com/kmirror/kmirror/mirror/internal/pull"
+	"github.com/kmirror/kmirror/mirror/internal/push"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
 	"github.com/kmirror/kmirror/mirror/internal/state"
 	"github.com/kmirror/kmirror/mirror/internal/status"
@@ -55,9 +56,10 @@ func (e *Extension) Attach(host *broker.Host) error {
 	states := state.New(host, settings.StatePartitions, host.InternalReplicas(intent.StateReplicasSetting))
 	intents := intent.NewStore(host)
 	engine := pull.New(pull.Config{Host: host, Intents: intents, States: states, Sources: sources, Meters: meters, Counters: counters})
+	pushes := push.New(push.Config{Host: host, Intents: intents, States: states, Sources: sources, Meters: meters, Counters: counters})
 	brokers := cluster.New(host, states)
 	plans := marks.New(host, intents, states, brokers)
-	syncs := syncer.New(host, intents, brokers, sources, plans)
+	syncs := syncer.New(host, intents, brokers, sources, plans, pushes)
 	server := ops.New(ops.Config{
 		Host:    host,
 		Intents: intents,
@@ -65,6 +67,7 @@ func (e *Extension) Attach(host *broker.Host) error {
 		Sources: sources,
 		Meters:  meters,
 		Engine:  engine,
+		Pushes:  pushes,
 		Cluster: brokers,
 		Syncer:  syncs,
 		Plans:   plans,
@@ -72,6 +75,7 @@ func (e *Extension) Attach(host *broker.Host) error {
 	metrics := status.NewMetrics(intents, server, counters)
 
 	host.Handle(server.APIs()...)
+	host.Handle(pushes.APIs()...)
 	host.AddCoordinator(mirrormsg.CoordinatorType, server.Coordinator())
 	host.AddConfigResource(mirrormsg.ConfigResourceType, server.ConfigResource())
 	host.AddReservation(intents.Awaits)
@@ -83,6 +87,8 @@ func (e *Extension) Attach(host *broker.Host) error {
 	host.Go(states.Run)
 	host.Go(intents.SealStored)
 	host.Go(engine.Run)
+	host.Go(pushes.Run)
+	host.Go(server.ReopenAbandoned)
 	host.Go(syncs.Run)
 	host.Go(server.Run)
 	return nil

@@ -15,4 +15,6 @@ const (
 	CallReadCopy          int16 = 12780
 	CallCommitLogs        int16 = 12779
 	CallFailOver          int16 = 12778
+	CallPushStatus        int16 = 12776
+	CallInspectPush       int16 = 12775
 )

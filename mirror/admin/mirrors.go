@@ -24,6 +24,7 @@ type Created struct {
 	SourceBrokers   []string `json:"sourceBrokers"`
 	SourceCanMirror bool     `json:"sourceCanMirror"` // The source can pull from the destination, to fail back.
 	Warnings        []string `json:"warnings,omitempty"`
+	Pushes          bool     `json:"pushes,omitempty"` // The mirror writes to that cluster.
 }
 
 // Create makes a mirror with no topics. Its settings need at least bootstrap.servers.
@@ -36,7 +37,7 @@ func (c *Client) Create(ctx context.Context, mirror string, settings map[string]
 	if err != nil {
 		return Created{}, err
 	}
-	return Created{resp.Unchanged, resp.SourceClusterID, resp.SourceBrokers, resp.SourceCanMirror, resp.Warnings}, nil
+	return Created{resp.Unchanged, resp.SourceClusterID, resp.SourceBrokers, resp.SourceCanMirror, resp.Warnings, resp.Pushes}, nil
 }
 
 // Delete deletes a mirror whose topics have all stopped, and reports whether it was there.
@@ -51,6 +52,7 @@ type Mirror struct {
 	Topics          int32  `json:"topics"` // Those that have not stopped.
 	SourceBootstrap string `json:"sourceBootstrap"`
 	SourceClusterID string `json:"sourceClusterId"`
+	Pushes          bool   `json:"pushes,omitempty"` // The mirror writes to that cluster.
 }
 
 // List returns every mirror, sorted by name.
@@ -66,6 +68,7 @@ func (c *Client) List(ctx context.Context) ([]Mirror, error) {
 			Topics:          m.Topics,
 			SourceBootstrap: m.SourceBootstrap,
 			SourceClusterID: m.SourceClusterID,
+			Pushes:          m.Pushes,
 		})
 	}
 	return mirrors, nil

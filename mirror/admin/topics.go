@@ -52,6 +52,23 @@ const (
 	ConsistencyNone = mirrormsg.ConsistencyNone
 )
 
+// A Conflict is why a push cannot go on from the end of a partition on its target.
+type Conflict struct {
+	Partition int32  `json:"partition"`
+	Offset    int64  `json:"offset"`  // From here on, the target's log is not known to be ours.
+	Records   int64  `json:"records"` // Those of the target that this cluster lacks.
+	Reason    string `json:"reason"`
+	Saved     string `json:"saved,omitempty"` // Where they were saved before the topic was recreated.
+}
+
+// A Forecast is what pushing a topic would take.
+type Forecast struct {
+	Bytes         int64 `json:"bytes"`
+	FillerOffsets int64 `json:"fillerOffsets"`
+	MarkerOffsets int64 `json:"markerOffsets"` // Those of FillerOffsets that get a marker, which makes a lookup by time early.
+	Millis        int64 `json:"millis"`
+}
+
 // A Result says what a call did to each topic or, in a dry run, would do. Each topic succeeds or fails
 // alone: a call returns its Result even with an error, which then joins those of the topics.
 type Result struct {
@@ -67,6 +84,9 @@ type TopicResult struct {
 	Partitions int32
 	Cuts       []Cut
 	Receipts   []Receipt
+	// These are of a mirror that pushes. Forecast is nil but in a dry run of Add.
+	Conflicts []Conflict
+	Forecast  *Forecast
 }
 
 func resultOf(o mirrormsg.Outcome) (Result, error) {
@@ -85,6 +105,12 @@ func topicResultOf(t mirrormsg.TopicResult) TopicResult {
 	result := TopicResult{Topic: t.Topic, Err: t.Err(), Unchanged: t.Unchanged, Partitions: t.Partitions}
 	for _, c := range t.Cuts {
 		result.Cuts = append(result.Cuts, Cut{Partition: c.Partition, Offset: c.Offset, Records: c.Records, Reason: c.Reason})
+	}
+	for _, c := range t.Conflicts {
+		result.Conflicts = append(result.Conflicts, Conflict{c.Partition, c.Offset, c.Records, c.Reason, c.Saved})
+	}
+	for _, f := range t.Forecasts {
+		result.Forecast = &Forecast{f.Bytes, f.FillerOffsets, f.MarkerOffsets, f.Millis}
 	}
 	for _, r := range t.Receipts {
 		result.Receipts = append(result.Receipts, Receipt{
@@ -109,14 +135,18 @@ type AddOptions struct {
 	Truncate bool
 	DryRun   bool
 	Timeout  time.Duration
+	// Recreate allows a push to delete a topic on its target that holds other records, once it has saved them.
+	Recreate bool
 }
 
-// Add starts to mirror topics of the source, which are read-only here from then on.
+// Add starts to mirror topics of the source, which are read-only here from then on. For a mirror that pushes, the topics are this
+// cluster's, and go on taking writes.
 func (c *Client) Add(ctx context.Context, mirror string, topics []string, o AddOptions) (Result, error) {
 	wait := cmp.Or(o.Timeout, DefaultTimeout)
 	resp, err := send[*mirrormsg.AddTopicsToMirrorResponse](ctx, c, &mirrormsg.AddTopicsToMirrorRequest{
 		Selection:         mirrormsg.Selection{Mirror: mirror, Topics: topics},
 		ReplicationFactor: o.ReplicationFactor, Truncate: o.Truncate, ValidateOnly: o.DryRun, TimeoutMillis: millis(wait),
+		Recreate: o.Recreate,
 	}, wait)
 	if err != nil {
 		return Result{}, err
@@ -148,7 +178,7 @@ type PromoteOptions struct {
 }
 
 // Promote fails topics over once the source has stood still and all of it is here. If that does not
-// come about in time, they all go on mirroring.
+// come about in time, they all go on mirroring. For a mirror that pushes, it closes them here and moves them to the target.
 func (c *Client) Promote(ctx context.Context, mirror string, topics []string, o PromoteOptions) (Result, error) {
 	return c.remove(ctx, &mirrormsg.RemoveTopicsFromMirrorRequest{
 		Selection: mirrormsg.Selection{Mirror: mirror, Topics: topics}, ValidateOnly: o.DryRun,

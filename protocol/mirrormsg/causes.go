@@ -28,6 +28,12 @@ const (
 	CauseDamaged        = "damaged"
 	CausePlanHeld       = "plan-held"
 	CauseSync           = "sync"
+
+	// These are of a mirror that pushes.
+	CauseTargetUnreachable = "target-unreachable"
+	CauseTargetError       = "target-error"
+	CauseTargetDiffers     = "target-differs"
+	CauseUnheld            = "hold-ended"
 )
 
 // SourceIsGone reports whether a kind of cause says that the source no longer has the topic. The source then takes no writes that

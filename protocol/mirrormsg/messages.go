@@ -42,6 +42,7 @@ type CreateMirrorResponse struct {
 	SourceBrokers   []string
 	SourceCanMirror bool // The source serves these RPCs, so it can pull from us to fail back.
 	Warnings        []string
+	Pushes          bool `wire:"tag=8"` // The mirror writes to that cluster.
 }
 
 // Selection names topics of one mirror. Each of Topics is a name or a pattern for whole names.
@@ -49,6 +50,9 @@ type Selection struct {
 	Mirror string
 	Topics []string
 }
+
+// MirrorName returns Mirror, for code that takes any request with a Selection.
+func (s Selection) MirrorName() string { return s.Mirror }
 
 // Outcome is the answer to a request that changes topics. Each topic succeeds or fails alone.
 type Outcome struct {
@@ -65,6 +69,26 @@ type TopicResult struct {
 	Partitions int32
 	Cuts       []Cut
 	Receipts   []Receipt
+	// These are of a mirror that pushes. Forecasts has at most one, in a dry run.
+	Conflicts []Conflict `wire:"tag=8"`
+	Forecasts []Forecast `wire:"tag=9"`
+}
+
+// Conflict is why a push cannot go on from the end of a partition on the target.
+type Conflict struct {
+	Partition int32
+	Offset    int64 // From here on, the target's log is not known to be ours.
+	Records   int64 // Those of the target that we lack.
+	Reason    string
+	Saved     string // Where they were saved before the topic was recreated, if it was.
+}
+
+// Forecast is what pushing a topic would take.
+type Forecast struct {
+	Bytes         int64
+	FillerOffsets int64
+	MarkerOffsets int64 // Those of FillerOffsets that get a marker, which makes a lookup by time early.
+	Millis        int64
 }
 
 // Cut is the removal of a partition's tail, which the source does not have.
@@ -97,6 +121,8 @@ type AddTopicsToMirrorRequest struct {
 	ValidateOnly      bool
 	LeadersOnly       bool // From brokers of format version 1: what the call PreviewCuts asks.
 	TimeoutMillis     int32
+	// Recreate lets a push delete a topic on its target that holds other records. A broker that does not know it has no pushes.
+	Recreate bool `wire:"tag=8"`
 }
 
 // AddTopicsToMirrorResponse has the cuts of topics that held data.
@@ -230,6 +256,7 @@ type ListedMirror struct {
 	Topics          int32 // Those not stopped.
 	SourceBootstrap string
 	SourceClusterID string
+	Pushes          bool `wire:"tag=8"` // The mirror writes to that cluster.
 }
 
 // DescribeMirrorsRequest asks for the state of partitions. An empty Mirror or Topics selects all.

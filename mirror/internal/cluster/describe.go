@@ -25,6 +25,8 @@ type DescribeOptions struct {
 	Plans    map[string]*lifecycle.Plan // As in StatusQuery.
 	// Mirrors are those whose sync broker is asked too.
 	Mirrors []string
+	// Brokers are asked too, for their part of the history.
+	Brokers []int32
 }
 
 // A Description is what the brokers said.
@@ -53,6 +55,9 @@ func (c *Client) Describe(ctx context.Context, v *intent.View, topics []*intent.
 				brokers[p.Offline[0]] = true // It knows what is wrong with its disk.
 			}
 		}
+	}
+	for _, id := range opts.Brokers {
+		brokers[id] = true
 	}
 	for _, name := range opts.Mirrors {
 		brokers[v.SyncBroker(name)] = true

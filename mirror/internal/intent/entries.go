@@ -32,8 +32,10 @@ type MirrorEntry struct {
 	SourceClusterID string            `json:"sourceClusterId"`
 	Settings        map[string]string `json:"settings"`
 	// Sealed holds the secret settings, encrypted, if the stored Settings have only their names.
-	Sealed  []byte         `json:"sealed,omitempty"`
-	Unknown stored.Unknown `json:"-"`
+	Sealed []byte `json:"sealed,omitempty"`
+	// Target is set if the mirror pushes. SourceClusterID is then the target's.
+	Target  TargetAbilities `json:"target,omitzero"`
+	Unknown stored.Unknown  `json:"-"`
 }
 
 // A TopicEntry is what was last asked of a topic. It outlives the topic's failover, and is void once the topic is deleted.

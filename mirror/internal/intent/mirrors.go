@@ -109,6 +109,9 @@ func (s *Store) AlterMirror(ctx context.Context, name string, edit metadata.Edit
 		if entry.Settings, _, err = s.AcceptSettings(given); err != nil {
 			return nil, err
 		}
+		if err := s.keepDirection(m, entry); err != nil {
+			return nil, err
+		}
 		if err := s.vault.requireGivenAgain(m, edit, entry.Settings); err != nil {
 			return nil, err
 		}
@@ -130,6 +133,9 @@ func (s *Store) DeleteMirror(ctx context.Context, name string) error {
 			return nil, protocol.Errorf(kerr.PolicyViolation, format, name, len(active), text.Some(Names(active)))
 		}
 		change := v.replace(mirrorSpace, name, nil)
+		if err := v.deletePushes(change, v.Mirrors[name]); err != nil {
+			return nil, err
+		}
 		deleteToo := func(space, key string) {
 			change.Require = append(change.Require, v.entry(space, key))
 			change.Put = append(change.Put, metadata.Entry{Space: space, Key: key})

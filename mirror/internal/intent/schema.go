@@ -178,9 +178,9 @@ func MirrorSchema() *props.Schema {
 	for i := range protection {
 		protection[i].Dynamic = true
 	}
-	return props.NewSchema(overrides, protection, []props.Def{
+	return props.NewSchema(overrides, protection, pushDefs(), []props.Def{
 		{
-			Name: "bootstrap.servers", Type: props.List, Dynamic: true, Doc: "Brokers of the source cluster.",
+			Name: "bootstrap.servers", Type: props.List, Dynamic: true, Doc: "Brokers of the source cluster, or of the target of a push.",
 			Check: func(list string) error {
 				_, err := props.HostPorts(list)
 				return err

@@ -56,6 +56,8 @@ type Settings struct {
 	ACLs           aclrule.List
 	// TopicSettingsExclude names the topic settings that are not copied. A trailing * matches any ending.
 	TopicSettingsExclude []string
+	// Push is nil for a mirror that pulls.
+	Push *PushSettings
 }
 
 // A Filter selects the names that Include matches and Exclude does not.
@@ -86,7 +88,7 @@ func inheritedSettings(broker props.Values) map[string]string {
 func parseSettings(schema *props.Schema, entry MirrorEntry, inherited map[string]string) Settings {
 	v := schema.Values(entry.Settings, inherited)
 	acls, _ := aclrule.Parse(v.String("mirror.acl.include"))
-	return Settings{
+	settings := Settings{
 		Connection:           parseConnection(v, entry),
 		RefreshInterval:      v.Millis("mirror.metadata.refresh.interval.ms"),
 		GroupsInterval:       min(v.Millis("mirror.groups.sync.interval.ms"), v.Millis("mirror.metadata.refresh.interval.ms")),
@@ -99,6 +101,7 @@ func parseSettings(schema *props.Schema, entry MirrorEntry, inherited map[string
 		ACLs:                 acls,
 		TopicSettingsExclude: v.List("mirror.topic.properties.exclude"),
 	}
+	return withDirection(settings, v, entry)
 }
 
 func parseConnection(v props.Values, entry MirrorEntry) Connection {

@@ -63,6 +63,7 @@ func (s *Store) Watch() (*View, <-chan struct{}) {
 		Broker:  ParseBrokerSettings(settings),
 		Mirrors: map[string]*Mirror{},
 		Topics:  make(map[string]*Topic, len(s.last.Topics)),
+		Pushes:  s.parsePushes(image, s.last.Pushes),
 		inUse:   map[string]bool{},
 	}
 	for name, encoded := range image.Entries(mirrorSpace) {

@@ -45,6 +45,9 @@ func IsCoordinatorTopic(name string) bool {
 
 // CheckAddition refuses what can be refused without asking other brokers. It also reports whether the topic is in m already.
 func (v *View) CheckAddition(m *Mirror, a Addition) (alreadyIn bool, err error) {
+	if err := v.checkPull(m, a.Source.Name); err != nil {
+		return false, err
+	}
 	if old := v.Topics[a.Source.Name]; old != nil && !old.Stopped() {
 		switch {
 		case old.Entry.Mirror != m.Name:
@@ -91,6 +94,9 @@ func (s *Store) AddTopics(ctx context.Context, m *Mirror, additions []Addition, 
 		}
 		if inMirror || current.Entry.SourceClusterID != m.Entry.SourceClusterID {
 			return nil, protocol.Errorf(kerr.PolicyViolation, "another request has changed it meanwhile")
+		}
+		if err := v.checkPull(current, name); err != nil {
+			return nil, err
 		}
 		return s.addChange(v, current, byName[name], opts, skipped), nil
 	})
@@ -142,6 +148,7 @@ func (s *Store) addChange(v *View, m *Mirror, a Addition, opts AddOptions, skipp
 		}
 		return change
 	}
+	v.takeOverFromPush(change, name)
 	change.AlterTopic = &metadata.AlterTopic{
 		Name:       name,
 		ID:         a.Source.ID,

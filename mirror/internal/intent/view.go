@@ -22,6 +22,8 @@ type View struct {
 	Mirrors map[string]*Mirror
 	// Topics are those that have an entry, stopped ones too. Each exists in Image, and its mirror is in Mirrors.
 	Topics map[string]*Topic
+	// Pushes are the topics that have a push's entry. The mirror of one that has stopped may have been deleted.
+	Pushes map[string]*Push
 
 	// inUse has the mirrors with a topic that has not been removed.
 	inUse map[string]bool
@@ -64,6 +66,9 @@ func (v *View) TopicsOf(mirror string) []*Topic { return slices.Clone(v.indexed(
 // Disarmed reports whether every topic that was ever added to a mirror has been removed from it. Such a mirror takes nothing from
 // its source until a topic is added again. That follows from the stored entries, and still holds once the topics are deleted.
 func (v *View) Disarmed(mirror string) bool {
+	if m := v.Mirrors[mirror]; m != nil && m.Pushes() { // It never takes anything.
+		return true
+	}
 	return !v.inUse[mirror] && v.Image.Entries(addSpace)[mirror] != nil
 }
 
@@ -80,6 +85,11 @@ func (v *View) Revision(m *Mirror) string {
 	var last int64
 	for _, t := range v.indexed()[m.Name].topics {
 		last = max(last, t.Entry.Request)
+	}
+	for _, p := range v.Pushes {
+		if p.Entry.Mirror == m.Name {
+			last = max(last, p.Entry.Request)
+		}
 	}
 	return fmt.Sprintf("%d %s", last, m.encoded)
 }

@@ -73,6 +73,8 @@ type Record struct {
 	// StopEpoch is the leader epoch that the failover must reach.
 	StopEpoch int32 `json:"stopEpoch,omitzero"`
 
+	Push PushProgress `json:"push,omitzero"`
+
 	Unknown stored.Unknown `json:"-"`
 }
 

@@ -34,6 +34,9 @@ type adder struct {
 
 // addTopics serves AddTopicsToMirror.
 func (s *Server) addTopics(ctx context.Context, req *mirrormsg.AddTopicsToMirrorRequest, resp *mirrormsg.AddTopicsToMirrorResponse) error {
+	if req.Recreate {
+		return protocol.Errorf(kerr.InvalidRequest, "--recreate is only for a mirror with mirror.direction=push")
+	}
 	ctx, cancel := within(ctx, req.TimeoutMillis)
 	defer cancel()
 	v, m, err := s.intents.CurrentMirror(ctx, req.Mirror)

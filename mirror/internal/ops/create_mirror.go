@@ -8,6 +8,7 @@ import (
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
+	"github.com/kmirror/kmirror/mirror/internal/target"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
@@ -35,13 +36,18 @@ func (s *Server) createMirror(ctx context.Context, req *mirrormsg.CreateMirrorRe
 	if old := v.Mirrors[req.Mirror]; old != nil {
 		resp.Unchanged = true
 		resp.SourceClusterID = old.Entry.SourceClusterID
+		resp.Pushes = old.Pushes()
 		return old.RequireSettings(settings)
 	}
 	if err := s.intents.CheckStorable(settings); err != nil {
 		return err
 	}
 	entry := intent.MirrorEntry{Settings: settings}
+	resp.Pushes = s.intents.SettingsOf(entry).Push != nil
 	found, err := remote.Probe(ctx, s.intents.SettingsOf(entry).Connection.Source, s.host.Dialer())
+	if resp.Pushes {
+		err = target.Blame(err)
+	}
 	if err != nil {
 		return protocol.Errorf(kerr.BrokerNotAvailable, "%w", err)
 	}
@@ -53,6 +59,13 @@ func (s *Server) createMirror(ctx context.Context, req *mirrormsg.CreateMirrorRe
 	resp.SourceBrokers = found.Brokers
 	resp.SourceCanMirror = found.CanMirror
 	resp.Warnings = append(resp.Warnings, found.Warnings...)
+	if resp.Pushes {
+		warnings, err := s.probeTarget(ctx, req.Mirror, &entry, req.ValidateOnly)
+		resp.Warnings = append(resp.Warnings, warnings...)
+		if err != nil {
+			return err
+		}
+	}
 	if !req.ValidateOnly {
 		if err := s.states.CreateTopic(ctx); err != nil { // Now, since a failover may come when brokers are missing.
 			return err

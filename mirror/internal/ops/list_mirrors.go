@@ -17,6 +17,11 @@ func (s *Server) ListMirrors(ctx context.Context, _ *mirrormsg.ListMirrorsReques
 			active[t.Entry.Mirror]++
 		}
 	}
+	for _, p := range v.Pushes {
+		if !p.Stopped() {
+			active[p.Entry.Mirror]++
+		}
+	}
 	for _, name := range slices.Sorted(maps.Keys(v.Mirrors)) {
 		m := v.Mirrors[name]
 		resp.Mirrors = append(resp.Mirrors, mirrormsg.ListedMirror{
@@ -24,6 +29,7 @@ func (s *Server) ListMirrors(ctx context.Context, _ *mirrormsg.ListMirrorsReques
 			Topics:          active[name],
 			SourceBootstrap: m.Settings.Connection.Source.Bootstrap,
 			SourceClusterID: m.Entry.SourceClusterID,
+			Pushes:          m.Pushes(),
 		})
 	}
 	return nil

@@ -16,6 +16,7 @@ import (
 	"github.com/kmirror/kmirror/mirror/internal/marks"
 	"github.com/kmirror/kmirror/mirror/internal/meter"
 	"github.com/kmirror/kmirror/mirror/internal/pull"
+	"github.com/kmirror/kmirror/mirror/internal/push"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
 	"github.com/kmirror/kmirror/mirror/internal/state"
 	"github.com/kmirror/kmirror/mirror/internal/syncer"
@@ -33,6 +34,7 @@ type Config struct {
 	Sources *remote.Sources
 	Meters  *meter.Meters
 	Engine  *pull.Engine
+	Pushes  *push.Engine
 	Cluster *cluster.Client
 	Syncer  *syncer.Syncer
 	Plans   *marks.Keeper
@@ -46,6 +48,7 @@ type Server struct {
 	sources *remote.Sources
 	meters  *meter.Meters
 	engine  *pull.Engine
+	pushes  *push.Engine
 	cluster *cluster.Client
 	syncer  *syncer.Syncer
 	plans   *marks.Keeper
@@ -65,6 +68,7 @@ func New(cfg Config) *Server {
 		sources: cfg.Sources,
 		meters:  cfg.Meters,
 		engine:  cfg.Engine,
+		pushes:  cfg.Pushes,
 		cluster: cfg.Cluster,
 		syncer:  cfg.Syncer,
 		plans:   cfg.Plans,
@@ -82,12 +86,12 @@ func (s *Server) APIs() []protocol.API {
 	)
 	return []protocol.API{
 		serve(s.host, alter, s.createMirror),
-		serve(s.host, alter, cluster.OrPreviewCuts(s.addTopics, s.previewCuts)),
-		serve(s.host, alter, s.removeTopics),
-		serve(s.host, alter, s.pauseTopics),
-		serve(s.host, alter, s.resumeTopics),
+		serve(s.host, alter, cluster.OrPreviewCuts(byDirection(s, s.addTopics, s.addPushes), s.previewCuts)),
+		serve(s.host, alter, byDirection(s, s.removeTopics, s.removePushes)),
+		serve(s.host, alter, byDirection(s, s.pauseTopics, s.pausePushes)),
+		serve(s.host, alter, byDirection(s, s.resumeTopics, s.resumePushes)),
 		serve(s.host, alter, s.deleteMirror),
-		serve(s.host, alter, s.verifyMirror),
+		serve(s.host, alter, byDirection(s, s.verifyMirror, s.verifyPushes)),
 		serve(s.host, describe, s.ListMirrors),
 		serve(s.host, describe, cluster.OrBrokerStatus(s.DescribeMirrors, s.BrokerStatus)),
 		serve(s.host, describe, s.lastMirroredOffsets),

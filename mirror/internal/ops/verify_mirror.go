@@ -284,7 +284,7 @@ func (x *verification) compareLogs(
 		x.resp.Ranges = append(x.resp.Ranges, compared)
 	}()
 	for at.Offset < at.End {
-		step, err := logmatch.Audit(ctx, local, source, at.Offset, at.End, min(x.bytesLeft, maxStepBytes), compacted)
+		step, err := x.auditStep(ctx, local, source, compacted, min(x.bytesLeft, maxStepBytes))
 		if err != nil {
 			return false, err
 		}

@@ -104,7 +104,7 @@ func (p *partition) compare(ctx context.Context, r lifecycle.Record) (lifecycle.
 		record:    r,
 		aligned:   r.Aligned,
 	}
-	c, leader, err := pair.compare(ctx)
+	c, leader, err := pair.withHandover(p.engine.host, p.engine.intents.View(), p.key.SourceClusterID).compare(ctx)
 	if errors.Is(err, remote.ErrNotListed) { // The watcher decides what that means.
 		p.watcher.refreshMetadata(p.topic)
 	}

@@ -27,6 +27,9 @@ type logPair struct {
 	record lifecycle.Record
 	// aligned is lifecycle.Evidence.Aligned. It is false for a topic that is yet to be added, whatever record says.
 	aligned bool
+	// handedOver is the offset up to which the partition was pushed to the source and promoted there, or 0.
+	handedOver int64
+	compacted  bool
 }
 
 // compare returns how the local log stands to that of the source's leader, and that leader.
@@ -62,7 +65,7 @@ func (l logPair) readEvidence(ctx context.Context) (lifecycle.Evidence, remote.P
 		}
 	}
 	local := logmatch.Log{Start: e.Local.Start, End: e.Local.End, Read: l.readLocal}
-	if e.Match, err = l.client.Find(ctx, local, leader, offsets, e.Bound); err != nil {
+	if e.Match, err = l.findMatch(ctx, local, leader, offsets, e.Bound); err != nil {
 		return e, leader, err
 	}
 	if e.MayStraddle() {

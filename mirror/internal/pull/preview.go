@@ -55,7 +55,7 @@ func (e *Engine) previewCut(
 	// A copy of a source without topic ids has an id of its own making, which says nothing.
 	old := v.Topics[local.Name]
 	madeUpID := old != nil && !metadata.HasID(old.Entry.SourceTopicID)
-	if theirs.Err == nil && !theirs.Is(local.ID) && !madeUpID {
+	if theirs.Err == nil && !theirs.Is(local.ID) && !madeUpID && !v.WasHandedOver(local.Name, m.Entry.SourceClusterID, theirs.ID) {
 		const format = "it has data here under the topic id %s, and is another topic than the source's, %s; " +
 			"delete it here to mirror the source's"
 		return protocol.Errorf(kerr.InconsistentTopicID, format, local.ID, theirs.ID)
@@ -65,7 +65,7 @@ func (e *Engine) previewCut(
 		return err
 	}
 	pair := logPair{lead: lead, client: client, clusterID: v.Image.ClusterID, topicID: local.ID, sourceID: theirs.ID, record: record}
-	c, _, err := pair.compare(ctx)
+	c, _, err := pair.withHandover(e.host, v, m.Entry.SourceClusterID).compare(ctx)
 	if err != nil {
 		return err
 	}

@@ -40,7 +40,8 @@ func FindPrefix(ctx context.Context, ours, theirs Log, compacted bool, trusted i
 	case theirs.Start == theirs.End:
 		return Prefix{LastCommon: None}, nil
 	case theirs.End < ours.Start:
-		return conflict(theirs.Start, theirs.End-theirs.Start, "the target's log ends at offset %d, below our start at %d", theirs.End, ours.Start)
+		const format = "the target's log ends at offset %d, below our start at %d"
+		return conflict(theirs.Start, theirs.End-theirs.Start, format, theirs.End, ours.Start)
 	}
 	c, err := compareEnds(ctx, ours, theirs, CompareOptions{Compacted: compacted, Trusted: trusted, Count: true})
 	switch {
@@ -103,4 +104,10 @@ func FindDeletedKeys(ctx context.Context, ours, theirs Log) (Prefix, error) {
 	}
 	const conflict = "the target has keys that have been deleted here, and compaction has dropped their tombstones"
 	return Prefix{Conflict: conflict, From: theirs.Start, Lacking: int64(len(live))}, nil
+}
+
+// EndsAgree reports whether two logs that were once known to be the same up to the end of theirs still end in the same records.
+func EndsAgree(ctx context.Context, ours, theirs Log, compacted bool) (bool, error) {
+	c, err := compareEnds(ctx, ours, theirs, CompareOptions{Compacted: compacted, Trusted: theirs.End})
+	return c.Differs == None, err
 }

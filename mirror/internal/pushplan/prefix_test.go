@@ -65,7 +65,8 @@ func TestAPushGoesOnOnlyFromAPrefixThatContentConfirms(t *testing.T) {
 		"a copied record in our gap": {ours: "a=1 _ b=2", theirs: "a=1 b=1", compacted: true, trusted: 2},
 	} {
 		got, err := FindPrefix(t.Context(), logOf(tc.ours), logOf(tc.theirs), tc.compacted, tc.trusted)
-		if err != nil || (got.Conflict == "") != (tc.conflict == "") || !strings.Contains(got.Conflict, tc.conflict) || got.Lacking != tc.lacking {
+		if err != nil || (got.Conflict == "") != (tc.conflict == "") || !strings.Contains(got.Conflict, tc.conflict) ||
+			got.Lacking != tc.lacking {
 			t.Errorf("%s: got %+v, %v; want %q and %d records", name, got, err, tc.conflict, tc.lacking)
 		}
 	}

@@ -1,4 +1,5 @@
 // Package remote reads from a mirror's source cluster. It never writes there, and creates no topic by asking.
+// Package target, which does write, builds on it.
 //
 // Invariants:
 //

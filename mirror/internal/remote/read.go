@@ -120,18 +120,7 @@ func (c *Client) isTiered(ctx context.Context, p Partition, offset int64) bool {
 
 // fetch makes one fetch that the source's quota does not hold back. What it returns begins with a whole batch that ends after offset.
 func (c *Client) fetch(ctx context.Context, p Partition, offset int64, maxBytes int32, wait time.Duration) ([]byte, error) {
-	asked := kmsg.NewFetchRequestTopicPartition()
-	asked.Partition = p.Index
-	asked.CurrentLeaderEpoch = p.Epoch
-	asked.FetchOffset = offset
-	asked.PartitionMaxBytes = maxBytes
-	req := kmsg.NewPtrFetchRequest()
-	req.ReplicaID = consumer
-	req.SessionEpoch = -1
-	req.MinBytes = 1
-	req.MaxBytes = maxBytes
-	req.MaxWaitMillis = int32(wait.Milliseconds())
-	req.Topics = []kmsg.FetchRequestTopic{{Topic: p.Topic, Partitions: []kmsg.FetchRequestTopicPartition{asked}}}
+	req := fetchRequest(p, offset, maxBytes, wait)
 	for address := p.Address; ; {
 		resp, err := c.readers.exchange(ctx, c, address, req)
 		if err != nil {
@@ -160,6 +149,22 @@ func (c *Client) fetch(ctx context.Context, p Partition, offset int64, maxBytes 
 			return nil, nil
 		}
 	}
+}
+
+func fetchRequest(p Partition, offset int64, maxBytes int32, wait time.Duration) *kmsg.FetchRequest {
+	asked := kmsg.NewFetchRequestTopicPartition()
+	asked.Partition = p.Index
+	asked.CurrentLeaderEpoch = p.Epoch
+	asked.FetchOffset = offset
+	asked.PartitionMaxBytes = maxBytes
+	req := kmsg.NewPtrFetchRequest()
+	req.ReplicaID = consumer
+	req.SessionEpoch = -1
+	req.MinBytes = 1
+	req.MaxBytes = maxBytes
+	req.MaxWaitMillis = int32(wait.Milliseconds())
+	req.Topics = []kmsg.FetchRequestTopic{{Topic: p.Topic, Partitions: []kmsg.FetchRequestTopicPartition{asked}}}
+	return req
 }
 
 func checkFirstBatch(batches []byte, offset int64) error {

@@ -244,7 +244,7 @@ type TopicSettings struct {
 func (c *Client) Settings(ctx context.Context, topics []string) (map[string]TopicSettings, error) {
 	all := map[string]TopicSettings{}
 	for pause := 20 * time.Millisecond; ; pause *= 2 {
-		answers, err := c.askSettings(ctx, topics)
+		answers, err := c.SettingsFrom(ctx, c.kafka, topics)
 		if err != nil {
 			return nil, err
 		}
@@ -258,7 +258,8 @@ func (c *Client) Settings(ctx context.Context, topics []string) (map[string]Topi
 	}
 }
 
-func (c *Client) askSettings(ctx context.Context, topics []string) (map[string]TopicSettings, error) {
+// SettingsFrom is Settings from one answer, which whom gives.
+func (c *Client) SettingsFrom(ctx context.Context, whom kmsg.Requestor, topics []string) (map[string]TopicSettings, error) {
 	const topicsPerRequest = 500
 	all := map[string]TopicSettings{}
 	for names := range slices.Chunk(topics, topicsPerRequest) {
@@ -268,7 +269,7 @@ func (c *Client) askSettings(ctx context.Context, topics []string) (map[string]T
 				ResourceName: name})
 			all[name] = TopicSettings{Err: errors.New("the source's answer leaves out the topic's settings")}
 		}
-		resp, err := request[*kmsg.DescribeConfigsResponse](ctx, c.kafka, req)
+		resp, err := request[*kmsg.DescribeConfigsResponse](ctx, whom, req)
 		if err != nil && c.lacksDescribeConfigs(ctx) {
 			for _, name := range topics {
 				all[name] = TopicSettings{Unsupported: true}

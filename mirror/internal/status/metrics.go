@@ -125,7 +125,7 @@ func (m *Metrics) Collect(out chan<- prometheus.Metric) {
 	for name := range v.Mirrors {
 		m.counters.LostRecords.WithLabelValues(name) // A counter that is born above zero shows no increase.
 		m.counters.CutRecords.WithLabelValues(name)
-		series = append(series, m.collectPartitions(out, name, described[name].Topics)...)
+		series = append(series, m.collectPartitions(out, name, slices.Concat(described[name].Topics, m.server.PushStatus(v, name)))...)
 		m.collectSyncs(out, name, described[name].Syncs)
 	}
 	if most := v.Broker.MaxMetricsPartitions; len(series) > most {

@@ -70,13 +70,13 @@ func (h *health) setNote(note string) {
 }
 
 // describe counts the causes of the plan among those of the groups.
-func (h *health) describe(ofPlan []mirrormsg.Cause) (d mirrormsg.DescribedMirror) {
+func (h *health) describe(kinds []kind, ofPlan []mirrormsg.Cause) (d mirrormsg.DescribedMirror) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if len(h.syncs) == 0 && len(ofPlan) == 0 {
 		return d
 	}
-	for _, k := range kinds() {
+	for _, k := range kinds {
 		s := h.syncs[k.name]
 		s.Kind = k.name
 		if k.polled && !k.share {

@@ -24,6 +24,7 @@ type loop struct {
 	syncer     *Syncer
 	mirror     string
 	connection intent.Connection
+	pushes     bool
 	cancel     context.CancelFunc
 	client     *remote.Client
 	taker      *marks.Taker
@@ -38,6 +39,7 @@ func newLoop(s *Syncer, m *intent.Mirror, cancel context.CancelFunc) *loop {
 		syncer:     s,
 		mirror:     m.Name,
 		connection: m.Settings.Connection,
+		pushes:     m.Pushes(),
 		cancel:     cancel,
 		client:     client,
 		taker:      s.plans.NewTaker(m.Name, client),
@@ -48,12 +50,16 @@ func newLoop(s *Syncer, m *intent.Mirror, cancel context.CancelFunc) *loop {
 
 func (l *loop) run(ctx context.Context) {
 	defer l.client.Close()
+	if l.pushes {
+		l.runRounds(ctx, l.runPushRound)
+		return
+	}
 	offsets := newOffsetsLoop(l)
 	var wg sync.WaitGroup
 	wg.Go(func() { l.taker.Run(ctx) })
 	wg.Go(func() { offsets.runPolls(ctx) })
 	wg.Go(func() { offsets.runCommits(ctx) })
-	l.runRounds(ctx)
+	l.runRounds(ctx, l.runRound)
 	wg.Wait()
 }
 
@@ -91,7 +97,7 @@ func (p *pace) noteRound(revision string, failed, unreachable bool) {
 }
 
 // runRounds does a round of all but the groups every refresh interval.
-func (l *loop) runRounds(ctx context.Context) {
+func (l *loop) runRounds(ctx context.Context, round func(context.Context) (failed, unreachable bool)) {
 	var pace pace
 	for ctx.Err() == nil {
 		v, newer := l.syncer.intents.Watch()
@@ -105,7 +111,7 @@ func (l *loop) runRounds(ctx context.Context) {
 			retry.Wait(ctx, pause, newer)
 			continue
 		}
-		failed, unreachable := l.runRound(ctx)
+		failed, unreachable := round(ctx)
 		pace.noteRound(revision, failed, unreachable)
 	}
 }

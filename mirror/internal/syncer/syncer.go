@@ -19,6 +19,7 @@ import (
 	"github.com/kmirror/kmirror/mirror/internal/cluster"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/marks"
+	"github.com/kmirror/kmirror/mirror/internal/push"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
@@ -30,14 +31,17 @@ type Syncer struct {
 	cluster *cluster.Client
 	sources *remote.Sources
 	plans   *marks.Keeper
+	pushes  *push.Engine
 
 	mu    sync.Mutex
 	loops map[string]*loop // By mirror. The map is replaced, and never changed.
 }
 
 // New returns a syncer that runs no periodic round until Run.
-func New(host *broker.Host, intents *intent.Store, cluster *cluster.Client, sources *remote.Sources, plans *marks.Keeper) *Syncer {
-	return &Syncer{host: host, intents: intents, cluster: cluster, sources: sources, plans: plans}
+func New(
+	host *broker.Host, intents *intent.Store, cluster *cluster.Client, sources *remote.Sources, plans *marks.Keeper, pushes *push.Engine,
+) *Syncer {
+	return &Syncer{host: host, intents: intents, cluster: cluster, sources: sources, plans: plans, pushes: pushes}
 }
 
 // Run keeps a loop running for each mirror that this broker syncs, until ctx ends.
@@ -53,7 +57,7 @@ func (s *Syncer) Run(ctx context.Context) {
 				continue
 			}
 			l := old[name]
-			if l == nil || l.connection != m.Settings.Connection {
+			if l == nil || l.connection != m.Settings.Connection || l.pushes != m.Pushes() {
 				loopCtx, cancel := context.WithCancel(ctx)
 				l = newLoop(s, m, cancel)
 				wg.Go(func() { l.run(loopCtx) })
@@ -89,7 +93,7 @@ func (s *Syncer) setLoops(loops map[string]*loop) {
 func (s *Syncer) Describe(v *intent.View) map[string]mirrormsg.DescribedMirror {
 	described := map[string]mirrormsg.DescribedMirror{}
 	for name, l := range s.currentLoops() {
-		d := l.health.describe(l.taker.Causes(v))
+		d := l.health.describe(l.kinds(), l.taker.Causes(v))
 		d.Mirror = name
 		l.taker.Describe(v, &d)
 		described[name] = d

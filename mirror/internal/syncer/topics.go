@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/mirror/internal/cluster"
@@ -14,6 +15,7 @@ import (
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
+	"github.com/kmirror/kmirror/mirror/internal/target"
 	"github.com/kmirror/kmirror/mirror/internal/text"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
@@ -27,6 +29,9 @@ func DiffPartitions(t *intent.Topic, listing remote.Listing) int {
 func DiffTopics(v *intent.View, m *intent.Mirror, listing remote.Listing) []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(listing.Topics)), func(name string) bool {
 		if ours := v.Topics[name]; ours != nil && ours.Entry.SourceClusterID == m.Entry.SourceClusterID {
+			return true
+		}
+		if strings.HasPrefix(name, target.ScratchPrefix) { // It lasts only a moment.
 			return true
 		}
 		t := listing.Topics[name]

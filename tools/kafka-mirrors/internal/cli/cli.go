@@ -39,7 +39,7 @@ type command struct {
 	topics, addConfig, deleteConfig                []string
 	replicationFactor                              int16
 	timeout, quietPeriod                           time.Duration
-	json, dryRun, truncate, recopy                 bool
+	json, dryRun, truncate, recopy, recreate       bool
 	unhealthy, watch                               bool
 }
 
@@ -55,11 +55,12 @@ func actions() []action {
 	return []action{
 		{"create", "Create a mirror, after reaching each broker of its source", []string{"mirror", "mirror-config"}, []string{"dry-run"},
 			(*command).create},
-		{"add", "Start copying topics, which are read-only here (also --start)", topics,
-			[]string{"replication-factor", "truncate", "dry-run", "timeout"}, (*command).add},
+		{"add", "Start copying topics, which are read-only here, or start pushing them (also --start)", topics,
+			[]string{"replication-factor", "truncate", "recreate", "dry-run", "timeout"}, (*command).add},
 		{"remove", "Fail over: make topics writable now, with or without the source (also --stop)", topics,
 			[]string{"consistency", "dry-run", "timeout"}, (*command).remove},
-		{"promote", "Cut over without loss, once the source's producers have stopped", topics, []string{"quiet-period", "dry-run", "timeout"},
+		{"promote", "Cut over without loss, once the source's producers have stopped; a push cuts over to its target", topics,
+			[]string{"quiet-period", "dry-run", "timeout"},
 			(*command).promote},
 		{"pause", "Stop copying topics, and keep them read-only", topics, []string{"timeout"}, (*command).pause},
 		{"resume", "Restart paused and failed partitions", topics, []string{"truncate", "recopy", "timeout"}, (*command).resume},
@@ -87,6 +88,7 @@ func (c *command) options() *pflag.FlagSet {
 	f.StringArrayVar(&c.topics, "topic", nil, "topic name, or `PATTERN` that matches whole names; repeatable (also --topics)")
 	f.Int16Var(&c.replicationFactor, "replication-factor", 0, "`N` replicas for new topics (default: the broker's)")
 	f.BoolVar(&c.truncate, "truncate", false, "allow records that the source lacks to be cut; they are saved under truncated/")
+	f.BoolVar(&c.recreate, "recreate", false, "allow a push to delete a topic on its target that holds other records; they are saved first")
 	f.BoolVar(&c.recopy, "recopy", false, "copy again the partitions that have failed or are under repair")
 	f.StringVar(&c.consistency, "consistency", "",
 		"`LEVEL`: transactions rolls back so that each is whole, none keeps all that was copied (default: the mirror's)")
@@ -202,7 +204,7 @@ func (c *command) help() {
 		value, _ := pflag.UnquoteUsage(options.Lookup(name))
 		return strings.TrimSpace("--" + name + " " + value)
 	}
-	fmt.Fprint(c.stdout, "Manage the mirrors that copy topics from other Kafka clusters into a kmirror cluster.\n\n",
+	fmt.Fprint(c.stdout, "Manage the mirrors that copy topics from other Kafka clusters into a kmirror cluster, or push topics to them.\n\n",
 		"Usage: kafka-mirrors.sh --bootstrap-server HOST:PORT [--command-config FILE] [--json] ACTION\n\nActions:\n")
 	for _, a := range actions() {
 		fmt.Fprint(c.stdout, "  --", a.name)

@@ -31,13 +31,16 @@ func (c *command) create(ctx context.Context) error {
 	case created.Unchanged:
 		c.say("Mirror %s already exists with these settings", c.mirror)
 		return nil
+	case c.dryRun && created.Pushes:
+		c.say("Would create mirror %s to cluster %s at %s", c.mirror, created.SourceClusterID, strings.Join(created.SourceBrokers, ", "))
 	case c.dryRun:
 		c.say("Would create mirror %s from cluster %s at %s", c.mirror, created.SourceClusterID, strings.Join(created.SourceBrokers, ", "))
 	default:
 		c.say("Created mirror %s", c.mirror)
 	}
-	if !created.SourceCanMirror {
-		c.say("Note: the source has no mirroring of its own, so it cannot pull from this cluster to fail back.")
+	if !created.SourceCanMirror && !created.Pushes {
+		c.say("Note: the source has no mirroring of its own, so it cannot pull from this cluster to fail back. " +
+			"A mirror with mirror.direction=push takes topics back there.")
 	}
 	return nil
 }
@@ -118,7 +121,16 @@ func (c *command) list(ctx context.Context) error {
 	} else if c.json {
 		return c.printJSON(append([]admin.Mirror{}, mirrors...))
 	}
-	return c.printTable("MIRROR TOPICS SOURCE-BOOTSTRAP SOURCE-CLUSTER-ID", len(mirrors), func(i int) []any {
-		return []any{mirrors[i].Mirror, mirrors[i].Topics, mirrors[i].SourceBootstrap, mirrors[i].SourceClusterID}
+	header := "MIRROR TOPICS SOURCE-BOOTSTRAP SOURCE-CLUSTER-ID"
+	if slices.ContainsFunc(mirrors, func(m admin.Mirror) bool { return m.Pushes }) {
+		header += " DIRECTION"
+	}
+	return c.printTable(header, len(mirrors), func(i int) []any {
+		m := mirrors[i]
+		direction := "pull"
+		if m.Pushes {
+			direction = "push"
+		}
+		return []any{m.Mirror, m.Topics, m.SourceBootstrap, m.SourceClusterID, direction}[:len(strings.Fields(header))]
 	})
 }

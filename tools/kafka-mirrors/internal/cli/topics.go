@@ -12,8 +12,9 @@ import (
 type wording struct{ did, would, preposition, already string }
 
 func (c *command) add(ctx context.Context) error {
-	result, err := c.client.Add(ctx, c.mirror, c.topics,
-		admin.AddOptions{ReplicationFactor: c.replicationFactor, Truncate: c.truncate, DryRun: c.dryRun, Timeout: c.timeout})
+	result, err := c.client.Add(ctx, c.mirror, c.topics, admin.AddOptions{
+		ReplicationFactor: c.replicationFactor, Truncate: c.truncate, Recreate: c.recreate, DryRun: c.dryRun, Timeout: c.timeout,
+	})
 	return errors.Join(err, c.report(result, wording{"Added", "Would add", "to", "Already in"}))
 }
 
@@ -76,25 +77,27 @@ func (c *command) report(result admin.Result, w wording) error {
 	if len(unchanged) > 0 {
 		c.say("%s mirror %s: [%s]", w.already, c.mirror, strings.Join(unchanged, ", "))
 	}
-	return errors.Join(c.printRows(cutHeader, cuts),
+	return errors.Join(c.printRows(cutHeader, cuts), c.printPushes(result),
 		c.printRows("TOPIC PARTITION LAST-MIRRORED-OFFSET KNOWN-LOST ABORTED-TRANSACTIONS RETENTION-DELETES ROLLED-BACK GUARANTEE", receipts))
 }
 
 type topicJSON struct {
-	Mirror       string          `json:"mirror"`
-	Topic        string          `json:"topic"`
-	Partitions   int32           `json:"partitions"`
-	DryRun       bool            `json:"dryRun"`
-	Unchanged    bool            `json:"unchanged"`
-	Cuts         []admin.Cut     `json:"cuts,omitempty"`
-	Receipts     []admin.Receipt `json:"receipts,omitempty"`
-	ErrorMessage *string         `json:"errorMessage"`
+	Mirror       string           `json:"mirror"`
+	Topic        string           `json:"topic"`
+	Partitions   int32            `json:"partitions"`
+	DryRun       bool             `json:"dryRun"`
+	Unchanged    bool             `json:"unchanged"`
+	Cuts         []admin.Cut      `json:"cuts,omitempty"`
+	Receipts     []admin.Receipt  `json:"receipts,omitempty"`
+	Conflicts    []admin.Conflict `json:"conflicts,omitempty"`
+	Forecast     *admin.Forecast  `json:"forecast,omitempty"`
+	ErrorMessage *string          `json:"errorMessage"`
 }
 
 func (c *command) topicsJSON(result admin.Result) []topicJSON {
 	var all []topicJSON
 	for _, t := range result.Topics {
-		row := topicJSON{c.mirror, t.Topic, t.Partitions, c.dryRun, t.Unchanged, t.Cuts, t.Receipts, nil}
+		row := topicJSON{c.mirror, t.Topic, t.Partitions, c.dryRun, t.Unchanged, t.Cuts, t.Receipts, t.Conflicts, t.Forecast, nil}
 		if t.Err != nil {
 			row.ErrorMessage = new(t.Err.Error())
 		}

@@ -1,0 +1,90 @@
+package push
+
+// This file keeps the settings and the partitions of the target's topics.
+
+import (
+	"context"
+	"maps"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/mirror/internal/target"
+	"github.com/kmirror/kmirror/mirror/internal/text"
+)
+
+// EachTopic calls do for every item, with few enough at a time for the target's controller.
+func EachTopic[T any](items []T, do func(T)) {
+	const maxAtOnce = 32
+	var group errgroup.Group
+	group.SetLimit(maxAtOnce)
+	for _, item := range items {
+		group.Go(func() error {
+			do(item)
+			return nil
+		})
+	}
+	_ = group.Wait() // No call fails.
+}
+
+// AddPartitions gives the target's topic as many partitions as push has.
+func AddPartitions(ctx context.Context, client *target.Client, push *intent.Push) error {
+	theirs, err := client.TopicWithID(ctx, push.Name, push.Entry.TargetTopicID)
+	if err != nil {
+		return err
+	}
+	return client.AddPartitions(ctx, theirs, len(push.Partitions))
+}
+
+// TargetSettings reads the settings of the target's topic, and works out what they should be.
+func (e *Engine) TargetSettings(
+	ctx context.Context, m *intent.Mirror, client *target.Client, push *intent.Push,
+) (intent.TargetSettings, error) {
+	if _, err := client.TopicWithID(ctx, push.Name, push.Entry.TargetTopicID); err != nil {
+		return intent.TargetSettings{}, err
+	}
+	theirs, err := client.Settings(ctx, push.Name)
+	return m.TargetSettings(e.host.TopicSchema(), push.Topic, push.Entry, e.host.TopicSettings(push.Topic), theirs), err
+}
+
+// KeepSettings gives the target's topic the settings that a running push needs, unless a promotion or a removal has overtaken it.
+func (e *Engine) KeepSettings(ctx context.Context, m *intent.Mirror, client *target.Client, push *intent.Push) error {
+	settings, err := e.TargetSettings(ctx, m, client, push)
+	if err != nil || maps.Equal(settings.Current, settings.Pushing) {
+		return err
+	}
+	v, err := e.intents.Current(ctx)
+	if err != nil {
+		return err
+	}
+	if now := v.Pushes[push.Name]; now == nil || now.Entry.Request != push.Entry.Request || now.Entry.Closed {
+		return nil
+	}
+	return client.ReplaceSettings(ctx, push.Name, settings.Pushing, false)
+}
+
+// RestoreSettings gives the target's topic the settings that it is to have after its push, and returns once every broker there has them.
+func (e *Engine) RestoreSettings(ctx context.Context, m *intent.Mirror, client *target.Client, push *intent.Push) error {
+	settings, err := e.TargetSettings(ctx, m, client, push)
+	if err != nil || push.Stopped() && !settings.AsPushed { // It has been done, and the target's operator may have changed them since.
+		return err
+	}
+	if err := client.ReplaceSettings(ctx, push.Name, settings.Final, false); err != nil {
+		return err
+	}
+	return client.AwaitOverrides(ctx, push.Name, settings.Final)
+}
+
+// EachPush is EachTopic for pushes, and makes one error of those that do returns.
+func EachPush(pushes []*intent.Push, do func(*intent.Push) error) error {
+	var mu sync.Mutex
+	failures := map[string]error{}
+	EachTopic(pushes, func(p *intent.Push) {
+		err := do(p)
+		mu.Lock()
+		defer mu.Unlock()
+		failures[p.Name] = err
+	})
+	return text.Failures(intent.PushNames(pushes), failures)
+}
