@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -86,6 +87,36 @@ func (c *Cluster) FailBack(t testing.TB, name string, from Source, topics ...str
 	}
 	if err != nil {
 		t.Fatalf("fail back %v: %v", topics, err)
+	}
+	return result
+}
+
+// PushBack brings topics home to a cluster that cannot pull, such as the kfake that they failed over from. Their consumers here must
+// have stopped. It pushes every record to its own offset there under a mirror of the given name, recreates a topic there that holds
+// records which this cluster lacks, writes the group offsets, and deletes the mirror. The topics are then read-only here.
+// The result has the conflicts.
+//
+// To make this cluster stand by again, call Mirror.
+func (c *Cluster) PushBack(t testing.TB, name string, home Source, topics ...string) admin.Result {
+	t.Helper()
+	settings := map[string]string{
+		"bootstrap.servers":  strings.Join(home.ListenAddrs(), ","),
+		"mirror.direction":   "push",
+		"mirror.push.filler": "markers", // The cleaner of a kfake need not run.
+	}
+	var result admin.Result
+	_, err := c.Admin().Create(t.Context(), name, settings, admin.CreateOptions{})
+	if err == nil {
+		result, err = c.Admin().Add(t.Context(), name, topics, admin.AddOptions{Recreate: true})
+	}
+	if err == nil {
+		_, err = c.Admin().Promote(t.Context(), name, topics, admin.PromoteOptions{QuietPeriod: quietPeriod})
+	}
+	if err == nil {
+		_, err = c.Admin().Delete(t.Context(), name)
+	}
+	if err != nil {
+		t.Fatalf("push back %v: %v", topics, err)
 	}
 	return result
 }
