@@ -33,10 +33,11 @@ type job struct {
 
 // A runningCopy is a contender at work. It is returned even with an error, so that it can be stopped.
 type runningCopy struct {
-	addr     string       // Where consumers read the copy, if they can.
-	pids     []int        // The processes whose CPU and memory count as its cost.
-	copied   func() int64 // In the source's stored bytes.
-	check    func() error // Compares the copy with the source. Nil for all but kmirror.
+	addr     string           // Where consumers read the copy, if they can.
+	pids     []int            // The processes whose CPU and memory count as its cost.
+	copied   func() int64     // In the source's stored bytes.
+	check    func() error     // Compares the copy with the source. Nil for all but kmirror.
+	cluster  *process.Cluster // Nil for all but kmirror.
 	cleanups []func()
 }
 
@@ -74,6 +75,8 @@ func (b *bench) start(contender string, j job) (*runningCopy, error) {
 	switch contender {
 	case "kmirror":
 		return c, b.startKmirror(c, j)
+	case "kmirror-push":
+		return c, b.startPush(c, j)
 	case "bare":
 		return c, b.startBare(c, j)
 	case "follower":
@@ -103,6 +106,7 @@ func (b *bench) startKmirror(c *runningCopy, j job) error {
 		return err
 	}
 	c.addr = cluster.Nodes[0].Addr
+	c.cluster = cluster
 	c.cleanups = append(c.cleanups, cluster.Close)
 	for _, n := range cluster.Nodes {
 		c.pids = append(c.pids, n.PID())

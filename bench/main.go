@@ -25,6 +25,7 @@ type options struct {
 	out               string
 	backlogMB         int
 	rounds            int
+	startOffset       int64
 	window            time.Duration
 	partitions        []int
 	duration          time.Duration
@@ -61,6 +62,9 @@ func cases() []benchCase {
 		{"latency", (*bench).latency},
 		{"recovery", (*bench).recovery},
 		{"broker", (*bench).ordinaryBroker},
+		withKafka("push", (*bench).pushBacklog),
+		withKafka("push-transactions", (*bench).pushTransactions),
+		withKafka("push-start", (*bench).pushFromHighOffset),
 		{"scale", (*bench).scale},
 		{"longlink", (*bench).longLink},
 		{"soak", (*bench).soak},
@@ -89,6 +93,7 @@ func parse(args []string, stderr io.Writer) (o options, err error) {
 	f.StringVar(&o.out, "out", "bench-results", "the directory for results.json and chart.svg")
 	f.IntVar(&o.backlogMB, "backlog-mb", 2000, "the stored size of a backlog; the small-record one is a quarter, and the long link's half")
 	f.IntVar(&o.rounds, "rounds", 7, "how often kmirror and the bare copy take their turns; the Java contenders take one")
+	f.Int64Var(&o.startOffset, "start-offset", 1e9, "where the log of the push-start case begins")
 	f.DurationVar(&o.window, "window", 20*time.Second, "the longest that a rate or a latency is measured for")
 	f.IntSliceVar(&o.partitions, "partitions", []int{10_000, 100_000}, "the sizes of the scale case, in topics of 100 partitions")
 	f.DurationVar(&o.duration, "duration", 7*24*time.Hour, "how long the soak runs; giving it alone picks that case")
