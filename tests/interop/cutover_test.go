@@ -49,6 +49,19 @@ func javaGroupReads(t *testing.T, addr string, n int) []string {
 	return strings.Fields(out)
 }
 
+// placeShareGroup gives the share group "workers" a start offset in partition 0.
+func placeShareGroup(t *testing.T, client *kgo.Client, topic string, offset int64) {
+	brokertest.Eventually(t, func() error { // The share coordinator is only now starting.
+		resp, err := (&kmsg.AlterShareGroupOffsetsRequest{GroupID: "workers", Topics: []kmsg.AlterShareGroupOffsetsRequestTopic{
+			{Topic: topic, Partitions: []kmsg.AlterShareGroupOffsetsRequestTopicPartition{{StartOffset: offset}}},
+		}}).RequestWith(t.Context(), client)
+		if err != nil || resp.ErrorCode != 0 {
+			return fmt.Errorf("place the share group: %+v: %w", resp, err)
+		}
+		return kerr.ErrorForCode(resp.Topics[0].Partitions[0].ErrorCode)
+	})
+}
+
 func TestCutoverFromApacheKafka(t *testing.T) {
 	p := startMirrorPair(t, apache.Options{Settings: map[string]string{
 		"authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer", "super.users": "User:ANONYMOUS",
@@ -89,15 +102,7 @@ func TestCutoverFromApacheKafka(t *testing.T) {
 	must(t, errors.Join(err, created[0].Err))
 	_, err = admin.AlterTopicConfigs(t.Context(), []kadm.AlterConfig{{Name: "segment.ms", Value: new("7654321")}}, "orders")
 	must(t, err)
-	brokertest.Eventually(t, func() error { // The share coordinator is only now starting.
-		resp, err := (&kmsg.AlterShareGroupOffsetsRequest{GroupID: "workers", Topics: []kmsg.AlterShareGroupOffsetsRequestTopic{
-			{Topic: "jobs", Partitions: []kmsg.AlterShareGroupOffsetsRequestTopicPartition{{StartOffset: 3}}},
-		}}).RequestWith(t.Context(), p.source)
-		if err != nil || resp.ErrorCode != 0 {
-			return fmt.Errorf("place the share group: %+v: %w", resp, err)
-		}
-		return kerr.ErrorForCode(resp.Topics[0].Partitions[0].ErrorCode)
-	})
+	placeShareGroup(t, p.source, "jobs", 3)
 	p.act(t, "--promote", ".*", "--quiet-period", "1s")
 	p.kafka.Kill()
 

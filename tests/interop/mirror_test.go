@@ -34,7 +34,7 @@ type mirrorPair struct {
 func startMirrorPair(t *testing.T, o apache.Options) *mirrorPair {
 	p := &mirrorPair{kafka: apache.StartT(t, o)}
 	p.ours = process.StartT(t, process.Options{Settings: map[string]string{
-		"mirror.metadata.refresh.interval.ms": "1000", "group.initial.rebalance.delay.ms": "0",
+		"mirror.metadata.refresh.interval.ms": "1000", "group.initial.rebalance.delay.ms": "0", "password.encoder.secret": "interop",
 		"authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer", "super.users": "User:ANONYMOUS",
 	}})
 	p.source, p.copied = newClient(t, p.kafka.Addr), newClient(t, p.ours.Bootstrap())

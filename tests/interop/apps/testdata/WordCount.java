@@ -6,7 +6,10 @@ import org.apache.kafka.streams.StreamsBuilder;
 import org.apache.kafka.streams.kstream.Materialized;
 import org.apache.kafka.streams.state.Stores;
 
-/** Counts the words of topic "lines" into topic "counts", exactly once. Arguments: bootstrap servers, state directory, replicas. */
+/**
+ * Counts the words of topic "lines" into topic "counts", exactly once. Arguments: bootstrap servers, state directory, replicas,
+ * and then any settings as key=value.
+ */
 public class WordCount {
     public static void main(String[] args) {
         var settings = new Properties();
@@ -20,6 +23,10 @@ public class WordCount {
         settings.put("consumer.group.instance.id", "only"); // A second run takes over at once.
         settings.put("default.key.serde", Serdes.StringSerde.class);
         settings.put("default.value.serde", Serdes.StringSerde.class);
+        for (int i = 3; i < args.length; i++) {
+            String[] setting = args[i].split("=", 2);
+            settings.put(setting[0], setting[1]);
+        }
 
         var builder = new StreamsBuilder();
         builder.<String, String>stream("lines")
