@@ -86,6 +86,11 @@ func followReadme(t *testing.T, dir string, env []string, replacements ...string
 				return err
 			})
 		}
+		if strings.Contains(block[1], "mirror.direction=push") {
+			if offset := order(addrs...); offset != 1 {
+				t.Errorf("after the failover a write got offset %d, want 1", offset)
+			}
+		}
 		output := shell.Run(adapt.Replace(block[1]))
 		if strings.Contains(block[1], "kmirror serve") {
 			brokertest.Eventually(t, func() error {
@@ -96,8 +101,8 @@ func followReadme(t *testing.T, dir string, env []string, replacements ...string
 			})
 		}
 	}
-	if offset := order(addrs...); offset != 1 {
-		t.Errorf("after the failover a write got offset %d, want 1", offset)
+	if offset := order(source.ListenAddrs()...); offset != 2 {
+		t.Errorf("at home a write got offset %d, want 2", offset)
 	}
 	if _, err := os.Stat(filepath.Join(dir, "kmirror-data", "orders-0")); err != nil {
 		t.Error(err)

@@ -8,7 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 	"testing"
 
@@ -27,17 +26,14 @@ func runbookShell(t *testing.T, env ...string) process.Shell {
 	dir := t.TempDir()
 	bin, err := process.Bin()
 	must(t, err)
-	mirrorMaker, err := apache.Java{}.Command(t.Context(), "org.apache.kafka.connect.mirror.MirrorMaker")
-	must(t, err)
-	script := fmt.Sprintf("#!/bin/sh\nexec '%s' \"$@\"\n", strings.Join(mirrorMaker.Args, "' '"))
-	must(t, os.WriteFile(filepath.Join(dir, "connect-mirror-maker.sh"), []byte(script), 0o700))
-	return process.NewShell(t, dir, append(env, "PATH="+bin+":"+dir+":"+os.Getenv("PATH"))...)
+	return process.NewShell(t, dir, append(env, "PATH="+bin+":"+os.Getenv("PATH"))...)
 }
 
 // TestRunbooks runs the commands of docs/runbooks.md. A comment before a block names what the world does first.
 func TestRunbooks(t *testing.T) {
 	p := &mirrorPair{kafka: apache.StartT(t, apache.Options{})}
 	p.source = newClient(t, p.kafka.Addr)
+	next := apache.StartT(t, apache.Options{})
 	main, dr := process.StartT(t, process.Options{}), process.StartT(t, process.Options{})
 	onMain, onDR := newClient(t, main.Bootstrap()), newClient(t, dr.Bootstrap())
 	p.createTopic(t, "orders", 1)
@@ -78,7 +74,7 @@ func TestRunbooks(t *testing.T) {
 			writeValues(t, newClient(t, dr.Bootstrap()), "orders", "after the disaster")
 			must(t, main.Nodes[0].Start(t.Context()))
 		},
-		"the old topics are deleted from KAFKA": func() {
+		"KAFKA has a record that was never copied": func() {
 			must(t, errors.Join(holds(main.Bootstrap(), kept...), holds(dr.Bootstrap(), kept...)))
 			for cluster, want := range map[*process.Cluster]string{dr: "a test record", main: "never copied"} {
 				saved, err := process.Run(t.Context(), "kmirror", "dump-log", "--records", filepath.Join(cluster.Nodes[0].DataDir, "truncated"))
@@ -87,13 +83,19 @@ func TestRunbooks(t *testing.T) {
 					t.Errorf("truncated/ lacks %q:\n%s", want, saved)
 				}
 			}
-			_, err := kadm.NewClient(p.source).DeleteTopic(t.Context(), "orders")
-			must(t, err)
+			writeValues(t, p.source, "orders", "only on kafka")
 		},
+		"the applications write to KAFKA": func() {
+			onKafka := newClient(t, p.kafka.Addr) // The topic has a new id.
+			must(t, errors.Join(holds(p.kafka.Addr, kept...), wantOffset(t, onKafka, "app", "orders", 1)))
+			writeValues(t, onKafka, "orders", "at home")
+			kept = append(kept, "at home")
+		},
+		"MAIN catches up": func() { brokertest.Eventually(t, func() error { return holds(main.Bootstrap(), kept...) }) },
 	}
 	manual, err := os.ReadFile("../../docs/runbooks.md")
 	must(t, err)
-	shell := runbookShell(t, "KAFKA="+p.kafka.Addr, "MAIN="+main.Bootstrap(), "DR="+dr.Bootstrap(), "REPLICAS=1")
+	shell := runbookShell(t, "KAFKA="+p.kafka.Addr, "MAIN="+main.Bootstrap(), "DR="+dr.Bootstrap(), "NEW="+next.Addr)
 	for _, block := range regexp.MustCompile("(?s)(?:<!-- step: ([^\n]*) -->\n)?```sh\n(.*?)```").FindAllStringSubmatch(string(manual), -1) {
 		if steps[block[1]] == nil {
 			t.Fatalf("the test has no step %q", block[1])
@@ -101,8 +103,5 @@ func TestRunbooks(t *testing.T) {
 		steps[block[1]]()
 		shell.Run(block[2])
 	}
-	home := newClient(t, p.kafka.Addr, kgo.ConsumeTopics("orders"))
-	if got := pollValues(t, home, len(kept)); !slices.Equal(got, kept) {
-		t.Errorf("Apache Kafka holds %q in the end", got)
-	}
+	must(t, errors.Join(holds(next.Addr, kept...), wantOffset(t, newClient(t, next.Addr), "app", "orders", 1)))
 }
