@@ -213,6 +213,10 @@ func (p *pusher) confirm(ctx context.Context, pair logPair, r *lifecycle.Record)
 	if r.Push.LastRecord != lifecycle.NotKnown {
 		from = min(from, r.Push.LastRecord)
 	}
+	from, err := pair.ours.Rewind(ctx, max(from, pair.ours.Start))
+	if err != nil {
+		return err
+	}
 	options := pushplan.CompareOptions{Compacted: pair.compacted, Trusted: math.MaxInt64}
 	c, err := pushplan.Compare(ctx, pair.ours, pair.theirs, max(from, pair.ours.Start, pair.theirs.Start), options)
 	if err != nil {

@@ -41,6 +41,8 @@ type item struct {
 	record   batch.Record
 	isCommit bool
 	producer int64
+	// isAborted says that the record is of an aborted transaction. It then has only its offset.
+	isAborted bool
 }
 
 func (i item) equals(other item) bool {
@@ -76,6 +78,12 @@ func (c *itemCursor) take(b batch.Batch) error {
 	if !holdsRecords(b) {
 		return nil
 	}
+	if c.batches.aborted[b.BaseOffset()] {
+		for offset := max(from, b.BaseOffset()); offset < min(b.EndOffset(), c.batches.log.End); offset++ {
+			c.items = append(c.items, item{record: batch.Record{Offset: offset}, isAborted: true})
+		}
+		return nil
+	}
 	records, err := decode(b)
 	for _, r := range records {
 		if r.Offset >= from && r.Offset < c.batches.log.End && !IsFiller(r) {
@@ -100,7 +108,7 @@ func Compare(ctx context.Context, ours, theirs Log, from int64, options CompareO
 	ours.End = min(ours.End, theirs.End)
 	c := comparer{
 		options: options,
-		ours:    itemCursor{batches: cursor{log: ours, offset: from}},
+		ours:    itemCursor{batches: cursor{log: ours, offset: from, withAborted: true}},
 		theirs:  itemCursor{batches: cursor{log: theirs, offset: from}},
 		result:  Comparison{Next: from, Differs: None, LastCommon: None},
 		doubt:   None,
@@ -156,7 +164,7 @@ func (c *comparer) skipSameBatch(ctx context.Context) (bool, error) {
 	}
 	a, errOurs := c.ours.batches.peekBatch(ctx)
 	b, errTheirs := c.theirs.batches.peekBatch(ctx)
-	if a == nil || b == nil || !holdsRecords(a) || !holdsRecords(b) || !a.SameRecords(b) {
+	if a == nil || b == nil || !holdsRecords(a) || !holdsRecords(b) || c.ours.batches.aborted[a.BaseOffset()] || !a.SameRecords(b) {
 		return false, errors.Join(errOurs, errTheirs)
 	}
 	c.ours.batches.offset = a.EndOffset()
@@ -173,6 +181,10 @@ func (c *comparer) judge(offset int64, ours, theirs *item) {
 		lacking = 1
 	}
 	switch {
+	case ours != nil && ours.isAborted && theirs == nil:
+		return
+	case ours != nil && ours.isAborted:
+		c.differ(offset, "the target has committed a transaction there that is aborted here")
 	case ours != nil && theirs != nil && ours.equals(*theirs):
 		if !ours.isCommit {
 			c.agree(offset, 1)

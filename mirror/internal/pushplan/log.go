@@ -129,6 +129,9 @@ type cursor struct {
 	offset int64
 	// batches are the rest of the last chunk.
 	batches []batch.Batch
+	// withAborted has the batches of aborted transactions walked too. Aborted then has the base offsets of those in the last chunk.
+	withAborted bool
+	aborted     map[int64]bool
 	// readTo is where the last chunk ends.
 	readTo int64
 	// bytes counts what has been read.
@@ -157,10 +160,41 @@ func (c *cursor) peekBatch(ctx context.Context) (batch.Batch, error) {
 		}
 		c.bytes += len(chunk.Batches)
 		c.batches, c.readTo = chunk.Committed()
+		c.aborted = nil
+		if c.withAborted && len(chunk.Aborted) > 0 {
+			c.addAborted(chunk)
+		}
 		if c.readTo <= from {
 			c.batches = nil
 			c.readTo = c.log.End
 		}
 	}
 	return nil, nil
+}
+
+// addAborted adds the other batches of a chunk to its committed ones.
+func (c *cursor) addAborted(chunk Chunk) {
+	committed := c.batches
+	c.batches = slices.Collect(batch.All(chunk.Batches))
+	c.aborted = map[int64]bool{}
+	for _, b := range c.batches {
+		if len(committed) > 0 && committed[0].BaseOffset() == b.BaseOffset() {
+			committed = committed[1:]
+		} else {
+			c.aborted[b.BaseOffset()] = true
+		}
+	}
+}
+
+// Rewind returns where the earliest aborted transaction that spans an offset begins, or else that offset. A failover can roll back a
+// transaction that had been committed, and so pushed.
+func (l Log) Rewind(ctx context.Context, offset int64) (int64, error) {
+	if offset < l.Start || offset >= l.End {
+		return offset, nil
+	}
+	chunk, err := l.Read(ctx, offset)
+	for _, txn := range chunk.Aborted {
+		offset = min(offset, txn.FirstOffset)
+	}
+	return offset, err
 }

@@ -63,7 +63,11 @@ func FindPrefix(ctx context.Context, ours, theirs Log, compacted bool, trusted i
 func compareEnds(ctx context.Context, ours, theirs Log, options CompareOptions) (Comparison, error) {
 	lowest := max(ours.Start, theirs.Start)
 	for back := int64(4 * enoughCommon); ; back *= 8 {
-		from := max(lowest, min(ours.End, theirs.End)-back)
+		from, err := ours.Rewind(ctx, max(lowest, min(ours.End, theirs.End)-back))
+		if err != nil {
+			return Comparison{}, err
+		}
+		from = max(lowest, from)
 		c, err := Compare(ctx, ours, theirs, from, options)
 		if err != nil || from == lowest || c.Common >= enoughCommon {
 			return c, err
