@@ -17,4 +17,5 @@ const (
 	CallFailOver          int16 = 12778
 	CallPushStatus        int16 = 12776
 	CallInspectPush       int16 = 12775
+	CallAuditCopy         int16 = 12768
 )

@@ -220,7 +220,7 @@ func (c *Client) Pause(ctx context.Context, mirror string, topics []string, o Pa
 type ResumeOptions struct {
 	// Truncate allows a partition whose source has forked to be cut back to what they share.
 	Truncate bool
-	// Recopy starts afresh each partition that has failed or may have missed tombstones.
+	// Recopy starts afresh each partition that has failed or is under repair, and any other that turns out to differ.
 	Recopy  bool
 	Timeout time.Duration
 }

@@ -15,6 +15,8 @@ const (
 	CauseLost           = "records-lost"
 	CauseStale          = "tombstones-missed"
 	CauseHeadMissing    = "head-missing"
+	CauseDiffers        = "differs"
+	CauseInDoubt        = "in-doubt"
 	CauseRepairing      = "repairing"
 	CauseUnaligned      = "unaligned"
 	CausePaused         = "paused"

@@ -163,10 +163,8 @@ func (c *Client) complete(
 		case record.State == mirrormsg.Stopped:
 			p.Receipts = []mirrormsg.Receipt{record.Receipt.Wire()}
 			p.Causes = append(p.Causes, record.Receipt.Causes()...)
-			for _, cause := range record.Causes {
-				if lifecycle.NeedsRepair(cause.Kind) {
-					p.Causes = append(p.Causes, cause.Wire())
-				}
+			for _, cause := range record.Faults() {
+				p.Causes = append(p.Causes, cause.Wire())
 			}
 		case readErr != nil:
 			p.Causes = []mirrormsg.Cause{{Kind: mirrormsg.CauseLocalError, Message: "its receipt cannot be read: " + readErr.Error()}}

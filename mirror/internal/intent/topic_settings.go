@@ -1,6 +1,8 @@
 package intent
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"math"
 	"slices"
@@ -96,4 +98,14 @@ func (m *Mirror) DiffTopicSettings(
 		}
 	}
 	return edit, skipped
+}
+
+// IsCompactedOnSource asks the source. One that does not serve DescribeConfigs is taken not to compact.
+func IsCompactedOnSource(ctx context.Context, client *remote.Client, schema *props.Schema, topic string) (bool, error) {
+	settings, err := client.Settings(ctx, []string{topic})
+	if err = cmp.Or(err, settings[topic].Err); err != nil {
+		return false, fmt.Errorf("read the source's settings of %s: %w", topic, err)
+	}
+	theirs := ParseTopicSettings(schema.Values(map[string]string{"cleanup.policy": settings[topic].Settings["cleanup.policy"].Value}))
+	return theirs.Compacted, nil
 }

@@ -63,7 +63,7 @@ type Facts struct {
 // PendingRequest reports whether the operator's last request is still to be answered.
 func (f Facts) PendingRequest() bool { return f.Record.Request != f.Intent.Request }
 
-// Recopy reports whether the partition is to be copied again at the operator's request. One that has no cause has no need to.
+// Recopy reports whether the partition is to be copied again at the operator's request. One that has no cause is audited first.
 func (f Facts) Recopy() bool {
 	return f.PendingRequest() && f.Intent.Recopy && len(f.Record.Causes) > 0
 }

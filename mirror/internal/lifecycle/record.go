@@ -58,6 +58,13 @@ type Record struct {
 	// Rewrites counts the cuts, the replacements and the lost ranges of this AddEpoch. A plan from before one is void.
 	Rewrites int32 `json:"rewrites,omitzero"`
 
+	// DoubtMillis is since when the log may hold records that the source has dropped, or 0. It outlives the AddEpoch.
+	DoubtMillis int64 `json:"doubtMillis,omitzero"`
+	// ConfirmedBelow is NewSourceEpoch, or 0 if that is the one after SourceEpoch.
+	ConfirmedBelow int32 `json:"confirmedBelow,omitzero"`
+	// Compacted says that the topic was, when the record was written.
+	Compacted bool `json:"compacted,omitzero"`
+
 	// Causes are the lasting ones: why the partition has failed, which comes first, and why it needs a repair.
 	Causes     []Cause     `json:"causes,omitempty"`
 	LostRanges []LostRange `json:"lostRanges,omitempty"` // In order of offset.
@@ -143,15 +150,17 @@ func Resume(last Record, addEpoch, nowMillis int64) Record {
 		return last
 	}
 	return Record{
-		AddEpoch:      addEpoch,
-		State:         mirrormsg.Preparing,
-		SinceMillis:   nowMillis,
-		SourceEpoch:   last.SourceEpoch,
-		Causes:        last.causesOfLog(),
-		StoppedMillis: last.StoppedMillis,
-		Receipt:       last.Receipt,
-		Groups:        last.Groups,
-		Unknown:       last.Unknown,
+		AddEpoch:       addEpoch,
+		State:          mirrormsg.Preparing,
+		SinceMillis:    nowMillis,
+		SourceEpoch:    last.SourceEpoch,
+		Causes:         last.causesOfLog(),
+		DoubtMillis:    last.DoubtMillis,
+		ConfirmedBelow: last.ConfirmedBelow,
+		StoppedMillis:  last.StoppedMillis,
+		Receipt:        last.Receipt,
+		Groups:         last.Groups,
+		Unknown:        last.Unknown,
 	}
 }
 
@@ -200,6 +209,9 @@ func (r Record) Describe(now time.Time) mirrormsg.DescribedPartition {
 		Causes:            convert(r.Causes, Cause.Wire),
 		LostRanges:        convert(r.LostRanges, LostRange.Wire),
 		Cuts:              convert(r.Cuts, Cut.Wire),
+	}
+	if r.DoubtMillis > 0 && !r.NeedsRepair() {
+		d.Causes = append(d.Causes, InDoubt(r.DoubtMillis).Wire())
 	}
 	if r.State == mirrormsg.Paused {
 		const message = "it is paused, so a failover would lose all that the source has taken since; --resume goes on"

@@ -25,7 +25,7 @@ type Replacement struct {
 
 // NeedsRepair reports whether a cause is one that a new copy ends.
 func NeedsRepair(kind string) bool {
-	return kind == mirrormsg.CauseStale || kind == mirrormsg.CauseHeadMissing
+	return kind == mirrormsg.CauseStale || kind == mirrormsg.CauseHeadMissing || kind == mirrormsg.CauseDiffers
 }
 
 // NeedsRepair reports whether the log may differ from the source's.
@@ -41,7 +41,7 @@ func (r Record) HasCause(kind string) bool {
 // causesOfLog returns those that a failover does not end, and that no later comparison would find again.
 func (r Record) causesOfLog() (causes []Cause) {
 	for _, c := range r.Causes {
-		if c.Kind == mirrormsg.CauseStale {
+		if c.Kind == mirrormsg.CauseStale || c.Kind == mirrormsg.CauseDiffers {
 			causes = append(causes, c)
 		}
 	}
@@ -70,6 +70,7 @@ func (r Record) SettleReplacement(firstEpoch int32) (Record, bool) {
 	r.Aligned = true
 	r.Emptied = false
 	r.Causes = nil
+	r.DoubtMillis = 0
 	r.WholeMillis = replacement.WholeMillis
 	return r, true
 }

@@ -7,12 +7,17 @@ import (
 	"github.com/kmirror/kmirror/protocol/batch"
 )
 
+// otherBatch is the problem of two batches that agree in the records which both hold.
+const otherBatch = "the batch here is not the source's"
+
 // An Audited says how far Audit got.
 type Audited struct {
 	// Next is where to go on or, if Problem is set, the offset at which the logs differ.
 	Next    int64
 	Problem string
 	Bytes   int
+	// OneSided is set if a log lacks records that the other holds, whether or not that is the Problem.
+	OneSided bool
 }
 
 // Audit compares every batch that reaches into the offsets from up to to, which both logs must span, until it
@@ -22,9 +27,10 @@ func Audit(ctx context.Context, local, source Log, from, to int64, maxBytes int,
 	ours := cursor{log: local, offset: from}
 	theirs := cursor{log: source, offset: from}
 	bytes := 0
+	oneSided := false
 	for {
 		if next := min(ours.offset, theirs.offset); bytes >= maxBytes && next > from {
-			return Audited{Next: min(next, to), Bytes: bytes}, nil
+			return Audited{Next: min(next, to), Bytes: bytes, OneSided: oneSided}, nil
 		}
 		a, errOurs := ours.peek(ctx)
 		b, errTheirs := theirs.peek(ctx)
@@ -37,26 +43,29 @@ func Audit(ctx context.Context, local, source Log, from, to int64, maxBytes int,
 		var problem string
 		switch {
 		case !haveOurs && !haveTheirs:
-			return Audited{Next: to, Bytes: bytes}, nil
+			return Audited{Next: to, Bytes: bytes, OneSided: oneSided}, nil
 		case !haveOurs || haveTheirs && b.EndOffset() <= a.BaseOffset():
 			at, problem = alone(b, compacted, "the source has a batch that is missing here")
+			oneSided = oneSided || b.Count() > 0 && b.Check() == nil
 			theirs.offset = b.EndOffset()
 			ours.offset = max(ours.offset, b.EndOffset())
 			bytes += len(b)
 		case !haveTheirs || a.EndOffset() <= b.BaseOffset():
 			at, problem = alone(a, compacted, "there is a batch here that the source does not have")
+			oneSided = oneSided || a.Count() > 0 && a.Check() == nil
 			ours.offset = a.EndOffset()
 			theirs.offset = max(theirs.offset, a.EndOffset())
 			bytes += len(a)
 		default:
 			at, problem = overlapping(a, b, compacted)
+			oneSided = oneSided || a.CRC() != b.CRC() && (problem == "" || problem == otherBatch)
 			end := min(a.EndOffset(), b.EndOffset())
 			ours.offset = end
 			theirs.offset = end
 			bytes += len(b)
 		}
 		if problem != "" {
-			return Audited{Next: max(at, from), Problem: problem, Bytes: bytes}, nil
+			return Audited{Next: max(at, from), Problem: problem, Bytes: bytes, OneSided: oneSided}, nil
 		}
 	}
 }
@@ -80,7 +89,7 @@ func overlapping(ours, theirs batch.Batch, compacted bool) (int64, string) {
 	case differs != None:
 		return differs, "the record here is not the source's"
 	case !compacted && (ours.BaseOffset() != theirs.BaseOffset() || ours.CRC() != theirs.CRC()):
-		return at, "the batch here is not the source's"
+		return at, otherBatch
 	}
 	return None, ""
 }

@@ -43,7 +43,7 @@ func (s *Server) lastMirroredOffsets(
 			if r.StoppedMillis > 0 {
 				last := mirrormsg.LastMirrored{Partition: r.Partition, Offset: r.Receipt.LastMirroredOffset, StoppedMillis: r.StoppedMillis}
 				last.Groups = r.Groups
-				if r.State == mirrormsg.Stopped && r.NeedsRepair() { // No part of it is known to equal the asker's log.
+				if r.State == mirrormsg.Stopped && len(r.Faults()) > 0 { // No part of it is known to equal the asker's log.
 					last.Offset = -1
 				}
 				answer.Partitions = append(answer.Partitions, last)

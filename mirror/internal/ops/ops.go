@@ -101,6 +101,7 @@ func (s *Server) APIs() []protocol.API {
 		cluster.MarkAPI(s.host, s.engine.Mark),
 		cluster.FailOverAPI(s.host, s.stopByPlan),
 		cluster.CutsAPI(s.host, s.previewCuts),
+		cluster.AuditAPI(s.host, s.auditCopy),
 	}
 }
 

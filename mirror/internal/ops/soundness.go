@@ -45,7 +45,7 @@ func findCause(p mirrormsg.DescribedPartition, wanted func(kind string) bool) (m
 
 // stopsPromotion reports whether a cause means that a cutover now could lose something, or would not finish.
 func stopsPromotion(kind string) bool {
-	others := []string{mirrormsg.CauseRepairing, mirrormsg.CauseDamaged, mirrormsg.CauseCannotFailOver}
+	others := []string{mirrormsg.CauseInDoubt, mirrormsg.CauseRepairing, mirrormsg.CauseDamaged, mirrormsg.CauseCannotFailOver}
 	return lifecycle.NeedsRepair(kind) || slices.Contains(others, kind)
 }
 
@@ -54,6 +54,8 @@ func failoverWarnings(topics map[string][]mirrormsg.DescribedPartition) (warning
 	for _, w := range []struct{ kind, format string }{
 		{mirrormsg.CauseDamaged, "some records of %s are damaged here and cannot be read, which KNOWN-LOST does not count"},
 		{mirrormsg.CauseStale, "%s may have missed tombstones, so keys that the source had deleted may be there"},
+		{mirrormsg.CauseInDoubt, "%s had yet to be compared with the source, so keys that the source had deleted may be there"},
+		{mirrormsg.CauseDiffers, "%s had yet to be copied again, so it may lack records of the source's, or hold some that are gone there"},
 		{mirrormsg.CauseHeadMissing, "the source held older records of %s than are here, which KNOWN-LOST does not count"},
 		{mirrormsg.CauseUnaligned, "%s had not been aligned with the source since --add, so the records after the last mirrored offset " +
 			"may have been written here, as in a drill, and compaction may have dropped the source's records for them"},

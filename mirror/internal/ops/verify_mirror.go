@@ -47,6 +47,11 @@ type verifyCursor struct {
 	// partition is finished.
 	Offset int64 `json:"offset"`
 	End    int64 `json:"end"`
+	// OneSided says that one cluster lacks records of the partition, so that it needs an audit, which Ticket names once it has
+	// been asked for. Reported says that the partition has a difference.
+	OneSided bool                  `json:"oneSided,omitzero"`
+	Reported bool                  `json:"reported,omitzero"`
+	Ticket   lifecycle.AuditTicket `json:"ticket,omitzero"`
 	// Done and Total count offsets over all topics, for a progress bar.
 	Done  int64 `json:"done"`
 	Total int64 `json:"total"`
@@ -192,13 +197,11 @@ func (x *verification) compareTopic(ctx context.Context, t *intent.Topic) error 
 }
 
 func (x *verification) compactedOnEitherSide(ctx context.Context, t *intent.Topic) (bool, error) {
-	settings, err := x.client.Settings(ctx, []string{t.Name})
-	if err = cmp.Or(err, settings[t.Name].Err); err != nil {
-		return false, fmt.Errorf("read the source's settings of %s: %w", t.Name, err)
-	}
 	host := x.server.host
-	theirs := host.TopicSchema().Values(map[string]string{"cleanup.policy": settings[t.Name].Settings["cleanup.policy"].Value})
-	return intent.ParseTopicSettings(host.TopicSettings(t.Topic)).Compacted || intent.ParseTopicSettings(theirs).Compacted, nil
+	if intent.ParseTopicSettings(host.TopicSettings(t.Topic)).Compacted {
+		return true, nil
+	}
+	return intent.IsCompactedOnSource(ctx, x.client, host.TopicSchema(), t.Name)
 }
 
 // A sourceLog is one partition on the source, or why it cannot be read.
@@ -231,6 +234,8 @@ func (x *verification) comparePartitions(ctx context.Context, t *intent.Topic, t
 		if errors.Is(err, errUnreadable) {
 			x.differ("records", t.Name, source.index, x.cursor.Offset, "%v", err)
 			done = true
+		} else if done {
+			done, err = x.awaitAudit(ctx, t)
 		}
 		covered.End = x.cursor.Offset
 		if done {
@@ -240,9 +245,7 @@ func (x *verification) comparePartitions(ctx context.Context, t *intent.Topic, t
 		if !done {
 			return err
 		}
-		x.cursor.Partition = source.index + 1
-		x.cursor.Offset = 0
-		x.cursor.End = 0
+		x.cursor = verifyCursor{Topic: t.Name, Partition: source.index + 1, Done: x.cursor.Done, Total: x.cursor.Total}
 		if x.spent() {
 			break
 		}
@@ -276,6 +279,9 @@ func (x *verification) compareLogs(
 	ctx context.Context, local, source logmatch.Log, compacted bool, maxStepBytes int,
 ) (done bool, err error) {
 	at := &x.cursor
+	if at.Reported {
+		return true, nil
+	}
 	at.Offset = max(at.Offset, local.Start, source.Start)
 	at.End = min(cmp.Or(at.End, local.End), local.End, source.End)
 	compared := mirrormsg.ComparedRange{Topic: at.Topic, Partition: at.Partition, StartOffset: at.Offset}
@@ -291,7 +297,9 @@ func (x *verification) compareLogs(
 		at.Done += step.Next - at.Offset
 		at.Offset = step.Next
 		x.bytesLeft -= step.Bytes
+		at.OneSided = at.OneSided || step.OneSided
 		if step.Problem != "" {
+			at.Reported = true
 			x.differ("records", at.Topic, at.Partition, step.Next, "%s", step.Problem)
 			return true, nil
 		}

@@ -176,6 +176,9 @@ func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c l
 	if err := p.checkHead(ctx, r, c, leader); err != nil {
 		return err
 	}
+	if err := p.confirmCompared(ctx, *r, c, leader); err != nil {
+		return err
+	}
 	if err := p.crossEmptyEnd(ctx, *r, leader); err != nil {
 		return err
 	}

@@ -71,7 +71,12 @@ func (p *partition) describe(now time.Time, offline lifecycle.Cause, receipts bo
 	if p.progress.stale.IsSet() { // It may not have been saved yet.
 		record = record.WithCause(p.progress.stale)
 	}
+	record.DoubtMillis = p.doubt.sinceMillis
 	d := record.Describe(now)
+	i := slices.IndexFunc(d.Causes, func(c mirrormsg.Cause) bool { return c.Kind == mirrormsg.CauseInDoubt })
+	if i >= 0 && p.audit.err != nil {
+		d.Causes[i].Message += "; the last attempt failed: " + p.audit.err.Error()
+	}
 	d.Partition = p.index
 	d.Leader = p.engine.host.ID()
 	d.DestinationOffset = p.lead.Offsets().HighWatermark

@@ -19,7 +19,7 @@
 //	partition.placing
 //	scheduler.mu, sourceWatcher.mu, Engine.mu (never two of these)
 //	partition.mu
-//	brokerFetcher.mu, markClock.mu (never both)
+//	brokerFetcher.mu, markClock.mu, auditQueue.mu (never two of these)
 package pull
 
 import (
@@ -62,13 +62,14 @@ type Engine struct {
 	counters    *meter.Counters
 	scheduler   scheduler
 	shared      *sharedCalls
+	audits      *auditQueue
 	rangeMemory *semaphore.Weighted
 	revisions   atomic.Int64 // Numbers the records that this broker writes.
 
 	// Only Run uses these.
 	reconciled map[string]*intent.Topic  // The topics of the last view.
 	watchers   map[string]*sourceWatcher // By mirror. Between two views, each has a partition.
-	background sync.WaitGroup            // Of mendCopies, and of the watchers that are being closed.
+	background sync.WaitGroup            // Of mendCopies, the audits, and of the watchers that are being closed.
 
 	mu sync.Mutex
 	// partitions is by topic and index, with nil where we do not lead. A slice is replaced, and never changed.
@@ -87,6 +88,7 @@ func New(cfg Config) *Engine {
 		meters:      cfg.Meters,
 		counters:    cfg.Counters,
 		shared:      newSharedCalls(cfg.Host),
+		audits:      newAuditQueue(),
 		rangeMemory: semaphore.NewWeighted(rangeMemoryBytes),
 		watchers:    map[string]*sourceWatcher{},
 		partitions:  map[string][]*partition{},
@@ -97,6 +99,7 @@ func New(cfg Config) *Engine {
 // Run follows the intent until ctx ends, and then waits for all that it has started.
 func (e *Engine) Run(ctx context.Context) {
 	e.background.Go(func() { e.mendCopies(ctx) })
+	e.background.Go(func() { e.audits.run(ctx) })
 	for ctx.Err() == nil {
 		v, newer := e.intents.Watch()
 		e.setRates(v)

@@ -52,6 +52,7 @@ func (p *partition) onFetch(r fetch.Result) fetch.Next {
 	wasFlowing := p.fetch.flowing
 	wasStale := p.progress.stale.IsSet()
 	hadGap := p.progress.gap.Gap
+	doubts := p.doubt.raised
 	next, fresh, accepted := p.checkLocked(r)
 	if accepted {
 		p.mu.Unlock()
@@ -68,7 +69,7 @@ func (p *partition) onFetch(r fetch.Result) fetch.Next {
 	}
 	p.rest.Store(nil)
 	stepMayBeDue := p.fetch.flowing != wasFlowing || p.facts.MaybeDiverged || p.progress.stale.IsSet() != wasStale ||
-		p.progress.gap.Gap != hadGap
+		p.progress.gap.Gap != hadGap || p.doubt.raised != doubts
 	p.mu.Unlock()
 	if r.Err != nil || r.PreferredReplica >= 0 {
 		p.watcher.refreshMetadata(p.topic)
@@ -127,6 +128,7 @@ func (p *partition) checkLocked(r fetch.Result) (next fetch.Next, fresh []byte, 
 		p.freezeCaughtUpLocked()
 		return fetch.Next{Position: p.positionLocked(), Backoff: true}, nil, false // Not r.Position, which lies past the batches.
 	}
+	p.confirmLocked(r.Batches)
 	p.fetch.mustRefetchLast = false
 	return fetch.Next{Position: r.Position}, fresh, true
 }

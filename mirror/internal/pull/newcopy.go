@@ -30,6 +30,8 @@ var (
 type newCopy struct {
 	log   *broker.Replacement
 	began time.Time
+	// newEpoch is as in doubtState.
+	newEpoch int32
 	// wholeAt is the last moment at which it is known to have held all that the source had, or zero.
 	wholeAt time.Time
 	// The source may have dropped a tombstone for a record in toConfirm before the new copy got to that tombstone. If the source

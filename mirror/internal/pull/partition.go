@@ -69,6 +69,8 @@ type partition struct {
 	repairing            repairState
 	marks                markState
 	start                startState
+	doubt                doubtState
+	audit                auditState
 }
 
 // isCurrent reports whether p still stands for its partition of t.
@@ -84,7 +86,13 @@ func (p *partition) onIntent(asked lifecycle.Intent, settings *intent.TopicSetti
 	if p.settings == nil || p.settings.Retention != settings.Retention {
 		p.repairing.headCheckedAt = notKnown
 	}
+	changesCleaning := p.loaded && (settings.Compacted != p.settings.Compacted || settings.DeleteRetention != p.settings.DeleteRetention)
 	p.settings = settings
+	if changesCleaning {
+		p.noteInterruptionLocked()
+		p.noticePolicyLocked()
+		defer p.engine.scheduler.wake(p)
+	}
 	if newRequest { // The operator may know of a repair that we have not yet seen.
 		p.facts.Source = lifecycle.SourceStatus{}
 		p.facts.Fatal = lifecycle.Cause{}
@@ -254,6 +262,7 @@ func (p *partition) load(ctx context.Context) error {
 	}
 	p.progress.restore(record)
 	p.resetMarksLocked()
+	p.restoreDoubtLocked(record)
 	return nil
 }
 
@@ -276,6 +285,9 @@ func (p *partition) take(ctx context.Context, step lifecycle.Step, f lifecycle.F
 	}
 	if step.Then == mirrormsg.Unknown {
 		return nil
+	}
+	if f.PendingRequest() && f.Intent.Recopy && step.Then == mirrormsg.Mirroring && f.Record.State != mirrormsg.Preparing {
+		p.doubtAtRequest()
 	}
 	if err := p.save(ctx, step.After(f.Record, f.Intent, time.Now().UnixMilli())); err != nil {
 		return err

@@ -100,6 +100,7 @@ func (p *partition) freezeCaughtUpLocked() {
 func (p *partition) stopFlowingLocked() {
 	p.lead.SyncSoon()
 	p.freezeCaughtUpLocked()
+	p.noteInterruptionLocked()
 	p.fetch.flowing = false
 }
 
@@ -107,6 +108,7 @@ func (p *partition) stopFlowingLocked() {
 // that is when a new leader cannot ask the source, and when storing it costs just one write.
 func (p *partition) withProgressLocked(r lifecycle.Record) lifecycle.Record {
 	r.SourceEpoch = max(r.SourceEpoch, p.progress.sourceEpoch)
+	p.doubt.storeIn(&r)
 	r.SourceOffset = 0
 	r.CaughtUpMillis = 0
 	if !p.fetch.flowing || p.fetch.fetcher.isDown() {
@@ -131,6 +133,7 @@ func (p *partition) needsSaveLocked() bool {
 	r := p.withProgressLocked(*saved)
 	return p.unsaved || r.SourceEpoch != saved.SourceEpoch || r.SourceOffset != saved.SourceOffset ||
 		r.CaughtUpMillis != saved.CaughtUpMillis || len(r.Causes) != len(saved.Causes) ||
+		r.DoubtMillis != saved.DoubtMillis || r.ConfirmedBelow != saved.ConfirmedBelow || r.Compacted != saved.Compacted ||
 		len(r.LostRanges) > 0 && !reflect.DeepEqual(r.LostRanges, saved.LostRanges)
 }
 

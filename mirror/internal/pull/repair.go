@@ -131,9 +131,14 @@ func (p *partition) fillFromLeader(ctx context.Context, c *newCopy) (whole bool,
 	if err != nil {
 		return false, remote.Blame(err)
 	}
-	if match.Differs != logmatch.None || offsets.End < c.span().End {
+	replaced, err := p.sourceReplaced(ctx, leader, lifecycle.Span{Start: offsets.Start, End: offsets.HighWatermark}, c.span(), c.newEpoch)
+	if err != nil {
+		return false, err
+	}
+	if replaced || match.Differs != logmatch.None || offsets.End < c.span().End {
 		return false, errSourceChanged
 	}
+	c.newEpoch = leader.Epoch + 1
 	p.mu.Lock()
 	settings := p.settings
 	pacer := p.engine.meters.NewPacer(p.watcher.mirror, p.throttledLocked())
@@ -261,7 +266,7 @@ func (p *partition) noticeStaleLocked(next []byte) (mustSave bool) {
 	if undecided && lifecycle.HasGaps(next, last.EndOffset) && now.Sub(p.wholeAtLocked(now)) > p.settings.DeleteRetention {
 		p.progress.stale = lifecycle.Stale(now)
 	}
-	return p.progress.stale.IsSet() && !p.facts.Record.HasCause(mirrormsg.CauseStale)
+	return p.noticeGapLocked(next) || p.progress.stale.IsSet() && !p.facts.Record.HasCause(p.progress.stale.Kind)
 }
 
 // wholeAtLocked returns the last moment at which the log is taken to have had every tombstone and marker of the source's.

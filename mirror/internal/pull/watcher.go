@@ -45,6 +45,7 @@ type sourceWatcher struct {
 	meter      *meter.Meter
 	clock      *markClock
 	newCopies  *semaphore.Weighted // Has maxNewCopies.
+	audits     *semaphore.Weighted // As many.
 	cancel     context.CancelFunc
 	done       chan struct{} // Closed when run has returned.
 	woken      chan struct{} // Holds one token while run has something new to look at.
@@ -79,6 +80,7 @@ func startWatcher(e *Engine, v *intent.View, m *intent.Mirror) *sourceWatcher {
 		meter:        e.meters.Of(m.Name),
 		clock:        e.clockOf(m.Name),
 		newCopies:    semaphore.NewWeighted(maxNewCopies),
+		audits:       semaphore.NewWeighted(maxNewCopies),
 		cancel:       cancel,
 		done:         make(chan struct{}),
 		woken:        make(chan struct{}, 1),

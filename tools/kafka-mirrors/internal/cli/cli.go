@@ -89,7 +89,7 @@ func (c *command) options() *pflag.FlagSet {
 	f.Int16Var(&c.replicationFactor, "replication-factor", 0, "`N` replicas for new topics (default: the broker's)")
 	f.BoolVar(&c.truncate, "truncate", false, "allow records that the source lacks to be cut; they are saved under truncated/")
 	f.BoolVar(&c.recreate, "recreate", false, "allow a push to delete a topic on its target that holds other records; they are saved first")
-	f.BoolVar(&c.recopy, "recopy", false, "copy again the partitions that have failed or are under repair")
+	f.BoolVar(&c.recopy, "recopy", false, "copy again the partitions that have failed, are under repair or differ")
 	f.StringVar(&c.consistency, "consistency", "",
 		"`LEVEL`: transactions rolls back so that each is whole, none keeps all that was copied (default: the mirror's)")
 	f.DurationVar(&c.quietPeriod, "quiet-period", admin.DefaultQuietPeriod, "`TIME` for which the source must have stood still")
