@@ -14,9 +14,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -248,8 +250,21 @@ func canMirror(conn *protocol.Conn) bool {
 	return err == nil
 }
 
+// maxRedials bounds how often a request is sent again because the source had closed a connection of kgo's, as when it restarted.
+// Kgo may hold two to one broker: as a seed, and under its id.
+const maxRedials = 2
+
+func wasClosed(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
+}
+
+// request is for requests that change nothing, as all of ours do.
 func request[R kmsg.Response](ctx context.Context, to kmsg.Requestor, req kmsg.Request) (none R, err error) {
 	resp, err := to.Request(ctx, req)
+	_, oneConnection := to.(*protocol.Conn)
+	for redials := 0; wasClosed(err) && !oneConnection && redials < maxRedials; redials++ {
+		resp, err = to.Request(ctx, req)
+	}
 	if err != nil {
 		return none, err
 	}
