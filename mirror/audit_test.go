@@ -21,7 +21,7 @@ func startTable(t *testing.T) (*fake, *node) {
 	source := startFake(t, kfake.SeedTopics(1, "t"))
 	ok(t, errors.Join(source.set("t", "cleanup.policy", "compact"), source.set("t", "delete.retention.ms", "86400000")))
 	source.write("first=1", "k=1", "j=1", "kept=1")
-	dr := startNode(t, 1, "mirror.metadata.refresh.interval.ms=3600000")
+	dr := startNode(t, 1, noSync)
 	dr.follow(source.endpoint)
 	return source, dr
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -59,6 +60,14 @@ func TestRunbooks(t *testing.T) {
 		"the copy catches up":            func() { awaitCopy(p.source, onMain) },
 		"the applications write to MAIN": func() { writeValues(t, onMain, "orders", "on main") },
 		"DR catches up":                  func() { awaitCopy(onMain, onDR) },
+		"a topic is created on KAFKA": func() {
+			p.createTopic(t, "orders-early", 1)
+			writeValues(t, p.source, "orders-early", "early")
+		},
+		"a topic is created on DR": func() {
+			(&mirrorPair{source: onDR}).createTopic(t, "orders-late", 1)
+			writeValues(t, onDR, "orders-late", "late")
+		},
 		"a drill writes to DR": func() {
 			writeValues(t, onDR, "orders", "a test record")
 			writeValues(t, onMain, "orders", "during the drill")
@@ -76,6 +85,11 @@ func TestRunbooks(t *testing.T) {
 		},
 		"KAFKA has a record that was never copied": func() {
 			must(t, errors.Join(holds(main.Bootstrap(), kept...), holds(dr.Bootstrap(), kept...)))
+			for topic, want := range map[string]string{"orders-early": "early", "orders-late": "late"} {
+				if got := kcatRead(t, main.Bootstrap(), topic, "read_committed", "%s"); !slices.Equal(got, []string{want}) {
+					t.Errorf("MAIN holds %q in %s", got, topic)
+				}
+			}
 			for cluster, want := range map[*process.Cluster]string{dr: "a test record", main: "never copied"} {
 				saved, err := process.Run(t.Context(), "kmirror", "dump-log", "--records", filepath.Join(cluster.Nodes[0].DataDir, "truncated"))
 				must(t, err)

@@ -145,6 +145,7 @@ func (s *Store) DeleteMirror(ctx context.Context, name string) error {
 			var entry TopicEntry
 			if s.decode(topic, encoded, &entry) && entry.Mirror == name {
 				deleteToo(topicSpace, topic)
+				change.Put = append(change.Put, rememberFailover(topic, encoded))
 			}
 		}
 		return change, nil

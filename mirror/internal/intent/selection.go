@@ -37,6 +37,18 @@ func Pick(patterns, names []string, byNameOnly func(string) bool, where string) 
 	return slices.Sorted(maps.Keys(picked)), nil
 }
 
+// Named returns the names that patterns give in full, which Pick has accepted.
+func Named(patterns []string) map[string]bool {
+	list, _ := pattern.Parse(patterns...)
+	named := map[string]bool{}
+	for _, p := range list {
+		if p.IsName() {
+			named[p.String()] = true
+		}
+	}
+	return named
+}
+
 // Select returns the topics of a mirror that patterns select, by name. With skipRemoved, a topic that has been removed from the
 // mirror is selected only by its own name.
 func (v *View) Select(mirror string, patterns []string, skipRemoved bool) ([]*Topic, error) {

@@ -209,7 +209,9 @@ func (s *Store) ForgetDeleted(ctx context.Context) error {
 			continue
 		}
 		if local := v.Image.Topics[name]; local == nil || local.LocalID != entry.LocalID {
-			changes = append(changes, *v.replace(topicSpace, name, nil))
+			change := v.replace(topicSpace, name, nil)
+			change.Put = append(change.Put, rememberFailover(name, encoded))
+			changes = append(changes, *change)
 		}
 	}
 	return errors.Join(s.host.Change(ctx, changes...)...)

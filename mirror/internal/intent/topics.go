@@ -136,6 +136,7 @@ func (s *Store) addChange(v *View, m *Mirror, a Addition, opts AddOptions, skipp
 		change.Require = append(change.Require, v.NoFailoverSince(m))
 	}
 	change.Put = append(change.Put, metadata.Entry{Space: addSpace, Key: m.Name, Value: stored.Encode(entry.AddEpoch)})
+	change.Put = append(change.Put, rememberFailover(name, nil))
 	if a.Local == nil {
 		change.CreateTopic = &metadata.CreateTopic{
 			Name:              name,

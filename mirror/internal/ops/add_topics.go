@@ -123,8 +123,12 @@ func (a *adder) expandPatterns(ctx context.Context) (remote.Listing, []string, e
 
 // check gives each addition a result, and refuses those that may not be made. It changes nothing.
 func (a *adder) check(ctx context.Context, additions []intent.Addition) {
+	named := intent.Named(a.req.Topics)
 	for _, addition := range additions {
 		alreadyIn, err := a.view.CheckAddition(a.mirror, addition)
+		if err == nil && !named[addition.Source.Name] {
+			err = a.view.CheckNotDeleted(a.mirror, addition.Source)
+		}
 		a.results = append(a.results, mirrormsg.TopicResult{
 			Topic:      addition.Source.Name,
 			Status:     mirrormsg.StatusOf(err),

@@ -31,10 +31,12 @@ const minCheckTime = 2 * time.Second
 
 // A promotion is a planned cutover: it fails topics over once that loses nothing, or leaves them all mirroring.
 type promotion struct {
-	server *Server
-	mirror string
-	client *remote.Client
-	// names are the selected topics that had not been removed when the request came, in order.
+	server   *Server
+	mirror   string
+	client   *remote.Client
+	patterns []string
+	out      *mirrormsg.Outcome
+	// names are the selected topics that had not been removed when the request came, or have been added since, in order.
 	names       []string
 	quietPeriod time.Duration
 	dryRun      bool
@@ -75,6 +77,8 @@ func (s *Server) promote(ctx context.Context, req *mirrormsg.RemoveTopicsFromMir
 		server:      s,
 		mirror:      m.Name,
 		client:      s.openSource(m),
+		patterns:    req.Topics,
+		out:         out,
 		names:       slices.DeleteFunc(results.unfailed(), func(name string) bool { return v.Topics[name] == nil || v.Topics[name].Removed() }),
 		quietPeriod: time.Duration(req.QuietPeriodMillis) * time.Millisecond,
 		dryRun:      req.ValidateOnly,
@@ -85,7 +89,9 @@ func (s *Server) promote(ctx context.Context, req *mirrormsg.RemoveTopicsFromMir
 	waiting, cancel := within(ctx, req.TimeoutMillis)
 	defer cancel()
 	p.watchAndCheck(waiting, v)
-	if found := p.awaitQuiet(waiting); len(found) > 0 {
+	found := p.awaitQuiet(waiting)
+	results = out.Topics // It may have grown.
+	if len(found) > 0 {
 		for _, name := range p.names {
 			why := cmp.Or(text.Some(found[name]), text.Some(found[allTopics]), "it is ready, but other topics are not")
 			results.of(name).Fail(protocol.Errorf(kerr.RequestTimedOut, "not promoted, and still in the mirror: %s", why))
@@ -141,7 +147,10 @@ func (p *promotion) awaitQuiet(ctx context.Context) obstacles {
 	justSynced := false
 	for {
 		found, hopeless := p.findObstacles(ctx)
-		if ctx.Err() != nil && last != nil {
+		if len(found) == 0 {
+			found = p.findWiderObstacles(ctx, justSynced)
+		}
+		if deadline, _ := ctx.Deadline(); last != nil && (ctx.Err() != nil || !time.Now().Before(deadline)) {
 			return last // A check that the timeout cut short says less.
 		}
 		if len(found) == 0 {
@@ -312,31 +321,4 @@ func (p *promotion) checkForLateWrites(ctx context.Context, results topicResults
 	}
 	names := slices.Sorted(maps.Keys(unread))
 	return []string{fmt.Sprintf("the source's end could not be read once more for %s: %v", text.Some(names), unread[names[0]])}
-}
-
-// checkStoppedEarlier fails each topic that had failed over before the request, and lacks records that the source has. V is the view
-// when the request came.
-func (p *promotion) checkStoppedEarlier(ctx context.Context, v *intent.View, results topicResults) {
-	var topics []*intent.Topic
-	for _, name := range results.unfailed() {
-		if t := v.Topics[name]; t != nil && t.Removed() {
-			topics = append(topics, t)
-		}
-	}
-	p.readSourceEnds(ctx, topics)
-	gather.Each(topics, func(t *intent.Topic) {
-		r := results.of(t.Name)
-		var behind int64
-		for _, receipt := range r.Receipts {
-			end := p.sourceEnds[cluster.PartitionName{Topic: t.Name, Index: receipt.Partition}]
-			behind += max(0, receipt.LostRecords, end.offset-receipt.LastMirroredOffset-1)
-		}
-		if behind == 0 {
-			return
-		}
-		if theirs, _ := p.client.LastMirrored(ctx, v.Image.ClusterID, t.Name); theirs.Mirror == "" { // Or else it has them from us.
-			const format = "it was removed from the mirror earlier, and lacks %d record(s) that the source has; --add mirrors it again"
-			r.Fail(protocol.Errorf(kerr.PolicyViolation, format, behind))
-		}
-	})
 }

@@ -20,14 +20,15 @@ import (
 // maxDifferences bounds the differences of each kind, other than records, that are reported.
 const maxDifferences = 100
 
-// compareMetadata leaves out a topic that has failed over, which is no longer meant to be as on the source.
-func (x *verification) compareMetadata(ctx context.Context, topics []*intent.Topic) error {
+// compareMetadata asks of a topic that has failed over only that the source has not left it behind.
+func (x *verification) compareMetadata(ctx context.Context, topics []*intent.Topic, patterns []string) error {
 	round, err := x.server.syncer.NewComparison(ctx, x.mirror, x.client, topics)
 	if err != nil {
 		return err
 	}
+	round.Patterns = patterns
 	for _, compare := range []func() error{
-		func() error { return x.compareTopics(ctx, round) },
+		func() error { return x.compareTopics(ctx, round, topics) },
 		func() error { return x.compareSettings(ctx, round) },
 		func() error { return x.compareACLs(ctx, round) },
 		func() error { return x.compareCommits(ctx, round, false) },
@@ -45,10 +46,12 @@ func (x *verification) compareMetadata(ctx context.Context, topics []*intent.Top
 	return nil
 }
 
-func (x *verification) compareTopics(ctx context.Context, round *syncer.Round) error {
+func (x *verification) compareTopics(ctx context.Context, round *syncer.Round, topics []*intent.Topic) error {
 	uncopied, err := round.Uncopied(ctx)
-	for _, name := range slices.Sorted(maps.Keys(uncopied)) {
-		x.differ("topic", name, -1, -1, "%v", uncopied[name])
+	unprotected := x.server.syncer.Behind(ctx, x.client, topics)
+	maps.Copy(unprotected, uncopied)
+	for _, name := range slices.Sorted(maps.Keys(unprotected)) {
+		x.differ("topic", name, -1, -1, "%v", unprotected[name])
 	}
 	return err
 }
@@ -168,7 +171,16 @@ func (x *verification) compareCommits(ctx context.Context, round *syncer.Round, 
 		}
 		highest[key] = max(highest[key], c.Offset, spans[key.partition].Start)
 	}
-	for _, c := range theirs {
+	if err != nil {
+		return err
+	}
+	conflicts, err := round.Conflicts(ctx, later, share)
+	reported := map[commitKey]bool{}
+	for _, c := range conflicts {
+		x.differ("group", c.Topic, c.Partition, c.Offset, "%s", c.Why)
+		reported[keyOf(c.Commit)] = true
+	}
+	for _, c := range slices.DeleteFunc(theirs, func(c remote.Commit) bool { return reported[keyOf(c)] }) {
 		offset, committed := ours[keyOf(c)]
 		if !committed {
 			x.differ("group", c.Topic, c.Partition, c.Offset, "group %q has no offset here", c.Group)

@@ -95,7 +95,7 @@ func (s *Server) verifyMirror(ctx context.Context, req *mirrormsg.VerifyMirrorRe
 		}
 		x.covered = coordinatorLogs(v.Image)
 		x.reportRepairs(ctx, v, topics)
-		err = x.compareMetadata(ctx, topics)
+		err = x.compareMetadata(ctx, topics, req.Topics)
 		if warning := syncer.HiddenGroupsWarning(ctx, m, x.client, x.groups); warning != "" {
 			resp.Notes = append(resp.Notes, warning)
 		}

@@ -155,6 +155,8 @@ func gatherACLFacts(v *intent.View, m *intent.Mirror, theirs remote.Access, open
 		}
 		mirrored = append(mirrored, name)
 	}
+	stopped = append(stopped, v.FailedOverWithoutMirror(m.Entry.SourceClusterID)...)
+	slices.Sort(stopped)
 	f.stopped = f.applicationsOf(stopped, mirrored, opensUncovered)
 	f.reversed = f.applicationsOf(slices.Sorted(slices.Values(theirs.Mirrored)), mirrored, opensUncovered)
 	return f

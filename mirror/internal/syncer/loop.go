@@ -59,6 +59,7 @@ func (l *loop) run(ctx context.Context) {
 	wg.Go(func() { l.taker.Run(ctx) })
 	wg.Go(func() { offsets.runPolls(ctx) })
 	wg.Go(func() { offsets.runCommits(ctx) })
+	wg.Go(func() { l.lookForTopics(ctx) })
 	l.runRounds(ctx, l.runRound)
 	wg.Wait()
 }

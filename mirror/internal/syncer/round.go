@@ -49,6 +49,8 @@ type Round struct {
 	Listing remote.Listing
 	// Topics are the round's, by name. The source still has each of them.
 	Topics []*intent.Topic
+	// Patterns may be set to those by which a command has selected Topics.
+	Patterns []string
 
 	syncer *Syncer
 	client *remote.Client

@@ -14,6 +14,7 @@ import (
 	"github.com/kmirror/kmirror/mirror/internal/gather"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+	"github.com/kmirror/kmirror/mirror/internal/pattern"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
 	"github.com/kmirror/kmirror/mirror/internal/target"
 	"github.com/kmirror/kmirror/mirror/internal/text"
@@ -40,7 +41,7 @@ func DiffTopics(v *intent.View, m *intent.Mirror, listing remote.Listing) []stri
 }
 
 func (r *Round) syncTopics(ctx context.Context) error {
-	err := errors.Join(r.AddPartitions(ctx), r.discover(ctx))
+	err := errors.Join(r.AddPartitions(ctx), r.discover(ctx), r.checkStopped(ctx))
 	if r.discovers || len(r.Topics) > 0 {
 		err = errors.Join(r.Mirror.FilterErr, err)
 	}
@@ -78,17 +79,32 @@ func (r *Round) discover(ctx context.Context) error {
 	return text.Failures(slices.Sorted(maps.Keys(failures)), failures)
 }
 
+// Discover is discover in a round that is not periodic.
+func (r *Round) Discover(ctx context.Context) error {
+	whole, err := r.syncer.newPeriodicRound(ctx, r.Mirror.Name, r.client)
+	if err != nil {
+		return err
+	}
+	return whole.discover(ctx)
+}
+
 // Uncopied returns the source's topics that the mirror's filter selects and that are not being copied, each with the reason.
-// Only a round over all that the mirror still holds answers for those; any other finds none.
+// Only a round over all that the mirror still holds answers for all of those; any other for those that its Patterns match.
 func (r *Round) Uncopied(ctx context.Context) (map[string]error, error) {
 	held := slices.DeleteFunc(r.syncer.intents.View().TopicsOf(r.Mirror.Name), (*intent.Topic).Removed)
-	if len(r.Mirror.Settings.Topics.Include) == 0 || len(held) == 0 || r.asked < len(held) {
+	partial := r.asked < len(held)
+	if len(r.Mirror.Settings.Topics.Include) == 0 || len(held) == 0 || partial && len(r.Patterns) == 0 {
 		return nil, nil
+	}
+	patterns, err := pattern.Parse(r.Patterns...)
+	if err != nil {
+		return nil, err
 	}
 	listing, err := r.client.List(ctx, nil)
 	if err != nil {
 		return nil, err
 	}
+	maps.DeleteFunc(listing.Topics, func(name string, _ remote.Topic) bool { return partial && !patterns.Match(name) })
 	additions, uncopied, err := r.findAdditions(ctx, listing)
 	for _, a := range additions {
 		uncopied[a.Source.Name] = errors.New("mirror.topics.include selects it, and it has not been added yet")
@@ -125,7 +141,7 @@ func (r *Round) findAdditions(ctx context.Context, listing remote.Listing) ([]in
 	refusals := map[string]error{}
 	for _, c := range candidates {
 		_, err := v.CheckAddition(r.Mirror, c.addition)
-		if err = cmp.Or(err, c.check(spans)); err != nil {
+		if err = cmp.Or(err, c.check(spans), v.CheckNotDeleted(r.Mirror, c.addition.Source)); err != nil {
 			refusals[c.addition.Source.Name] = fmt.Errorf("mirror.topics.include selects it, and it is not copied: %w", err)
 		} else {
 			additions = append(additions, c.addition)
