@@ -48,6 +48,7 @@ func (r Record) Reinstate(firstEpoch int32, now time.Time) (Record, bool) {
 		return r, false
 	}
 	r.Superseded = Superseded{} // From here on the record itself describes that log.
+	r.Rewrites++
 	for _, c := range s.Causes {
 		r = r.WithCause(c)
 	}
