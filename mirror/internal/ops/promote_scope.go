@@ -18,9 +18,6 @@ func (p *promotion) findWiderObstacles(ctx context.Context, synced bool) obstacl
 	if len(p.names) == 0 {
 		return nil
 	}
-	if found := p.takeInNewTopics(); len(found) > 0 {
-		return found
-	}
 	round, err := p.server.syncer.NewRound(ctx, p.mirror, p.client, p.names)
 	var uncopied map[string]error
 	if err == nil {
@@ -33,8 +30,8 @@ func (p *promotion) findWiderObstacles(ctx context.Context, synced bool) obstacl
 	if err = cmp.Or(err, text.Failures(slices.Sorted(maps.Keys(uncopied)), uncopied)); err != nil {
 		return obstacles{allTopics: {err.Error()}}
 	}
-	found := obstacles{}
-	if !synced && !p.dryRun { // Until then, an offset from before the add looks like one that has moved.
+	found := p.takeInNewTopics() // Only now, or one that sync added just before Uncopied would be missed by both.
+	if len(found) > 0 || !synced && !p.dryRun { // Before the last sync, an offset from before the add looks like one that has moved.
 		return found
 	}
 	for _, share := range []bool{false, true} {

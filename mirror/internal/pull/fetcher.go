@@ -221,6 +221,9 @@ func (f *brokerFetcher) onDown(err error) {
 	f.mu.Lock()
 	wasDown := f.down.IsSet()
 	f.down = causeAfter(f.down, remote.Blame(fmt.Errorf("cannot fetch from the source broker at %s: %w", f.key.address, err)))
+	if !wasDown && !f.answered.IsZero() { // A broker that hangs is found out only by a timeout.
+		f.down.SinceMillis = min(f.down.SinceMillis, f.answered.UnixMilli())
+	}
 	f.mu.Unlock()
 	if !wasDown {
 		w.syncCopies(f)
