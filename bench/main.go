@@ -61,6 +61,7 @@ func cases() []benchCase {
 		{"replicas", (*bench).replicatedBacklog},
 		{"latency", (*bench).latency},
 		{"recovery", (*bench).recovery},
+		{"rollback", (*bench).rollback},
 		{"broker", (*bench).ordinaryBroker},
 		withKafka("push", (*bench).pushBacklog),
 		withKafka("push-transactions", (*bench).pushTransactions),

@@ -30,7 +30,7 @@ const startStopTimeout = 3 * time.Minute
 // Options describes one broker.
 type Options struct {
 	Java
-	// Version is Latest (the default) or Oldest, which brings its own ZooKeeper.
+	// Version is Latest (the default), LastOfOlderFlow, or Oldest, which brings its own ZooKeeper.
 	Version string
 	// Dir holds the data, settings and output. [StartT] defaults it to a temporary directory.
 	Dir string
@@ -130,9 +130,15 @@ func (b *Broker) prepare(ctx context.Context, metadataAddr string) error {
 	if o.Version == Oldest {
 		return b.startZooKeeper(ctx, metadataAddr)
 	}
-	_, err := Run(ctx, "", "kafka.tools.StorageTool", "format", "--ignore-formatted", "--config", b.path("server.properties"),
-		"--cluster-id", cmp.Or(o.ClusterID, protocol.NewUUID().String()))
-	return err
+	format, err := Java{}.command(ctx, o.Version, "kafka.tools.StorageTool", "format", "--ignore-formatted",
+		"--config", b.path("server.properties"), "--cluster-id", cmp.Or(o.ClusterID, protocol.NewUUID().String()))
+	if err != nil {
+		return err
+	}
+	if output, err := format.CombinedOutput(); err != nil {
+		return fmt.Errorf("format its storage: %w\n%s", err, tail(output))
+	}
+	return nil
 }
 
 func (b *Broker) startZooKeeper(ctx context.Context, addr string) error {

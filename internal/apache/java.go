@@ -25,6 +25,8 @@ import (
 const (
 	Latest = "4.3.2"
 	Oldest = "2.1.1"
+	// LastOfOlderFlow is of the last release line that lacks the transactions of KIP-890.
+	LastOfOlderFlow = "3.9.1"
 )
 
 //go:embed pom.xml
@@ -32,8 +34,8 @@ var pom []byte
 
 // Jars returns the directory in the user's cache that holds a version's jars, fetching them from Maven Central if need be.
 func Jars(ctx context.Context, version string) (string, error) {
-	if version != Latest && version != Oldest {
-		return "", fmt.Errorf("no recipe for Apache Kafka %q; use %s or %s", version, Latest, Oldest)
+	if version != Latest && version != LastOfOlderFlow && version != Oldest {
+		return "", fmt.Errorf("no recipe for Apache Kafka %q; use %s, %s or %s", version, Latest, LastOfOlderFlow, Oldest)
 	}
 	cache, err := os.UserCacheDir()
 	if err != nil {

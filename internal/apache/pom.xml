@@ -20,6 +20,12 @@
       </dependencies>
     </profile>
     <profile>
+      <id>3.9.1</id>
+      <dependencies>
+        <dependency><groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>3.9.1</version></dependency>
+      </dependencies>
+    </profile>
+    <profile>
       <id>2.1.1</id>
       <dependencies>
         <dependency><groupId>org.apache.kafka</groupId><artifactId>kafka_2.12</artifactId><version>2.1.1</version></dependency>
