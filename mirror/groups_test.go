@@ -228,3 +228,41 @@ func TestAnOutageKeepsItsAgeThroughARestart(t *testing.T) {
 		t.Errorf("the outage is said to have begun %d ms after the restart", since-restarted)
 	}
 }
+
+func TestAGroupThatWasDeletedDuringAFailoverDoesNotReturnWithTheFailback(t *testing.T) {
+	t.Parallel()
+	home := startNode(t, 1, "mirror.metadata.refresh.interval.ms=50")
+	dr := startNode(t, 1, "mirror.metadata.refresh.interval.ms=50")
+	home.create("t", 1)
+	home.write("a", "b")
+	home.commitAt("deleted", "t", 1, -1)
+	dr.follow(home.endpoint)
+	dr.awaitOffset("deleted", 1)
+	dr.FailOver(t, "dr", "t")
+	home.commitAt("never copied", "t", 2, -1)
+	ok(t, must(dr.adm.DeleteGroup(t.Context(), "deleted"))(t).Err)
+
+	home.failBack(dr.endpoint)
+	eventually(t, "the group goes", func() bool { return len(home.offsetsOf("deleted")) == 0 })
+	equal(t, "a group that the other cluster never had", home.offsetsOf("never copied"), map[string]int64{"t": 2})
+}
+
+func TestRecordsThatEveryGroupHadPassedAreReportedWithoutAnAlarm(t *testing.T) {
+	for slowest, alarms := range map[int64]int{2: 1, 3: 0} {
+		t.Run(fmt.Sprint("the slowest group is at ", slowest), func(t *testing.T) {
+			source, dr := startPair(t)
+			source.write("a")
+			dr.follow(source.endpoint)
+			dr.pause()
+			source.write("b", "c")
+			source.write("d")
+			source.commitAt("fast", "t", 4, -1)
+			source.commitAt("slow", "t", slowest, -1)
+			ok(t, source.DeleteRecords("t", 0, 3))
+			dr.resume(admin.ResumeOptions{})
+			p := dr.AwaitCaughtUp(t)[0]
+			equal(t, "lost ranges", len(p.LostRanges), 1)
+			equal(t, "causes", len(p.Causes), alarms)
+		})
+	}
+}

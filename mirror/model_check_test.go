@@ -155,7 +155,7 @@ func (m *model) difference(want, got view) string {
 	maps.DeleteFunc(got.Offsets, func(name string, _ int64) bool {
 		_, partition, _ := strings.Cut(name, " ")
 		_, onPrimary := want.Offsets[name]
-		ownOffset := m.ownOffsets[m.standby][name] && !*modelGaps // Only an offset that was copied goes when its group is deleted.
+		ownOffset := m.ownOffsets[m.standby][name] // An offset that the other cluster never had is the standby's own, and stays.
 		return !topics[topicOf(partition)] || !onPrimary && ownOffset
 	})
 	got.Grants = slices.DeleteFunc(got.Grants, func(grant string) bool {

@@ -26,7 +26,6 @@ var (
 	modelSteps    = flag.Int("model-steps", 40, "the steps of each seed of TestModel")
 	modelPatience = flag.Duration("model-patience", 30*time.Second, "how long TestModel waits for anything")
 	modelLogs     = flag.Bool("model-logs", false, "show the brokers' logs in TestModel")
-	modelGaps     = flag.Bool("model-gaps", false, "have TestModel also try what kmirror is known to get wrong")
 )
 
 // modelTopics selects every topic of a model.

@@ -179,7 +179,11 @@ func TestAFailoverKeepsItsGuarantee(t *testing.T) {
 			claims := map[string]float64{}
 			seed := 0
 			defer func() { t.Logf("up to seed %d: %v", seed, claims) }()
-			for ; seed < *histories; seed++ {
+			seeds := []int{14} // In this one a transaction that is otherwise whole has read what is dropped, which is rare.
+			for n := range *histories {
+				seeds = append(seeds, n)
+			}
+			for _, seed = range seeds {
 				ends := 9000.0
 				if seed%8 == 7 { // Long enough for a transaction that stays open.
 					ends = 50_000
@@ -190,7 +194,7 @@ func TestAFailoverKeepsItsGuarantee(t *testing.T) {
 					claims[s.check(t, s.failOver(t, died), died)]++
 				}
 			}
-			if share := claims[tc.usual] / float64(*histories*deaths); share < tc.often {
+			if share := claims[tc.usual] / float64(len(seeds)*deaths); share < tc.often {
 				t.Errorf("%.0f%% of the failovers have the guarantee %s", 100*share, tc.usual)
 			}
 		})
