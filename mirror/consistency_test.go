@@ -18,6 +18,7 @@ import (
 
 	"github.com/kmirror/kmirror/internal/workload"
 	"github.com/kmirror/kmirror/mirror/admin"
+	"github.com/kmirror/kmirror/protocol/batch"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 	"github.com/kmirror/kmirror/storage/vfs"
 )
@@ -35,13 +36,16 @@ type disaster struct {
 }
 
 func startDisaster(t *testing.T, estate workload.Estate, brokers int) *disaster {
-	estate.Pause = max(estate.Pause, 20*time.Millisecond)
+	estate.Pause = 20 * time.Millisecond
 	d := &disaster{t: t, estate: estate}
 	d.source = startNode(t, 1, "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer",
 		"allow.everyone.if.no.acl.found=true")
 	d.dr = startNode(t, brokers, "mirror.metadata.refresh.interval.ms=200", "log.cleaner.backoff.ms=50")
 	ok(t, estate.Create(t.Context(), d.source.addrs, 1))
 	d.dr.mirrorWith(d.source.endpoint, estate.Topics(), "mirror.acl.include=")
+	if estate.OlderFlow { // Marks are then so far apart that none falls between two transactions of every producer.
+		d.dr.alter("replica.fetch.wait.max.ms=250")
+	}
 	return d
 }
 
@@ -203,11 +207,11 @@ func TestAPartialFailoverAndTheRestKeepTransactionsWholeAndFailBack(t *testing.T
 	d.wantFlawless(d.source)
 }
 
-// recordsAfter returns the offsets of the records and markers beyond one.
+// recordsAfter returns the first offset of each batch beyond one that has records or a marker.
 func recordsAfter(e *endpoint, topic string, partition int32, offset int64) (offsets []int64) {
-	for _, r := range recordsOf(e.t, e.read(topic, partition).batches) {
-		if r.Offset > offset {
-			offsets = append(offsets, r.Offset)
+	for b := range batch.All(e.read(topic, partition).batches) {
+		if b.BaseOffset() > offset && b.Count() > 0 {
+			offsets = append(offsets, b.BaseOffset())
 		}
 	}
 	return offsets

@@ -172,3 +172,38 @@ func TestACopyOfACopyAndAPausedTopicAreNotCovered(t *testing.T) {
 		return slices.Equal(covered, []string{"own"})
 	})
 }
+
+func TestACommitBehindTheCutIsWrittenAgain(t *testing.T) {
+	t.Parallel()
+	ctx := t.Context()
+	source, dr := startNode(t, 1), startNode(t, 1)
+	source.create("t", 1)
+	source.create("out", 1)
+	dr.Mirror(t, "dr", source.addrs, "t", "out")
+	dr.AwaitCovered(t, dr.AwaitCaughtUp(t))
+	begin := func(id string, records ...*kgo.Record) *kgo.Client {
+		producer := source.client(kgo.TransactionalID(id), kgo.TransactionTimeout(10*time.Minute))
+		ok(t, producer.BeginTransaction())
+		ok(t, producer.ProduceSync(ctx, records...).FirstErr())
+		return producer
+	}
+	whole := begin("whole", recordOf("kept"))
+	id, epoch, err := begin("half", recordOf("dropped"), &kgo.Record{Topic: "out"}).ProducerID(ctx)
+	ok(t, err)
+	// Its coordinator gets one marker out, and never the other.
+	marker := kmsg.WriteTxnMarkersRequestMarker{
+		ProducerID: id, ProducerEpoch: epoch + 1, Committed: true,
+		Topics: []kmsg.WriteTxnMarkersRequestMarkerTopic{{Topic: "t", Partitions: []int32{0}}},
+	}
+	must(source.Request(ctx, 1, &kmsg.WriteTxnMarkersRequest{Markers: []kmsg.WriteTxnMarkersRequestMarker{marker}}))(t)
+	ok(t, whole.EndTransaction(ctx, kgo.TryCommit))
+	eventually(t, "the plan keeps one of the two", func() bool {
+		dryRun := must(dr.Admin.Remove(ctx, "dr", topicT, admin.RemoveOptions{DryRun: true}))(t)
+		return dr.endOf("t") == 4 && dryRun.Topics[0].Receipts[0].LostRecords == 2 && dryRun.Topics[0].Receipts[0].RolledBackRecords == 1
+	})
+	ok(t, source.Kill(1))
+	dr.FailOver(t, "dr", allTopics...)
+	dr.write("new")
+	equal(t, "committed values", dr.committed(2), []string{"kept", "new"})
+	equal(t, "offsets after the cut, of a COMMIT, an ABORT and the new record", recordsAfter(dr.endpoint, "t", 0, 1), []int64{4, 5, 6})
+}
