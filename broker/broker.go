@@ -80,8 +80,12 @@ type Broker struct {
 // voters, so Start returns at once, and requests wait until it is [Broker.Ready].
 func Start(cfg Config, extensions ...Extension) (*Broker, error) {
 	b := &Broker{listeners: listeners{given: cfg.Listeners}}
-	opts, err := b.resolve(cfg, extensions)
+	opts, err := resolve(cfg, extensions)
 	if err == nil {
+		opts.Endpoints, err = b.listeners.bind(opts.Listeners)
+	}
+	if err == nil {
+		opts.ControllerAddress = b.listeners.withBoundPort(opts.ControllerAddress, opts.ToVoters)
 		b.node, err = node.Open(opts)
 	}
 	if err != nil {
@@ -99,7 +103,7 @@ func Start(cfg Config, extensions ...Extension) (*Broker, error) {
 	if err == nil {
 		err = b.node.Start()
 	}
-	if _, votes := opts.Voters[opts.ID]; err == nil && (len(opts.Voters) == 0 || votes && len(opts.Voters) == 1) {
+	if err == nil && b.node.AwaitAlone() {
 		err = b.Ready(context.Background())
 	}
 	if err != nil {
@@ -108,8 +112,8 @@ func Start(cfg Config, extensions ...Extension) (*Broker, error) {
 	return b, nil
 }
 
-// resolve checks the settings and binds the listeners.
-func (b *Broker) resolve(cfg Config, extensions []Extension) (opts node.Options, err error) {
+// resolve checks the settings, and fills in what cfg leaves out.
+func resolve(cfg Config, extensions []Extension) (opts node.Options, err error) {
 	cfg.Settings, err = props.Expand(cfg.Settings)
 	if err != nil {
 		return opts, err
@@ -141,8 +145,7 @@ func (b *Broker) resolve(cfg Config, extensions []Extension) (opts node.Options,
 	if cfg.Metadata != nil || !vfs.IsOS(opts.FS) {
 		opts.Store = cmp.Or(cfg.Metadata, new(MemoryMetadata)).open()
 	}
-	opts.Endpoints, err = b.listeners.bind(opts.Listeners)
-	return opts, err
+	return opts, nil
 }
 
 // attach gives the node its handlers, coordinators and extensions.

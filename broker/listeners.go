@@ -57,6 +57,16 @@ func (ls *listeners) bind(wanted []settings.Listener) (map[string]string, error)
 	return endpoints, nil
 }
 
+// withBoundPort puts a listener's port in an address whose own is 0.
+func (ls *listeners) withBoundPort(address, listener string) string {
+	host, port, _ := net.SplitHostPort(address)
+	if port != "0" || ls.bound[listener] == nil {
+		return address
+	}
+	_, port, _ = net.SplitHostPort(ls.bound[listener].Addr().String())
+	return net.JoinHostPort(host, port)
+}
+
 // serve gives each listener the APIs that belong on it.
 func (ls *listeners) serve(s *server.Server, n *node.Node, self settings.Node) error {
 	for _, l := range self.Listeners {
@@ -67,7 +77,7 @@ func (ls *listeners) serve(s *server.Server, n *node.Node, self settings.Node) e
 			err = table.Add(n.ControllerAPIs()...)
 		} else if l.Name != self.InterBroker {
 			maps.DeleteFunc(table, func(_ int16, api protocol.API) bool { return api.Unlisted })
-		} else if _, votes := self.Voters[self.ID]; !votes && len(self.Voters) > 0 {
+		} else if _, votes := self.Voters[self.ID]; !votes && (len(self.Voters) > 0 || self.ControllerAddress == "" && len(self.Bootstrap) > 0) {
 			err = table.Add(n.RaftAPI())
 		}
 		users := api.Users(n)

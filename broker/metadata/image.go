@@ -49,6 +49,15 @@ type Cluster struct {
 	NextProducerID int64  `json:"nextProducerId"`
 	// Format is the format version that every node can read. It never falls. Zero stands for 1.
 	Format int `json:"format,omitempty"`
+	// Recovery is the last one that the cluster has been through, if any.
+	Recovery Recovery `json:"recovery,omitzero"`
+}
+
+// A Recovery is the cluster's new start from one surviving node. Nodes that were in it before are refused afterwards.
+type Recovery struct {
+	Count int           `json:"count"` // Of all recoveries so far, this one included.
+	ID    protocol.UUID `json:"id"`    // Tells apart the recoveries of two survivors.
+	Node  int32         `json:"node"`
 }
 
 // BrokerState says whether a broker may lead partitions.
@@ -72,6 +81,8 @@ type Broker struct {
 	Endpoints   map[string]string `json:"endpoints"`   // Listener name to advertised host:port.
 	PeerAddress string            `json:"peerAddress"` // Where other brokers reach it.
 	Dirs        []string          `json:"dirs"`        // The ids of its data directories.
+	// ControllerAddress is its controller listener. Only a node that has one can vote.
+	ControllerAddress string `json:"controllerAddress,omitempty"`
 	// Stopped is set while the broker is Fenced after a controlled shutdown, and so has all its logs on disk.
 	Stopped bool `json:"stopped,omitempty"`
 }

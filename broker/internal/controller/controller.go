@@ -168,7 +168,7 @@ func (c *Controller) electPending(rebalance bool) error {
 	c.deciding.Lock()
 	defer c.deciding.Unlock()
 	image := c.quorum.Image()
-	if err := c.quorum.Admit(image.Brokers); err != nil {
+	if err := c.quorum.Admit(image); err != nil {
 		return err
 	}
 	d := c.opts.ElectPending(image, rebalance)

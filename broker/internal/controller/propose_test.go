@@ -63,7 +63,7 @@ func startController(t *testing.T, store *quorum.Store) *testController {
 	return o
 }
 
-func unreachable(context.Context, int32, string, string) (net.Conn, error) {
+func unreachable(context.Context, quorum.Target) (net.Conn, error) {
 	return nil, errors.New("down")
 }
 

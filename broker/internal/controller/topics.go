@@ -38,8 +38,12 @@ func (d *decision) createTopic(c *metadata.CreateTopic) error {
 		count = len(c.Assignment)
 	}
 	setReadOnly(t, c.ReadOnly)
+	replicas := c.ReplicationFactor
+	if c.Internal && d.image.Recovery.Count > 0 { // A survivor's settings are for more nodes, and it must fail over with them.
+		replicas = min(replicas, len(d.image.Brokers))
+	}
 	var err error
-	t.Partitions, err = d.newPartitions(t, 0, count, c.ReplicationFactor, c.Assignment)
+	t.Partitions, err = d.newPartitions(t, 0, count, replicas, c.Assignment)
 	if err == nil {
 		d.emit(metadata.Record{Topic: t})
 	}

@@ -1,12 +1,9 @@
 package node
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -21,14 +18,11 @@ import (
 
 // A ControllerClient finds the active controller, and sends it this node's changes and heartbeats.
 type ControllerClient struct {
-	ctx    context.Context // The node's.
-	nodeID int32
-	voters map[int32]string
-	config *settings.BrokerConfig
-	// storedClusterID is the cluster that the directories belonged to when they were opened, if any.
-	storedClusterID string
-	quorum          *quorum.Quorum
-	published       *watch.Value[*metadata.Image]
+	ctx       context.Context // The node's.
+	nodeID    int32
+	config    *settings.BrokerConfig
+	quorum    *quorum.Quorum
+	published *watch.Value[*metadata.Image]
 	// exchange reaches another node's controller, and local is this node's own.
 	exchange func(ctx context.Context, address string, req kmsg.Request) (kmsg.Response, error)
 	local    controllerServer
@@ -50,19 +44,13 @@ const controllerPause = 50 * time.Millisecond
 func (c *ControllerClient) toController(
 	ctx context.Context, attempt time.Duration, try func(ctx context.Context, address string) error,
 ) error {
-	voters := slices.Sorted(maps.Keys(c.voters))
 	for turn := 0; ; turn++ {
 		term := c.quorum.Term()
-		target := voters[turn/2%len(voters)]
-		if term.Leader >= 0 && turn%2 == 0 {
-			target = term.Leader
-		}
-		address := c.voters[target]
-		if target == c.nodeID && (term.Leader == target || len(voters) == 1) {
-			address = ""
-		}
+		target, address := c.nextTry(term, turn)
 		err := c.attempt(ctx, attempt, target, func(ctx context.Context) error { return try(ctx, address) })
-		if _, coded := errors.AsType[*kerr.Error](err); err == nil || coded && !errors.Is(err, kerr.NotController) {
+		// An address that a voter once had may now be another cluster's. That cluster has no say about a member of ours.
+		elsewhere := errors.Is(err, kerr.NotController) || errors.Is(err, kerr.InconsistentClusterID) && address != "" && !c.quorum.Lineage().NoLog
+		if _, coded := errors.AsType[*kerr.Error](err); err == nil || coded && !elsewhere {
 			c.lastError.Store(nil)
 			return err
 		}
@@ -80,6 +68,21 @@ func (c *ControllerClient) toController(
 		case <-ctx.Done():
 		}
 	}
+}
+
+// nextTry picks the leader, if one is known, at every other turn, and otherwise each place in turn. Its node is -1 if unknown.
+func (c *ControllerClient) nextTry(term quorum.Term, turn int) (node int32, address string) {
+	if term.Leader == c.nodeID {
+		return c.nodeID, ""
+	}
+	if places := c.quorum.Addresses(term.Leader); term.Leader >= 0 && turn%2 == 0 && len(places) > 0 {
+		return term.Leader, places[turn/2%len(places)]
+	}
+	places := c.quorum.Others()
+	if len(places) == 0 || c.quorum.Alone() {
+		return c.nodeID, ""
+	}
+	return -1, places[turn/2%len(places)]
 }
 
 func (c *ControllerClient) attempt(ctx context.Context, timeout time.Duration, target int32, try func(context.Context) error) error {
@@ -112,7 +115,7 @@ func (c *ControllerClient) attempt(ctx context.Context, timeout time.Duration, t
 func (c *ControllerClient) propose(ctx context.Context, changes []metadata.Change) (index uint64, outcomes []error, err error) {
 	var answer changeAnswer
 	err = c.toController(ctx, c.config.Network.RequestTimeout, func(ctx context.Context, address string) (err error) {
-		req := changeRequest{ClusterID: c.clusterID(), Changes: changes}
+		req := changeRequest{Lineage: c.quorum.Lineage(), Changes: changes}
 		if changes[0].Serial != 0 {
 			c.proposer.attempts++
 			req.Attempt = controller.Attempt{Broker: c.nodeID, Epoch: c.epoch, Number: c.proposer.attempts}
@@ -133,11 +136,6 @@ func (c *ControllerClient) propose(ctx context.Context, changes []metadata.Chang
 	return answer.Index, outcomes, err
 }
 
-// clusterID is the cluster that our data belongs to, or "" if we have none yet.
-func (c *ControllerClient) clusterID() string {
-	return cmp.Or(c.storedClusterID, c.quorum.Image().ClusterID)
-}
-
 // heartbeat renews the broker's session, and reports whether it is fenced. Each voter gets attempt to answer.
 func (c *ControllerClient) heartbeat(ctx context.Context, attempt time.Duration) (fenced bool, err error) {
 	err = c.toController(ctx, attempt, func(ctx context.Context, address string) (err error) {
@@ -148,6 +146,7 @@ func (c *ControllerClient) heartbeat(ctx context.Context, attempt time.Duration)
 		}
 		req := &kmsg.BrokerHeartbeatRequest{BrokerID: c.nodeID, BrokerEpoch: c.epoch, CurrentMetadataOffset: int64(c.published.Load().Index)}
 		putFormat(req)
+		putLineage(req, c.quorum.Lineage())
 		putShortTag(&req.UnknownTags, c.growth.isShort())
 		answer, err := c.exchange(ctx, address, req)
 		if err != nil {

@@ -4,6 +4,7 @@ package node
 
 import (
 	"context"
+	"encoding/json"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -20,9 +21,9 @@ import (
 var changeCall = Call[changeRequest, changeAnswer]{Key: protocol.CallChangeMetadata, Name: "ChangeMetadata"}
 
 type changeRequest struct {
-	ClusterID string
-	Attempt   controller.Attempt `json:",omitzero"`
-	Changes   []metadata.Change
+	quorum.Lineage
+	Attempt controller.Attempt `json:",omitzero"`
+	Changes []metadata.Change
 }
 
 type changeAnswer struct {
@@ -39,22 +40,19 @@ type controllerServer struct {
 	growth     *growth
 }
 
-func checkCluster(theirs, ours string) error {
-	if theirs != "" && ours != "" && theirs != ours {
-		return protocol.Errorf(kerr.InconsistentClusterID,
-			"the data in log.dirs belongs to cluster %s, but the controller's cluster is %s; check log.dirs and controller.quorum.voters, "+
-				"and that the directory metadata/ in log.dirs has not been lost", theirs, ours)
+// admit refuses a caller of another lineage. Only an active controller can check that, and nothing may skip the check. Propose
+// would wait for a controller that is becoming active, and a broker of another cluster that registered would lose all its logs as strays.
+func (s controllerServer) admit(caller quorum.Lineage) error {
+	if !s.controller.Active() {
+		return protocol.Errorf(kerr.NotController, "node %d is not the controller", s.nodeID)
 	}
-	return nil
+	ours := s.quorum.Lineage()
+	ours.ClusterID = s.quorum.Image().ClusterID // Not what our directories claim.
+	return ours.Check(caller)
 }
 
 func (s controllerServer) serveChange(_ context.Context, req changeRequest) (answer changeAnswer, err error) {
-	// Only an active controller can check the cluster id, and no change may skip that check. Propose would wait for a
-	// controller that is becoming active, and a broker of another cluster that registered would delete all its logs as strays.
-	if !s.controller.Active() {
-		return answer, protocol.Errorf(kerr.NotController, "node %d is not the controller", s.nodeID)
-	}
-	if err := checkCluster(req.ClusterID, s.quorum.Image().ClusterID); err != nil {
+	if err := s.admit(req.Lineage); err != nil {
 		return answer, err
 	}
 	var outcomes []error
@@ -68,6 +66,9 @@ func (s controllerServer) serveChange(_ context.Context, req changeRequest) (ans
 func (s controllerServer) serveHeartbeat(_ context.Context, who *protocol.Caller, req *kmsg.BrokerHeartbeatRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.BrokerHeartbeatResponse)
 	err := s.access.AuthorizeCluster(who, kmsg.ACLOperationClusterAction)
+	if caller, said := lineageOf(req); err == nil && said {
+		err = s.admit(caller)
+	}
 	if err == nil {
 		resp.IsFenced, err = s.controller.Heartbeat(req.BrokerID, req.BrokerEpoch, formatOf(req))
 	}
@@ -83,5 +84,22 @@ func (s controllerServer) serveHeartbeat(_ context.Context, who *protocol.Caller
 // ControllerAPIs are what a controller listener serves.
 func (n *Node) ControllerAPIs() []protocol.API {
 	local := n.client.local
-	return []protocol.API{changeCall.API(n, local.serveChange), protocol.Serve(0, 1, local.serveHeartbeat), n.RaftAPI()}
+	return append(n.quorumAPIs(),
+		changeCall.API(n, local.serveChange), votersCall.API(n, local.serveVoters), standingCall.API(n, n.serveStanding), n.RaftAPI(),
+		protocol.Serve(0, 1, local.serveHeartbeat), protocol.Serve(1, 2, n.describeControllers))
+}
+
+// lineageTag is the tagged field of a heartbeat that holds the JSON of its sender's lineage.
+const lineageTag = formatTag + 2
+
+func putLineage(req *kmsg.BrokerHeartbeatRequest, l quorum.Lineage) {
+	data, _ := json.Marshal(l) // It is plain data.
+	req.UnknownTags.Set(lineageTag, data)
+}
+
+func lineageOf(req *kmsg.BrokerHeartbeatRequest) (l quorum.Lineage, said bool) {
+	req.UnknownTags.Each(func(tag uint32, value []byte) {
+		said = said || tag == lineageTag && json.Unmarshal(value, &l) == nil
+	})
+	return l, said
 }

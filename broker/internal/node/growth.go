@@ -33,22 +33,19 @@ var errQuorumShort = errors.New("no room on the disk of the controller, or on th
 // growth knows whether the metadata may grow.
 type growth struct {
 	nodeID int32
-	voters map[int32]string
+	voters func() []int32
 	dir    *storage.Dir // The one with the metadata log.
 	// refused is set if the controller's answer to our last heartbeat said that the quorum is short of disk space.
 	refused atomic.Bool
 
 	mu sync.Mutex
-	// short holds, for each other voter, whether its last heartbeat to this node said that it is short of disk space.
+	// short holds, for each other node, whether its last heartbeat to this node said that it is short of disk space.
 	short map[int32]bool
 }
 
 func (g *growth) isShort() bool { return g.dir.RoomToGrow(0) != nil }
 
 func (g *growth) noteVoter(id int32, short bool) {
-	if _, votes := g.voters[id]; !votes {
-		return
-	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.short[id] = short
@@ -62,12 +59,13 @@ func (g *growth) quorumIsShort() bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	roomy := 0
-	for id := range g.voters {
+	voters := g.voters()
+	for _, id := range voters {
 		if !g.short[id] {
 			roomy++
 		}
 	}
-	return roomy <= len(g.voters)/2
+	return roomy <= len(voters)/2
 }
 
 func putShortTag(tags *kmsg.Tags, short bool) {
@@ -84,8 +82,7 @@ func hasShortTag(tags *kmsg.Tags) (found bool) {
 // RoomToGrow fails with KAFKA_STORAGE_ERROR if this node or the quorum has no room for so many more bytes of metadata.
 func (c *ControllerClient) RoomToGrow(bytes int64) error {
 	err := c.growth.dir.RoomToGrow(metadataCopies * bytes)
-	_, votes := c.voters[c.nodeID]
-	alone := votes && len(c.voters) == 1 // Then our own disk is the quorum's, and we have just measured it.
+	alone := c.quorum.Alone() // Then our own disk is the quorum's, and we have just measured it.
 	if err == nil && !alone && c.growth.refused.Load() {
 		err = errQuorumShort
 	}

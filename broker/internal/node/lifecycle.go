@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
+	"github.com/kmirror/kmirror/broker/internal/quorum"
 	"github.com/kmirror/kmirror/broker/internal/replica"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/internal/sleep"
@@ -79,6 +81,13 @@ func (n *Node) join() error {
 	joined := make(chan struct{})
 	defer close(joined)
 	n.wg.Go(func() { n.watchQuorum(joined) })
+	select {
+	case <-n.quorum.Vetted():
+	case <-n.ctx.Done():
+	}
+	if err := cmp.Or(n.quorum.Err(), context.Cause(n.ctx)); err != nil {
+		return err
+	}
 	lost := n.lostLogs()
 	image, err := n.register(lost)
 	if err != nil {
@@ -92,6 +101,11 @@ func (n *Node) join() error {
 			if err := dir.SetIdentity(identity); err != nil {
 				return err
 			}
+		}
+	}
+	if n.opts.ControllerAddress != "" {
+		if err := n.writeMetaProperties(image.ClusterID); err != nil {
+			n.opts.Logger.Warn("cannot write meta.properties, which kafka-metadata-quorum.sh add-controller reads", "error", err)
 		}
 	}
 	n.adoptFormat(image)
@@ -142,7 +156,7 @@ func (n *Node) watchQuorum(joined <-chan struct{}) {
 		case <-notices.C:
 			if n.MetadataShortage() == nil && n.renewed.Load() == nil { // The quorum logs a shortage, once.
 				n.opts.Logger.Warn("waiting for a controller; a majority of the voters must be running",
-					"voters", n.opts.Voters, "error", n.client.lastError.Load())
+					"voters", n.quorum.Voters(), "error", n.client.lastError.Load())
 			}
 		case <-n.ctx.Done():
 			return
@@ -154,7 +168,7 @@ func (n *Node) watchQuorum(joined <-chan struct{}) {
 func (n *Node) register(lost []metadata.PartitionID) (*metadata.Image, error) {
 	r := &metadata.Register{CleanEpoch: n.opts.Store.CleanEpoch(), Lost: lost, Broker: metadata.Broker{
 		ID: n.ID(), Incarnation: protocol.NewUUID(), Rack: n.opts.Rack, Endpoints: n.opts.Endpoints,
-		PeerAddress: n.opts.Endpoints[n.opts.InterBroker],
+		PeerAddress: n.opts.Endpoints[n.opts.InterBroker], ControllerAddress: n.opts.ControllerAddress,
 	}}
 	r.NewestFormat = metadata.NewestFormat
 	for _, dir := range n.dirs {
@@ -274,6 +288,9 @@ func (n *Node) heartbeats() {
 		switch {
 		case errors.Is(err, kerr.StaleBrokerEpoch), errors.Is(err, kerr.BrokerIDNotRegistered):
 			n.cancel(fmt.Errorf("the controller no longer knows this process as node %d: %w", n.ID(), err))
+		case errors.Is(err, quorum.ErrLeftBehind):
+			n.cancel(errors.New("the cluster was recovered without this node, which is refused; its logs are kept as they are; " +
+				"to rejoin as a new node, start it with an empty log.dirs"))
 		case err != nil && !unreachable && n.ctx.Err() == nil:
 			n.opts.Logger.Warn("no controller answers; this broker's metadata is stale", "error", err)
 		case err == nil:

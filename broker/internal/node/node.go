@@ -12,6 +12,7 @@ package node
 import (
 	"context"
 	"log/slog"
+	"sync/atomic"
 
 	"github.com/kmirror/kmirror/broker/internal/acl"
 	"github.com/kmirror/kmirror/broker/internal/controller"
@@ -51,11 +52,14 @@ type Node struct {
 	// storedClusterID is the cluster that the directories belonged to when they were opened, if any.
 	storedClusterID string
 	quorum          *quorum.Quorum
-	controller      *controller.Controller // Acts only while this node leads the quorum.
-	client          *ControllerClient
-	growth          *growth
-	peers           peers
-	scrubs          scrubs
+	opened          chan struct{} // Closed once quorum is set.
+	// calledByStranger is set once a call from another cluster has been logged.
+	calledByStranger atomic.Bool
+	controller       *controller.Controller // Acts only while this node leads the quorum.
+	client           *ControllerClient
+	growth           *growth
+	peers            peers
+	scrubs           scrubs
 	lifecycle
 
 	replicas *replica.Set // Set before ready is closed.

@@ -19,15 +19,16 @@ import (
 	"github.com/kmirror/kmirror/storage"
 )
 
+// metadataVersion is Kafka's level for 4.3-IV0, the release whose protocol is served. Consoles show it as the version.
+const metadataVersion = 30
+
 // Open locks the data directories and opens the metadata log. The node does nothing more until Start.
 func Open(opts Options) (*Node, error) {
 	n := &Node{opts: opts, config: props.Decode[settings.BrokerConfig](opts.BrokerSchema.Values(opts.Given))}
 	if err := n.secure(); err != nil {
 		return nil, err
 	}
-	if len(opts.Voters) == 0 {
-		n.opts.Voters = map[int32]string{opts.ID: ""}
-	}
+	n.opened = make(chan struct{})
 	n.Registry = Registry{
 		APIs: protocol.Table{}, Coordinators: map[int8]Coordinator{},
 		ConfigResources: map[kmsg.ConfigResourceType]ConfigResource{}, Features: map[string]int16{},
@@ -44,6 +45,15 @@ func Open(opts Options) (*Node, error) {
 	n.Go(n.runElections)
 	n.Go(n.runMending)
 	n.Go(n.runScrubs)
+	n.Handle(n.quorumAPIs()...)
+	n.Features["kraft.version"] = 1
+	n.Features["metadata.version"] = metadataVersion
+	if opts.ControllerAddress != "" && n.config.Controller.AutoJoin {
+		n.Go(n.autoJoin)
+	}
+	if opts.ControllerAddress != "" && quorumOptions(opts.Node).WouldFoundAlone() {
+		n.Go(n.warnOfFounding)
+	}
 	policy := controller.Policy{Unclean: n.allowsUnclean}
 	options := controller.Options{Policy: policy, NodeID: n.ID(), SessionTimeout: n.config.Controller.SessionTimeout, Logger: opts.Logger}
 	if n.config.Controller.Rebalance {
@@ -51,8 +61,8 @@ func Open(opts Options) (*Node, error) {
 	}
 	n.controller = controller.New(n.quorum, options)
 	n.client = &ControllerClient{
-		ctx: n.ctx, nodeID: n.ID(), voters: n.opts.Voters, config: &n.config, storedClusterID: n.storedClusterID,
-		quorum: n.quorum, published: &n.published, exchange: n.exchange, growth: n.growth,
+		ctx: n.ctx, nodeID: n.ID(), config: &n.config,
+		quorum: n.quorum, published: &n.published, exchange: n.exchangeWithController, growth: n.growth,
 		local:    controllerServer{nodeID: n.ID(), controller: n.controller, quorum: n.quorum, access: n.access, growth: n.growth},
 		proposer: proposer{due: make(chan struct{}, 1)},
 	}
@@ -80,18 +90,49 @@ func (n *Node) open() (err error) {
 			n.storedClusterID = id
 		}
 	}
-	n.growth = &growth{nodeID: n.ID(), voters: n.opts.Voters, dir: n.findMetadata(), short: map[int32]bool{}}
+	n.growth = &growth{nodeID: n.ID(), voters: func() []int32 { return n.quorum.Voters() }, dir: n.findMetadata(), short: map[int32]bool{}}
 	if n.opts.Store == nil {
 		n.opts.Store, err = quorum.OpenStore(metadataPath(n.growth.dir), n.opts.Logger)
 		if err != nil {
 			return err
 		}
 	}
-	n.quorum, err = quorum.Open(quorum.Options{
-		NodeID: n.ID(), Voters: n.opts.Voters, Store: n.opts.Store, Logger: n.opts.Logger, Dial: n.dialRaft,
-		ElectionTimeout: n.config.Controller.ElectionTimeout, MakeRoom: n.releaseReserves, Joined: n.storedClusterID != "",
-	})
+	q := quorumOptions(n.opts.Node)
+	q.Store = n.opts.Store
+	q.ClusterID = n.storedClusterID
+	q.Logger = n.opts.Logger
+	q.Dial = n.dialRaft
+	q.Ask = n.askStanding
+	q.MakeRoom = n.releaseReserves
+	q.ElectionTimeout = n.config.Controller.ElectionTimeout
+	q.Patience = n.config.Controller.SessionTimeout
+	n.quorum, err = quorum.Open(q)
+	if err == nil {
+		close(n.opened)
+	}
 	return err
+}
+
+// quorumOptions has only what the settings say of the voters.
+func quorumOptions(self settings.Node) quorum.Options {
+	q := quorum.Options{NodeID: self.ID, Voters: self.Voters, Bootstrap: self.Bootstrap, InBootstrap: self.InBootstrap}
+	if len(q.Voters) == 0 && len(q.Bootstrap) == 0 {
+		q.Voters = map[int32]string{self.ID: self.ControllerAddress}
+	}
+	return q
+}
+
+// AwaitAlone reports whether this node is a cluster of one, by its settings and by its log. It waits until that is known.
+func (n *Node) AwaitAlone() bool {
+	if !quorumOptions(n.opts.Node).WouldFoundAlone() {
+		return false
+	}
+	select {
+	case <-n.quorum.Decided():
+		return n.quorum.Alone()
+	case <-n.ctx.Done():
+		return true
+	}
 }
 
 // releaseReserves gives the metadata log a piece of the space that has been held for it, and reports whether there was any.
@@ -113,7 +154,10 @@ func (n *Node) findMetadata() *storage.Dir {
 	return n.dirs[0]
 }
 
-func metadataPath(dir *storage.Dir) string { return filepath.Join(dir.Path(), "metadata") }
+// metadataName is the metadata log's directory, inside a data directory.
+const metadataName = "metadata"
+
+func metadataPath(dir *storage.Dir) string { return filepath.Join(dir.Path(), metadataName) }
 
 func (n *Node) closeFiles() (err error) {
 	if n.opts.Store != nil {

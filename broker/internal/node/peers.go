@@ -16,9 +16,17 @@ import (
 // maxIdleConns is how many connections to one address are kept for reuse.
 const maxIdleConns = 16
 
+// A peer is a listener of another node: a controller listener, or else the inter-broker one.
+type peer struct {
+	address    string
+	controller bool
+}
+
 // peers keeps connections to other nodes.
 type peers struct {
 	toBrokers, toVoters *security.Client
+	// unsecured says why there are no such clients, on a node whose settings name no other.
+	unsecured error
 
 	mu     sync.Mutex
 	idle   map[string][]*protocol.Conn
@@ -70,17 +78,18 @@ func (p *peers) close() {
 
 // exchange sends one request to an address. If a kept connection turns out to be dead, it sends it again on a
 // new one, so the request must be one that can be repeated.
-func (n *Node) exchange(ctx context.Context, address string, req kmsg.Request) (kmsg.Response, error) {
+func (n *Node) exchange(ctx context.Context, to peer, req kmsg.Request) (kmsg.Response, error) {
+	address := to.address
 	for conn := n.peers.take(address); ; conn = nil {
 		kept := conn != nil
 		var err error
 		if !kept {
-			if conn, err = protocol.Dial(ctx, address, n.connOptions(address)); err != nil {
+			if conn, err = n.dial(ctx, to); err != nil {
 				return nil, err
 			}
 		}
 		send := conn.Request
-		if api, ok := n.APIs[req.Key()]; ok && api.Unlisted || req.Key() == changeCall.Key {
+		if api, ok := n.APIs[req.Key()]; ok && api.Unlisted || req.Key() == changeCall.Key || req.Key() == votersCall.Key {
 			send = conn.Exchange
 		}
 		resp, err := send(ctx, req)
@@ -110,7 +119,10 @@ func (n *Node) dialLeader(ctx context.Context, broker int32) (*protocol.Conn, er
 	if b == nil {
 		return nil, fmt.Errorf("broker %d is not registered", broker)
 	}
-	opts := n.connOptions(b.PeerAddress)
+	opts, err := n.connOptions(false)
+	if err != nil {
+		return nil, err
+	}
 	opts.ReceiveBufferBytes = n.config.Replica.ReceiveBufferBytes
 	return protocol.Dial(ctx, b.PeerAddress, opts)
 }
@@ -148,7 +160,7 @@ func (n *Node) Send(ctx context.Context, broker int32, req kmsg.Request) (kmsg.R
 			}
 		}
 	}()
-	resp, err := n.exchange(ctx, address, req)
+	resp, err := n.exchange(ctx, peer{address: address}, req)
 	if err != nil {
 		return nil, protocol.Errorf(kerr.BrokerNotAvailable, "broker %d: %w", broker, err)
 	}

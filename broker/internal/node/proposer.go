@@ -130,6 +130,9 @@ func (c *ControllerClient) completed(changes []metadata.Change) []metadata.Chang
 		if topic.Partitions == -1 && len(topic.Assignment) == 0 {
 			topic.Partitions = c.config.Topics.Partitions
 		}
+		if topic.ReplicationFactor == -1 && topic.Internal {
+			topic.ReplicationFactor = min(internalReplicas, len(c.quorum.Voters()))
+		}
 		if topic.ReplicationFactor == -1 && len(topic.Assignment) == 0 {
 			topic.ReplicationFactor = c.config.Topics.ReplicationFactor
 		}

@@ -1,33 +1,39 @@
 package node
 
+// This file carries the quorum's own traffic.
+
 import (
-	"cmp"
 	"context"
+	"errors"
 	"net"
+	"slices"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/broker/internal/quorum"
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/storage"
 )
 
-// raftCall turns its connection into a Raft stream, after whatever handshake the listener demands.
-var raftCall = Call[raftRequest, struct{}]{Key: protocol.CallRaftStream, Name: "RaftStream"}
+var (
+	// raftCall turns its connection into a Raft stream, after whatever handshake the listener demands.
+	raftCall = Call[raftRequest, struct{}]{Key: protocol.CallRaftStream, Name: "RaftStream"}
+	// standingCall asks a node what it knows of the quorum.
+	standingCall = Call[struct{}, quorum.Standing]{Key: protocol.CallQuorumStanding, Name: "QuorumStanding"}
+)
 
 type raftRequest struct {
-	ClusterID string
-	To        int32
+	quorum.Lineage
+	To int32
+	// Directory, unless empty, must be one of the receiver's.
+	Directory string                 `json:",omitempty"`
+	Voters    map[int32]quorum.Voter `json:",omitempty"`
 }
 
-// RaftAPI accepts Raft streams. A node that is no voter serves it on its inter-broker listener.
+// RaftAPI accepts Raft streams. A node with no controller listener serves it on its inter-broker listener.
 func (n *Node) RaftAPI() protocol.API {
-	api := raftCall.API(n, func(_ context.Context, req raftRequest) (struct{}, error) {
-		if req.To != n.ID() {
-			return struct{}{}, protocol.Errorf(kerr.InconsistentVoterSet,
-				"this is node %d, not node %d; check controller.quorum.voters", n.ID(), req.To)
-		}
-		return struct{}{}, checkCluster(req.ClusterID, cmp.Or(n.storedClusterID, n.quorum.Image().ClusterID))
-	})
+	api := raftCall.API(n, func(_ context.Context, req raftRequest) (struct{}, error) { return struct{}{}, n.admitRaft(req) })
 	serve := api.Serve
 	api.Serve = func(ctx context.Context, who *protocol.Caller, req kmsg.Request) kmsg.Response {
 		resp := serve(ctx, who, req)
@@ -39,6 +45,25 @@ func (n *Node) RaftAPI() protocol.API {
 	return api
 }
 
+func (n *Node) admitRaft(req raftRequest) error {
+	if req.To != n.ID() {
+		return protocol.Errorf(kerr.InconsistentVoterSet, "this is node %d, not node %d; check controller.quorum.voters", n.ID(), req.To)
+	}
+	if err := n.quorum.Lineage().Check(req.Lineage); err != nil {
+		if req.ClusterID != n.quorum.Lineage().ClusterID && n.calledByStranger.CompareAndSwap(false, true) {
+			n.opts.Logger.Error("a node of another cluster takes this one for a member; if this node belongs there, and has formed "+
+				"a cluster of its own on an empty disk, stop it and empty log.dirs again", "theirs", req.ClusterID)
+		}
+		return err
+	}
+	n.quorum.Called(req.Lineage, req.Voters)
+	if req.Directory != "" && !slices.ContainsFunc(n.dirs, func(d *storage.Dir) bool { return d.ID() == req.Directory }) &&
+		!n.quorum.Recovering() {
+		return protocol.Errorf(kerr.InconsistentVoterSet, "this is not the node %d that has directory %s", req.To, req.Directory)
+	}
+	return nil
+}
+
 type raftStream struct {
 	kmsg.Response
 	node *Node
@@ -46,15 +71,40 @@ type raftStream struct {
 
 func (s raftStream) TakeOver(conn net.Conn) { s.node.quorum.Accept(conn) }
 
-func (n *Node) dialRaft(ctx context.Context, node int32, address, cluster string) (net.Conn, error) {
-	conn, err := protocol.Dial(ctx, address, n.connOptions(address))
+func (n *Node) dialRaft(ctx context.Context, to quorum.Target) (net.Conn, error) {
+	select {
+	case <-n.opened: // Raft may dial before n.quorum is set.
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	conn, err := n.dial(ctx, peer{to.Address, to.Controller})
 	if err != nil {
 		return nil, err
 	}
-	req := raftCall.request(raftRequest{ClusterID: cmp.Or(n.storedClusterID, cluster), To: node})
+	req := raftCall.request(raftRequest{Lineage: n.quorum.Lineage(), To: to.Node, Directory: to.Directory, Voters: n.quorum.Reachable()})
 	if _, err := raftCall.answer(conn.Exchange(ctx, req)); err != nil {
 		_ = conn.Close()
 		return nil, err
 	}
 	return conn.Stream(), nil
+}
+
+func (n *Node) serveStanding(context.Context, struct{}) (quorum.Standing, error) {
+	return n.quorum.Standing(), nil
+}
+
+// askStanding uses a connection of its own, since the node at an address may be another one each time.
+func (n *Node) askStanding(ctx context.Context, address string) (quorum.Standing, error) {
+	conn, err := n.dial(ctx, peer{address, true})
+	if err != nil {
+		return quorum.Standing{}, err
+	}
+	defer func() { _ = conn.Close() }()
+	if _, err := conn.Version(kmsg.BrokerHeartbeat.Int16(), 0); err != nil {
+		return quorum.Standing{}, errors.New("it is a listener for clients; name that node's controller listener")
+	}
+	if _, err := conn.Version(kmsg.DescribeQuorum.Int16(), 0); err != nil {
+		return quorum.Standing{}, quorum.ErrOldRelease
+	}
+	return standingCall.answer(conn.Exchange(ctx, standingCall.request(struct{}{})))
 }

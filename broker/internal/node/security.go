@@ -1,9 +1,11 @@
 package node
 
 import (
+	"context"
+	"errors"
 	"fmt"
-	"maps"
-	"slices"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/security"
@@ -16,23 +18,45 @@ func (n *Node) Endpoint(name string) security.Endpoint {
 	}
 }
 
-// secure sets up how the node proves itself to the others, unless it is a cluster of one.
+// secure sets up how the node proves itself to the others. One whose settings name no other starts without that, if
+// need be, and says why when it is to call one.
 func (n *Node) secure() (err error) {
-	if len(n.opts.Voters) == 0 {
+	alone := len(n.opts.Voters) == 0 && len(n.opts.Bootstrap) == 0
+	if alone && n.opts.ControllerAddress == "" {
+		n.peers.unsecured = errors.New("this node has no controller listener, and its settings name no other node")
 		return nil
 	}
 	n.peers.toBrokers, err = n.Endpoint(n.opts.InterBroker).Client("sasl.mechanism.inter.broker.protocol")
 	if err == nil {
 		n.peers.toVoters, err = n.Endpoint(n.opts.ToVoters).Client("sasl.mechanism.controller.protocol")
 	}
+	if alone {
+		n.peers.unsecured = err
+		return nil
+	}
 	return err
 }
 
-// connOptions is for a connection to another node: a voter's controller listener, or else its inter-broker one.
-func (n *Node) connOptions(address string) protocol.ConnOptions {
+// connOptions is for a connection to another node's controller listener, or else to its inter-broker one.
+func (n *Node) connOptions(controller bool) (protocol.ConnOptions, error) {
+	if n.peers.unsecured != nil {
+		return protocol.ConnOptions{}, fmt.Errorf("cannot call other nodes: %w", n.peers.unsecured)
+	}
 	client := n.peers.toBrokers
-	if slices.Contains(slices.Collect(maps.Values(n.opts.Voters)), address) {
+	if controller {
 		client = n.peers.toVoters
 	}
-	return client.Protect(protocol.ConnOptions{Dialer: n.opts.Dialer, ClientID: fmt.Sprint(protocol.PeerClientID, n.ID())})
+	return client.Protect(protocol.ConnOptions{Dialer: n.opts.Dialer, ClientID: fmt.Sprint(protocol.PeerClientID, n.ID())}), nil
+}
+
+func (n *Node) dial(ctx context.Context, to peer) (*protocol.Conn, error) {
+	opts, err := n.connOptions(to.controller)
+	if err != nil {
+		return nil, err
+	}
+	return protocol.Dial(ctx, to.address, opts)
+}
+
+func (n *Node) exchangeWithController(ctx context.Context, address string, req kmsg.Request) (kmsg.Response, error) {
+	return n.exchange(ctx, peer{address, true}, req)
 }

@@ -54,12 +54,15 @@ func (n *Node) TopicSettings(image *metadata.Image, t *metadata.Topic) props.Val
 	return settings.TopicValues(n.opts.TopicSchema, t.Configs, n.settingsIn(image))
 }
 
-// InternalReplicas reads the replication factor of an internal topic from a broker setting. One that was
-// left at its default is capped at the number of voters.
+// InternalReplicas reads the replication factor of an internal topic from a broker setting. One that was left at its
+// default gives -1, for which a new internal topic gets internalReplicas, or as many as there are voters then.
 func (n *Node) InternalReplicas(setting string) int {
 	static := n.opts.BrokerSchema.Values(n.opts.Given)
 	if static.IsSet(setting) {
 		return static.Int(setting)
 	}
-	return min(static.Int(setting), len(n.opts.Voters))
+	return -1
 }
+
+// internalReplicas is the default of every internal topic's replication factor.
+const internalReplicas = 3

@@ -18,7 +18,7 @@ func (n *Node) cannotStart(who *protocol.Caller, req kmsg.Request, cause error) 
 	asked, isMetadata := req.(*kmsg.MetadataRequest)
 	host, portText, _ := net.SplitHostPort(n.opts.Endpoints[who.Listener])
 	port, err := strconv.ParseUint(portText, 10, 16)
-	others := len(n.opts.Voters) > 1 || len(n.quorum.Image().Brokers) > 1
+	others := len(n.quorum.Others()) > 0 || len(n.quorum.Image().Brokers) > 1
 	if !isMetadata || len(asked.Topics) == 0 || others || err != nil { // An empty list would say that there are no topics.
 		return server.Hangup{Response: req.ResponseKind(), Cause: fmt.Errorf("the broker cannot start yet: %w", cause)}
 	}

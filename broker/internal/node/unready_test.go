@@ -1,6 +1,7 @@
 package node
 
 import (
+	"context"
 	"errors"
 	"log/slog"
 	"syscall"
@@ -22,7 +23,6 @@ func TestANodeThatCannotStartAnswersAtOnce(t *testing.T) {
 	}
 	defer q.Close()
 	n := &Node{quorum: q, opts: Options{Endpoints: map[string]string{"CLIENT": "localhost:9092"}}}
-	n.opts.Voters = voters
 	who := &protocol.Caller{Listener: "CLIENT"}
 	named := &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{{Topic: new("t")}}}
 
@@ -38,6 +38,13 @@ func TestANodeThatCannotStartAnswersAtOnce(t *testing.T) {
 	}
 	wantHangup("all topics", &kmsg.MetadataRequest{})
 	wantHangup("a fetch", &kmsg.FetchRequest{})
-	n.opts.Voters = map[int32]string{1: "", 2: "", 3: ""}
+	n.quorum, err = quorum.Open(quorum.Options{
+		NodeID: 1, Bootstrap: []string{"other"}, Store: quorum.NewMemoryStore(), Logger: slog.New(slog.DiscardHandler),
+		Ask: func(context.Context, string) (quorum.Standing, error) { return quorum.Standing{}, syscall.ECONNREFUSED },
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer n.quorum.Close()
 	wantHangup("metadata in a cluster", named)
 }

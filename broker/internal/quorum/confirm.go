@@ -4,6 +4,8 @@ package quorum
 // A leader that the other voters have replaced could pass it. This file counts only replies that prove something.
 
 import (
+	"maps"
+	"slices"
 	"sync"
 
 	"github.com/hashicorp/raft"
@@ -49,16 +51,16 @@ func (c *confirmations) note(node int32, given confirmation) {
 	}
 }
 
-// count says how many of the voters have given the wanted confirmation, or one of a later round.
-func (c *confirmations) count(voters map[int32]string, want confirmation) (count int, more <-chan struct{}) {
+// silent lists the voters, other than self, that have given neither the wanted confirmation nor one of a later round.
+func (c *confirmations) silent(voters map[int32]Voter, self int32, want confirmation) (ids []int32, more <-chan struct{}) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for id := range voters {
-		if have := c.latest[id]; have.term == want.term && have.round >= want.round {
-			count++
+	for _, id := range slices.Sorted(maps.Keys(voters)) {
+		if have := c.latest[id]; id != self && (have.term != want.term || have.round < want.round) {
+			ids = append(ids, id)
 		}
 	}
-	return count, c.more
+	return ids, c.more
 }
 
 // confirmLeadership returns nil if a majority of the voters has accepted us since the call, in the term of the last Barrier.
@@ -69,8 +71,9 @@ func (q *Quorum) confirmLeadership() error {
 		return err
 	}
 	for q.raft.CurrentTerm() == want.term {
-		others, more := q.confirmations.count(q.opts.Voters, want)
-		if 1+others >= q.majority() {
+		voters := q.logged()
+		silent, more := q.confirmations.silent(voters, q.opts.NodeID, want)
+		if len(voters)-len(silent) >= majority(len(voters)) {
 			return nil
 		}
 		select {

@@ -9,26 +9,28 @@ import (
 	"testing"
 	"time"
 
+	"github.com/hashicorp/raft"
+
 	"github.com/kmirror/kmirror/broker/metadata"
 )
 
 func TestOnlyVotersConfirmALeader(t *testing.T) {
 	t.Parallel()
 	var running sync.Map
-	dial := func(_ context.Context, id int32, _, _ string) (net.Conn, error) {
-		q, ok := running.Load(id)
-		if !ok {
-			return nil, errors.New("down")
-		}
-		ours, theirs := net.Pipe()
-		go q.(*Quorum).Accept(theirs)
-		return ours, nil
+	get := func(id int32) *Quorum {
+		found, _ := running.Load(id)
+		q, _ := found.(*Quorum)
+		return q
+	}
+	dial := func(_ context.Context, to Target) (net.Conn, error) { return pipeTo(get(to.Node)) }
+	ask := func(_ context.Context, address string) (Standing, error) {
+		return standingOf(get(nodeID(raft.ServerID(address))))
 	}
 	var nodes []*Quorum
 	for id := range int32(3) {
 		q, err := Open(Options{
-			NodeID: id, Voters: map[int32]string{0: "", 1: ""}, Store: NewMemoryStore(),
-			ElectionTimeout: time.Second, Dial: dial, Logger: slog.New(slog.DiscardHandler),
+			NodeID: id, Voters: map[int32]string{0: "0", 1: "1"}, Store: NewMemoryStore(),
+			ElectionTimeout: 500 * time.Millisecond, Dial: dial, Ask: ask, Logger: slog.New(slog.DiscardHandler),
 		})
 		must(t, err)
 		running.Store(id, q)
@@ -42,7 +44,7 @@ func TestOnlyVotersConfirmALeader(t *testing.T) {
 			return false
 		}
 		_, err := q.Commit(q.Image(), []metadata.Record{{Broker: &metadata.Broker{ID: 2}}})
-		return err == nil && q.Admit(q.Image().Brokers) == nil && nodes[2].Image().Index > 0
+		return err == nil && q.Admit(q.Image()) == nil && nodes[2].Image().Index > 0
 	})
 	q := nodes[leader]
 	_, err := q.Commit(q.Image(), nil)

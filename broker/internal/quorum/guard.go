@@ -20,6 +20,8 @@ type guard struct {
 	*Store
 	state    *state
 	shortage *shortage
+	// mayVoteFor is asked before a vote is stored, without which Raft does not give it.
+	mayVoteFor func(candidate int32) bool
 }
 
 // write is for a write without which the metadata cannot advance.
@@ -78,6 +80,9 @@ func (g guard) DeleteRange(first, last uint64) error {
 }
 
 func (g guard) Set(key, value []byte) error {
+	if string(key) == voteCandidateKey && !g.mayVoteFor(nodeID(raft.ServerID(value))) {
+		return errRecovering
+	}
 	return g.write(func() error { return g.set(string(key), value) })
 }
 

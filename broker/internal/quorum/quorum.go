@@ -5,17 +5,18 @@
 //   - Applying an entry only builds the next image. Nothing else is touched during replay.
 //   - An entry names the image on which it was decided, and is void on any other, so a controller that was
 //     deposed and elected again between deciding and writing does no harm.
-//   - The voters are fixed when the cluster is formed. Every other broker is a non-voter.
+//   - The log says who votes. The settings only name the first voters, and where to look. Every other broker is a non-voter.
+//   - A node with no log forms a cluster only if it can find no sign of one.
 //   - Raft reads only what has passed its checksums. A node that has lost its copy has no say until it has caught up.
 package quorum
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
-	"slices"
+	"net"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -30,8 +31,8 @@ import (
 )
 
 const (
-	// soloTimeout is Raft's least timeout. A quorum of one has nobody to wait for.
-	soloTimeout = 5 * time.Millisecond
+	// minTimeout is Raft's least timeout.
+	minTimeout = 5 * time.Millisecond
 	// enqueueTimeout bounds the wait to hand Raft an entry.
 	enqueueTimeout = 30 * time.Second
 	// A snapshot is taken after this many entries, or after so many bytes of them as contents.snapshotDue picks from
@@ -47,18 +48,27 @@ const (
 // Options say how a node takes part.
 type Options struct {
 	NodeID int32
-	// Voters maps each voter to its controller listener. A cluster of one has itself alone, at any address.
+	// Voters maps the first voters to their controller listeners. A cluster of one has itself alone, at an empty
+	// address if it has no such listener. It is empty if Bootstrap stands in for it.
 	Voters map[int32]string
-	Store  *Store
-	// Joined says that the node has been in a cluster before, so that an empty Store has been lost and is not new.
-	Joined bool
+	// Bootstrap lists other nodes' controller listeners, at which to look for the cluster. InBootstrap is this
+	// node's own entry in that setting, or "".
+	Bootstrap   []string
+	InBootstrap string
+	Store       *Store
+	// ClusterID is the cluster that the node has been in before, if any. An empty Store has then been lost, and is not new.
+	ClusterID string
 	// MakeRoom, if set, is called when the disk is too full for a write, which is then tried again. It is called again,
 	// with a higher attempt, for as long as the write fails and it reports that it has freed something.
 	MakeRoom func(attempt int) bool
 	// ElectionTimeout bounds the time for which a silent leader is tolerated.
 	ElectionTimeout time.Duration
-	Dial            DialFunc
-	Logger          *slog.Logger
+	// Patience is how long a majority of the first voters waits for the rest, which may know of a cluster, before it forms one.
+	Patience time.Duration
+	// Dial opens a Raft stream. Ask asks the node at a controller listener for its Standing.
+	Dial   func(context.Context, Target) (net.Conn, error)
+	Ask    func(ctx context.Context, address string) (Standing, error)
+	Logger *slog.Logger
 }
 
 // A Term is a stretch of time with one known leader, or with none.
@@ -81,6 +91,15 @@ type Quorum struct {
 	wg        sync.WaitGroup
 	calls     sync.RWMutex // Read-held while a call waits for Raft.
 
+	// started is raft, for the goroutines that Raft starts before it has been returned.
+	started atomic.Pointer[raft.Raft]
+	peers   peers
+	// moved is set if controller.quorum.voters gives this node another address than the log does.
+	moved           bool
+	vetted, decided chan struct{}
+	lastSurveyError watch.Value[error]
+
+	progress      progress
 	confirmations *confirmations
 	// barrierTerm is Raft's term at the last Barrier. In a later one, the image may lack what another leader committed.
 	barrierTerm atomic.Uint64
@@ -98,119 +117,103 @@ func nodeID(id raft.ServerID) int32 {
 	return int32(n)
 }
 
-// Open starts taking part. On a voter's first start it forms the cluster, with the other voters.
+// Open starts taking part. A node with no log goes on to form a cluster or to join one.
 func Open(opts Options) (*Quorum, error) {
 	q := &Quorum{
 		opts: opts, state: newState(func() int { return opts.Store.held.Load().snapshotDue() }),
 		shortage: newShortage(opts.Logger), confirmations: newConfirmations(),
-		done: make(chan struct{}),
+		peers: peers{failures: map[int32]int{}}, progress: progress{byNode: map[int32]Progress{}},
+		done: make(chan struct{}), vetted: make(chan struct{}), decided: make(chan struct{}),
 	}
 	if err := q.prepareStore(); err != nil {
 		return nil, err
 	}
 	q.term.Store(Term{Leader: -1})
+	logged := q.logged()[opts.NodeID].Address
+	q.moved = logged != "" && opts.Voters[opts.NodeID] != "" && logged != opts.Voters[opts.NodeID]
+	config := q.raftConfig()
+	q.transport = newTransport(q, config.Logger)
+	alone := q.Alone()
+	if alone { // It needs nobody's vote, so it must hear of any objection first.
+		q.vet()
+	}
+	err := q.Err()
+	if err == nil {
+		err = q.startRaft(config)
+	}
+	if err != nil {
+		return nil, errors.Join(err, q.transport.Close())
+	}
+	if !alone {
+		q.wg.Go(q.vet)
+	}
+	if err := cmp.Or(q.takePart(), q.Err()); err != nil {
+		return nil, errors.Join(err, q.Close())
+	}
+	return q, nil
+}
+
+func (q *Quorum) raftConfig() *raft.Config {
 	config := raft.DefaultConfig()
-	config.LocalID = serverID(opts.NodeID)
-	config.Logger = newLogger(opts.Logger)
+	config.LocalID = serverID(q.opts.NodeID)
+	config.Logger = newLogger(q.opts.Logger)
 	config.CommitTimeout = 10 * time.Millisecond
 	config.ShutdownOnRemove = false
 	config.SnapshotThreshold = snapshotEntries
 	config.SnapshotInterval = 10 * time.Second
 	config.TrailingLogs = trailingEntries
-	timeout := q.timeout()
-	if q.alone() {
-		timeout = soloTimeout
-	}
-	config.HeartbeatTimeout = timeout
-	config.ElectionTimeout = timeout
-	config.LeaderLeaseTimeout = timeout
+	config.HeartbeatTimeout = q.timeout() + time.Nanosecond // For standNow to take away.
+	config.ElectionTimeout = config.HeartbeatTimeout
+	config.LeaderLeaseTimeout = q.timeout()
+	return config
+}
 
-	q.transport = newTransport(q, config.Logger)
-	if err := q.start(config); err != nil {
-		return nil, errors.Join(err, q.transport.Close())
+func (q *Quorum) startRaft(config *raft.Config) (err error) {
+	guarded := guard{q.opts.Store, q.state, q.shortage, q.mayVoteFor}
+	q.raft, err = raft.NewRaft(config, q.state, guarded, guarded, guarded, q.transport)
+	if err != nil {
+		return fmt.Errorf("open the metadata log: %w", err)
 	}
+	q.started.Store(q.raft)
 	observations := make(chan raft.Observation, 1)
 	q.raft.RegisterObserver(raft.NewObserver(observations, false, func(o *raft.Observation) bool {
 		_, ok := o.Data.(raft.LeaderObservation)
 		return ok
 	}))
 	q.wg.Go(func() { q.watch(observations) })
-	if q.alone() {
-		q.wg.Go(q.slowDown)
-	}
-	if q.Recovering() {
+	return nil
+}
+
+// takePart begins whatever the state of the log calls for.
+func (q *Quorum) takePart() error {
+	switch {
+	case !q.Recovering():
+		close(q.decided)
+		q.standNow()
+	case q.opts.Store.held.Load().values[recoveringKey] != nil:
+		close(q.decided)
 		q.wg.Go(q.recover)
+	case q.opts.WouldFoundAlone() && q.opts.Voters[q.opts.NodeID] == "": // No node can call it, and it knows of none to ask.
+		return q.found(map[int32]Voter{q.opts.NodeID: {}})
+	default:
+		q.wg.Go(q.foundOrJoin)
 	}
-	if err := cmp.Or(q.Err(), q.checkVoters()); err != nil {
-		return nil, errors.Join(err, q.Close())
-	}
-	return q, nil
+	return nil
 }
-
-// alone reports whether this node is the only voter.
-func (q *Quorum) alone() bool {
-	_, votes := q.opts.Voters[q.opts.NodeID]
-	return votes && len(q.opts.Voters) == 1
-}
-
-func (q *Quorum) majority() int { return len(q.opts.Voters)/2 + 1 }
 
 // timeout is half the election timeout, since Raft waits for up to twice what it is given.
-func (q *Quorum) timeout() time.Duration { return max(q.opts.ElectionTimeout/2, soloTimeout) }
+func (q *Quorum) timeout() time.Duration { return max(q.opts.ElectionTimeout/2, minTimeout) }
 
-// slowDown gives a lone voter the usual timeouts after its first election. With soloTimeout it would send non-voters a
-// heartbeat every millisecond, and in a shortage stand for election as often.
-func (q *Quorum) slowDown() {
-	writable := q.Writable()
-	for term := q.Term(); term.Leader < 0 && writable.Err() == nil; term = q.Term() {
-		select {
-		case <-term.Ended:
-		case <-writable.Done():
-		case <-q.done:
-			return
-		}
+// standNow spares a lone voter the wait for a leader that cannot exist. Raft ends that wait when its timeout is shortened.
+func (q *Quorum) standNow() {
+	if !q.Alone() {
+		return
 	}
 	config := q.raft.ReloadableConfig()
 	config.HeartbeatTimeout = q.timeout()
-	config.ElectionTimeout = q.timeout()
 	if err := q.raft.ReloadConfig(config); err != nil {
-		q.opts.Logger.Warn("cannot lengthen the quorum's timeouts", "error", err)
+		q.opts.Logger.Warn("cannot hasten the election", "error", err)
 	}
-}
-
-func (q *Quorum) start(config *raft.Config) error {
-	guarded := guard{q.opts.Store, q.state, q.shortage}
-	exists, err := raft.HasExistingState(guarded, guarded, guarded)
-	if _, votes := q.opts.Voters[q.opts.NodeID]; err == nil && votes && !exists && !q.Recovering() {
-		var first raft.Configuration
-		for _, id := range slices.Sorted(maps.Keys(q.opts.Voters)) {
-			first.Servers = append(first.Servers, raft.Server{ID: serverID(id), Address: raft.ServerAddress(serverID(id))})
-		}
-		err = raft.BootstrapCluster(config, guarded, guarded, guarded, q.transport, first)
-	}
-	if err == nil {
-		q.raft, err = raft.NewRaft(config, q.state, guarded, guarded, guarded, q.transport)
-	}
-	if err != nil {
-		return fmt.Errorf("open the metadata log: %w", err)
-	}
-	return nil
-}
-
-// checkVoters refuses a log that was formed by other voters. Acting on it could make a second cluster under the first one's id.
-func (q *Quorum) checkVoters() error {
-	var stored []int32
-	for _, s := range q.raft.GetConfiguration().Configuration().Servers {
-		if s.Suffrage == raft.Voter {
-			stored = append(stored, nodeID(s.ID))
-		}
-	}
-	slices.Sort(stored)
-	if given := slices.Sorted(maps.Keys(q.opts.Voters)); len(stored) > 0 && !slices.Equal(stored, given) {
-		return fmt.Errorf("the data directory belongs to a cluster whose voters are %v, but controller.quorum.voters names %v; "+
-			"voters cannot change, so restore the setting or use an empty directory", stored, given)
-	}
-	return nil
 }
 
 // watch keeps the term current, and takes a snapshot when the log has grown.
@@ -237,9 +240,6 @@ func (q *Quorum) Term() Term {
 	term.Ended = ended
 	return term
 }
-
-// Voters lists the voters in order.
-func (q *Quorum) Voters() []int32 { return slices.Sorted(maps.Keys(q.opts.Voters)) }
 
 // Image is the newest image here. On any node but the controller it may be behind.
 func (q *Quorum) Image() *metadata.Image {
@@ -311,37 +311,6 @@ func notLeading(err error) error {
 		return nil
 	}
 	return protocol.Errorf(kerr.NotController, "metadata log: %w", err)
-}
-
-// Admit makes the non-voters be exactly the registered brokers that are not voters.
-func (q *Quorum) Admit(brokers map[int32]*metadata.Broker) error {
-	missing := maps.Clone(brokers)
-	for _, s := range q.raft.GetConfiguration().Configuration().Servers {
-		delete(missing, nodeID(s.ID))
-		if s.Suffrage != raft.Voter && brokers[nodeID(s.ID)] == nil {
-			if err := q.call(func() raft.Future { return q.raft.RemoveServer(s.ID, 0, enqueueTimeout) }); err != nil {
-				return err
-			}
-		}
-	}
-	for id := range missing {
-		server := serverID(id)
-		if err := q.call(func() raft.Future { return q.raft.AddNonvoter(server, raft.ServerAddress(server), 0, enqueueTimeout) }); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// Resign hands leadership to a running voter, if this node has it, so that stopping costs no election timeout.
-func (q *Quorum) Resign() {
-	brokers := q.Image().Brokers
-	for id := range q.opts.Voters {
-		if q.raft.State() == raft.Leader && id != q.opts.NodeID && brokers[id].Serving() {
-			// A failure leaves the next voter to try, and in the end an ordinary election.
-			_ = q.raft.LeadershipTransferToServer(serverID(id), raft.ServerAddress(serverID(id))).Error()
-		}
-	}
 }
 
 // Close stops taking part. The store stays open.

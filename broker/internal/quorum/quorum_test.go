@@ -27,7 +27,7 @@ type trio struct {
 	dirs    [3]string
 	mu      sync.Mutex
 	running [3]*Quorum
-	joined  bool // For the next starts.
+	cluster string // For the next starts.
 	disks   [3]*failingDisk
 }
 
@@ -37,14 +37,28 @@ func (c *trio) get(id int32) *Quorum {
 	return c.running[id]
 }
 
-func (c *trio) dial(_ context.Context, id int32, _, _ string) (net.Conn, error) {
-	q := c.get(id)
+func (c *trio) dial(_ context.Context, to Target) (net.Conn, error) { return pipeTo(c.get(to.Node)) }
+
+func (c *trio) ask(_ context.Context, address string) (Standing, error) {
+	return standingOf(c.get(nodeID(raft.ServerID(address))))
+}
+
+var errDown = errors.New("down")
+
+func pipeTo(q *Quorum) (net.Conn, error) {
 	if q == nil {
-		return nil, errors.New("down")
+		return nil, errDown
 	}
 	ours, theirs := net.Pipe()
 	go q.Accept(theirs)
 	return ours, nil
+}
+
+func standingOf(q *Quorum) (Standing, error) {
+	if q == nil {
+		return Standing{}, errDown
+	}
+	return q.Standing(), nil
 }
 
 func (c *trio) start(id int32) {
@@ -59,8 +73,8 @@ func (c *trio) start(id int32) {
 	c.disks[id] = &failingDisk{medium: store.medium}
 	store.medium = c.disks[id]
 	q, err := Open(Options{
-		NodeID: id, Voters: map[int32]string{0: "", 1: "", 2: ""}, Store: store, Joined: c.joined,
-		ElectionTimeout: 300 * time.Millisecond, Dial: c.dial, Logger: logger,
+		NodeID: id, Voters: map[int32]string{0: "0", 1: "1", 2: "2"}, Store: store, ClusterID: c.cluster,
+		ElectionTimeout: 300 * time.Millisecond, Patience: 300 * time.Millisecond, Dial: c.dial, Ask: c.ask, Logger: logger,
 	})
 	if err != nil {
 		c.t.Fatal(err)

@@ -1,9 +1,10 @@
 package quorum
 
-// This file brings back a node that has lost its copy of the log.
+// This file brings the log to a node that has none, in a cluster that exists.
 //
-// Such a node has forgotten entries that it acknowledged, and terms in which it voted. Acting as a new member, it
-// could help elect a leader that lacks committed entries, or help a deposed one commit. So it takes three steps:
+// Such a node may have forgotten entries that it acknowledged, and terms in which it voted.
+// Acting as a new member, it could help elect a leader that lacks committed entries, or help a deposed one commit.
+// So it takes three steps:
 //
 //  1. It answers nothing until it has the terms of so many other voters that any majority that it was part of has
 //     one of them. The highest is its floor.
@@ -11,12 +12,14 @@ package quorum
 //  3. Once it holds, as committed, all that this leader had when asked, it is a member as before.
 //
 // recoveringKey makes a restart begin again. With two voters the other one has every committed entry, and cannot lead
-// without our vote, so there the node only refrains from standing.
+// without our vote, so there the node votes from step 2 on.
 
 import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -32,8 +35,8 @@ var errRecovering = errors.New("this node is recovering its metadata log")
 type recovery struct {
 	// active is set until step 3 is complete.
 	active atomic.Bool
-	// cautious is set for one of three or more voters. Only such a node needs all three steps.
-	cautious bool
+	// paired is set, with the floor, for one of exactly two voters.
+	paired atomic.Bool
 	// floor is the lowest term of a leader from which the node takes entries. It is 0 until step 1 is complete.
 	floor atomic.Uint64
 }
@@ -44,11 +47,13 @@ func (q *Quorum) prepareStore() error {
 	s.writing.Lock()
 	s.makeRoom = q.opts.MakeRoom
 	s.writing.Unlock()
-	lost := q.opts.Joined && !q.alone() && len(s.held.Load().values) == 0
+	held := s.held.Load()
+	empty := len(held.logs) == 0 && held.snapshot == nil
+	lost := empty && q.opts.ClusterID != "" && !q.opts.WouldFoundAlone()
 	if s.damage != nil {
-		if q.alone() {
-			return fmt.Errorf("%w; no other voter has a copy of the metadata log, and nothing has been changed; "+
-				"restore its directory from a backup", s.damage)
+		if q.opts.WouldFoundAlone() {
+			return fmt.Errorf("%w; no other voter is known to have a copy of the metadata log, and nothing has been changed; "+
+				"restore its directory from a backup, or name any other voters in controller.quorum.bootstrap.servers", s.damage)
 		}
 		aside, err := s.medium.setAside()
 		if err != nil {
@@ -62,9 +67,10 @@ func (q *Quorum) prepareStore() error {
 	if lost {
 		s.setLater(recoveringKey, []byte{1})
 	}
-	_, votes := q.opts.Voters[q.opts.NodeID]
-	q.recovery.cautious = votes && len(q.opts.Voters) > 2
-	q.recovery.active.Store(s.held.Load().values[recoveringKey] != nil)
+	if empty && s.number(termKey) == foundingTerm {
+		s.setLater(termKey, nil) // A founding that was cut short leaves a term, and Raft would not begin again.
+	}
+	q.recovery.active.Store(empty || s.held.Load().values[recoveringKey] != nil)
 	// This gives checksums to what an older release wrote. In a shortage the first write that succeeds does.
 	if err := s.update(func(*contents) error { return nil }); err != nil && !IsShortage(err) {
 		return fmt.Errorf("write the metadata log: %w", err)
@@ -72,12 +78,17 @@ func (q *Quorum) prepareStore() error {
 	return nil
 }
 
-// Recovering reports whether this node has lost its copy of the log, and has not yet caught up.
+// Recovering reports whether this node began with no log, and has neither formed a cluster nor caught up with one.
 func (q *Quorum) Recovering() bool { return q.recovery.active.Load() }
+
+// mayVoteFor keeps a recovering node from electing itself, as it could while its log ends where it once was the only voter.
+func (q *Quorum) mayVoteFor(candidate int32) bool {
+	return candidate != q.opts.NodeID || !q.Recovering()
+}
 
 // admits reports whether Raft may see a request. If it may not, admits has answered the request itself.
 func (r *recovery) admits(rpc raft.RPC) bool {
-	if !r.active.Load() || !r.cautious {
+	if !r.active.Load() || r.paired.Load() {
 		return true
 	}
 	var term uint64 // Of the leader, if one sent the request.
@@ -107,15 +118,17 @@ func (q *Quorum) probe(node int32) (raft.AppendEntriesResponse, error) {
 
 // recover takes the three steps of recovery, and returns when they are done or the quorum is closed.
 func (q *Quorum) recover() {
-	terms := map[int32]uint64{}
-	if q.recovery.cautious && !q.retry("too few of the other voters answer", func() bool { return q.findFloor(terms) }) {
+	because := func(obstacle string) func() string {
+		return func() string { return "this node has not yet fetched the metadata log: " + obstacle }
+	}
+	if !q.retry(because("too few of the other voters answer; if most are lost for good, see kmirror recover"), q.findFloor) {
 		return
 	}
 	var goal raft.AppendEntriesResponse
-	if !q.retry("it has not caught up with a leader, which the other voters must elect", func() bool { return q.caughtUp(&goal) }) {
+	if !q.retry(because("it has not caught up with a leader, which the other voters must elect"), func() bool { return q.caughtUp(&goal) }) {
 		return
 	}
-	if !q.retry("it cannot write the log", func() bool { return q.opts.Store.set(recoveringKey, nil) == nil }) {
+	if !q.retry(because("it cannot write the log"), func() bool { return q.opts.Store.set(recoveringKey, nil) == nil }) {
 		return
 	}
 	q.recovery.active.Store(false)
@@ -123,11 +136,11 @@ func (q *Quorum) recover() {
 }
 
 // retry calls done until it holds, and reports false if the quorum is closed first.
-func (q *Quorum) retry(obstacle string, done func() bool) bool {
+func (q *Quorum) retry(obstacle func() string, done func() bool) bool {
 	for noticed := time.Now(); !done(); {
 		if time.Since(noticed) > recoveryNotice {
 			noticed = time.Now()
-			q.opts.Logger.Warn("this node has not yet recovered the metadata log: " + obstacle)
+			q.opts.Logger.Warn(obstacle(), "error", q.lastSurveyError.Load())
 		}
 		select {
 		case <-time.After(redialPause):
@@ -138,21 +151,28 @@ func (q *Quorum) retry(obstacle string, done func() bool) bool {
 	return true
 }
 
-// findFloor adds to the terms that other voters have given, and sets the floor once they are enough.
-func (q *Quorum) findFloor(terms map[int32]uint64) bool {
-	var highest uint64
-	for id := range q.opts.Voters {
-		if id != q.opts.NodeID && terms[id] == 0 {
-			if resp, err := q.probe(id); err == nil && resp.Term > 0 {
-				terms[id] = resp.Term
-			}
-		}
-		highest = max(highest, terms[id])
-	}
-	if len(terms) <= len(q.opts.Voters)-q.majority() {
+// findFloor sets the floor, if enough of the voters that the best informed node names give their terms.
+func (q *Quorum) findFloor() bool {
+	answers := q.survey(patiently)
+	best, found := bestInformed(q.Lineage(), answers)
+	if !found {
 		return false
 	}
-	q.recovery.floor.Store(highest)
+	q.peers.learn(best.Voters)
+	voters := q.voters()
+	terms := map[int32]uint64{}
+	for _, s := range answers {
+		_, votes := voters[s.NodeID]
+		if votes && s.NodeID != q.opts.NodeID && !s.Recovering && s.Term > 0 && s.Check(best.Lineage) == nil {
+			terms[s.NodeID] = s.Term
+		}
+	}
+	if len(terms) <= len(voters)-majority(len(voters)) {
+		return false
+	}
+	_, votes := voters[q.opts.NodeID]
+	q.recovery.floor.Store(slices.Max(slices.Collect(maps.Values(terms))))
+	q.recovery.paired.Store(votes && len(voters) == 2)
 	return true
 }
 
@@ -166,6 +186,9 @@ func (q *Quorum) caughtUp(goal *raft.AppendEntriesResponse) bool {
 	if goal.Term != term {
 		resp, err := q.probe(nodeID(leader))
 		if err != nil || resp.Term != term {
+			if best, found := bestInformed(q.Lineage(), q.survey(q.briefly)); found { // The leader may be a new voter.
+				q.peers.learn(best.Voters)
+			}
 			return false
 		}
 		*goal = resp

@@ -112,7 +112,7 @@ func TestVoterWhoseStoreIsGoneRecovers(t *testing.T) {
 		c.stop(id)
 	}
 	must(t, os.RemoveAll(c.dirs[0]))
-	c.joined = true
+	c.cluster = "known"
 	c.start(0)
 	if !c.get(0).Recovering() {
 		t.Error("it passes for a new node")
@@ -123,7 +123,7 @@ func TestVoterWhoseStoreIsGoneRecovers(t *testing.T) {
 }
 
 func TestRecoveringVoterRefusesDeposedLeaders(t *testing.T) {
-	r := &recovery{cautious: true}
+	r := &recovery{}
 	r.active.Store(true)
 	admits := func(command any) bool {
 		return r.admits(raft.RPC{Command: command, RespChan: make(chan raft.RPCResponse, 1)})

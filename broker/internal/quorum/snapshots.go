@@ -73,9 +73,14 @@ func (s *Store) Open(id string) (*raft.SnapshotMeta, io.ReadCloser, error) {
 
 var errOldSnapshot = errors.New("this node has a newer snapshot")
 
-func (s *Store) storeSnapshot(meta raft.SnapshotMeta, state []byte) error {
+func holdSnapshot(meta raft.SnapshotMeta, state []byte) (*heldSnapshot, error) {
 	meta.Size = int64(len(state))
 	metaJSON, err := json.Marshal(snapshotMeta{meta, stateCRC(state)})
+	return &heldSnapshot{meta, metaJSON, state}, err
+}
+
+func (s *Store) storeSnapshot(meta raft.SnapshotMeta, state []byte) error {
+	snapshot, err := holdSnapshot(meta, state)
 	if err != nil {
 		return err
 	}
@@ -86,7 +91,7 @@ func (s *Store) storeSnapshot(meta raft.SnapshotMeta, state []byte) error {
 		if next.snapshot != nil && next.snapshot.meta.ID == meta.ID {
 			return nil // The same again, within a millisecond.
 		}
-		next.snapshot = &heldSnapshot{meta, metaJSON, state}
+		next.snapshot = snapshot
 		next.setValue(snapshotKey, next.snapshot.reference())
 		return nil
 	})

@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/kmirror/kmirror/internal/watch"
 )
 
 // A Store holds a node's copy of the metadata log: entries, stable values and a snapshot.
@@ -17,6 +19,8 @@ import (
 // damage to the disk cannot reach the image or a peer, and a running node can always write its files anew.
 type Store struct {
 	held atomic.Pointer[contents]
+	// written is stored to after each durable change of held.
+	written watch.Value[struct{}]
 	// damage is why the disk's copy could not be opened. While it is set the store is empty, and must not be written.
 	damage error
 
@@ -81,6 +85,7 @@ func (s *Store) update(edit func(next *contents) error) error {
 		return err
 	}
 	s.held.Store(&next)
+	s.written.Store(struct{}{})
 	return nil
 }
 

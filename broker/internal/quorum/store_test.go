@@ -282,7 +282,7 @@ func TestConflictingEntriesAreReplacedInOneWrite(t *testing.T) {
 	s := sampleStore(t, dir)
 	disk := &failingDisk{medium: s.medium}
 	s.medium = disk
-	g := guard{s, newState(nil), newShortage(slog.New(slog.DiscardHandler))}
+	g := guard{s, newState(nil), newShortage(slog.New(slog.DiscardHandler)), func(int32) bool { return true }}
 	replace := func() error { return errors.Join(g.DeleteRange(20, 29), g.StoreLog(&raft.Log{Index: 20, Term: 3})) }
 	disk.failWith(errNoSpace)
 	if err := replace(); err == nil || s.held.Load().lastIndex() != 29 {

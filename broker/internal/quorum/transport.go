@@ -19,13 +19,10 @@ const (
 	maxRedial = 10 * time.Minute
 )
 
-// A DialFunc opens a Raft stream to the node that is expected at an address. cluster is the cluster id in our metadata so far.
-type DialFunc func(ctx context.Context, node int32, address, cluster string) (net.Conn, error)
-
 var errUnreachable = errors.New("unreachable")
 
-// transport is Raft's own, over streams that the broker's listeners hand over. Raft's address for a node
-// is its id; the real one is looked up at each dial, so it may change between runs.
+// transport is Raft's own, over streams that the broker's listeners hand over. A node's address is looked
+// up by its id at each dial, so it may change between runs.
 type transport struct {
 	*raft.NetworkTransport
 	streams *streams
@@ -46,12 +43,14 @@ func (t *transport) AppendEntries(
 ) error {
 	q := t.streams.quorum
 	ended := q.Term().Ended
+	t.holdIfIdle(nodeID(id), req, ended)
 	for start := time.Now(); ; {
 		round := q.confirmations.currentRound()
 		*resp = raft.AppendEntriesResponse{}
 		err := t.NetworkTransport.AppendEntries(id, to, req, resp)
 		if err == nil && resp.Success {
 			q.confirmations.note(nodeID(id), confirmation{round: round, term: req.Term})
+			q.progress.accepted(nodeID(id), req, q.opts.Store.held.Load().lastIndex())
 		}
 		if !worthRepeating(req, resp, err) || time.Since(start) > maxRedial {
 			return err
@@ -63,6 +62,23 @@ func (t *transport) AppendEntries(
 		case <-t.streams.ctx.Done():
 			return err
 		}
+	}
+}
+
+// holdIfIdle delays a request that tells its node nothing new, until there is a new entry. Raft sends one in every
+// CommitTimeout, which is short so that nodes soon learn of a commit. Heartbeats go their own way, and are not held.
+func (t *transport) holdIfIdle(id int32, req *raft.AppendEntriesRequest, ended <-chan struct{}) {
+	q := t.streams.quorum
+	_, written := q.opts.Store.written.Watch()
+	last := q.opts.Store.held.Load().lastIndex()
+	if last == 0 || req.PrevLogEntry != last || q.progress.of(id, req.Term).commit != last {
+		return
+	}
+	select {
+	case <-written:
+	case <-time.After(q.timeout() / 2):
+	case <-ended:
+	case <-t.streams.ctx.Done():
 	}
 }
 
@@ -182,19 +198,20 @@ func (l *streams) track(conn net.Conn) *stream {
 }
 
 func (l *streams) Dial(to raft.ServerAddress, timeout time.Duration) (net.Conn, error) {
-	id := nodeID(raft.ServerID(to))
-	address, votes := l.quorum.opts.Voters[id]
-	if !votes {
-		b := l.quorum.Image().Brokers[id]
-		if b == nil {
-			return nil, fmt.Errorf("node %d is not registered", id)
-		}
-		address = b.PeerAddress
+	q := l.quorum
+	id, _ := parseRaftAddress(to)
+	targets := q.targets(id)
+	if len(targets) == 0 {
+		return nil, fmt.Errorf("node %d is not registered", id)
 	}
 	ctx, cancel := context.WithTimeout(l.ctx, timeout)
 	defer cancel()
-	conn, err := l.quorum.opts.Dial(ctx, id, address, l.quorum.Image().ClusterID)
+	conn, err := q.opts.Dial(ctx, q.peers.pick(id, targets))
+	if errors.Is(err, ErrLeftBehind) {
+		q.state.fail(err)
+	}
 	if err != nil {
+		q.peers.failed(id)
 		return nil, fmt.Errorf("node %d is %w: %w", id, errUnreachable, err)
 	}
 	return l.track(conn), nil

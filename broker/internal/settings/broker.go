@@ -52,7 +52,7 @@ func nodeDefs() []props.Def {
 		integer("node.id", "1", 0, "This node's id, unique in the cluster."),
 		integer("broker.id", "-1", -1, "An older name for node.id."),
 		text("broker.rack", "", "The rack or zone of this node. Replicas are spread across racks."),
-		list("process.roles", "broker,controller", "Every node is a broker. Those in controller.quorum.voters are controllers too.",
+		list("process.roles", "broker,controller", "Every node is a broker. One that has a controller listener can be a voter too.",
 			"broker", "controller"),
 		list("log.dirs", "./kmirror-data", "The directories that hold this node's data."),
 		list("log.dir", "", "Used when log.dirs is not set."),
@@ -63,8 +63,9 @@ func nodeDefs() []props.Def {
 		text("security.inter.broker.protocol", "PLAINTEXT", "Picks the inter-broker listener when inter.broker.listener.name is not set.",
 			security.Protocols()...),
 		list("controller.listener.names", "", "The listeners that carry the metadata quorum's traffic."),
-		list("controller.quorum.voters", "", "The quorum, as id@host:port. Without it the node is a cluster of one."),
-		list("controller.quorum.bootstrap.servers", "", "May name only this node. Use controller.quorum.voters for a cluster."),
+		list("controller.quorum.voters", "", "The voters that form a new cluster, as id@host:port. Afterwards the metadata log says who votes."),
+		list("controller.quorum.bootstrap.servers", "", "Controller listeners at which to find the cluster, as host:port. "+
+			"With no other node here or in controller.quorum.voters, a node with no data forms a cluster of one."),
 	}
 }
 
@@ -98,6 +99,7 @@ func controllerDefs() []props.Def {
 		long("leader.imbalance.check.interval.seconds", "300", 1, "How often leadership returns to first replicas."),
 		boolean("controlled.shutdown.enable", "true", "Whether a stopping broker first hands over its partitions."),
 		integer("controller.quorum.election.timeout.ms", "1000", 1, "A voter that hears from no leader for this long starts an election."),
+		boolean("controller.quorum.auto.join.enable", "false", "Whether a node with a controller listener makes itself a voter when it starts."),
 	}
 }
 

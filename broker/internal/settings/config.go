@@ -48,6 +48,7 @@ type ControllerConfig struct {
 	SessionTimeout     time.Duration `setting:"broker.session.timeout.ms"`
 	HeartbeatInterval  time.Duration `setting:"broker.heartbeat.interval.ms"`
 	ElectionTimeout    time.Duration `setting:"controller.quorum.election.timeout.ms"`
+	AutoJoin           bool          `setting:"controller.quorum.auto.join.enable"`
 	Rebalance          bool          `setting:"auto.leader.rebalance.enable"`
 	RebalanceInterval  time.Duration `setting:"leader.imbalance.check.interval.seconds"`
 	ControlledShutdown bool          `setting:"controlled.shutdown.enable"`

@@ -11,7 +11,7 @@ import (
 func kafkaOnlyDefs() []props.Def {
 	const names = `
 		add.partitions.to.txn.retry.backoff.max.ms add.partitions.to.txn.retry.backoff.ms alter.config.policy.class.name
-		background.threads client.quota.callback.class controller.quorum.append.linger.ms controller.quorum.auto.join.enable
+		background.threads client.quota.callback.class controller.quorum.append.linger.ms
 		controller.quorum.election.backoff.max.ms controller.quorum.fetch.max.bytes controller.quorum.fetch.snapshot.max.bytes
 		controller.quorum.fetch.timeout.ms controller.quorum.request.timeout.ms controller.quorum.retry.backoff.ms
 		controller.socket.timeout.ms cordoned.log.dirs create.topic.policy.class.name

@@ -1,6 +1,7 @@
 package settings
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -25,8 +26,13 @@ type Node struct {
 	ToVoters string
 	// Protocols gives the protocol of each listener, and of ToVoters.
 	Protocols map[string]string
-	// Voters gives each voter's controller address. It is empty for a cluster of one.
-	Voters map[int32]string
+	// Voters gives each of the first voters' controller address. Bootstrap lists the bootstrap servers but for this
+	// node's own, which is InBootstrap. A cluster of one has neither Voters nor Bootstrap.
+	Voters      map[int32]string
+	Bootstrap   []string
+	InBootstrap string
+	// ControllerAddress is where others reach this node's controller listener, or "" if it has none. Port 0 stands for the bound port.
+	ControllerAddress string
 	// Ignored lists, sorted, the settings given that have no meaning here.
 	Ignored []string
 }
@@ -104,30 +110,54 @@ func (n *Node) resolveQuorum(v props.Values) error {
 		}
 		n.Voters[int32(id)] = addresses[0]
 	}
-	if len(n.Voters) == 0 {
-		return n.checkAlone(v)
+	if err := n.resolveBootstrap(v); err != nil {
+		return err
 	}
 	_, votes := n.Voters[n.ID]
+	joins := len(n.Voters) > 0 || len(n.Bootstrap) > 0
+	own := slices.IndexFunc(n.Listeners, func(l Listener) bool { return l.Name == n.ToVoters })
+	if own < 0 {
+		own = slices.IndexFunc(n.Listeners, func(l Listener) bool { return l.Controller })
+	}
 	switch {
-	case votes && !slices.ContainsFunc(n.Listeners, func(l Listener) bool { return l.Controller }):
+	case own >= 0:
+		n.ControllerAddress = cmp.Or(n.Voters[n.ID], n.advertisedForVoters(v, n.Listeners[own]))
+	case votes:
 		return fmt.Errorf("node %d is in controller.quorum.voters but has no controller listener; "+
 			"add CONTROLLER://%s to listeners and set controller.listener.names=CONTROLLER", n.ID, n.Voters[n.ID])
-	case !votes && v.IsSet("process.roles") && slices.Contains(v.List("process.roles"), "controller"):
-		return fmt.Errorf("process.roles has controller, but node %d is not in controller.quorum.voters", n.ID)
+	case joins && v.IsSet("process.roles") && slices.Contains(v.List("process.roles"), "controller"):
+		return fmt.Errorf("process.roles has controller, but node %d has no controller listener", n.ID)
+	case len(n.Bootstrap) > 0 && n.ToVoters == "":
+		return errors.New("controller.quorum.bootstrap.servers names other nodes, so set controller.listener.names " +
+			"to the name of their controller listener")
 	}
 	return nil
 }
 
-// checkAlone refuses to start a cluster of one from a file that was written for a larger cluster.
-func (n *Node) checkAlone(v props.Values) error {
+// advertisedForVoters prefers what the operator has written to this machine's name, and that to a loopback address.
+func (n *Node) advertisedForVoters(v props.Values, l Listener) string {
+	advertised, _ := parseListeners(v, "advertised.listeners") // Checked by advertise.
+	host, _, _ := net.SplitHostPort(n.InBootstrap)
+	if indexOf(advertised, l.Name) < 0 && n.InBootstrap != "" && (len(n.Bootstrap) > 0 || !local(host)) {
+		return n.InBootstrap
+	}
+	return cmp.Or(l.Advertised, l.Address)
+}
+
+func local(host string) bool { return host == "localhost" || net.ParseIP(host).IsLoopback() }
+
+func (n *Node) resolveBootstrap(v props.Values) error {
 	for _, entry := range v.List("controller.quorum.bootstrap.servers") {
 		addresses, err := props.HostPorts(entry)
 		if err != nil {
 			return fmt.Errorf("controller.quorum.bootstrap.servers: %w", err)
 		}
-		if len(addresses) > 1 || !slices.ContainsFunc(n.Listeners, func(l Listener) bool { return l.Controller && l.answersAt(addresses[0]) }) {
-			return fmt.Errorf("controller.quorum.bootstrap.servers names another node, %s, and kmirror's quorum is static; "+
-				"list every controller in controller.quorum.voters=id@host:port,... instead, or remove the setting for a cluster of one", entry)
+		for _, address := range addresses {
+			if slices.ContainsFunc(n.Listeners, func(l Listener) bool { return l.Controller && l.answersAt(address) }) {
+				n.InBootstrap = address
+			} else if !slices.Contains(n.Bootstrap, address) {
+				n.Bootstrap = append(n.Bootstrap, address)
+			}
 		}
 	}
 	return nil
@@ -137,6 +167,5 @@ func (n *Node) checkAlone(v props.Values) error {
 func (l Listener) answersAt(address string) bool {
 	host, port, _ := net.SplitHostPort(address)
 	boundHost, boundPort, _ := net.SplitHostPort(l.Address)
-	local := func(host string) bool { return host == "localhost" || net.ParseIP(host).IsLoopback() }
 	return address == l.Advertised || port == boundPort && (host == boundHost || local(host) && (local(boundHost) || wildcard(boundHost)))
 }

@@ -32,6 +32,7 @@ func TestResolve(t *testing.T) {
 		"no file": {nil, Node{ID: 1, Dirs: []string{"./kmirror-data"}, InterBroker: "PLAINTEXT",
 			Listeners: []Listener{{"PLAINTEXT", "PLAINTEXT", "127.0.0.1:9092", "", false}}}},
 		"the file that comes with Kafka": {stock, Node{ID: 1, Dirs: []string{"/tmp/kraft-combined-logs"}, InterBroker: "PLAINTEXT",
+			InBootstrap: "localhost:9093", ControllerAddress: "localhost:9093",
 			Listeners: []Listener{
 				{"PLAINTEXT", "PLAINTEXT", ":9092", "localhost:9092", false}, {"CONTROLLER", "PLAINTEXT", ":9093", "localhost:9093", true},
 			},
@@ -40,7 +41,7 @@ func TestResolve(t *testing.T) {
 		"a voter under older names": {
 			parse(t, "broker.id=2;log.dir=d;listeners=in://[::1]:0, c://b:2;controller.listener.names=c;zookeeper.connect=z;log.preallocate=true;"+
 				"listener.security.protocol.map=IN:plaintext,C:PLAINTEXT;controller.quorum.voters=1@a:1, 2@b:2"),
-			Node{ID: 2, Dirs: []string{"d"}, InterBroker: "IN", Voters: map[int32]string{1: "a:1", 2: "b:2"},
+			Node{ID: 2, Dirs: []string{"d"}, InterBroker: "IN", Voters: map[int32]string{1: "a:1", 2: "b:2"}, ControllerAddress: "b:2",
 				Listeners: []Listener{{"IN", "PLAINTEXT", "[::1]:0", "", false}, {"C", "PLAINTEXT", "b:2", "", true}},
 				Ignored:   []string{"log.preallocate", "zookeeper.connect"}}},
 	} {
@@ -62,7 +63,7 @@ func TestRefusalsGiveTheFix(t *testing.T) {
 		"log.dirs=":                                   "no directory",
 		"log.dirs=/data # fast disk":                  "comment or quotes",
 		"process.roles=controller":                    "process.roles=broker,controller",
-		"controller.quorum.bootstrap.servers=b:9093":  "controller.quorum.voters=id@host:port",
+		"controller.quorum.bootstrap.servers=b:9093":  "set controller.listener.names",
 		"controller.quorum.voters=a:9093":             "not id@host:port",
 		"controller.quorum.voters=1@a:9093":           "add CONTROLLER://a:9093 to listeners",
 		"controller.quorum.voters=2@a:1,2@b:1":        "node 2 twice",
