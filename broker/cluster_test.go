@@ -254,7 +254,7 @@ func TestStrangersAreRefused(t *testing.T) {
 	f.must(alone.Stop(1))
 	member = maps.Clone(member)
 	member["controller.quorum.voters"] = strings.Replace(member["controller.quorum.voters"], "1@", "9@", 1)
-	wantError(join(1, alone.DataDir(1)), "voters cannot change")
+	wantError(join(1, alone.DataDir(1)), "belongs to cluster")
 }
 
 func TestLogsOutliveTheLossOfTheMetadataLog(t *testing.T) {

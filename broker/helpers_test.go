@@ -40,9 +40,13 @@ func start(t *testing.T, opts brokertest.Options) *fixture {
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
 	t.Cleanup(cancel)
 	f := &fixture{Cluster: brokertest.Start(t, opts), t: t, ctx: ctx}
-	f.client = f.Client(t, kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.ProducerLinger(0), kgo.UnknownTopicRetries(-1))
-	f.admin = kadm.NewClient(f.client)
+	f.connect()
 	return f
+}
+
+func (f *fixture) connect() {
+	f.client = f.Client(f.t, kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.ProducerLinger(0), kgo.UnknownTopicRetries(-1))
+	f.admin = kadm.NewClient(f.client)
 }
 
 func (f *fixture) must(err error) {

@@ -29,6 +29,8 @@ type Options struct {
 	// Brokers are numbered from 1, or from 0 with FromZero. The first three are the voters.
 	Brokers  int
 	FromZero bool
+	// Growable gives a cluster of one a controller listener, so that others can join it.
+	Growable bool
 	// Dir holds the brokers' data directories. If empty, the data is in memory.
 	Dir string
 	// Settings override those that the cluster chooses, which favour quick tests.
@@ -51,7 +53,8 @@ type Cluster struct {
 
 type node struct {
 	id                 int32
-	client, controller *port // A node that is no voter has no controller port.
+	client, controller *port    // A node that cannot vote has no controller port.
+	bootstrap          []string // Its controller.quorum.bootstrap.servers, which then stand in for the voters.
 	memory             *vfs.Mem
 	disk               *vfs.Faulty
 	metadata           *broker.MemoryMetadata
@@ -64,7 +67,7 @@ func start(opts Options) (*Cluster, error) {
 	count := max(opts.Brokers, 1)
 	var voters []string
 	for i := range count {
-		n, err := c.addNode(count > 1 && i < 3)
+		n, err := c.addNode((count > 1 || opts.Growable) && i < 3)
 		if err != nil {
 			return nil, errors.Join(err, c.Close())
 		}
@@ -160,7 +163,10 @@ func (c *Cluster) config(n *node) (broker.Config, error) {
 		Listeners: map[string]net.Listener{"PLAINTEXT": clients},
 		Dialer:    c.network.dialer(n.id), FS: n.disk, Metadata: n.metadata, Logger: c.opts.Logger,
 	}
-	if c.voters != "" {
+	if len(n.bootstrap) > 0 {
+		cfg.Settings["controller.quorum.bootstrap.servers"] = strings.Join(n.bootstrap, ",")
+		cfg.Settings["controller.listener.names"] = "CONTROLLER"
+	} else if c.voters != "" {
 		cfg.Settings["controller.quorum.voters"] = c.voters
 		cfg.Settings["controller.listener.names"] = "CONTROLLER"
 	}
@@ -178,25 +184,41 @@ func (c *Cluster) config(n *node) (broker.Config, error) {
 	return cfg, nil
 }
 
-// Restart starts brokers that are down, and waits until they are ready, which takes a majority of the voters.
-func (c *Cluster) Restart(ids ...int32) error {
+// Launch starts brokers that are down, and does not wait for them.
+func (c *Cluster) Launch(ids ...int32) error {
 	for _, id := range ids {
 		n := c.node(id)
 		if n.broker != nil {
 			return fmt.Errorf("broker %d is running", id)
 		}
-		var extensions []broker.Extension
-		if c.opts.Extensions != nil {
-			extensions = c.opts.Extensions()
-		}
 		cfg, err := c.config(n)
 		if err == nil {
-			n.broker, err = broker.Start(cfg, extensions...)
+			n.broker, err = broker.Start(cfg, c.extensions()...)
 		}
 		if err != nil {
 			return fmt.Errorf("start broker %d: %w", id, err)
 		}
 	}
+	return nil
+}
+
+func (c *Cluster) extensions() []broker.Extension {
+	if c.opts.Extensions == nil {
+		return nil
+	}
+	return c.opts.Extensions()
+}
+
+// Restart starts brokers that are down, and waits until they are ready, which takes a majority of the voters.
+func (c *Cluster) Restart(ids ...int32) error {
+	if err := c.Launch(ids...); err != nil {
+		return err
+	}
+	return c.AwaitReady(ids...)
+}
+
+// AwaitReady waits for brokers that have been launched. One that fails is killed.
+func (c *Cluster) AwaitReady(ids ...int32) error {
 	ctx, cancel := context.WithTimeout(context.Background(), readyTimeout)
 	defer cancel()
 	for _, id := range ids {
@@ -217,6 +239,40 @@ func (c *Cluster) Add() (int32, error) {
 		return 0, err
 	}
 	return n.id, c.Restart(n.id)
+}
+
+// AddCandidate starts one more broker, which can be made a voter. Its bootstrap servers are all the controller listeners so far.
+func (c *Cluster) AddCandidate() (int32, error) {
+	var bootstrap []string
+	for _, id := range c.IDs() {
+		if port := c.node(id).controller; port != nil {
+			bootstrap = append(bootstrap, port.addr)
+		}
+	}
+	if len(bootstrap) == 0 {
+		return 0, errors.New("a cluster of one that is not Growable has no controller listener for others to join")
+	}
+	n, err := c.addNode(true)
+	if err != nil {
+		return 0, err
+	}
+	n.bootstrap = bootstrap
+	return n.id, c.Restart(n.id)
+}
+
+// ControllerAddr is the address of a broker's controller listener.
+func (c *Cluster) ControllerAddr(id int32) string { return c.node(id).controller.addr }
+
+// Recover is broker.Recover for a broker that is down.
+func (c *Cluster) Recover(ctx context.Context, id int32, force bool) (*broker.Survey, error) {
+	cfg, err := c.config(c.node(id))
+	if err != nil {
+		return nil, err
+	}
+	for _, l := range cfg.Listeners {
+		_ = l.Close()
+	}
+	return broker.Recover(ctx, cfg, force, c.extensions()...)
 }
 
 func (c *Cluster) end(id int32, how func(*broker.Broker) error) error {

@@ -18,10 +18,11 @@ import (
 const usage = `kmirror is a Kafka-compatible broker that mirrors other Kafka clusters.
 
 Usage:
-  kmirror serve [server.properties] [--override key=value]...   run a broker
-  kmirror demo [--keep]                                         mirror an embedded source and fail over
-  kmirror dump-log PATH...                                      print segments and saved tails
-  kmirror version                                               print the version
+  kmirror serve [server.properties] [--override key=value]...     run a broker
+  kmirror recover [server.properties] [--override key=value]...   go on from one node, when most voters are lost
+  kmirror demo [--keep]                                           mirror an embedded source and fail over
+  kmirror dump-log PATH...                                        print segments and saved tails
+  kmirror version                                                 print the version
 
 Each command has --help. Mirrors are managed with kafka-mirrors.sh.
 `
@@ -35,6 +36,8 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	switch args[0] {
 	case "serve":
 		return serve(ctx, args[1:], stdout, stderr)
+	case "recover":
+		return recoverNode(ctx, args[1:], stdout, stderr)
 	case "demo":
 		return demo.Run(ctx, args[1:], stdout, stderr)
 	case "dump-log":

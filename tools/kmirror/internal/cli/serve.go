@@ -6,13 +6,11 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"strings"
 
 	"github.com/spf13/pflag"
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror"
-	"github.com/kmirror/kmirror/protocol/props"
 )
 
 const serveUsage = `Run a broker until SIGTERM or Ctrl-C, at which it hands over its partitions and stops.
@@ -34,7 +32,7 @@ Examples:
 func serve(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	flags := pflag.NewFlagSet("serve", pflag.ContinueOnError)
 	flags.SetOutput(io.Discard)
-	overrides := flags.StringArray("override", nil, "a setting as `key=value`, which wins over the file's; may be repeated")
+	overrides := overrideFlag(flags)
 	format := flags.String("log-format", "text", "`text` or json; the log goes to standard error")
 	var level slog.Level
 	flags.TextVar(&level, "log-level", slog.LevelInfo, "the least `level` that is logged: debug, info, warn or error")
@@ -44,15 +42,10 @@ func serve(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		fmt.Fprintf(stdout, serveUsage, flags.FlagUsagesWrapped(100))
 		return 0
 	case err != nil:
-	case flags.NArg() > 1:
-		err = errors.New("give at most one settings file, and other settings with --override")
 	case *format != "text" && *format != "json":
 		err = fmt.Errorf("--log-format is %q, and must be text or json", *format)
-	}
-	for i, override := range *overrides {
-		if name, _, ok := strings.Cut(override, "="); !ok || name == "" {
-			err = fmt.Errorf("--override number %d is not key=value", i+1)
-		}
+	default:
+		err = checkSettingsArgs(flags, *overrides)
 	}
 	if err != nil {
 		fmt.Fprintf(stderr, "kmirror serve: %v\nSee kmirror serve --help.\n", err)
@@ -69,16 +62,10 @@ func serve(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	return 0
 }
 
-func runBroker(ctx context.Context, file string, overrides []string, logger *slog.Logger) (err error) {
-	settings := map[string]string{}
-	if file != "" {
-		if settings, err = props.Load(file); err != nil {
-			return err
-		}
-	}
-	for _, override := range overrides {
-		name, value, _ := strings.Cut(override, "=")
-		settings[strings.TrimSpace(name)] = value
+func runBroker(ctx context.Context, file string, overrides []string, logger *slog.Logger) error {
+	settings, err := loadSettings(file, overrides)
+	if err != nil {
+		return err
 	}
 	logger.Info("starting kmirror", "version", version())
 	go paceCollector(ctx)
