@@ -128,6 +128,7 @@ func mainClass(name string) string {
 	classes := map[string]string{
 		"acls":                   tools + "AclCommand",
 		"broker-api-versions":    tools + "BrokerApiVersionsCommand",
+		"cluster":                tools + "ClusterTool",
 		"configs":                "kafka.admin.ConfigCommand",
 		"console-consumer":       tools + "consumer.ConsoleConsumer",
 		"console-producer":       tools + "ConsoleProducer",
@@ -140,6 +141,7 @@ func mainClass(name string) string {
 		"groups":                 tools + "GroupsCommand",
 		"leader-election":        tools + "LeaderElectionCommand",
 		"log-dirs":               tools + "LogDirsCommand",
+		"metadata-quorum":        tools + "MetadataQuorumCommand",
 		"mirror-maker":           "org.apache.kafka.connect.mirror.MirrorMaker",
 		"producer-perf-test":     tools + "ProducerPerformance",
 		"reassign-partitions":    tools + "reassign.ReassignPartitionsCommand",

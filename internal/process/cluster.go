@@ -115,9 +115,22 @@ func (c *Cluster) prepare(o Options) error {
 			o.Configure(n, settings)
 		}
 		c.Nodes = append(c.Nodes, n)
-		err = errors.Join(err, os.MkdirAll(dir, 0o700), WriteProperties(n.settingsFile(), settings))
+		err = errors.Join(err, os.MkdirAll(dir, 0o700), WriteProperties(n.SettingsFile(), settings))
 	}
 	return err
+}
+
+// Add starts one more node, whose settings must give it a listener at addr and say how to find the others.
+func (c *Cluster) Add(ctx context.Context, id int32, addr string, settings map[string]string) (*Node, error) {
+	dir := filepath.Join(c.dir, fmt.Sprint("node-", id))
+	n := &Node{ID: id, Addr: addr, DataDir: filepath.Join(dir, "data"), dir: dir}
+	own := map[string]string{"node.id": fmt.Sprint(id), "log.dirs": n.DataDir}
+	maps.Copy(own, settings)
+	if err := errors.Join(os.MkdirAll(dir, 0o700), WriteProperties(n.SettingsFile(), own)); err != nil {
+		return nil, err
+	}
+	c.Nodes = append(c.Nodes, n)
+	return n, n.Start(ctx)
 }
 
 // WriteProperties writes a .properties file.

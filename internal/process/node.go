@@ -3,6 +3,7 @@ package process
 import (
 	"context"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -12,6 +13,7 @@ import (
 	"time"
 
 	"github.com/kmirror/kmirror/internal/loopback"
+	"github.com/kmirror/kmirror/protocol/props"
 )
 
 // A Node is one kmirror serve.
@@ -28,7 +30,18 @@ type Node struct {
 	exited chan error // Gets the result of cmd.Wait.
 }
 
-func (n *Node) settingsFile() string { return filepath.Join(n.dir, "server.properties") }
+// SettingsFile is the node's server.properties.
+func (n *Node) SettingsFile() string { return filepath.Join(n.dir, "server.properties") }
+
+// Set changes settings for the node's next start.
+func (n *Node) Set(changed map[string]string) error {
+	settings, err := props.Load(n.SettingsFile())
+	if err != nil {
+		return err
+	}
+	maps.Copy(settings, changed)
+	return WriteProperties(n.SettingsFile(), settings)
+}
 
 // OutputFile holds all that the node has logged, over all its runs.
 func (n *Node) OutputFile() string { return filepath.Join(n.dir, "output.log") }
@@ -54,7 +67,7 @@ func (n *Node) Start(ctx context.Context) error {
 		return err
 	}
 	defer func() { _ = out.Close() }()
-	args := slices.Concat(n.prefix, []string{filepath.Join(bin, "kmirror"), "serve", n.settingsFile()})
+	args := slices.Concat(n.prefix, []string{filepath.Join(bin, "kmirror"), "serve", n.SettingsFile()})
 	cmd := exec.Command(args[0], args[1:]...)
 	cmd.Stdout, cmd.Stderr = out, out
 	loopback.DieWithParent(cmd)

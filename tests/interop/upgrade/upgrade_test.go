@@ -1,6 +1,6 @@
 //go:build interop
 
-// Package upgrade tests a rolling upgrade from the previous release, which it builds from the git history.
+// Package upgrade changes a cluster while it serves: its release, the previous one of which it builds from the git history, and its voters.
 package upgrade
 
 import (
