@@ -145,7 +145,13 @@ func TestChangesOfVotersThatWouldDoHarmAreRefused(t *testing.T) {
 }
 
 func TestEmptyDiskWithTheFileOfAClusterOfOneJoins(t *testing.T) {
-	f := start(t, brokertest.Options{Growable: true})
+	starts := 0
+	f := start(t, brokertest.Options{Growable: true, Configure: func(id int32, cfg *broker.Config) {
+		starts++
+		if id == 1 && starts > 1 { // It listens for two of these, so the others' call is in time on any machine.
+			cfg.Settings["controller.quorum.election.timeout.ms"] = "10000"
+		}
+	}})
 	cluster := f.clusterID(1)
 	f.newVoter()
 	f.newVoter()
