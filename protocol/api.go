@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -22,6 +23,8 @@ type Caller struct {
 	Conn interface {
 		// HungUp reports whether the client has closed the connection, and so will never read the answer.
 		HungUp() bool
+		// Mute keeps the next request from being read before a time. The answer to this one is sent as usual.
+		Mute(until time.Time)
 	} `json:"-"`
 }
 

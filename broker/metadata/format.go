@@ -6,7 +6,7 @@ const (
 	FormatEligibleReplicas = 2
 	// FormatChangingVoters puts the voters' addresses in the log, and lets the voters change.
 	FormatChangingVoters = 2
-	// FormatQuotas adds client quotas and replication throttles, which an older release would not enforce.
+	// FormatQuotas adds client quotas, which an older release would not enforce.
 	FormatQuotas = 2
 	// NewestFormat is the highest version that this build reads and writes.
 	NewestFormat = 2

@@ -336,7 +336,7 @@ type LostRange struct {
 	FoundMillis int64
 }
 
-// Sync is the health of one kind of sync: topics, settings, groups, share groups or ACLs.
+// Sync is the health of one kind of sync: topics, settings, groups, share groups, ACLs or quotas.
 type Sync struct {
 	Kind              string
 	Errors            int64

@@ -60,6 +60,8 @@ func Attach(n *node.Node, txns *txn.Coordinator, reservations *Reservations) {
 		protocol.Serve(0, 1, h.incrementalAlterConfigs),
 		protocol.Serve(0, 1, h.alterReassignments),
 		protocol.Serve(0, 0, h.listReassignments),
+		protocol.Serve(0, 1, h.describeQuotas),
+		protocol.Serve(0, 1, h.alterQuotas),
 		protocol.Serve(0, 0, h.describeUsers),
 		protocol.Serve(0, 0, h.alterUsers),
 		protocol.Serve(0, 2, h.describeCluster),

@@ -34,6 +34,10 @@ type pendingFetch struct {
 	req     *kmsg.FetchRequest
 	replica int32 // Negative for a consumer.
 	full    bool  // Every partition is answered, whether it has changed or not.
+	// throttledRoom is what is left, in this pass over the partitions, for those that a replication throttle holds back.
+	throttledRoom int
+	// heldFor is how long until that throttle lets more through, if this pass has left any records out for it.
+	heldFor time.Duration
 }
 
 // A fetchResult is one partition's part of a fetch response.
@@ -42,7 +46,8 @@ type fetchResult struct {
 	out     kmsg.FetchResponseTopicPartition
 	records storage.Slice
 	// starved is set if there are records that did not fit in the response.
-	starved bool
+	starved    bool
+	throttling replica.Throttling
 }
 
 // fetch serves Fetch v4-18, from leaders only. Version 7 adds sessions, 12 divergence by epoch, 13 names topics by
@@ -89,7 +94,21 @@ func (h *handlers) fetch(ctx context.Context, who *protocol.Caller, req *kmsg.Fe
 			resp.add(a)
 		}
 	}
+	resp.ThrottleMillis = p.charge(answers)
 	return resp
+}
+
+// charge counts the records against a consumer's quota or the replication throttle, and returns the response's throttle time.
+func (p *pendingFetch) charge(answers []fetchResult) int32 {
+	bytes := 0
+	for _, a := range answers {
+		bytes += a.records.Len()
+		a.throttling.Count(p.Replicas().LeaderThrottle(), a.records.Len())
+	}
+	if p.replica >= 0 {
+		return 0
+	}
+	return p.Quotas().Charge(p.Image(), metadata.ConsumerByteRate, p.who, bytes, time.Now())
 }
 
 // refuseFollower answers, as Kafka does, a client that may not fetch as a replica. It gets no session.
@@ -136,6 +155,12 @@ func (p *pendingFetch) wait(ctx context.Context, s *session) []fetchResult {
 	timer := time.NewTimer(time.Until(deadline))
 	defer timer.Stop()
 	maxBytes := min(int(p.req.MaxBytes), p.Config().Network.FetchMaxBytes)
+	minBytes := min(int(p.req.MinBytes), max(maxBytes, 1))
+	if p.replica < 0 {
+		portion := p.Quotas().Portion(p.Image(), p.who, time.Now())
+		maxBytes = min(maxBytes, portion)
+		minBytes = min(minBytes, max(portion/2, 1)) // Whole batches seldom fill a portion.
+	}
 	var round []*entry
 	var answers []fetchResult
 	for last := p.req.MaxWaitMillis <= 0 || len(s.entries) == 0; ; {
@@ -146,11 +171,13 @@ func (p *pendingFetch) wait(ctx context.Context, s *session) []fetchResult {
 		size := 0
 		room := maxBytes
 		urgent := false
+		p.throttledRoom = p.Replicas().LeaderThrottle().Portion()
+		p.heldFor = 0
 		for _, e := range round {
 			a := fetchResult{entry: e}
 			p.readPartition(image, &a, room, size == 0)
 			room -= a.records.Len()
-			if a.starved && size > 0 && room < int(e.request.PartitionMaxBytes) {
+			if a.starved && a.throttling != replica.HeldBack && size > 0 && room < int(e.request.PartitionMaxBytes) {
 				room = 0 // Trying what is left on each of 100,000 partitions would read every one's file.
 			}
 			e.inRound = p.full || a.starved || a.hasUpdate()
@@ -160,7 +187,7 @@ func (p *pendingFetch) wait(ctx context.Context, s *session) []fetchResult {
 				urgent = urgent || p.isUrgent(&a)
 			}
 		}
-		if last || urgent || size >= min(int(p.req.MinBytes), max(maxBytes, 1)) {
+		if last || urgent || size >= minBytes {
 			return answers
 		}
 		round = slices.DeleteFunc(round, func(e *entry) bool { return !e.inRound })
@@ -170,7 +197,12 @@ func (p *pendingFetch) wait(ctx context.Context, s *session) []fetchResult {
 		if size > 0 { // Each pass reads and checks all the records again.
 			sleep.For(ctx, min(rereadBackoffFactor*time.Since(began), time.Until(deadline)))
 		}
+		var released <-chan time.Time
+		if p.heldFor > 0 {
+			released = time.After(p.heldFor)
+		}
 		select {
+		case <-released:
 		case <-s.wake:
 		case <-newer:
 		case <-timer.C:
@@ -268,6 +300,13 @@ func (p *pendingFetch) read(lead *replica.Lead, a *fetchResult, room int, first 
 		committed = true
 		a.out.AbortedTransactions = []kmsg.FetchResponseTopicPartitionAbortedTransaction{}
 	}
+	if p.replica >= 0 {
+		a.throttling = lead.Throttling(p.replica)
+	}
+	if a.throttling == replica.HeldBack && want.FetchOffset < limit {
+		room, first = p.throttle(room, first)
+		defer func() { p.throttledRoom -= a.records.Len() }()
+	}
 	if room <= 0 && !first && want.FetchOffset >= o.Start && want.FetchOffset <= o.End {
 		a.starved = want.FetchOffset < limit
 		return nil
@@ -286,4 +325,13 @@ func (p *pendingFetch) read(lead *replica.Lead, a *fetchResult, room int, first 
 			kmsg.FetchResponseTopicPartitionAbortedTransaction{ProducerID: txn.ProducerID, FirstOffset: txn.FirstOffset})
 	}
 	return err
+}
+
+// throttle narrows what a partition may bring to what leader.replication.throttled.rate allows now.
+func (p *pendingFetch) throttle(room int, first bool) (int, bool) {
+	if pause := p.Replicas().LeaderThrottle().Pause(time.Now()); pause > 0 {
+		p.heldFor = pause
+		return 0, false
+	}
+	return min(room, p.throttledRoom), first
 }

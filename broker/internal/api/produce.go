@@ -33,6 +33,7 @@ func (h *handlers) produce(ctx context.Context, who *protocol.Caller, req *kmsg.
 	resp.Topics = make([]kmsg.ProduceResponseTopic, len(req.Topics))
 	var writes []*write
 	var inTxn []txn.Write
+	bytes := 0
 	for i, topic := range req.Topics {
 		t, refusal := h.producedTopic(who, req, topic)
 		resp.Topics[i] = kmsg.ProduceResponseTopic{
@@ -40,6 +41,7 @@ func (h *handlers) produce(ctx context.Context, who *protocol.Caller, req *kmsg.
 		}
 		for j, partition := range topic.Partitions {
 			w := &write{out: &resp.Topics[i].Partitions[j], err: refusal}
+			bytes += len(partition.Records)
 			w.out.Default()
 			w.out.Partition = partition.Partition
 			if refusal == nil {
@@ -57,6 +59,7 @@ func (h *handlers) produce(ctx context.Context, who *protocol.Caller, req *kmsg.
 		}
 	}
 	h.txns.GuardProduce(ctx, who, req, inTxn)
+	resp.ThrottleMillis = h.Quotas().Charge(h.Image(), metadata.ProducerByteRate, who, bytes, time.Now())
 	for _, w := range writes {
 		w.batch = nil // The connection reuses its bytes once we return.
 		if w.err != nil && req.Acks == 0 {

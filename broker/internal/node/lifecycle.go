@@ -111,7 +111,7 @@ func (n *Node) join() error {
 	n.adoptFormat(image)
 	n.replicas = replica.NewSet(replica.Options{
 		NodeID: n.ID(), BrokerEpoch: n.client.epoch, Dirs: n.dirs, Logger: n.opts.Logger, Config: &n.config,
-		TopicConfig: n.TopicConfig, Change: n.client.Change, Dial: n.dialLeader, Settled: n.Settled,
+		TopicConfig: n.TopicConfig, Throttles: n.throttles, Change: n.client.Change, Dial: n.dialLeader, Settled: n.Settled,
 	})
 	n.replicas.Apply(image)
 	n.published.Store(image)

@@ -17,6 +17,7 @@ import (
 	"github.com/kmirror/kmirror/broker/internal/acl"
 	"github.com/kmirror/kmirror/broker/internal/controller"
 	"github.com/kmirror/kmirror/broker/internal/quorum"
+	"github.com/kmirror/kmirror/broker/internal/quota"
 	"github.com/kmirror/kmirror/broker/internal/replica"
 	"github.com/kmirror/kmirror/broker/internal/settings"
 	"github.com/kmirror/kmirror/broker/metadata"
@@ -47,6 +48,7 @@ type Node struct {
 	config settings.BrokerConfig
 	access *acl.Access
 	memory *budget.Budget
+	quotas quota.Clients
 
 	dirs []*storage.Dir
 	// storedClusterID is the cluster that the directories belonged to when they were opened, if any.
@@ -81,6 +83,9 @@ func (n *Node) Replicas() *replica.Set { return n.replicas }
 
 // Memory is the budget for requests, decompression and answers.
 func (n *Node) Memory() *budget.Budget { return n.memory }
+
+// Quotas holds clients to their byte rates.
+func (n *Node) Quotas() *quota.Clients { return &n.quotas }
 
 // Dirs returns the data directories.
 func (n *Node) Dirs() []*storage.Dir { return n.dirs }

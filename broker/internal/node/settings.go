@@ -46,6 +46,10 @@ func (n *Node) TopicConfig(image *metadata.Image, t *metadata.Topic) settings.To
 	return props.Decode[settings.TopicConfig](n.TopicSettings(image, t))
 }
 
+func (n *Node) throttles(image *metadata.Image) settings.ThrottleConfig {
+	return props.Decode[settings.ThrottleConfig](n.settingsIn(image))
+}
+
 // Settings returns the broker's settings in force now, dynamic ones included.
 func (n *Node) Settings() props.Values { return n.settingsIn(n.Image()) }
 

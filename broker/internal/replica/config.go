@@ -16,6 +16,8 @@ type config struct {
 	minISR int
 	// holdsHighWatermark is set once the cluster's format has eligible replicas: the high watermark then waits below minISR.
 	holdsHighWatermark bool
+
+	leaderThrottled, followerThrottled throttleList
 }
 
 // commitISR is the smallest ISR that moves the high watermark.
@@ -29,6 +31,8 @@ func (c *config) commitISR() int {
 func (s *Set) newConfig(image *metadata.Image, t *metadata.Topic) *config {
 	topic := s.opts.TopicConfig(image, t)
 	c := &config{minISR: topic.MinISR, holdsHighWatermark: image.Format >= metadata.FormatEligibleReplicas}
+	c.leaderThrottled = parseThrottleList(topic.LeaderThrottled, s.opts.NodeID)
+	c.followerThrottled = parseThrottleList(topic.FollowerThrottled, s.opts.NodeID)
 	c.log = storage.Config{
 		SegmentBytes:     topic.SegmentBytes,
 		SegmentAge:       neverAsZero(topic.SegmentAge),

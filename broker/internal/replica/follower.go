@@ -26,17 +26,18 @@ type fetchers struct {
 type fetcherID struct {
 	broker int32
 	slot   uint32
+	paced  bool // It has the followers that a throttle holds back.
 }
 
-func (fs *fetchers) get(clusterID string, leader int32, id metadata.PartitionID) *fetch.Fetcher {
+func (fs *fetchers) get(clusterID string, leader int32, id metadata.PartitionID, paced bool) *fetch.Fetcher {
 	opts := fs.set.opts
-	key := fetcherID{leader, (crc32.ChecksumIEEE([]byte(id.Topic)) + uint32(id.Index)) % uint32(opts.Config.Replica.Fetchers)}
+	key := fetcherID{leader, (crc32.ChecksumIEEE([]byte(id.Topic)) + uint32(id.Index)) % uint32(opts.Config.Replica.Fetchers), paced}
 	if fs.all == nil {
 		fs.all = map[fetcherID]*fetch.Fetcher{}
 	}
 	if fs.all[key] == nil {
 		down := false
-		fs.all[key] = fetch.New(fetch.Config{
+		config := fetch.Config{
 			Dial:    func(ctx context.Context) (*protocol.Conn, error) { return opts.Dial(ctx, leader) },
 			Replica: &fetch.Replica{ID: opts.NodeID, ClusterID: clusterID, BrokerEpoch: func() int64 { return opts.BrokerEpoch }},
 			Limits: fetch.Limits{
@@ -51,7 +52,11 @@ func (fs *fetchers) get(clusterID string, leader int32, id metadata.PartitionID)
 				}
 				down = true
 			},
-		})
+		}
+		if paced {
+			config.Pace = fs.set.paceFollowers
+		}
+		fs.all[key] = fetch.New(config)
 	}
 	return fs.all[key]
 }
@@ -71,6 +76,8 @@ type follower struct {
 	epoch     int32
 	fetcher   *fetch.Fetcher
 	partition fetch.Partition
+	// throttling picks the fetcher, so another follower takes over when it changes.
+	throttling Throttling
 
 	began     time.Time
 	riskEpoch int32       // The partition's, which changes only with the leader epoch.
@@ -80,8 +87,10 @@ type follower struct {
 }
 
 func (p *Partition) follow(image *metadata.Image, t *metadata.Topic, meta metadata.Partition) {
+	throttling := throttlingOf(p.config.followerThrottled, p.id.Index, meta, p.set.opts.NodeID)
 	f := &follower{
-		p: p, epoch: meta.LeaderEpoch, fetcher: p.set.leaders.get(image.ClusterID, meta.Leader, p.id),
+		p: p, epoch: meta.LeaderEpoch, throttling: throttling,
+		fetcher:   p.set.leaders.get(image.ClusterID, meta.Leader, p.id, throttling == HeldBack),
 		partition: fetch.Partition{Topic: t.Name, TopicID: t.ID, Index: p.id.Index}, began: time.Now(), riskEpoch: meta.RiskEpoch,
 	}
 	p.following = f
@@ -115,6 +124,7 @@ func (f *follower) position() fetch.Position {
 var errLeaving = errors.New("waiting to leave the ISR")
 
 func (f *follower) handle(r fetch.Result) fetch.Next {
+	f.throttling.Count(&f.p.set.followerThrottle, len(r.Batches))
 	if f.refill.staged != nil || f.mustRefill(r) {
 		return f.handleRefill(r)
 	}

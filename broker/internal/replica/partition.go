@@ -69,7 +69,8 @@ func (p *Partition) Log() (*storage.Log, error) {
 func (p *Partition) update(image *metadata.Image, t *metadata.Topic, c *config) {
 	meta := t.Partitions[p.id.Index]
 	self := p.set.opts.NodeID
-	if f := p.following; f != nil && (f.epoch != meta.LeaderEpoch || f.partition.TopicID != t.ID) {
+	throttling := throttlingOf(c.followerThrottled, p.id.Index, meta, self)
+	if f := p.following; f != nil && (f.epoch != meta.LeaderEpoch || f.partition.TopicID != t.ID || f.throttling != throttling) {
 		p.unfollow()
 	}
 	p.writing.Lock()

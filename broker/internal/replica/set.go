@@ -25,6 +25,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/kmirror/kmirror/broker/internal/quota"
 	"github.com/kmirror/kmirror/broker/internal/settings"
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
@@ -39,6 +40,7 @@ type Options struct {
 	Logger      *slog.Logger
 	Config      *settings.BrokerConfig
 	TopicConfig func(*metadata.Image, *metadata.Topic) settings.TopicConfig
+	Throttles   func(*metadata.Image) settings.ThrottleConfig
 	Change      func(context.Context, ...metadata.Change) []error
 	Dial        func(ctx context.Context, broker int32) (*protocol.Conn, error)
 	Settled     SettledFunc // May be nil.
@@ -55,6 +57,8 @@ type Set struct {
 	durable bool
 	// Writes wait for ackSyncs. Syncs that nobody waits for, and that may be large, go to idleSyncs.
 	ackSyncs, idleSyncs syncQueue
+
+	leaderThrottle, followerThrottle quota.Bucket
 
 	offline offlineReplicas
 	// refills has the goroutines that put followers' new logs in place.
@@ -106,6 +110,9 @@ func (s *Set) Apply(image *metadata.Image) {
 	defer s.applying.Unlock()
 	old := s.state.Load()
 	next := &state{image: image, topics: make(map[string]*topic, len(image.Topics))}
+	throttles := s.opts.Throttles(image)
+	s.leaderThrottle.SetRate(float64(throttles.LeaderRate))
+	s.followerThrottle.SetRate(float64(throttles.FollowerRate))
 	s.disownStrays(image)
 	s.recoverLogs(image)
 	for name, t := range old.topics {

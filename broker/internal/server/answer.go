@@ -27,7 +27,7 @@ func describes(key int16) bool {
 		kmsg.DescribeUserSCRAMCredentials, kmsg.DescribeLogDirs, kmsg.ListPartitionReassignments, kmsg.ListOffsets,
 		kmsg.OffsetForLeaderEpoch, kmsg.FindCoordinator, kmsg.ListGroups, kmsg.DescribeGroups, kmsg.ConsumerGroupDescribe,
 		kmsg.ShareGroupDescribe, kmsg.OffsetFetch, kmsg.DescribeShareGroupOffsets, kmsg.DescribeProducers, kmsg.DescribeTransactions,
-		kmsg.ListTransactions:
+		kmsg.ListTransactions, kmsg.DescribeClientQuotas:
 		return true
 	}
 	return false

@@ -17,6 +17,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/budget"
 	"github.com/kmirror/kmirror/protocol/security"
@@ -43,6 +44,8 @@ type connection struct {
 	pipeline pipeline
 	// idleSince is when the connection began to wait for a request, in Unix nanoseconds, or 0 while it serves one.
 	idleSince atomic.Int64
+	// mutedUntil is when a client that is over its quota is listened to again, or zero.
+	mutedUntil time.Time
 }
 
 // errDone ends a connection that has nothing to complain of.
@@ -92,9 +95,16 @@ func (c *connection) HungUp() bool {
 	return err != nil && !errors.Is(err, os.ErrDeadlineExceeded)
 }
 
+// Mute is for a handler whose client is over its quota.
+func (c *connection) Mute(until time.Time) { c.mutedUntil = until }
+
 func (c *connection) serveRequest() error {
 	s := c.server
 	c.idleSince.Store(time.Now().UnixNano())
+	if !c.mutedUntil.IsZero() {
+		sleep.For(s.listening, time.Until(c.mutedUntil))
+		c.mutedUntil = time.Time{}
+	}
 	size, err := c.nextSize()
 	if err != nil {
 		return err

@@ -104,7 +104,11 @@ func controllerDefs() []props.Def {
 }
 
 func replicaDefs() []props.Def {
-	return []props.Def{
+	return append(dynamic([]props.Def{
+		long("leader.replication.throttled.rate", maxLong, 1, "The bytes a second that this broker sends for its throttled leaders."),
+		long("follower.replication.throttled.rate", maxLong, 1, "The bytes a second that this broker fetches for its throttled followers."),
+		long("replica.alter.log.dirs.io.max.bytes.per.second", maxLong, 1, noEffect),
+	}),
 		long("replica.lag.time.max.ms", "30000", 1, "A follower that has not caught up for this long leaves the in-sync replicas."),
 		boolean("durable.acks.enable", "true", "Whether a write with acks=all, or a coordinator's, that only one replica holds is synced "+
 			"to disk before it is answered. Apache Kafka does not do so."),
@@ -117,7 +121,7 @@ func replicaDefs() []props.Def {
 		integer("replica.socket.timeout.ms", "30000", 1, "How long a follower waits for a response."),
 		integer("replica.socket.receive.buffer.bytes", "-1", -1, "A follower's receive buffer; -1 leaves it to the kernel."),
 		long("replica.high.watermark.checkpoint.interval.ms", "5000", 1, "How often high watermarks are saved."),
-	}
+	)
 }
 
 func logDefs() []props.Def {

@@ -77,6 +77,12 @@ type ReplicaConfig struct {
 	CheckpointInterval time.Duration `setting:"replica.high.watermark.checkpoint.interval.ms"`
 }
 
+// ThrottleConfig holds the replication throttles, which change while the broker runs, in bytes a second.
+type ThrottleConfig struct {
+	LeaderRate   int64 `setting:"leader.replication.throttled.rate"`
+	FollowerRate int64 `setting:"follower.replication.throttled.rate"`
+}
+
 // LogConfig governs the upkeep of logs.
 type LogConfig struct {
 	RetentionInterval   time.Duration `setting:"log.retention.check.interval.ms"`
@@ -152,6 +158,8 @@ type TopicConfig struct {
 	MaxBeforeMs          int64         `setting:"message.timestamp.before.max.ms"`
 	MaxAfterMs           int64         `setting:"message.timestamp.after.max.ms"`
 	MinISR               int           `setting:"min.insync.replicas"`
+	LeaderThrottled      []string      `setting:"leader.replication.throttled.replicas"`
+	FollowerThrottled    []string      `setting:"follower.replication.throttled.replicas"`
 	UncleanElection      bool          `setting:"unclean.leader.election.enable"`
 }
 

@@ -74,8 +74,10 @@ func topicDefs() []props.Def {
 		boolean("remote.storage.enable", "false", noEffect),
 		boolean("remote.log.copy.disable", "false", noEffect),
 		boolean("remote.log.delete.on.disable", "false", noEffect),
-		{Name: "leader.replication.throttled.replicas", Type: props.List, Doc: noEffect, Check: checkReplicaList},
-		{Name: "follower.replication.throttled.replicas", Type: props.List, Doc: noEffect, Check: checkReplicaList},
+		{Name: "leader.replication.throttled.replicas", Type: props.List, Check: checkReplicaList,
+			Doc: "The replicas that leader.replication.throttled.rate limits while they lead, as partition:broker,... or *."},
+		{Name: "follower.replication.throttled.replicas", Type: props.List, Check: checkReplicaList,
+			Doc: "The replicas that follower.replication.throttled.rate limits while they follow, as partition:broker,... or *."},
 	})
 }
 

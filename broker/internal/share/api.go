@@ -14,6 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/protocol"
 )
 
@@ -56,7 +57,16 @@ func (s *service) shareFetch(ctx context.Context, who *protocol.Caller, req *kms
 		return refusal(protocol.Errorf(kerr.InvalidRequest,
 			"a request that renews locks must have 0 for MaxBytes, MinBytes, MaxRecords and MaxWaitMs"))
 	}
-	return s.serve(ctx, who, req)
+	req.MaxBytes = min(req.MaxBytes, int32(s.node.Quotas().Portion(s.node.Image(), who, time.Now())))
+	resp := s.serve(ctx, who, req)
+	bytes := 0
+	for _, t := range resp.Topics {
+		for _, p := range t.Partitions {
+			bytes += len(p.Records)
+		}
+	}
+	resp.ThrottleMillis = s.node.Quotas().Charge(s.node.Image(), metadata.ConsumerByteRate, who, bytes, time.Now())
+	return resp
 }
 
 // shareAcknowledge serves ShareAcknowledge v1-2, as a fetch of nothing that leaves the session's partitions alone.

@@ -102,7 +102,7 @@ type LostRange struct {
 	FoundMillis int64 `json:"foundMillis"`
 }
 
-// A Sync is the health of one kind of sync: topics, settings, groups, share groups or ACLs.
+// A Sync is the health of one kind of sync: topics, settings, groups, share groups, ACLs or quotas.
 type Sync struct {
 	Kind              string
 	Errors            int64 // Rounds that have failed.
