@@ -343,7 +343,7 @@ func TestDeadSourceIsToldOnceAndTheRPOOutlivesNewFetchers(t *testing.T) {
 	dr.alter("client.id=other", "mirror.metadata.refresh.interval.ms=50") // New fetchers, which have only the bootstrap address.
 	eventually(t, "one cause for all", func() bool {
 		troubles := must(dr.Admin.Describe(t.Context(), "dr"))(t).Troubles()
-		return len(troubles) == 1 && troubles[0].What == "t-0, and sync of topics, settings, groups, share groups, ACLs"
+		return len(troubles) == 1 && troubles[0].What == "t-0, and sync of topics, settings, groups, share groups, ACLs, quotas"
 	})
 	p := dr.Await(t, func(p admin.Partition) bool {
 		return len(p.Causes) == 1 && strings.HasPrefix(p.Causes[0].Message, "the source at")

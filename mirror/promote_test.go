@@ -94,7 +94,7 @@ func TestPromoteDoesNotSkipTheLastSyncOfATopicThatOneListingLacks(t *testing.T) 
 	source, dr := startFake(t, kfake.SeedTopics(1, "t")), startNode(t, 1, "mirror.metadata.refresh.interval.ms=3600000")
 	source.fill("t", 0, "v", 10)
 	dr.follow(source.endpoint)
-	eventually(t, "the only round of sync", func() bool { return len(must(dr.Admin.Describe(t.Context(), "dr"))(t).Syncs) == 5 })
+	eventually(t, "the only round of sync", func() bool { return len(must(dr.Admin.Describe(t.Context(), "dr"))(t).Syncs) == 6 })
 	time.Sleep(300 * time.Millisecond) // One more round may follow the --add.
 	source.commitAt("g", "t", 10, -1)
 	// After each of the first looks at the log's end, one listing comes from a broker that does not know the topic.

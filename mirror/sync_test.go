@@ -63,7 +63,7 @@ func (n *node) awaitSync() admin.Description {
 		since := time.Now().UnixMilli()
 		brokertest.Eventually(n.t, func() (err error) {
 			d, err = n.Admin.Describe(n.t.Context(), "dr")
-			if len(d.Syncs) < 5 || slices.ContainsFunc(d.Syncs, func(s admin.Sync) bool { return s.LastSuccessMillis <= since }) {
+			if len(d.Syncs) < 6 || slices.ContainsFunc(d.Syncs, func(s admin.Sync) bool { return s.LastSuccessMillis <= since }) {
 				return errors.Join(err, fmt.Errorf("syncs: %+v", d.Syncs))
 			}
 			return nil

@@ -201,6 +201,7 @@ func MirrorSchema() *props.Schema {
 		patterns("mirror.topics.exclude", "__.*", pattern.CheckTopic, "Topics that no pattern adds."),
 		patterns("mirror.groups.include", ".*", pattern.CheckText, "Consumer and share groups whose offsets are copied."),
 		patterns("mirror.groups.exclude", "", pattern.CheckText, "Groups whose offsets are not copied, although included."),
+		{Name: "mirror.quotas.enable", Type: props.Bool, Default: "true", Dynamic: true, Doc: "Whether client quotas are copied."},
 		{
 			Name: "mirror.acl.include", Type: props.List, Default: "*", Dynamic: true,
 			Doc:   "ACLs that are copied, as rules resourceType;resourceName;operation;permissionType;principal.",

@@ -54,6 +54,7 @@ type Settings struct {
 	ThrottledRate  int64
 	Topics, Groups Filter
 	ACLs           aclrule.List
+	Quotas         bool // Whether client quotas are copied.
 	// TopicSettingsExclude names the topic settings that are not copied. A trailing * matches any ending.
 	TopicSettingsExclude []string
 	// Push is nil for a mirror that pulls.
@@ -99,6 +100,7 @@ func parseSettings(schema *props.Schema, entry MirrorEntry, inherited map[string
 		Topics:               parseFilter(v, "mirror.topics.include", "mirror.topics.exclude"),
 		Groups:               parseFilter(v, "mirror.groups.include", "mirror.groups.exclude"),
 		ACLs:                 acls,
+		Quotas:               v.Bool("mirror.quotas.enable"),
 		TopicSettingsExclude: v.List("mirror.topic.properties.exclude"),
 	}
 	return withDirection(settings, v, entry)

@@ -31,6 +31,7 @@ func (x *verification) compareMetadata(ctx context.Context, topics []*intent.Top
 		func() error { return x.compareTopics(ctx, round, topics) },
 		func() error { return x.compareSettings(ctx, round) },
 		func() error { return x.compareACLs(ctx, round) },
+		func() error { return x.compareQuotas(ctx, round) },
 		func() error { return x.compareCommits(ctx, round, false) },
 		func() error { return x.compareCommits(ctx, round, true) },
 	} {
@@ -105,6 +106,15 @@ func (x *verification) compareACLs(ctx context.Context, round *syncer.Round) err
 	return err
 }
 
+func (x *verification) compareQuotas(ctx context.Context, round *syncer.Round) error {
+	diff, err := round.CompareQuotas(ctx)
+	for _, q := range slices.SortedFunc(maps.Keys(diff.Due), func(a, b metadata.Quota) int { return cmp.Compare(a.String(), b.String()) }) {
+		x.differ("quota", "", -1, -1, "%s is not as on the source", q)
+	}
+	x.addNotes(diff.Notes)
+	return err
+}
+
 // note lists ACLs that differ on purpose.
 func (x *verification) note(acls []metadata.ACL, format string) {
 	notes := make([]string, len(acls))
@@ -112,6 +122,10 @@ func (x *verification) note(acls []metadata.ACL, format string) {
 		notes[i] = fmt.Sprintf(format, acl)
 	}
 	slices.Sort(notes)
+	x.addNotes(notes)
+}
+
+func (x *verification) addNotes(notes []string) {
 	if more := len(notes) - maxDifferences; more > 0 {
 		notes = append(notes[:maxDifferences], fmt.Sprintf("and %d more of this kind", more))
 	}

@@ -30,6 +30,7 @@ func kinds() []kind {
 		{name: "groups", sync: (*Round).syncGroups, advice: groupAdvice, polled: true},
 		{name: "share groups", sync: (*Round).syncShareGroups, advice: groupAdvice, polled: true, share: true},
 		{name: "ACLs", sync: (*Round).syncACLs, advice: "mend what is named, or empty mirror.acl.include"},
+		{name: "quotas", sync: (*Round).syncQuotas, advice: "set mirror.quotas.enable=false"},
 	}
 }
 

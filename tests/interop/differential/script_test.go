@@ -141,6 +141,7 @@ func play(t *testing.T, addr string) map[string]any {
 		s.olderTransactions,
 		s.newerTransactions,
 		s.deletion,
+		s.quotas,
 	} {
 		scene()
 	}
