@@ -358,3 +358,18 @@ func TestAnUncleanElectionGivesUpOnlyALogThatDoesNotOpenAndOnlyOnce(t *testing.T
 		t.Error("the election outlasts a restart")
 	}
 }
+
+func TestAnElectionCompletesTheReassignmentThatWaitedForIt(t *testing.T) {
+	s := newScenario(t, metadata.NewestFormat, 1, 2, 3)
+	s.setState(metadata.Fenced, 1, 2, 3)
+	var logs []metadata.LogReport
+	for id := int32(1); id <= 3; id++ {
+		s.restart(id, crashed)
+		logs = append(logs, metadata.LogReport{Broker: id, BrokerEpoch: s.image.Brokers[id].Epoch, Epochs: []metadata.EpochEnd{{End: 5}}})
+	}
+	s.must(metadata.Change{Reassign: &metadata.Reassign{PartitionID: partitionT, Replicas: []int32{2}}})
+	s.must(metadata.Change{ElectByLogs: &metadata.ElectByLogs{Leadership: s.leadership(), Logs: logs}})
+	if p := s.partition(); p.Reassignment != nil || p.Leader != 2 || !slices.Equal(p.Replicas, []int32{2}) {
+		t.Errorf("the partition is %+v", p)
+	}
+}

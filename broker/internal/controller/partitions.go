@@ -12,6 +12,12 @@ import (
 // put records a new version of a partition. The removal of a replica ends the leader epoch too, and with it the
 // leader's knowledge of a log that is being deleted.
 func (d *decision) put(t *metadata.Topic, index int32, p metadata.Partition) {
+	if p.Reassignment != nil { // An election can bring in the last replica that it waits for.
+		d.completeReassignment(&p)
+		if p.Reassignment == nil {
+			d.chooseLeader(&p)
+		}
+	}
 	old := t.Partitions[index]
 	p.Epoch = old.Epoch + 1
 	if p.Leader != old.Leader || len(metadata.Without(old.Replicas, p.Replicas...)) > 0 {
