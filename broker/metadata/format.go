@@ -4,7 +4,7 @@ package metadata
 const (
 	// FormatEligibleReplicas adds eligible leader replicas, and the calls by which replicas compare, check and mend their logs.
 	FormatEligibleReplicas = 2
-	// FormatChangingVoters puts the voters' addresses in the log, and lets the voters change.
+	// FormatChangingVoters lets the voters change.
 	FormatChangingVoters = 2
 	// FormatQuotas adds client quotas, which an older release would not enforce.
 	FormatQuotas = 2

@@ -4,6 +4,7 @@ package quorum
 // before it is committed, so the majorities of any two lists that can be in force together have a node in common.
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -19,21 +20,16 @@ import (
 // MaxVoters bounds the quorum. Every change of metadata waits for a majority of it.
 const MaxVoters = 15
 
-// Admit makes the non-voters be exactly the registered brokers that are not voters, and records where each voter is.
+// Admit makes the non-voters be exactly the registered brokers that are not voters.
 // It must not overlap with AddVoter or RemoveVoter.
 func (q *Quorum) Admit(image *metadata.Image) error {
 	missing := maps.Clone(image.Brokers)
 	for _, s := range q.raft.GetConfiguration().Configuration().Servers {
-		b := image.Brokers[nodeID(s.ID)]
 		delete(missing, nodeID(s.ID))
-		var err error
-		switch {
-		case s.Suffrage != raft.Voter && b == nil:
-			err = q.call(func() raft.Future { return q.raft.RemoveServer(s.ID, 0, enqueueTimeout) })
-		case s.Suffrage == raft.Voter && b != nil && image.Format >= metadata.FormatChangingVoters:
-			err = q.putVoter(b)
+		if s.Suffrage == raft.Voter || image.Brokers[nodeID(s.ID)] != nil {
+			continue
 		}
-		if err != nil {
+		if err := q.call(func() raft.Future { return q.raft.RemoveServer(s.ID, 0, enqueueTimeout) }); err != nil {
 			return err
 		}
 	}
@@ -46,19 +42,20 @@ func (q *Quorum) Admit(image *metadata.Image) error {
 	return nil
 }
 
-// putVoter makes a broker a voter at the address with which it has registered, unless it is that already.
-func (q *Quorum) putVoter(b *metadata.Broker) error {
-	want := q.voterOf(b)
-	if have, votes := q.logged()[b.ID]; votes && have == want {
-		return nil
+// listedAddress is the address that Raft has for a node, which must stay as it is.
+func (q *Quorum) listedAddress(id int32) raft.ServerAddress {
+	for _, s := range q.raft.GetConfiguration().Configuration().Servers {
+		if s.ID == serverID(id) {
+			return s.Address
+		}
 	}
-	return q.call(func() raft.Future { return q.raft.AddVoter(serverID(b.ID), raftAddress(b.ID, want), 0, enqueueTimeout) })
+	return raftAddress(id, Voter{})
 }
 
 // AwaitFit returns once a broker that is to vote has shown, at its controller listener, that it holds the committed log.
 func (q *Quorum) AwaitFit(ctx context.Context, b *metadata.Broker) error {
 	committed := q.raft.CommitIndex()
-	address := q.voterOf(b).Address
+	address := cmp.Or(b.ControllerAddress, q.opts.Voters[b.ID])
 	if address == "" {
 		return protocol.Errorf(kerr.InvalidRequest,
 			"node %d has no controller listener; add one to its listeners and controller.listener.names, and restart it", b.ID)
@@ -94,7 +91,7 @@ func (q *Quorum) AddVoter(b *metadata.Broker) error {
 	if err := q.checkRunning(voters); err != nil {
 		return err
 	}
-	return q.putVoter(b)
+	return q.call(func() raft.Future { return q.raft.AddVoter(serverID(b.ID), q.listedAddress(b.ID), 0, enqueueTimeout) })
 }
 
 // RemoveVoter takes a node's vote away, and leaves it a broker. A leader that is to lose its own first hands over,
@@ -143,10 +140,10 @@ func (q *Quorum) checkRunning(voters map[int32]Voter) error {
 // Resign hands leadership to a running voter, if this node has it, so that stopping costs no election timeout.
 func (q *Quorum) Resign() {
 	brokers := q.Image().Brokers
-	for id, v := range q.logged() {
+	for id := range q.logged() {
 		if q.raft.State() == raft.Leader && id != q.opts.NodeID && brokers[id].Serving() {
 			// A failure leaves the next voter to try, and in the end an ordinary election.
-			_ = q.call(func() raft.Future { return q.raft.LeadershipTransferToServer(serverID(id), raftAddress(id, v)) })
+			_ = q.call(func() raft.Future { return q.raft.LeadershipTransferToServer(serverID(id), q.listedAddress(id)) })
 		}
 	}
 }

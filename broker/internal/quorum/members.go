@@ -11,31 +11,26 @@ import (
 	"sync"
 
 	"github.com/hashicorp/raft"
-
-	"github.com/kmirror/kmirror/broker/metadata"
 )
 
-// A Voter is a node that votes, as the log's list of nodes has it.
+// A Voter is a node that votes.
 type Voter struct {
-	// Address is its controller listener, and Directory the id of its first data directory. The controller fills them
-	// in once the node has registered and the format allows it. Until then they are empty.
+	// Address is its controller listener, and Directory the id of its first data directory. Both may be empty until it has registered.
 	Address   string `json:",omitempty"`
 	Directory string `json:",omitempty"`
 }
 
-// raftAddress is "id@host:port/directory", or the bare id, which is all that format version 1 knows.
+// raftAddress is the bare id, or "id@host:port" for one of the bootstrap servers that formed the cluster.
 func raftAddress(id int32, v Voter) raft.ServerAddress {
 	if v.Address == "" {
 		return raft.ServerAddress(serverID(id))
 	}
-	return raft.ServerAddress(fmt.Sprintf("%d@%s/%s", id, v.Address, v.Directory))
+	return raft.ServerAddress(fmt.Sprintf("%d@%s", id, v.Address))
 }
 
 func parseRaftAddress(address raft.ServerAddress) (int32, Voter) {
 	id, rest, _ := strings.Cut(string(address), "@")
-	var v Voter
-	v.Address, v.Directory, _ = strings.Cut(rest, "/")
-	return nodeID(raft.ServerID(id)), v
+	return nodeID(raft.ServerID(id)), Voter{Address: rest}
 }
 
 func votersOf(nodes raft.Configuration) map[int32]Voter {
@@ -100,9 +95,9 @@ func (p *peers) failed(id int32) {
 // logged is the voters by this node's log.
 func (q *Quorum) logged() map[int32]Voter {
 	if r := q.started.Load(); r != nil {
-		return votersOf(r.GetConfiguration().Configuration())
+		return q.registered.locate(votersOf(r.GetConfiguration().Configuration()), q.Image())
 	}
-	return votersOf(q.opts.Store.held.Load().nodes())
+	return q.registered.locate(votersOf(q.opts.Store.held.Load().nodes()), q.Image())
 }
 
 // voters is the voters by the log or, while that is missing or on its way, by what other nodes or else the settings say.
@@ -237,13 +232,4 @@ func (q *Quorum) Reachable() map[int32]Voter {
 		voters[id] = v
 	}
 	return voters
-}
-
-// voterOf is the entry that a registered broker has as a voter.
-func (q *Quorum) voterOf(b *metadata.Broker) Voter {
-	v := Voter{Address: cmp.Or(b.ControllerAddress, q.logged()[b.ID].Address, q.opts.Voters[b.ID])}
-	if v.Address != "" && len(b.Dirs) > 0 {
-		v.Directory = b.Dirs[0]
-	}
-	return v
 }

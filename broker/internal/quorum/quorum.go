@@ -92,8 +92,9 @@ type Quorum struct {
 	calls     sync.RWMutex // Read-held while a call waits for Raft.
 
 	// started is raft, for the goroutines that Raft starts before it has been returned.
-	started atomic.Pointer[raft.Raft]
-	peers   peers
+	started    atomic.Pointer[raft.Raft]
+	peers      peers
+	registered registrations
 	// moved is set if controller.quorum.voters gives this node another address than the log does.
 	moved           bool
 	vetted, decided chan struct{}
@@ -129,6 +130,7 @@ func Open(opts Options) (*Quorum, error) {
 		return nil, err
 	}
 	q.term.Store(Term{Leader: -1})
+	q.registered.readLog(opts.Store.held.Load())
 	logged := q.logged()[opts.NodeID].Address
 	q.moved = logged != "" && opts.Voters[opts.NodeID] != "" && logged != opts.Voters[opts.NodeID]
 	config := q.raftConfig()

@@ -51,6 +51,7 @@ func (s *Store) Remains() (Remains, error) {
 		}
 	}
 	r.Image, _ = replay.watch()
+	new(registrations).locate(r.Voters, r.Image)
 	return r, replay.failure()
 }
 
