@@ -141,7 +141,9 @@ func (q *Quorum) checkRunning(voters map[int32]Voter) error {
 func (q *Quorum) Resign() {
 	brokers := q.Image().Brokers
 	for id := range q.logged() {
-		if q.raft.State() == raft.Leader && id != q.opts.NodeID && brokers[id].Serving() {
+		// Raft would wait for one that is behind, and at a second try leaves a goroutine waiting for good.
+		current := time.Since(q.progress.of(id, q.raft.CurrentTerm()).LastCaughtUp) < q.timeout()
+		if q.raft.State() == raft.Leader && id != q.opts.NodeID && brokers[id].Serving() && current {
 			// A failure leaves the next voter to try, and in the end an ordinary election.
 			_ = q.call(func() raft.Future { return q.raft.LeadershipTransferToServer(serverID(id), q.listedAddress(id)) })
 		}
