@@ -52,7 +52,8 @@ func rows() map[int16]row {
 		kmsg.DescribeLogDirs,
 		kmsg.ElectLeaders, kmsg.AlterPartitionAssignments, kmsg.ListPartitionReassignments, kmsg.DescribeUserSCRAMCredentials,
 		kmsg.AlterUserSCRAMCredentials,
-		kmsg.UnregisterBroker, kmsg.ListConfigResources)
+		kmsg.UnregisterBroker, kmsg.ListConfigResources,
+		kmsg.DescribeClientQuotas, kmsg.AlterClientQuotas, kmsg.DescribeQuorum, kmsg.AddRaftVoter, kmsg.RemoveRaftVoter)
 	for key := range kmsg.Key(12) { // The mirror RPCs.
 		add(kerr.ClusterAuthorizationFailed, kmsg.Key(mirrormsg.KeyCreateMirror)+key)
 	}
