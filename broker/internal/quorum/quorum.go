@@ -89,7 +89,8 @@ type Quorum struct {
 	recovery  recovery
 	done      chan struct{} // Closed by Close.
 	wg        sync.WaitGroup
-	calls     sync.RWMutex // Read-held while a call waits for Raft.
+	calls     sync.WaitGroup // Those that wait for Raft.
+	closing   sync.Mutex     // Held to close done, and to add to calls.
 
 	// started is raft, for the goroutines that Raft starts before it has been returned.
 	started    atomic.Pointer[raft.Raft]
@@ -275,13 +276,22 @@ func (q *Quorum) Scrub() error { return q.opts.Store.scrub() }
 // call starts a request and waits for its outcome. Raft never answers some of those that its shutdown
 // overtakes, so Close waits for the calls under way and later ones are refused.
 func (q *Quorum) call(start func() raft.Future) error {
-	q.calls.RLock()
-	defer q.calls.RUnlock()
+	if !q.beginCall() {
+		return notLeading(raft.ErrRaftShutdown)
+	}
+	defer q.calls.Done()
+	return notLeading(start().Error())
+}
+
+func (q *Quorum) beginCall() bool {
+	q.closing.Lock()
+	defer q.closing.Unlock()
 	select {
 	case <-q.done:
-		return notLeading(raft.ErrRaftShutdown)
+		return false
 	default:
-		return notLeading(start().Error())
+		q.calls.Add(1)
+		return true
 	}
 }
 
@@ -317,11 +327,12 @@ func notLeading(err error) error {
 
 // Close stops taking part. The store stays open.
 func (q *Quorum) Close() error {
+	q.closing.Lock()
 	close(q.done)
+	q.closing.Unlock()
 	err := q.transport.streams.Close() // Without its peers a leader steps down, which ends the calls under way.
-	q.calls.Lock()
+	q.calls.Wait()
 	future := q.raft.Shutdown()
-	q.calls.Unlock()
 	err = errors.Join(err, q.transport.Close(), future.Error())
 	q.wg.Wait()
 	return err
