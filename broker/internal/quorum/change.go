@@ -2,6 +2,9 @@ package quorum
 
 // This file changes the log's list of nodes, on the leader. Raft takes one change at a time, and only once the one
 // before it is committed, so the majorities of any two lists that can be in force together have a node in common.
+//
+// A change is committed by the new voters, so an old one may never hear of it. Each is therefore announced first, by an entry
+// that the old voters commit. A voter whose log has no open announcement knows that its list is the newest.
 
 import (
 	"cmp"
@@ -19,6 +22,46 @@ import (
 
 // MaxVoters bounds the quorum. Every change of metadata waits for a majority of it.
 const MaxVoters = 15
+
+// These entries go before and after a change of voters. No image has such a base, so they change none.
+const (
+	changeBegins = `{"version":2,"base":18446744073709551615}`
+	changeEnds   = `{"version":2,"base":18446744073709551614}`
+)
+
+// settled reports whether the log shows that no change of its voters has begun, or that the last one was committed. Any entry of
+// a controller's shows that, since one writes only when all before is committed.
+func (c *contents) settled() bool {
+	for _, log := range slices.Backward(c.logs) {
+		if log.Type == raft.LogCommand {
+			return string(log.Data) != changeBegins
+		}
+	}
+	return false
+}
+
+// announced makes a change of voters between changeBegins and changeEnds.
+func (q *Quorum) announced(change func() raft.Future) error {
+	write := func(data string) error {
+		return q.call(func() raft.Future { return q.raft.Apply([]byte(data), enqueueTimeout) })
+	}
+	// Raft overlooks a new voter's copy of the change if that comes very soon, and would wait until another entry follows.
+	followed := func() raft.Future {
+		future := change()
+		q.raft.Barrier(enqueueTimeout)
+		return future
+	}
+	if err := q.confirmLeadership(); err != nil { // So that no announcement is left open for want of a majority.
+		return err
+	}
+	if err := write(changeBegins); err != nil {
+		return err
+	}
+	if err := q.call(followed); err != nil {
+		return err
+	}
+	return write(changeEnds)
+}
 
 // Admit makes the non-voters be exactly the registered brokers that are not voters.
 // It must not overlap with AddVoter or RemoveVoter.
@@ -91,7 +134,7 @@ func (q *Quorum) AddVoter(b *metadata.Broker) error {
 	if err := q.checkRunning(voters); err != nil {
 		return err
 	}
-	return q.call(func() raft.Future { return q.raft.AddVoter(serverID(b.ID), q.listedAddress(b.ID), 0, enqueueTimeout) })
+	return q.announced(func() raft.Future { return q.raft.AddVoter(serverID(b.ID), q.listedAddress(b.ID), 0, enqueueTimeout) })
 }
 
 // RemoveVoter takes a node's vote away, and leaves it a broker. A leader that is to lose its own first hands over,
@@ -112,7 +155,7 @@ func (q *Quorum) RemoveVoter(id int32) error {
 		q.Resign()
 		return notLeading(raft.ErrLeadershipLost)
 	}
-	return q.call(func() raft.Future { return q.raft.DemoteVoter(serverID(id), 0, enqueueTimeout) })
+	return q.announced(func() raft.Future { return q.raft.DemoteVoter(serverID(id), 0, enqueueTimeout) })
 }
 
 // checkRunning refuses voters of which no majority answers now, since nothing could be committed after the change to them.

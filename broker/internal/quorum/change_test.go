@@ -160,14 +160,21 @@ func (f *fleet) changeVoter(q *Quorum, id int32, wg *sync.WaitGroup) {
 }
 
 // mayWipe reports whether one more disk may be lost: all the others are sound, and the node is not the only voter anywhere.
+// Nor is it one of two, if the latest of the other logs cannot show that they still are. That would take kmirror recover.
 func (f *fleet) mayWipe(id int32) bool {
-	for _, s := range f.stores {
+	var latest Standing
+	for i, s := range f.stores {
 		held := s.held.Load()
+		this := Standing{LastTerm: held.lastTerm(), LastIndex: held.lastIndex(), Voters: votersOf(held.nodes()), Settled: held.settled()}
+		if _, votes := this.Voters[int32(i)]; votes && int32(i) != id && this.ahead(latest) {
+			latest = this
+		}
 		if held.values[recoveringKey] != nil || held.lastIndex() == 0 || onlyVoter(votersOf(held.nodes()), id) {
 			return false
 		}
 	}
-	return true
+	_, votes := latest.Voters[id]
+	return !votes || len(latest.Voters) > 2 || latest.Settled
 }
 
 func (f *fleet) strike() {
@@ -204,7 +211,9 @@ func (f *fleet) await(what string, done func() bool) {
 	for deadline := time.Now().Add(5 * time.Minute); !done(); time.Sleep(200 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			for id, q := range f.running {
-				f.t.Logf("node %d: %v, %+v", id, q.raft.State(), q.Standing())
+				s := q.Standing()
+				f.t.Logf("node %d: %v in term %d, log %d/%d, voters %v, settled %v, recovering %v",
+					id, q.raft.State(), s.Term, s.LastTerm, s.LastIndex, q.Voters(), s.Settled, s.Recovering)
 			}
 			f.t.Fatalf("still waiting for %s", what)
 		}

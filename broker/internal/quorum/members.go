@@ -125,6 +125,10 @@ func onlyVoter[V any](voters map[int32]V, id int32) bool {
 	return votes && len(voters) == 1
 }
 
+func sameIDs(a, b map[int32]Voter) bool {
+	return maps.EqualFunc(a, b, func(Voter, Voter) bool { return true })
+}
+
 func majority(voters int) int { return voters/2 + 1 }
 
 // Seeds lists the other nodes' controller listeners that the settings name.

@@ -6,13 +6,14 @@ package quorum
 // Acting as a new member, it could help elect a leader that lacks committed entries, or help a deposed one commit.
 // So it takes three steps:
 //
-//  1. It answers nothing until it has the terms of so many other voters that any majority that it was part of has
-//     one of them. The highest is its floor.
+//  1. It answers nothing until it has the terms of a majority of the voters, without itself. Any majority that it was part of
+//     has one of them, even after the next change of voters. The highest is its floor.
 //  2. It takes entries from a leader at the floor or above, but neither votes nor stands.
 //  3. Once it holds, as committed, all that this leader had when asked, it is a member as before.
 //
 // recoveringKey makes a restart begin again. With two voters the other one has every committed entry, and cannot lead
-// without our vote, so there the node votes from step 2 on.
+// without our vote, so there its term is enough, and the node votes from step 2 on. That holds only while the other
+// knows that they are still the two voters.
 
 import (
 	"errors"
@@ -160,19 +161,21 @@ func (q *Quorum) findFloor() bool {
 	}
 	q.peers.learn(best.Voters)
 	voters := q.voters()
+	_, votes := voters[q.opts.NodeID]
+	paired := votes && len(voters) == 2
 	terms := map[int32]uint64{}
 	for _, s := range answers {
 		_, votes := voters[s.NodeID]
-		if votes && s.NodeID != q.opts.NodeID && !s.Recovering && s.Term > 0 && s.Check(best.Lineage) == nil {
+		sound := votes && s.NodeID != q.opts.NodeID && !s.Recovering && s.Term > 0 && s.Check(best.Lineage) == nil
+		if sound && (!paired || s.Settled && (s.Voters == nil || sameIDs(s.Voters, voters))) {
 			terms[s.NodeID] = s.Term
 		}
 	}
-	if len(terms) <= len(voters)-majority(len(voters)) {
+	if len(terms) == 0 || !paired && len(terms) < majority(len(voters)) {
 		return false
 	}
-	_, votes := voters[q.opts.NodeID]
 	q.recovery.floor.Store(slices.Max(slices.Collect(maps.Values(terms))))
-	q.recovery.paired.Store(votes && len(voters) == 2)
+	q.recovery.paired.Store(paired)
 	return true
 }
 

@@ -23,6 +23,8 @@ type Standing struct {
 	Term, LastTerm, LastIndex uint64
 	// Voters is empty unless the node has the log.
 	Voters map[int32]Voter `json:",omitempty"`
+	// Settled is set if its log shows no change of Voters under way.
+	Settled bool
 }
 
 // ErrOldRelease is for an Ask of a node whose release cannot answer.
@@ -38,6 +40,7 @@ func (q *Quorum) Standing() Standing {
 	s.Formed = s.Term > foundingTerm || s.ClusterID != "" || held.values[recoveringKey] != nil
 	if !s.Recovering {
 		s.Voters = q.Reachable()
+		s.Settled = held.settled()
 	}
 	return s
 }
@@ -85,7 +88,7 @@ func (q *Quorum) ask(ctx context.Context, address string) (Standing, error) {
 	for id, named := range q.opts.Voters {
 		if errors.Is(err, ErrOldRelease) && named == address {
 			resp, err := q.probe(id)
-			return Standing{NodeID: id, Formed: resp.Term > foundingTerm, Founders: q.opts.founders(), Term: resp.Term}, err
+			return Standing{NodeID: id, Formed: resp.Term > foundingTerm, Founders: q.opts.founders(), Term: resp.Term, Settled: true}, err
 		}
 	}
 	return s, err

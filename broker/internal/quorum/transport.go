@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
@@ -114,9 +116,6 @@ func (t *transport) RequestPreVote(
 func (t *transport) Consumer() <-chan raft.RPC {
 	q := t.streams.quorum
 	all := t.NetworkTransport.Consumer()
-	if !q.Recovering() {
-		return all
-	}
 	admitted := make(chan raft.RPC)
 	q.wg.Go(func() {
 		for {
@@ -129,6 +128,7 @@ func (t *transport) Consumer() <-chan raft.RPC {
 			if !q.recovery.admits(rpc) {
 				continue
 			}
+			q.vouch(rpc)
 			select {
 			case admitted <- rpc:
 			case <-t.streams.ctx.Done():
@@ -137,6 +137,28 @@ func (t *transport) Consumer() <-chan raft.RPC {
 		}
 	})
 	return admitted
+}
+
+// vouch lets a candidate with a later log than ours stand, although ours does not make it a voter. Raft would refuse it, and so a
+// node that missed the candidate's promotion could block every election. Raft uses the id for nothing else.
+func (q *Quorum) vouch(rpc raft.RPC) {
+	var header *raft.RPCHeader
+	var theirs Standing
+	switch req := rpc.Command.(type) {
+	case *raft.RequestPreVoteRequest:
+		header = &req.RPCHeader
+		theirs = Standing{LastTerm: req.LastLogTerm, LastIndex: req.LastLogIndex}
+	case *raft.RequestVoteRequest:
+		header = &req.RPCHeader
+		theirs = Standing{LastTerm: req.LastLogTerm, LastIndex: req.LastLogIndex}
+	default:
+		return
+	}
+	held := q.opts.Store.held.Load()
+	voters := slices.Collect(maps.Keys(q.logged()))
+	if len(voters) > 0 && theirs.ahead(Standing{LastTerm: held.lastTerm(), LastIndex: max(held.lastIndex(), held.snapshotIndex())}) {
+		header.ID = []byte(serverID(voters[0]))
+	}
 }
 
 // SetHeartbeatHandler does for heartbeats, which take a way of their own, what Consumer does.
