@@ -11,6 +11,7 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
+	"math/big"
 	"net"
 	"os"
 	"path/filepath"
@@ -64,6 +65,15 @@ func issue(t testing.TB, issuer *Identity, template *x509.Certificate) *Identity
 	der := must(x509.CreateCertificate(rand.Reader, template, issuer.Certificate, id.Key.Public(), issuer.Key))
 	id.Certificate = must(x509.ParseCertificate(der))
 	return id
+}
+
+// NegativeSerial returns the DER of a root whose serial number is below zero, as some old authorities have.
+func NegativeSerial(t testing.TB) []byte {
+	serial := bytes.Repeat([]byte{0x42}, 8)
+	template := &x509.Certificate{Subject: pkix.Name{CommonName: "Old"}, NotAfter: time.Now(), SerialNumber: new(big.Int).SetBytes(serial)}
+	der := issue(t, nil, template).Certificate.Raw
+	der[bytes.Index(der, serial)] |= 0x80 // Nobody checks a root's own signature.
+	return der
 }
 
 // CertificatePEM is the certificate alone.

@@ -13,7 +13,6 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 	"github.com/twmb/franz-go/pkg/sasl"
-	"github.com/twmb/franz-go/pkg/sasl/aws"
 	"github.com/twmb/franz-go/pkg/sasl/plain"
 	"github.com/twmb/franz-go/pkg/sasl/scram"
 
@@ -40,7 +39,7 @@ type Client struct {
 }
 
 // NewClient checks the security settings among those of a Kafka client, which must name no file.
-// It calls a token URL, later, through dialer.
+// It calls a token URL or AWS, later, through dialer.
 func NewClient(settings map[string]string, dialer protocol.Dialer) (*Client, error) {
 	schema := props.NewSchema(ClientDefs())
 	v := schema.Values(settings)
@@ -85,19 +84,15 @@ func newMechanism(name string, v props.Values, dialer protocol.Dialer) (sasl.Mec
 	case l.options["password"] != "" && v.IsSet("sasl.password"):
 		return nil, errors.New("sasl.jaas.config and sasl.password both give a password; remove one")
 	}
-	if err := cmp.Or(l.refuse("delegation tokens cannot be used", "tokenauth"),
-		l.refuse("give static keys in sasl.username and sasl.password", "awsRole*", "awsProfileName")); err != nil {
+	if name == awsName {
+		return newAWS(awsLoginOf(settings, l), dialer)
+	}
+	if err := l.refuse("delegation tokens cannot be used", "tokenauth"); err != nil {
 		return nil, err
 	}
 	user := cmp.Or(settings.Username, l.options["username"])
 	password := cmp.Or(settings.Password, l.options["password"])
 	switch {
-	case name == awsName && (user == "" || password == ""):
-		return nil, errors.New("AWS_MSK_IAM needs keys: set sasl.username and sasl.password, " +
-			"or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for the tool")
-	case name == awsName:
-		keys := aws.Auth{AccessKey: user, SecretKey: password, SessionToken: settings.AWSSessionToken, UserAgent: "kmirror"}
-		return keys.AsManagedStreamingIAMMechanism(), nil
 	case user == "" || password == "":
 		return nil, fmt.Errorf("%s needs a username and a password, in sasl.jaas.config or as sasl.username and sasl.password", name)
 	case name == scram256Name:

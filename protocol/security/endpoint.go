@@ -2,6 +2,7 @@ package security
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -25,7 +26,7 @@ func BaseName(name string) (listener, base string, ok bool) {
 	rest, ok := strings.CutPrefix(name, "listener.name.")
 	listener, base, _ = strings.Cut(rest, ".")
 	mechanism, after, _ := strings.Cut(base, ".")
-	if slices.Contains([]string{plainName, scram256Name, scram512Name, bearerName}, strings.ToUpper(mechanism)) {
+	if slices.Contains([]string{plainName, scram256Name, scram512Name, bearerName, kerberosName}, strings.ToUpper(mechanism)) {
 		base = after
 	}
 	return strings.ToUpper(listener), base, ok
@@ -51,14 +52,14 @@ func (e Endpoint) values(mechanism string) props.Values {
 	return endpointSchema().Values(e.under(e.Name, mechanism), e.under(e.Name), e.Settings)
 }
 
-// loginValues is values with the trust store of the JAAS options read in, and the login.
+// loginValues is values with the files that the JAAS options name read in, and the login.
 func (e Endpoint) loginValues(mechanism string) (props.Values, login, error) {
 	schema := endpointSchema()
 	own := e.under(e.Name, mechanism)
 	v := schema.Values(own, e.under(e.Name), e.Settings)
 	l, err := loginFor(mechanism, props.Decode[loginSettings](v).JAAS)
 	if err == nil {
-		err = inlineTokenRoots(schema, l, own)
+		err = errors.Join(inlineTokenRoots(schema, l, own), inlineKerberos(v, l, own))
 	}
 	return v, l, err
 }

@@ -15,8 +15,12 @@ import (
 	"github.com/kmirror/kmirror/protocol/props"
 )
 
-// keytabPathSetting is librdkafka's way to name a keytab.
-const keytabPathSetting = "sasl.kerberos.keytab"
+const (
+	// keytabPathSetting is librdkafka's way to name a keytab.
+	keytabPathSetting = "sasl.kerberos.keytab"
+	// krb5PathSetting is Java's system property.
+	krb5PathSetting = "java.security.krb5.conf"
+)
 
 // aliases maps librdkafka's names to Kafka's.
 func aliases() map[string]string {
@@ -47,6 +51,10 @@ func Inline(given map[string]string) (map[string]string, error) {
 			delete(settings, alias)
 		}
 	}
+	if list, set := settings["metadata.broker.list"]; set { // Where both are set, Java goes by its own.
+		settings["bootstrap.servers"] = cmp.Or(settings["bootstrap.servers"], list)
+		delete(settings, "metadata.broker.list")
+	}
 	schema := props.NewSchema(ClientDefs(), storeDefs(), []props.Def{{Name: keytabPathSetting}})
 	if err := checkCovered(schema, settings); err != nil {
 		return nil, err
@@ -59,7 +67,7 @@ func Inline(given map[string]string) (map[string]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	if props.Decode[clientSettings](v).Mechanism == awsName && !v.IsSet("sasl.username") && os.Getenv("AWS_ACCESS_KEY_ID") != "" {
+	if slices.Equal(AWSIdentities(settings), []string{"default"}) && os.Getenv("AWS_ACCESS_KEY_ID") != "" {
 		settings["sasl.username"] = os.Getenv("AWS_ACCESS_KEY_ID")
 		settings["sasl.password"] = os.Getenv("AWS_SECRET_ACCESS_KEY")
 		settings["sasl.aws.session.token"] = os.Getenv("AWS_SESSION_TOKEN")
@@ -98,11 +106,10 @@ func inlineStores(l loader, settings map[string]string) error {
 
 // inlineKerberos reads the keytab, and the krb5.conf that Java's own property, or else MIT's variable, names.
 func inlineKerberos(v props.Values, jaas login, settings map[string]string) error {
-	const confProperty = "java.security.krb5.conf"
 	path := cmp.Or(v.String(keytabPathSetting), jaas.options["keyTab"])
-	confPath := cmp.Or(v.String(confProperty), os.Getenv("KRB5_CONFIG"), "/etc/krb5.conf")
+	confPath := cmp.Or(v.String(krb5PathSetting), os.Getenv("KRB5_CONFIG"), "/etc/krb5.conf")
 	delete(settings, keytabPathSetting)
-	delete(settings, confProperty)
+	delete(settings, krb5PathSetting)
 	if path == "" || v.IsSet(keytabSetting) {
 		return nil
 	}
@@ -116,7 +123,7 @@ func inlineKerberos(v props.Values, jaas login, settings map[string]string) erro
 	}
 	conf, err := props.ReadFile(confPath)
 	if err != nil {
-		return fmt.Errorf("read krb5.conf (%s or KRB5_CONFIG can name another): %w", confProperty, err)
+		return fmt.Errorf("read krb5.conf (%s or KRB5_CONFIG can name another): %w", krb5PathSetting, err)
 	}
 	settings[krb5Setting] = string(conf)
 	return nil

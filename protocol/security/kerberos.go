@@ -64,8 +64,8 @@ func newKerberos(v props.Values, l login) (sasl.Mechanism, error) {
 	case k.user == "" || k.service == "":
 		return nil, errors.New("GSSAPI needs the JAAS option principal, and sasl.kerberos.service.name")
 	}
-	if k.config, err = config.NewFromString(settings.Krb5Conf); err != nil && !errors.As(err, new(config.UnsupportedDirective)) {
-		return nil, fmt.Errorf("krb5.conf: %w", err)
+	if k.config, err = parseKrb5Conf(settings.Krb5Conf); err != nil {
+		return nil, err
 	}
 	k.realm = cmp.Or(k.realm, k.config.LibDefaults.DefaultRealm)
 	return k, nil
@@ -126,8 +126,7 @@ func (s kerberosSession) Challenge(challenge []byte) (bool, []byte, error) {
 	if _, err := offer.Verify(s.key, keyusage.GSSAPI_ACCEPTOR_SEAL); err != nil {
 		return false, nil, err
 	}
-	const noLayer = 1
-	choice, err := gssapi.NewInitiatorWrapToken([]byte{noLayer, 0, 0, 0}, s.key)
+	choice, err := gssapi.NewInitiatorWrapToken([]byte{noSecurityLayer, 0, 0, 0}, s.key)
 	if err != nil {
 		return false, nil, err
 	}

@@ -99,7 +99,7 @@ func (l *Listener) useTLS(e Endpoint, v props.Values, settings listenerSettings)
 
 func (l *Listener) useSASL(e Endpoint, mechanisms []string, users *Users) error {
 	if len(mechanisms) == 0 {
-		return errors.New("set sasl.enabled.mechanisms to some of PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 and OAUTHBEARER")
+		return errors.New("set sasl.enabled.mechanisms to some of PLAIN, SCRAM-SHA-256, SCRAM-SHA-512, OAUTHBEARER and GSSAPI")
 	}
 	for _, name := range mechanisms {
 		v, jaas, err := e.loginValues(name)
@@ -109,6 +109,10 @@ func (l *Listener) useSASL(e Endpoint, mechanisms []string, users *Users) error 
 			var checker *tokenChecker
 			checker, err = newTokenChecker(props.Decode[tokenCheckerSettings](v), e.Dialer)
 			l.mechanisms[name] = checker.step
+		case name == kerberosName:
+			var server *kerberosServer
+			server, err = newKerberosServer(v, jaas)
+			l.mechanisms[name] = server.step
 		case name != plainName:
 			var server *scramServer
 			server, err = newSCRAMServer(name, jaas, users)

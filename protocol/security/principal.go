@@ -37,13 +37,7 @@ func parseRules(text string) (rules []rule, err error) {
 				return nil, fmt.Errorf("rule %d: %w", len(rules)+1, err)
 			}
 			r.caseFlag = m[3]
-			// To Go, $1x would be a group named 1x.
-			r.replacement = replacePart.ReplaceAllStringFunc(m[2], func(part string) string {
-				if part[0] == '$' {
-					return "${" + part[1:] + "}"
-				}
-				return strings.ReplaceAll(part[1:], "$", "$$")
-			})
+			r.replacement = goReplacement(m[2])
 		}
 		rules = append(rules, r)
 	}
@@ -51,6 +45,26 @@ func parseRules(text string) (rules []rule, err error) {
 		return nil, errors.New("there is no rule; write DEFAULT")
 	}
 	return rules, nil
+}
+
+// goReplacement translates one of Java's. To Go, $1x would be a group named 1x.
+func goReplacement(java string) string {
+	return replacePart.ReplaceAllStringFunc(java, func(part string) string {
+		if part[0] == '$' {
+			return "${" + part[1:] + "}"
+		}
+		return strings.ReplaceAll(part[1:], "$", "$$")
+	})
+}
+
+func withCase(name, flag string) string {
+	switch flag {
+	case "L":
+		return strings.ToLower(name)
+	case "U":
+		return strings.ToUpper(name)
+	}
+	return name
 }
 
 // userOf applies the first rule that matches a subject.
@@ -62,14 +76,7 @@ func userOf(rules []rule, subject string) (string, error) {
 		if !r.pattern.MatchString(subject) {
 			continue
 		}
-		name := r.pattern.ReplaceAllString(subject, r.replacement)
-		switch r.caseFlag {
-		case "L":
-			name = strings.ToLower(name)
-		case "U":
-			name = strings.ToUpper(name)
-		}
-		return name, nil
+		return withCase(r.pattern.ReplaceAllString(subject, r.replacement), r.caseFlag), nil
 	}
 	return "", fmt.Errorf("no rule in ssl.principal.mapping.rules matches %q", subject)
 }

@@ -3,7 +3,8 @@
 // Invariants:
 //
 //   - [NewClient] opens no file and reads no variable, so it is safe for settings that came over the
-//     wire. [Inline] does that reading first, in the program that has the settings file.
+//     wire. [Inline] does that reading first, in the program that has the settings file. A client uses its machine's
+//     AWS identity only as [AWSIdentities] says, which the caller must allow before it connects.
 //   - A setting that would change what a Java client or broker does is obeyed or refused by name, never ignored.
 //   - No error quotes a password, key or token.
 //
@@ -37,6 +38,8 @@ const (
 	krb5Setting       = "sasl.kerberos.krb5.conf"
 	tokenRootsSetting = "sasl.oauthbearer.token.endpoint.certificates"
 )
+
+const nameRulesSetting = "sasl.kerberos.principal.to.local.rules"
 
 // TokenURLSetting names the one URL that a client's settings can make it call.
 const TokenURLSetting = "sasl.oauthbearer.token.endpoint.url"
@@ -90,10 +93,11 @@ const kafkaSecurity = "org.apache.kafka.common.security."
 func tlsDefs() []props.Def {
 	storeTypes := []string{"JKS", "PKCS12", "PEM"}
 	return append(jvmOnly("ssl.secure.random.implementation"), []props.Def{
-		{Name: "ssl.protocol", Default: "TLSv1.3", OneOf: []string{"TLS", "TLSv1.2", "TLSv1.3"},
-			Doc: "The newest version of TLS that a client offers."},
-		{Name: "ssl.enabled.protocols", Type: props.List, Default: "TLSv1.2,TLSv1.3", OneOf: []string{"TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"},
-			Doc: "The versions of TLS allowed. Those before 1.2 are never used."},
+		{Name: "ssl.protocol", Default: "TLSv1.3", OneOf: []string{"SSL", "SSLv3", "TLS", "TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"},
+			Doc: "With TLSv1.2, a client does not offer 1.3."},
+		{Name: "ssl.enabled.protocols", Type: props.List, Default: "TLSv1.2,TLSv1.3",
+			OneOf: []string{"SSLv2Hello", "SSLv3", "TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"},
+			Doc:   "The versions of TLS allowed. Those before 1.2 are never used."},
 		{Name: "ssl.cipher.suites", Type: props.List, Doc: "The cipher suites allowed, by their IANA names."},
 		{Name: "ssl.endpoint.identification.algorithm", Default: "https", OneOf: []string{"https", "none", ""},
 			Doc: "Empty or none turns off the host name check. The chain is verified all the same."},
@@ -152,7 +156,7 @@ func ClientDefs() []props.Def {
 			Doc: "How the client proves who it is."},
 		{Name: "sasl.username", Doc: "In place of sasl.jaas.config. For AWS_MSK_IAM, the access key id."},
 		secret("sasl.password", "The password of sasl.username. For AWS_MSK_IAM, the secret access key."),
-		secret("sasl.aws.session.token", "For AWS_MSK_IAM with temporary keys."),
+		secret("sasl.aws.session.token", "For AWS_MSK_IAM with temporary keys, which a mirror refuses."),
 		{Name: "sasl.oauthbearer.method", Default: "oidc", OneOf: []string{"oidc"}, Doc: "As in librdkafka."},
 		{Name: "sasl.oauthbearer.extensions", Type: props.List, Doc: "As key=value, in place of the JAAS options extension_key."},
 		{Name: "sasl.kerberos.principal", Doc: "In place of the JAAS option principal."},
@@ -174,9 +178,8 @@ func storeDefs() []props.Def {
 // ListenerDefs defines the settings that [NewListener] takes. Each may also be given for one listener, under listener.name.NAME.
 func ListenerDefs() []props.Def {
 	const oauth = kafkaSecurity + "oauthbearer."
-	mechanisms := []string{plainName, scram256Name, scram512Name, bearerName}
+	mechanisms := []string{plainName, scram256Name, scram512Name, bearerName, kerberosName}
 	return slices.Concat(tlsDefs(), storeDefs(), loginDefs(), jvmOnly("ssl.allow.dn.changes", "ssl.allow.san.changes",
-		"sasl.kerberos.principal.to.local.rules",
 		"sasl.oauthbearer.jwks.endpoint.retry.backoff.ms", "sasl.oauthbearer.jwks.endpoint.retry.backoff.max.ms",
 	), []props.Def{
 		{Name: "ssl.client.auth", Default: "none", OneOf: []string{"required", "requested", "none"},
@@ -184,7 +187,14 @@ func ListenerDefs() []props.Def {
 		{Name: "ssl.principal.mapping.rules", Default: "DEFAULT", Doc: "How a certificate's subject becomes a user's name.",
 			Check: checkRules},
 		class("principal.builder.class", kafkaSecurity+"authenticator.DefaultKafkaPrincipalBuilder"),
-		{Name: "sasl.enabled.mechanisms", Type: props.List, OneOf: mechanisms, Doc: "The mechanisms that a SASL listener takes."},
+		{Name: "sasl.enabled.mechanisms", Type: props.List, Default: kerberosName, OneOf: mechanisms,
+			Doc: "The mechanisms that a SASL listener takes."},
+		{Name: nameRulesSetting, Type: props.List, Default: "DEFAULT", Doc: "How a Kerberos principal becomes a user's name.",
+			Check: func(text string) error {
+				_, err := parseNameRules(text)
+				return err
+			}},
+		{Name: krb5PathSetting, Doc: "The krb5.conf to use, in place of KRB5_CONFIG's or /etc/krb5.conf."},
 		{Name: "sasl.mechanism.inter.broker.protocol", OneOf: mechanisms,
 			Doc: "The mechanism between brokers. The default is the first enabled."},
 		{Name: "sasl.mechanism.controller.protocol", OneOf: mechanisms,
@@ -209,14 +219,31 @@ func checkRules(text string) error {
 	return err
 }
 
-// checkCovered checks the settings that Covers picks, and refuses any that the schema lacks.
+// Inert lists names that Covers picks, and that change nothing in Kafka either: those of Confluent's container image, which
+// turns them into others, and those that only tune a grant whose key file is refused.
+func Inert() []string {
+	return []string{
+		"ssl.keystore.filename", "ssl.keystore.credentials", "ssl.key.credentials", "ssl.truststore.filename", "ssl.truststore.credentials",
+		"sasl.oauthbearer.assertion.algorithm", "sasl.oauthbearer.assertion.claim.exp.seconds",
+		"sasl.oauthbearer.assertion.claim.jti.include", "sasl.oauthbearer.assertion.claim.nbf.seconds",
+		"sasl.oauthbearer.assertion.claim.aud", "sasl.oauthbearer.assertion.claim.iss", "sasl.oauthbearer.assertion.claim.sub",
+	}
+}
+
+// ignoredByClients reports whether a name that clients lack is inert, or is a broker's. One file often serves both.
+func ignoredByClients(name string) bool {
+	return slices.Contains(Inert(), name) || name == "security.inter.broker.protocol" ||
+		slices.ContainsFunc(ListenerDefs(), func(d props.Def) bool { return d.Name == name })
+}
+
+// checkCovered checks a client's settings that Covers picks, and refuses any that is not known.
 func checkCovered(schema *props.Schema, settings map[string]string) error {
 	var problems []error
 	for _, name := range slices.Sorted(maps.Keys(settings)) {
 		if _, defined := schema.Lookup(name); !defined && namesFile(name) {
 			problems = append(problems, fmt.Errorf("%s names a file or variable, which a broker never reads for a client; "+
 				"kafka-mirrors.sh and admin.ReadSettings send the contents instead", name))
-		} else if Covers(name) {
+		} else if Covers(name) && (defined || !ignoredByClients(name)) {
 			problems = append(problems, schema.Check(name, settings[name]))
 		}
 	}

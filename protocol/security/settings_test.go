@@ -220,7 +220,7 @@ func TestTokensAreReplacedWithinTheirWindow(t *testing.T) {
 }
 
 func TestAWSKeysSignTheRequestForABroker(t *testing.T) {
-	t.Setenv("AWS_REGION", "eu-west-1")
+	securitytest.StartSTS(t, time.Hour)
 	t.Setenv("AWS_ACCESS_KEY_ID", "AKID")
 	t.Setenv("AWS_SECRET_ACCESS_KEY", "s3cret")
 	_, c, err := resolve("security.protocol=SASL_PLAINTEXT\nsasl.mechanism=AWS_MSK_IAM\n" +

@@ -40,8 +40,11 @@ func readStore(data []byte, password, keyPassword string, wantKey bool) (store, 
 	case len(data) == 0 || data[0] != 0x30: // An ASN.1 sequence.
 		return store{}, errors.New("it is not a JKS, PKCS12 or PEM store")
 	}
-	if certificates, err := pkcs12.DecodeTrustStore(data, password); err == nil {
-		return store{certificates: certificates}, nil
+	// A store that has no password, as Java's own cacerts, opens in Java with any.
+	for _, tried := range []string{password, ""} {
+		if certificates, err := pkcs12.DecodeTrustStore(data, tried); err == nil {
+			return store{certificates: certificates}, nil
+		}
 	}
 	key, leaf, others, err := pkcs12.DecodeChain(data, password)
 	if errors.Is(err, pkcs12.ErrIncorrectPassword) {

@@ -72,6 +72,7 @@ func nodeDefs() []props.Def {
 func networkDefs() []props.Def {
 	return []props.Def{
 		text("metrics.listener", "", "The host:port that serves metrics, health checks and the status page over HTTP; off when unset."),
+		text("web.config.file", "", "Prometheus's web configuration file, which gives metrics.listener TLS and users."),
 		boolean("metrics.pprof.enable", "false", "Whether metrics.listener also serves Go's profiles, under /debug/pprof/."),
 		integer("socket.send.buffer.bytes", "-1", -1, "The send buffer of accepted connections; -1 leaves it to the kernel."),
 		integer("socket.receive.buffer.bytes", "-1", -1, "The receive buffer of accepted connections; -1 leaves it to the kernel."),

@@ -134,8 +134,9 @@ type TransactionsConfig struct {
 
 // MetricsConfig governs the HTTP listener.
 type MetricsConfig struct {
-	Listener string `setting:"metrics.listener"`
-	Pprof    bool   `setting:"metrics.pprof.enable"`
+	Listener      string `setting:"metrics.listener"`
+	WebConfigFile string `setting:"web.config.file"`
+	Pprof         bool   `setting:"metrics.pprof.enable"`
 }
 
 // TopicConfig holds a topic's settings in force.

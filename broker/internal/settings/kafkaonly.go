@@ -4,9 +4,11 @@ import (
 	"strings"
 
 	"github.com/kmirror/kmirror/protocol/props"
+	"github.com/kmirror/kmirror/protocol/security"
 )
 
-// kafkaOnlyDefs names broker settings of Apache Kafka that have no meaning here. Knowing them
+// kafkaOnlyDefs names settings that have no meaning here: those of Apache Kafka's brokers, and some that installers add.
+// Knowing them
 // tells a real name from a near miss of one. Any other unknown name is ignored just as they are.
 func kafkaOnlyDefs() []props.Def {
 	const names = `
@@ -36,9 +38,10 @@ func kafkaOnlyDefs() []props.Def {
 		share.coordinator.state.topic.replication.factor share.coordinator.state.topic.segment.bytes share.coordinator.threads
 		share.coordinator.write.timeout.ms share.fetch.purgatory.purge.interval.requests socket.connection.setup.timeout.max.ms
 		socket.connection.setup.timeout.ms socket.listen.backlog.size telemetry.max.bytes transaction.state.log.load.buffer.size
-		transaction.two.phase.commit.enable`
+		transaction.two.phase.commit.enable
+		logs.dir sasl.mechanism security.protocol`
 	var defs []props.Def
-	for name := range strings.FieldsSeq(names) {
+	for _, name := range append(strings.Fields(names), security.Inert()...) {
 		defs = append(defs, props.Def{Name: name})
 	}
 	return defs

@@ -75,6 +75,7 @@ func Resolve(schema *props.Schema, given map[string]string) (Node, error) {
 
 // checkEach checks settings one by one, and returns the names of those that have no effect.
 func checkEach(schema *props.Schema, given map[string]string) ([]string, error) {
+	const webConfig = "web.config.file"
 	var ignored []string
 	var problems []error
 	known := props.NewSchema(kafkaOnlyDefs(), schema.Defs())
@@ -82,6 +83,9 @@ func checkEach(schema *props.Schema, given map[string]string) ([]string, error) 
 		base := name
 		if _, overridden, ok := security.BaseName(name); ok && guards(overridden) {
 			base = overridden
+		}
+		if name != webConfig && strings.HasSuffix(name, webConfig) { // Ignoring it would leave the listener open.
+			problems = append(problems, fmt.Errorf("unknown setting %q; did you mean %q?", name, webConfig))
 		}
 		d, defined := schema.Lookup(base)
 		if _, near := known.Suggest(base); defined || near || security.Covers(base) {

@@ -58,6 +58,7 @@ func TestRefusalsGiveTheFix(t *testing.T) {
 	for lines, want := range map[string]string{
 		"num.partition=3":                             `did you mean "num.partitions"`,
 		"num.io.thread=3":                             `did you mean "num.io.threads"`,
+		"metrics.web.config.file=web.yml":             `did you mean "web.config.file"`,
 		"node.id=one":                                 "whole number",
 		"node.id=1;broker.id=2":                       "remove broker.id",
 		"log.dirs=":                                   "no directory",
@@ -70,7 +71,7 @@ func TestRefusalsGiveTheFix(t *testing.T) {
 		"listeners=127.0.0.1:9092":                    "not NAME://host:port",
 		"listener.name.a.plain.sasl.jaas.confg=x":     `did you mean "sasl.jaas.config"`,
 		"ssl.made.up=x":                               "unknown setting",
-		"sasl.enabled.mechanisms=GSSAPI":              "must be one of PLAIN",
+		"sasl.enabled.mechanisms=NTLM":                "must be one of PLAIN",
 		"principal.builder.class=com.example.Builder": "cannot load Java classes",
 		"super.users=admin":                           "User:NAME",
 		"listeners=INSIDE://:9092":                    "add INSIDE:PLAINTEXT",
@@ -156,4 +157,18 @@ func FuzzResolvedNodesCanServe(f *testing.F) {
 			t.Errorf("%q gave %+v", file, n)
 		}
 	})
+}
+
+// The interop tests show that Apache Kafka takes the same, with all its other defaults.
+func TestLinesThatKafkaTakesAreTaken(t *testing.T) {
+	for _, line := range []string{
+		"logs.dir=/opt/bitnami/kafka/logs", "security.protocol=PLAINTEXT", "sasl.mechanism=PLAIN", "ssl.keystore.filename=broker.jks",
+		"sasl.enabled.mechanisms=GSSAPI", "sasl.mechanism.inter.broker.protocol=GSSAPI", "sasl.mechanism.controller.protocol=GSSAPI",
+		"sasl.oauthbearer.assertion.algorithm=RS256", "sasl.oauthbearer.assertion.claim.exp.seconds=300",
+		"sasl.oauthbearer.assertion.claim.jti.include=false", "sasl.oauthbearer.assertion.claim.nbf.seconds=60",
+	} {
+		if n, err := Resolve(Broker(), parse(t, line)); err != nil || n.Dirs[0] != "./kmirror-data" {
+			t.Errorf("%s: %v, with the data in %v", line, err, n.Dirs)
+		}
+	}
 }

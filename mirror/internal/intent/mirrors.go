@@ -22,7 +22,7 @@ const maxMirrors = 1000
 func (s *Store) AcceptSettings(given map[string]string) (kept map[string]string, warnings []string, err error) {
 	kept, warnings, err = checkSettings(s.schema, given)
 	if err == nil {
-		err = s.vault.checkURL(kept)
+		err = s.vault.checkAllowed(kept)
 	}
 	if err == nil {
 		err = s.SettingsOf(MirrorEntry{Settings: kept}).Connection.Source.Check()

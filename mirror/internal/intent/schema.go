@@ -32,6 +32,7 @@ const (
 	secretSetting            = "password.encoder.secret"
 	oldSecretSetting         = "password.encoder.old.secret"
 	urlsSetting              = "mirror.allowed.urls"
+	identitiesSetting        = "mirror.allowed.aws.identities"
 	tokenRootsSetting        = "sasl.oauthbearer.token.endpoint.certificates"
 	krb5Setting              = "sasl.kerberos.krb5.conf"
 )
@@ -127,7 +128,7 @@ func overridableDefs() []props.Def {
 // BrokerDefs defines the settings that mirroring adds to a broker.
 func BrokerDefs() []props.Def {
 	return append(sharedDefs(),
-		// These three are not dynamic: what they guard against includes those who can alter settings over the wire.
+		// These four are not dynamic: what they guard against includes those who can alter settings over the wire.
 		props.Def{
 			Name: secretSetting, Type: props.Password,
 			Doc: "Encrypts mirrors' secrets in the metadata. A mirror with credentials needs it, and all brokers need the same.",
@@ -137,6 +138,10 @@ func BrokerDefs() []props.Def {
 			Doc: "Decrypts the secrets of mirrors that have not been altered since the secret changed.",
 		},
 		props.Def{Name: urlsSetting, Type: props.List, Doc: "The token URLs that mirrors may call."},
+		props.Def{
+			Name: identitiesSetting, Type: props.List,
+			Doc: "What mirrors may use of this broker's AWS identity: default, profile:NAME, and the ARNs of roles to assume.",
+		},
 
 		props.Def{
 			Name: "mirror.topic.num.partitions", Type: props.Int, Default: "50", Min: 1, Max: 10_000,
@@ -220,7 +225,8 @@ func MirrorSchema() *props.Schema {
 // checkSettings returns those of a mirror's settings that mean something, and a warning that names the rest.
 // People paste whole client files, so an unknown key is an error only if it looks like one of ours.
 func checkSettings(schema *props.Schema, given map[string]string) (kept map[string]string, warnings []string, err error) {
-	if _, err := security.NewClient(given, nil); err != nil {
+	_, err = security.NewClient(given, nil)
+	if err = cmp.Or(err, security.CheckLasting(given)); err != nil {
 		return nil, nil, protocol.Errorf(kerr.InvalidConfig, "%w", err)
 	}
 	kept = map[string]string{}

@@ -25,9 +25,10 @@ import (
 
 // A vault encrypts and decrypts mirrors' secrets, and guards where they may be sent.
 type vault struct {
-	host        *broker.Host
-	schema      *props.Schema
-	allowedURLs []string
+	host              *broker.Host
+	schema            *props.Schema
+	allowedURLs       []string
+	allowedIdentities []string
 	// sealer and oldSealer derive their key at first use, when the cluster has an id. They give nil if the broker has no such secret.
 	sealer, oldSealer func() (*security.Sealer, error)
 	warnUnencrypted   sync.Once
@@ -44,11 +45,12 @@ func newVault(host *broker.Host, schema *props.Schema) *vault {
 		})
 	}
 	return &vault{
-		host:        host,
-		schema:      schema,
-		allowedURLs: settings.List(urlsSetting),
-		sealer:      sealerFor(settings.String(secretSetting)),
-		oldSealer:   sealerFor(settings.String(oldSecretSetting)),
+		host:              host,
+		schema:            schema,
+		allowedURLs:       settings.List(urlsSetting),
+		allowedIdentities: settings.List(identitiesSetting),
+		sealer:            sealerFor(settings.String(secretSetting)),
+		oldSealer:         sealerFor(settings.String(oldSecretSetting)),
 	}
 }
 
@@ -186,6 +188,22 @@ func (v *vault) requireSecrets(m *Mirror, edit metadata.Edit) error {
 		}
 	}
 	return nil
+}
+
+// checkAllowed refuses settings that would use more of this broker than its own file allows.
+func (v *vault) checkAllowed(settings map[string]string) error {
+	return cmp.Or(v.checkURL(settings), v.checkIdentities(settings))
+}
+
+// checkIdentities keeps whoever may alter a mirror from acting as this machine in AWS.
+func (v *vault) checkIdentities(settings map[string]string) error {
+	missing := slices.DeleteFunc(security.AWSIdentities(settings), func(name string) bool { return slices.Contains(v.allowedIdentities, name) })
+	if len(missing) == 0 {
+		return nil
+	}
+	const format = "broker %d may not lend a mirror its AWS identity; give the mirror keys of its own, " +
+		"or put this line in every broker's server.properties and restart it: %s=%s"
+	return protocol.Errorf(kerr.PolicyViolation, format, v.host.ID(), identitiesSetting, strings.Join(slices.Concat(v.allowedIdentities, missing), ","))
 }
 
 // checkURL refuses a token URL that this broker's own file does not list, so that no request can make the broker call what it likes.

@@ -98,7 +98,7 @@ func (s *Store) parseMirror(name string, encoded []byte, inherited map[string]st
 	m.secretsErr = s.vault.unseal(name, &m.Entry)
 	m.Settings = parseSettings(s.schema, m.Entry, inherited)
 	m.FilterErr = checkFilters(s.schema, m.Entry.Settings)
-	if err := cmp.Or(m.secretsErr, s.vault.checkURL(m.Entry.Settings)); err != nil {
+	if err := cmp.Or(m.secretsErr, s.vault.checkAllowed(m.Entry.Settings)); err != nil {
 		m.Settings.Connection.Source.Refusal = err.Error()
 	}
 	return m

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
@@ -30,6 +31,8 @@ func startKDC(t *testing.T) *kdc {
  dns_lookup_kdc = false
  dns_lookup_realm = false
  dns_canonicalize_hostname = false
+ dns_uri_lookup = false
+ rdns = false
  udp_preference_limit = 1
 [realms]
  KMIRROR.TEST = {
@@ -73,9 +76,13 @@ func (k *kdc) run(name string, args ...string) {
 	}
 }
 
+func (k *kdc) keytab(principal string) string {
+	return filepath.Join(k.dir, strings.ReplaceAll(principal, "/", "-")+".keytab")
+}
+
 // login adds a principal that must pre-authenticate, and returns a sasl.jaas.config with its keytab.
 func (k *kdc) login(principal string) string {
-	keytab := filepath.Join(k.t.TempDir(), "keytab")
+	keytab := k.keytab(principal)
 	k.run("kadmin.local", "addprinc", "-randkey", "+requires_preauth", principal)
 	k.run("kadmin.local", "ktadd", "-k", keytab, principal)
 	return fmt.Sprintf(`com.sun.security.auth.module.Krb5LoginModule required useKeyTab=true storeKey=true `+
