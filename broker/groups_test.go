@@ -364,3 +364,40 @@ func TestTransactionalOffsetsAreUnstableUntilTheirMarker(t *testing.T) {
 		f.awaitCommitted("g", map[bool]int64{true: at, false: 1}[commits])
 	}
 }
+
+func TestLagMonitorsFindAClassicGroupsMembersInKafkasFormat(t *testing.T) {
+	f := start(t, brokertest.Options{})
+	f.create("t", [][]int32{{1}})
+	f.produce("t", "v")
+	member := f.Client(t, kgo.ConsumerGroup("g"), kgo.ConsumeTopics("t"), kgo.ClientID("app"))
+	member.PollFetches(f.ctx)
+	member.Close()
+	f.must(errors.Join(f.Kill(1), f.Restart(1)))
+	brokertest.Eventually(t, func() error {
+		_, err := f.admin.DeleteGroup(f.ctx, "g")
+		return err
+	})
+
+	monitor := f.Client(t, kgo.ConsumeTopics("__consumer_offsets"))
+	var seen []string
+	for !slices.Contains(seen, "deleted") && f.ctx.Err() == nil {
+		for _, r := range monitor.PollFetches(f.ctx).Records() {
+			var key kmsg.GroupMetadataKey
+			var value kmsg.GroupMetadataValue
+			switch {
+			case key.ReadFrom(r.Key) != nil || key.Version != 2 || key.Group != "g":
+			case r.Value == nil:
+				seen = append(seen, "deleted")
+			case value.ReadFrom(r.Value) == nil && len(value.Members) == 0:
+				seen = append(seen, "empty")
+			default:
+				var assignment kmsg.ConsumerMemberAssignment
+				f.must(assignment.ReadFrom(value.Members[0].Assignment))
+				seen = append(seen, value.Members[0].ClientID+" reads "+assignment.Topics[0].Topic)
+			}
+		}
+	}
+	if want := []string{"app reads t", "empty", "deleted"}; !slices.Equal(slices.Compact(seen), want) {
+		t.Errorf("the monitor saw %q, want %q", seen, want)
+	}
+}

@@ -8,6 +8,8 @@ const (
 	FormatChangingVoters = 2
 	// FormatQuotas adds client quotas, which an older release would not enforce.
 	FormatQuotas = 2
+	// FormatGroupMetadata adds Kafka's record of a classic group to __consumer_offsets, which an older release would refuse.
+	FormatGroupMetadata = 2
 	// NewestFormat is the highest version that this build reads and writes.
 	NewestFormat = 2
 )

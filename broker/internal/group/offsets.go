@@ -256,6 +256,7 @@ func (s *shard) deleteGroup(id string) error {
 // forget erases the header of a group without members.
 func (s *shard) forget(g *group) {
 	if g.stored {
+		s.withdrawClassic(g)
 		s.erase(groupKey(headerKind, g.id))
 	}
 	g.header = header{Type: classicType}

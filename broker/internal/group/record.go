@@ -15,10 +15,11 @@ import (
 // A key is a kind, a group id, and for most kinds more. Offsets are in Kafka's own format, so that lag
 // monitors can read them. The other kinds have JSON values and numbers that Kafka's tools pass over.
 const (
-	offsetKind = 1     // Then topic and partition.
-	headerKind = 12790 //
-	memberKind = 12791 // Then the member id.
-	shareKind  = 12792 // Then topic and partition.
+	offsetKind  = 1     // Then topic and partition.
+	classicKind = 2     // Also in Kafka's format. It repeats what a classic group's header says, and is never read back.
+	headerKind  = 12790 //
+	memberKind  = 12791 // Then the member id.
+	shareKind   = 12792 // Then topic and partition.
 )
 
 // The tagged fields that we add to Kafka's OffsetCommitValue v4.
@@ -65,6 +66,7 @@ func (s *shard) add(r coord.Record) {
 func (s *shard) writeHeader(g *group) {
 	g.stored = true
 	s.write(groupKey(headerKind, g.id), storedHeader{g.header, g.classic.inOrder()})
+	s.publishClassic(g)
 }
 
 func (s *shard) writeOffset(group string, p partition, o offset) {
@@ -119,7 +121,7 @@ func (s *shard) Replay(rec coord.Record, origin coord.Origin) error {
 	if err := key.Complete(); err != nil {
 		return fmt.Errorf("a record's key: %w", err)
 	}
-	if s.dropped != nil && (kind == headerKind || kind == memberKind) {
+	if s.dropped != nil && (kind == headerKind || kind == memberKind || kind == classicKind) {
 		return nil // The step that wrote it has made the change.
 	}
 	g := s.group(id)
@@ -127,6 +129,9 @@ func (s *shard) Replay(rec coord.Record, origin coord.Origin) error {
 	switch kind {
 	case offsetKind:
 		return s.replayOffset(g, p, rec.Value, origin)
+	case classicKind:
+		g.published = rec.Value != nil
+		return nil
 	case headerKind:
 		return g.replayHeader(rec.Value)
 	case memberKind:

@@ -81,6 +81,8 @@ type group struct {
 	id string
 	header
 	stored bool // Whether the log holds a header.
+	// published is set while the log holds a classicKind record. That implies stored.
+	published bool
 
 	classic       classicGroup
 	consumerGroup consumerGroup
