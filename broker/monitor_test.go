@@ -1,16 +1,22 @@
 package broker_test
 
 import (
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"strings"
 	"testing"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/crypto/bcrypt"
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/internal/securitytest"
 )
 
 func TestMetricsListenerShowsHealthAndFollowsTheQuorum(t *testing.T) {
@@ -59,5 +65,39 @@ func TestAGivenRegistryOutlivesARestart(t *testing.T) {
 		t.Fatal(err)
 	} else if again, err := registry.Gather(); len(again) == 0 || err != nil {
 		t.Errorf("got %d metrics, %v", len(again), err)
+	}
+}
+
+func TestMetricsListenerTakesPrometheussWebConfiguration(t *testing.T) {
+	t.Parallel()
+	ca := securitytest.NewAuthority(t)
+	store := ca.Issue("metrics").Store("PEM", "")
+	hash, _ := bcrypt.GenerateFromPassword([]byte("s3cret"), bcrypt.MinCost)
+	file := securitytest.WriteFile(t, "web.yml",
+		fmt.Appendf(nil, "tls_server_config:\n  cert_file: %s\n  key_file: %[1]s\nbasic_auth_users:\n  prometheus: %s\n", store, hash))
+	c := brokertest.Start(t, brokertest.Options{Settings: map[string]string{"metrics.listener": "127.0.0.1:0", "web.config.file": file}})
+	roots := x509.NewCertPool()
+	roots.AddCert(ca.Certificate)
+	client := &http.Client{Transport: &http.Transport{DisableKeepAlives: true, TLSClientConfig: &tls.Config{RootCAs: roots}}}
+	for prefix, want := range map[string]int{
+		"https://prometheus:s3cret@": 200, "https://prometheus:wrong@": 401, "https://": 401, "http://prometheus:s3cret@": 400,
+	} {
+		resp, err := client.Get(prefix + c.MetricsAddr(1) + "/metrics")
+		if err != nil && want == 400 { // The server may hang up before its refusal is read.
+			continue
+		} else if err != nil {
+			t.Fatal(err)
+		}
+		resp.Body.Close()
+		if resp.StatusCode != want {
+			t.Errorf("%s: status %d, want %d", prefix, resp.StatusCode, want)
+		}
+	}
+
+	for _, text := range []string{"basic_auth_users:\n  a: s3cret", "basic_auth_users: s3cret", "basic_auth_user: {}", "tls_server_config:\n  cert_file: a"} {
+		err := errors.Join(c.Stop(1), os.WriteFile(file, []byte(text), 0o600), c.Restart(1))
+		if err == nil || !strings.Contains(err.Error(), "web.config.file") || strings.Contains(err.Error(), "s3cret") {
+			t.Errorf("%q: %v", text, err)
+		}
 	}
 }

@@ -1,6 +1,6 @@
 // Package monitor shows a node to its operators: Prometheus metrics and health checks over HTTP.
 //
-// Everything that it serves is read-only, and needs no credentials. It registers nothing globally.
+// Everything that it serves is read-only, and needs no credentials unless web.config.file says so. It registers nothing globally.
 package monitor
 
 import (
@@ -18,6 +18,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"github.com/prometheus/exporter-toolkit/web"
 
 	"github.com/kmirror/kmirror/broker/internal/node"
 )
@@ -139,6 +140,10 @@ func (m *Monitor) Start() (err error) {
 	if m.err != nil || address == "" {
 		return m.err
 	}
+	file := m.node.Config().Metrics.WebConfigFile
+	if err := web.Validate(file); err != nil {
+		return fmt.Errorf("web.config.file %s: %w", file, withoutValues(err))
+	}
 	m.listener, err = net.Listen("tcp", address)
 	if err != nil {
 		return fmt.Errorf("metrics.listener: %w", err)
@@ -147,7 +152,13 @@ func (m *Monitor) Start() (err error) {
 		Handler: m.mux, ReadTimeout: 30 * time.Second, WriteTimeout: 2 * time.Minute, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
 		ErrorLog: slog.NewLogLogger(m.node.Logger().Handler(), slog.LevelWarn),
 	}
-	m.running.Go(func() { _ = m.server.Serve(m.listener) }) // It ends only by Close.
+	m.running.Go(func() {
+		err := web.Serve(m.listener, m.server, &web.FlagConfig{WebConfigFile: &file}, slog.New(toolkitHandler{m.node.Logger().Handler()}))
+		if !errors.Is(err, http.ErrServerClosed) {
+			_ = m.listener.Close()
+			m.node.Logger().Error("metrics.listener has stopped", "error", withoutValues(err))
+		}
+	})
 	m.node.Logger().Info("serving metrics", "address", m.Addr())
 	return nil
 }
