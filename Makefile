@@ -65,7 +65,7 @@ lint: $(LINT)
 $(LINT):
 	GOBIN="$(@D)" $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
 
-# Tests against Apache Kafka and outside clients. They need Java 17, Maven and kcat. RUN=pattern picks some.
+# Tests against Apache Kafka and outside clients. They need what .ci/run lists. RUN=pattern picks some.
 interop:
 	$(GO) test -tags interop -count 1 -p 1 -timeout 45m -run '$(RUN)' ./internal/apache ./tests/interop/...
 
