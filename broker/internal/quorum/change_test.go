@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"net"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -37,6 +38,7 @@ type fleet struct {
 
 	acknowledged int // Each commit raises a counter in the image by one. This is its last value that was acknowledged.
 	changes      int
+	history      []string
 }
 
 func (f *fleet) reach(from, to int32) *Quorum {
@@ -207,14 +209,22 @@ func (f *fleet) heal() {
 	}
 }
 
+// note keeps how each node stands, for when the test fails.
+func (f *fleet) note() {
+	var nodes []string
+	for id, q := range f.running {
+		if q != nil {
+			s := q.Standing()
+			nodes = append(nodes, fmt.Sprintf("%d: side %t %v term %d log %d/%d %v settled %t recovering %t",
+				id, f.side[id], q.raft.State(), s.Term, s.LastTerm, s.LastIndex, q.Voters(), s.Settled, s.Recovering))
+		}
+	}
+	f.history = append(f.history, strings.Join(nodes, " | "))
+}
+
 func (f *fleet) await(what string, done func() bool) {
 	for deadline := time.Now().Add(5 * time.Minute); !done(); time.Sleep(200 * time.Millisecond) {
 		if time.Now().After(deadline) {
-			for id, q := range f.running {
-				s := q.Standing()
-				f.t.Logf("node %d: %v in term %d, log %d/%d, voters %v, settled %v, recovering %v",
-					id, q.raft.State(), s.Term, s.LastTerm, s.LastIndex, q.Voters(), s.Settled, s.Recovering)
-			}
 			f.t.Fatalf("still waiting for %s", what)
 		}
 	}
@@ -225,6 +235,10 @@ func (f *fleet) run() {
 		f.stores[id] = NewMemoryStore()
 	}
 	defer func() {
+		f.note()
+		if f.t.Failed() {
+			f.t.Log(strings.Join(f.history, "\n"))
+		}
 		for id := range int32(fleetSize) {
 			f.stop(id)
 		}
@@ -232,6 +246,7 @@ func (f *fleet) run() {
 	f.heal()
 	f.await("the first commit", func() bool { return f.act() != nil })
 	for range 40 {
+		f.note()
 		var wg sync.WaitGroup
 		if leader := f.act(); leader != nil {
 			f.changeVoter(leader, f.random.Int32N(fleetSize), &wg)

@@ -12,7 +12,7 @@ package quorum
 //  3. Once it holds, as committed, all that this leader had when asked, it is a member as before.
 //
 // recoveringKey makes a restart begin again. With two voters the other one has every committed entry, and cannot lead
-// without our vote, so there its term is enough, and the node votes from step 2 on. That holds only while the other
+// without our vote, so there its term is enough, and the node votes for it from step 2 on. That holds only while the other
 // knows that they are still the two voters.
 
 import (
@@ -36,8 +36,8 @@ var errRecovering = errors.New("this node is recovering its metadata log")
 type recovery struct {
 	// active is set until step 3 is complete.
 	active atomic.Bool
-	// paired is set, with the floor, for one of exactly two voters.
-	paired atomic.Bool
+	// partner is set, with the floor, for one of exactly two voters. It is the other.
+	partner atomic.Pointer[int32]
 	// floor is the lowest term of a leader from which the node takes entries. It is 0 until step 1 is complete.
 	floor atomic.Uint64
 }
@@ -89,7 +89,7 @@ func (q *Quorum) mayVoteFor(candidate int32) bool {
 
 // admits reports whether Raft may see a request. If it may not, admits has answered the request itself.
 func (r *recovery) admits(rpc raft.RPC) bool {
-	if !r.active.Load() || r.paired.Load() {
+	if !r.active.Load() {
 		return true
 	}
 	var term uint64 // Of the leader, if one sent the request.
@@ -98,6 +98,11 @@ func (r *recovery) admits(rpc raft.RPC) bool {
 		term = req.Term
 	case *raft.InstallSnapshotRequest:
 		term = req.Term
+	case *raft.RequestPreVoteRequest, *raft.RequestVoteRequest:
+		candidate := nodeID(raft.ServerID(req.(raft.WithRPCHeader).GetRPCHeader().ID))
+		if partner := r.partner.Load(); partner != nil && *partner == candidate {
+			return true
+		}
 	}
 	if floor := r.floor.Load(); floor > 0 && term >= floor {
 		return true
@@ -175,7 +180,9 @@ func (q *Quorum) findFloor() bool {
 		return false
 	}
 	q.recovery.floor.Store(slices.Max(slices.Collect(maps.Values(terms))))
-	q.recovery.paired.Store(paired)
+	if paired {
+		q.recovery.partner.Store(&slices.Collect(maps.Keys(terms))[0])
+	}
 	return true
 }
 
