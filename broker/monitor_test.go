@@ -94,7 +94,9 @@ func TestMetricsListenerTakesPrometheussWebConfiguration(t *testing.T) {
 		}
 	}
 
-	for _, text := range []string{"basic_auth_users:\n  a: s3cret", "basic_auth_users: s3cret", "basic_auth_user: {}", "tls_server_config:\n  cert_file: a"} {
+	for _, text := range []string{
+		"basic_auth_users:\n  a: s3cret", "basic_auth_users: s3cret", "basic_auth_user: {}", "tls_server_config:\n  cert_file: a",
+	} {
 		err := errors.Join(c.Stop(1), os.WriteFile(file, []byte(text), 0o600), c.Restart(1))
 		if err == nil || !strings.Contains(err.Error(), "web.config.file") || strings.Contains(err.Error(), "s3cret") {
 			t.Errorf("%q: %v", text, err)

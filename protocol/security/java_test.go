@@ -1,7 +1,6 @@
 package security
 
 import (
-	"bytes"
 	"crypto/x509"
 	"encoding/pem"
 	"os"
@@ -28,7 +27,7 @@ func TestClientFilesThatJavaTakes(t *testing.T) {
 		"every default":     string(defaults) + trust,
 		"a broker's lines":  trust + "ssl.client.auth=required\nsasl.enabled.mechanisms=PLAIN\nsecurity.inter.broker.protocol=SSL",
 		"ssl.protocol=SSL":  trust + "ssl.protocol=SSL",
-		"a negative serial": "ssl.truststore.location=" + securitytest.WriteFile(t, "ca", bytes.Join([][]byte{negative, []byte(ca.CertificatePEM())}, nil)),
+		"a negative serial": "ssl.truststore.location=" + securitytest.WriteFile(t, "ca", append(negative, ca.CertificatePEM()...)),
 		"no MAC":            "ssl.truststore.password=changeit\nssl.truststore.location=" + securitytest.WriteFile(t, "ca", withoutMAC),
 	} {
 		_, c, err := resolve(file + "\nsecurity.protocol=SSL")

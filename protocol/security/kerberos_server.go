@@ -134,7 +134,8 @@ func (s *kerberosServer) accept(keys *keytab.Keytab, message []byte) (_ *message
 	}
 	now := time.Now()
 	switch {
-	case req.DecryptAuthenticator(ticket.Key) != nil || !req.Authenticator.CName.Equal(ticket.CName) || req.Authenticator.CRealm != ticket.CRealm:
+	case req.DecryptAuthenticator(ticket.Key) != nil,
+		!req.Authenticator.CName.Equal(ticket.CName) || req.Authenticator.CRealm != ticket.CRealm:
 		return nil, errors.New("the ticket is not the client's own")
 	case now.Sub(req.Authenticator.CTime).Abs() > s.skew:
 		return nil, fmt.Errorf("the client's clock is more than %v from the broker's", s.skew)
@@ -208,7 +209,8 @@ func (x layerExchange) offer(a *Attempt) ([]byte, error) {
 	}
 	const sentByAcceptor = 1
 	token := gssapi.WrapToken{
-		Flags: sentByAcceptor, EC: uint16(cipher.GetHMACBitLength() / 8), SndSeqNum: uint64(x.sequence), Payload: []byte{noSecurityLayer, 0, 0, 0},
+		Flags: sentByAcceptor, EC: uint16(cipher.GetHMACBitLength() / 8), SndSeqNum: uint64(x.sequence),
+		Payload: []byte{noSecurityLayer, 0, 0, 0},
 	}
 	if err := token.SetCheckSum(x.key, keyusage.GSSAPI_ACCEPTOR_SEAL); err != nil {
 		return nil, err

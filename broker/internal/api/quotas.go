@@ -100,7 +100,8 @@ func describeEntity(entity metadata.QuotaEntity) (parts []kmsg.DescribeClientQuo
 func (h *handlers) alterQuotas(ctx context.Context, who *protocol.Caller, req *kmsg.AlterClientQuotasRequest) kmsg.Response {
 	refusal := h.AuthorizeCluster(who, kmsg.ACLOperationAlterConfigs)
 	if refusal == nil && h.Image().Format < metadata.FormatQuotas {
-		refusal = protocol.Errorf(kerr.UnsupportedVersion, "quotas need format version %d; finish upgrading every node first", metadata.FormatQuotas)
+		refusal = protocol.Errorf(kerr.UnsupportedVersion, "quotas need format version %d; finish upgrading every node first",
+			metadata.FormatQuotas)
 	}
 	resp := &kmsg.AlterClientQuotasResponse{Entries: make([]kmsg.AlterClientQuotasResponseEntry, len(req.Entries))}
 	noRoom := h.Controller().RoomToGrow(int64(len(req.Entries)) * usualQuotaBytes)

@@ -49,7 +49,8 @@ func (c *ControllerClient) toController(
 		target, address := c.nextTry(term, turn)
 		err := c.attempt(ctx, attempt, target, func(ctx context.Context) error { return try(ctx, address) })
 		// An address that a voter once had may now be another cluster's. That cluster has no say about a member of ours.
-		elsewhere := errors.Is(err, kerr.NotController) || errors.Is(err, kerr.InconsistentClusterID) && address != "" && !c.quorum.Lineage().NoLog
+		elsewhere := errors.Is(err, kerr.NotController) ||
+			errors.Is(err, kerr.InconsistentClusterID) && address != "" && !c.quorum.Lineage().NoLog
 		if _, coded := errors.AsType[*kerr.Error](err); err == nil || coded && !elsewhere {
 			c.lastError.Store(nil)
 			return err

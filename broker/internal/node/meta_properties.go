@@ -22,7 +22,8 @@ func (n *Node) writeMetaProperties(clusterID string) error {
 		dir = named
 	}
 	path := filepath.Join(dir, "meta.properties")
-	want := fmt.Appendf(nil, "%sversion=1\ncluster.id=%s\nnode.id=%d\ndirectory.id=%s\n", metaPropertiesHead, clusterID, n.ID(), n.dirs[0].ID())
+	want := fmt.Appendf(nil, "%sversion=1\ncluster.id=%s\nnode.id=%d\ndirectory.id=%s\n",
+		metaPropertiesHead, clusterID, n.ID(), n.dirs[0].ID())
 	have, err := vfs.ReadFile(n.opts.FS, path)
 	switch {
 	case err != nil && !errors.Is(err, fs.ErrNotExist):

@@ -110,7 +110,9 @@ func (n *Node) describeQuorum(ctx context.Context, who *protocol.Caller, req *km
 	} else {
 		out.ErrorCode = kerr.UnknownTopicOrPartition.Code
 	}
-	resp.Topics = []kmsg.DescribeQuorumResponseTopic{{Topic: req.Topics[0].Topic, Partitions: []kmsg.DescribeQuorumResponseTopicPartition{out}}}
+	resp.Topics = []kmsg.DescribeQuorumResponseTopic{
+		{Topic: req.Topics[0].Topic, Partitions: []kmsg.DescribeQuorumResponseTopicPartition{out}},
+	}
 	return resp
 }
 

@@ -197,13 +197,15 @@ func (v *vault) checkAllowed(settings map[string]string) error {
 
 // checkIdentities keeps whoever may alter a mirror from acting as this machine in AWS.
 func (v *vault) checkIdentities(settings map[string]string) error {
-	missing := slices.DeleteFunc(security.AWSIdentities(settings), func(name string) bool { return slices.Contains(v.allowedIdentities, name) })
+	allowed := func(name string) bool { return slices.Contains(v.allowedIdentities, name) }
+	missing := slices.DeleteFunc(security.AWSIdentities(settings), allowed)
 	if len(missing) == 0 {
 		return nil
 	}
 	const format = "broker %d may not lend a mirror its AWS identity; give the mirror keys of its own, " +
 		"or put this line in every broker's server.properties and restart it: %s=%s"
-	return protocol.Errorf(kerr.PolicyViolation, format, v.host.ID(), identitiesSetting, strings.Join(slices.Concat(v.allowedIdentities, missing), ","))
+	wanted := strings.Join(slices.Concat(v.allowedIdentities, missing), ",")
+	return protocol.Errorf(kerr.PolicyViolation, format, v.host.ID(), identitiesSetting, wanted)
 }
 
 // checkURL refuses a token URL that this broker's own file does not list, so that no request can make the broker call what it likes.

@@ -29,7 +29,8 @@ func DiffQuotas(ours, theirs map[metadata.Quota]metadata.QuotaValue, ourID, sour
 		switch our, exists := ours[q]; {
 		case their.Origin == ourID || our.Value == their.Value:
 		case exists && our.Origin != sourceID:
-			diff.Notes = append(diff.Notes, fmt.Sprintf("the quota %s is %v on the source, and stays %v as it was set here", q, their.Value, our.Value))
+			const format = "the quota %s is %v on the source, and stays %v as it was set here"
+			diff.Notes = append(diff.Notes, fmt.Sprintf(format, q, their.Value, our.Value))
 		default:
 			diff.Due[q] = &metadata.QuotaValue{Value: their.Value, Origin: sourceID}
 		}

@@ -41,7 +41,8 @@ func TestJavaAdminTools(t *testing.T) {
 	s.java("", "get-offsets --topic t --time earliest", "^t:0:1 t:1:0$")
 
 	plan := s.file(`{"version":1,"partitions":[{"topic":"t","partition":0,"replicas":[3,1]}]}`)
-	s.java("", "reassign-partitions --execute --throttle 1000000 --reassignment-json-file "+plan, "throttle limit was set.*Successfully started")
+	s.java("", "reassign-partitions --execute --throttle 1000000 --reassignment-json-file "+plan,
+		"throttle limit was set.*Successfully started")
 	s.java("", "console-consumer --topic t --partition 0 --offset earliest --max-messages 2", "^b c$")
 	s.java("", "reassign-partitions --verify --reassignment-json-file "+plan, "t-0 is completed.*Clearing broker-level throttles")
 	s.java("", "leader-election --election-type preferred --topic t --partition 0", "t-0")
