@@ -24,8 +24,9 @@ func (n *node) allRefuse(words ...string) {
 	n.t.Helper()
 	refused(n.t, fmt.Errorf("%v", n.differences()), words...)
 	for _, dryRun := range []bool{true, false} {
-		brokertest.Eventually(n.t, func() error { // A slow machine may not get that far within the timeout.
-			options := admin.PromoteOptions{QuietPeriod: time.Millisecond, Timeout: 500 * time.Millisecond, DryRun: dryRun}
+		options := admin.PromoteOptions{QuietPeriod: time.Millisecond, Timeout: 100 * time.Millisecond, DryRun: dryRun}
+		brokertest.Eventually(n.t, func() error {
+			options.Timeout *= 2 // A slow machine may not get that far within it.
 			_, err := n.Admin.Promote(n.t.Context(), "dr", []string{everyTopic}, options)
 			refused(n.t, err)
 			if slices.ContainsFunc(words, func(word string) bool { return !strings.Contains(err.Error(), word) }) {
@@ -129,24 +130,6 @@ func TestAGroupThatHasMovedHereStopsAPromoteWhileTheSourceHasOtherOffsets(t *tes
 		source.commitAt("g", "t", 50, -1)
 		dr.allRefuse(`group "g": its members here read t`)
 	})
-}
-
-func TestConnectionsThatTheSourceClosedMeanwhileAreNoCause(t *testing.T) {
-	main, dr := startTwins(t, "t")
-	main.commitAt("g", "t", 1, -1)
-	dr.standBy(main, "t")
-	dr.FailOver(t, "dr", "t")
-	failures := func() (count int64) {
-		for _, s := range dr.awaitSync().Syncs {
-			count += s.Errors
-		}
-		return count
-	}
-	before := failures()
-	main.restart()
-	main.offsetsOf("g") // Its coordinator is ready.
-	dr.standBy(main, "t")
-	equal(t, "failed syncs", failures(), before)
 }
 
 func TestDeletingAMirrorThatHasFailedOverGivesItsSourceNoSay(t *testing.T) {

@@ -249,7 +249,8 @@ func (t *tables) end(marker entry) {
 
 // supersede takes in a committed record. A tombstone that this log lacks deletes nothing here.
 func (t *tables) supersede(e entry) {
-	t.explain(e.key, func(s Stray) bool { return s.Offset < e.offset && !(s.Here && e.onlyThere && e.tombstone) })
+	missedHere := e.onlyThere && e.tombstone
+	t.explain(e.key, func(s Stray) bool { return s.Offset < e.offset && (!s.Here || !missedHere) })
 }
 
 func (t *tables) explain(key uint64, explained func(Stray) bool) {

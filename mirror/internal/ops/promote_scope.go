@@ -30,7 +30,7 @@ func (p *promotion) findWiderObstacles(ctx context.Context, synced bool) obstacl
 	if err = cmp.Or(err, text.Failures(slices.Sorted(maps.Keys(uncopied)), uncopied)); err != nil {
 		return obstacles{allTopics: {err.Error()}}
 	}
-	found := p.takeInNewTopics() // Only now, or one that sync added just before Uncopied would be missed by both.
+	found := p.takeInNewTopics()                // Only now, or one that sync added just before Uncopied would be missed by both.
 	if len(found) > 0 || !synced && !p.dryRun { // Before the last sync, an offset from before the add looks like one that has moved.
 		return found
 	}

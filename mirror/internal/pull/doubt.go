@@ -130,7 +130,9 @@ func (p *partition) confirmCompared(ctx context.Context, r lifecycle.Record, c l
 }
 
 // sourceReplaced reports whether the source has written its first batch within ours in newEpoch or later.
-func (p *partition) sourceReplaced(ctx context.Context, leader remote.Partition, theirs, ours lifecycle.Span, newEpoch int32) (bool, error) {
+func (p *partition) sourceReplaced(
+	ctx context.Context, leader remote.Partition, theirs, ours lifecycle.Span, newEpoch int32,
+) (bool, error) {
 	from := max(theirs.Start, ours.Start)
 	if leader.Epoch < newEpoch || from >= min(theirs.End, ours.End) {
 		return false, nil

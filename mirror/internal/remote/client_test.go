@@ -202,3 +202,15 @@ func TestErrorsGetTheirKindOfCause(t *testing.T) {
 		}
 	}
 }
+
+func TestAConnectionThatTheSourceHasClosedIsDialledAgain(t *testing.T) {
+	source, cfg := startSource(t)
+	client := open(t, cfg)
+	leader, _, err := client.Locate(t.Context(), "t", protocol.UUID{}, 0)
+	ok(t, err)
+	source.ControlKey(kmsg.ListOffsets.Int16(), func(kmsg.Request) (kmsg.Response, error, bool) {
+		return nil, errors.New("restarting"), true
+	})
+	_, err = client.Offsets(t.Context(), leader)
+	ok(t, err)
+}
