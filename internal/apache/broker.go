@@ -42,12 +42,15 @@ type Options struct {
 	Settings map[string]string
 	// ClusterID joins brokers of Latest into one cluster. The default is a new id.
 	ClusterID string
+	// ZooKeeper is another Broker's, whose cluster a broker of Oldest then joins. Settings must give it its own broker.id.
+	ZooKeeper string
 }
 
 // A Broker is one Apache Kafka broker, which is also its cluster's controller. Its methods are not concurrent.
 type Broker struct {
-	Addr    string // For bootstrap.servers.
-	DataDir string // Its log.dirs.
+	Addr      string // For bootstrap.servers.
+	DataDir   string // Its log.dirs.
+	ZooKeeper string // The address, if it is of Oldest.
 
 	options          Options
 	kafka, zookeeper *process // Nil until started. Only Oldest has a zookeeper.
@@ -114,7 +117,8 @@ func (b *Broker) prepare(ctx context.Context, metadataAddr string) error {
 		s[topic+".num.partitions"] = "4"
 	}
 	if o.Version == Oldest {
-		maps.Copy(s, map[string]string{"broker.id": "1", "listeners": listeners, "zookeeper.connect": metadataAddr,
+		b.ZooKeeper = cmp.Or(o.ZooKeeper, metadataAddr)
+		maps.Copy(s, map[string]string{"broker.id": "1", "listeners": listeners, "zookeeper.connect": b.ZooKeeper,
 			"zookeeper.connection.timeout.ms": strconv.FormatInt(startStopTimeout.Milliseconds(), 10),
 			"zookeeper.session.timeout.ms":    "18000"})
 	} else {
@@ -126,6 +130,9 @@ func (b *Broker) prepare(ctx context.Context, metadataAddr string) error {
 	maps.Copy(s, o.Settings)
 	if err := writeProperties(b.path("server.properties"), s); err != nil {
 		return err
+	}
+	if o.ZooKeeper != "" {
+		return nil
 	}
 	if o.Version == Oldest {
 		return b.startZooKeeper(ctx, metadataAddr)
@@ -200,6 +207,18 @@ func (b *Broker) serves(ctx context.Context) error {
 		err = errors.New("it has not registered")
 	}
 	return err
+}
+
+// Tool runs a main class of the broker's own version, for what the tools of Latest cannot do with it.
+func (b *Broker) Tool(ctx context.Context, class string, args ...string) error {
+	cmd, err := b.options.command(ctx, b.options.Version, class, args...)
+	if err != nil {
+		return err
+	}
+	if output, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("%s: %w\n%s", class, err, tail(output))
+	}
+	return nil
 }
 
 // PID is the process id of the running broker.
