@@ -39,7 +39,7 @@ func kafkaOnlyDefs() []props.Def {
 		share.coordinator.write.timeout.ms share.fetch.purgatory.purge.interval.requests socket.connection.setup.timeout.max.ms
 		socket.connection.setup.timeout.ms socket.listen.backlog.size telemetry.max.bytes transaction.state.log.load.buffer.size
 		transaction.two.phase.commit.enable
-		logs.dir sasl.mechanism security.protocol`
+		fetch.min.bytes logs.dir sasl.mechanism security.protocol`
 	var defs []props.Def
 	for _, name := range append(strings.Fields(names), security.Inert()...) {
 		defs = append(defs, props.Def{Name: name})
