@@ -8,8 +8,7 @@ import (
 )
 
 // kafkaOnlyDefs names settings that have no meaning here: those of Apache Kafka's brokers, and some that installers add.
-// Knowing them
-// tells a real name from a near miss of one. Any other unknown name is ignored just as they are.
+// Knowing them tells a real name from a near miss of one. Any other unknown name is ignored just as they are.
 func kafkaOnlyDefs() []props.Def {
 	const names = `
 		add.partitions.to.txn.retry.backoff.max.ms add.partitions.to.txn.retry.backoff.ms alter.config.policy.class.name
