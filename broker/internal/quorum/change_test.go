@@ -293,7 +293,7 @@ func TestWhenANodeWithNoLogFormsACluster(t *testing.T) {
 	empty := func(o Options, ids ...int32) map[string]Standing {
 		answers := map[string]Standing{}
 		for _, id := range ids {
-			answers[string(rune('a'+id-1))] = Standing{NodeID: id, Founders: o.founders()}
+			answers[string('a'+id-1)] = Standing{NodeID: id, Founders: o.founders()}
 		}
 		return answers
 	}
