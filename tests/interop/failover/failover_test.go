@@ -40,9 +40,9 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// A site is Apache Kafka, its standby, and a JVM for Kafka Streams.
+// A site is a standby for one release of Apache Kafka, and a JVM for Kafka Streams.
 type site struct {
-	kafka   *apache.Broker
+	source  apache.Options
 	ours    *process.Cluster
 	mirrors *admin.Client
 	streams io.Writer // Nil if the release is too old for exactly_once_v2.
@@ -50,12 +50,7 @@ type site struct {
 }
 
 func startSite(t *testing.T, version string) *site {
-	s := new(site)
-	o := apache.Options{Version: version, Settings: map[string]string{"auto.create.topics.enable": "false"}}
-	if version == apache.Latest {
-		o.Settings["authorizer.class.name"] = "org.apache.kafka.metadata.authorizer.StandardAuthorizer"
-		o.Settings["allow.everyone.if.no.acl.found"] = "true"
-	}
+	s := &site{source: apache.Options{Version: version}}
 	if version != apache.Oldest {
 		cmd, err := apache.Java{}.Command(t.Context(), filepath.Join("testdata", "Tally.java"))
 		must(t, err)
@@ -63,7 +58,6 @@ func startSite(t *testing.T, version string) *site {
 		must(t, errors.Join(err, cmd.Start()))
 		t.Cleanup(func() { _ = cmd.Wait() }) // The test's context kills it.
 	}
-	s.kafka = apache.StartT(t, o)
 	s.ours = process.StartT(t, process.Options{Settings: map[string]string{
 		"mirror.metadata.refresh.interval.ms": "1000", "mirror.replication.throttled.rate": "200",
 		"group.initial.rebalance.delay.ms": "0", "log.cleaner.backoff.ms": "100",
@@ -74,10 +68,11 @@ func startSite(t *testing.T, version string) *site {
 	return s
 }
 
-// A run is one disaster, with topics and a mirror of its own.
+// A run is one disaster, with a source, topics and a mirror of its own.
 type run struct {
 	*site
 	t              *testing.T
+	kafka          *apache.Broker
 	estate         workload.Estate
 	mirror         string
 	words, counts  string
@@ -85,19 +80,18 @@ type run struct {
 }
 
 func (s *site) newRun(t *testing.T) *run {
-	if s.runs > 0 {
-		must(t, s.kafka.Restart(t.Context()))
-	}
+	kafka := apache.StartT(t, s.source)
 	s.runs++
 	prefix := fmt.Sprint("run", s.runs, "-")
 	return &run{
 		site:   s,
 		t:      t,
+		kafka:  kafka,
 		estate: workload.Estate{Prefix: prefix, Pause: 20 * time.Millisecond},
 		mirror: prefix + "dr",
 		words:  prefix + "words",
 		counts: prefix + "counts",
-		source: brokertest.NewClient(t, []string{s.kafka.Addr}),
+		source: brokertest.NewClient(t, []string{kafka.Addr}),
 		copied: brokertest.NewClient(t, s.ours.Addrs()),
 	}
 }
@@ -147,8 +141,8 @@ func (r *run) feedWords() (stop func()) {
 	}
 }
 
-// strike returns the receipts of the failover. Which topics are throttled changes from run to run.
-func (r *run) strike(guarantee string) admin.Result {
+// strike throttles the n-th topic, counting round, and then kills the source and fails over.
+func (r *run) strike(guarantee string, n int) {
 	t := r.t
 	ctx := t.Context()
 	must(t, r.estate.Create(ctx, []string{r.kafka.Addr}, 1))
@@ -173,7 +167,7 @@ func (r *run) strike(guarantee string) admin.Result {
 	})
 
 	all := slices.Concat(ofStreams, r.estate.Topics())
-	throttled := all[(r.runs-1)%len(all)]
+	throttled := all[n%len(all)]
 	listed := []kadm.AlterConfig{{Name: "mirror.replication.throttled.replicas", Value: new("*")}}
 	altered, err := kadm.NewClient(r.copied).AlterTopicConfigs(ctx, listed, throttled)
 	must(t, errors.Join(err, altered[0].Err))
@@ -197,7 +191,6 @@ func (r *run) strike(guarantee string) admin.Result {
 		t.Error("nothing was rolled back")
 	}
 	t.Logf("with %s throttled, %d records were rolled back", throttled, rolledBack)
-	return result
 }
 
 // audit runs the applications to their end on the standby. It also returns by how much the counts of Kafka Streams are off.
@@ -239,7 +232,7 @@ func TestApplicationsSkipAndRepeatNothingWhenApacheKafkaIsKilled(t *testing.T) {
 			for i := range *runs {
 				t.Run(strconv.Itoa(i), func(t *testing.T) {
 					r := s.newRun(t)
-					r.strike(admin.GuaranteeExactlyOnce)
+					r.strike(admin.GuaranteeExactlyOnce, i)
 					if a, tooLow, tooHigh := r.audit(); a.Transfers == 0 || a.Torn+a.Skipped+a.Repeated+tooLow+tooHigh > 0 {
 						t.Errorf("%+v, and the counts are %d too low and %d too high", a, tooLow, tooHigh)
 					}
@@ -253,11 +246,14 @@ func TestApplicationsSkipAndRepeatNothingWhenApacheKafkaIsKilled(t *testing.T) {
 }
 
 func runWithoutGrants(t *testing.T, s *site) {
+	s.source.Settings = map[string]string{
+		"authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer", "allow.everyone.if.no.acl.found": "true",
+	}
 	r := s.newRun(t)
 	denial := kadm.NewACLs().Topics("__consumer_offsets", "__transaction_state").Deny("User:ANONYMOUS").Operations(kadm.OpRead)
 	_, err := kadm.NewClient(r.source).CreateACLs(t.Context(), denial.ResourcePatternType(kadm.ACLPatternLiteral))
 	must(t, err)
-	r.strike(admin.GuaranteeWholeTransactions)
+	r.strike(admin.GuaranteeWholeTransactions, 0)
 	if a, tooLow, _ := r.audit(); a.Transfers == 0 || a.Torn+a.Skipped+tooLow > 0 {
 		t.Errorf("%+v, and the counts are %d too low", a, tooLow)
 	}

@@ -33,7 +33,7 @@ public class Tally {
         settings.put("bootstrap.servers", servers);
         settings.put("state.dir", stateDir);
         settings.put("processing.guarantee", "exactly_once_v2");
-        settings.put("repartition.purge.interval.ms", "100");
+        settings.put("repartition.purge.interval.ms", "1000");
         settings.put("default.key.serde", Serdes.StringSerde.class);
         settings.put("default.value.serde", Serdes.StringSerde.class);
 
