@@ -12,18 +12,19 @@ LINT := $(CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
 
 .PHONY: build install uninstall dist demo test fuzz docs lint interop bench clean
 
-# bin/kmirror, bin/kafka-mirrors and bin/kafka-mirrors.sh.
+# bin/kmirror, bin/kafka-mirrors, and the script for that under both its names.
 build:
 	CGO_ENABLED=0 $(GO) build $(BUILD_FLAGS) -ldflags '$(STAMP) $(LINK_FLAGS)' -o "$(BIN)/" ./tools/...
 	install -m 755 tools/kafka-mirrors.sh "$(BIN)/"
+	install -m 755 tools/kafka-mirrors.sh "$(BIN)/kafka-cluster-mirrors.sh"
 
-# The same three, in $(PREFIX)/bin.
+# The same, in $(PREFIX)/bin.
 install: build
 	install -d "$(DESTDIR)$(PREFIX)/bin"
-	install -m 755 "$(BIN)/kmirror" "$(BIN)/kafka-mirrors" "$(BIN)/kafka-mirrors.sh" "$(DESTDIR)$(PREFIX)/bin/"
+	install -m 755 "$(BIN)/kmirror" "$(BIN)/kafka-mirrors" "$(BIN)/kafka-mirrors.sh" "$(BIN)/kafka-cluster-mirrors.sh" "$(DESTDIR)$(PREFIX)/bin/"
 
 uninstall:
-	cd "$(DESTDIR)$(PREFIX)/bin" && rm -f kmirror kafka-mirrors kafka-mirrors.sh
+	cd "$(DESTDIR)$(PREFIX)/bin" && rm -f kmirror kafka-mirrors kafka-mirrors.sh kafka-cluster-mirrors.sh
 
 # An archive for each of PLATFORMS, and their checksums.
 dist: $(PLATFORMS:%=archive-%)

@@ -126,7 +126,9 @@ func TestBadPasswordIsNamedAndMovesAMetric(t *testing.T) {
 	must(dr.Admin.Add(t.Context(), "dr", topicT, admin.AddOptions{}))(t)
 	dr.AwaitCaughtUp(t)
 	equal(t, "a success is counted", dr.metrics()["mirror_authentications_total dr success"] > 0, true)
+	dr.CutLink(source.ListenAddrs()...) // Or else it would be refused.
 	dr.alter("sasl.password=wrong")
+	dr.HealLinks()
 	refused(t, dr.awaitCause(admin.Mirroring, "source-authentication"), "--alter the mirror's credentials")
 	equal(t, "a failure is counted", dr.metrics()["mirror_authentications_total dr failure"] > 0, true)
 }

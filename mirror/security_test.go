@@ -104,7 +104,10 @@ func TestAMirrorSaysWhyItIsRefusedAndRecovers(t *testing.T) {
 	dr.AwaitCaughtUp(t, "t")
 	for words, edit := range map[string][]string{"invalid username or password": {"sasl.password=wrong"},
 		"expired on": shows(ca.Issue("dr", securitytest.Expired))} {
+		refused(t, dr.Admin.Alter(ctx, "dr", settings(edit...)), "nothing is changed")
+		dr.CutLink(source.addr) // With the source down, nothing is refused.
 		ok(t, dr.Admin.Alter(ctx, "dr", settings(edit...)))
+		dr.HealLinks()
 		dr.awaitWords("t", words)
 		source.writeOne("t")
 		ok(t, dr.Admin.Replace(ctx, "dr", good))

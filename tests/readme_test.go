@@ -109,7 +109,7 @@ func followReadme(t *testing.T, dir string, env []string, replacements ...string
 	}
 }
 
-func TestInstallPutsDownThreeProgramsThatKnowTheirVersion(t *testing.T) {
+func TestInstallPutsDownProgramsThatKnowTheirVersion(t *testing.T) {
 	t.Parallel()
 	root := filepath.Join(t.TempDir(), "a root")
 	run := func(name string, args ...string) string {
@@ -121,13 +121,14 @@ func TestInstallPutsDownThreeProgramsThatKnowTheirVersion(t *testing.T) {
 	}
 	run("make", "-C", "..", "install", "DESTDIR="+root, "PREFIX=/opt", "VERSION=v9.8.7", "BIN="+t.TempDir())
 	bin := filepath.Join(root, "opt", "bin")
-	if got := run("ls", bin); got != "kafka-mirrors\nkafka-mirrors.sh\nkmirror\n" {
+	if got := run("ls", bin); got != "kafka-cluster-mirrors.sh\nkafka-mirrors\nkafka-mirrors.sh\nkmirror\n" {
 		t.Errorf("installed:\n%s", got)
 	}
 	if got := run(filepath.Join(bin, "kmirror"), "version"); !strings.HasPrefix(got, "kmirror v9.8.7 ") {
 		t.Errorf("kmirror version printed %q", got)
 	}
 	run(filepath.Join(bin, "kafka-mirrors.sh"), "--help")
+	run(filepath.Join(bin, "kafka-cluster-mirrors.sh"), "--help")
 	run("make", "-C", "..", "uninstall", "DESTDIR="+root, "PREFIX=/opt")
 	if got := run("ls", bin); got != "" {
 		t.Errorf("left after uninstall:\n%s", got)

@@ -16,9 +16,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
 
@@ -95,7 +97,20 @@ func ReadSettings(path string) (map[string]string, error) {
 // ResolveSettings reads the stores, keytabs and ${...} references that settings name, and returns settings that hold
 // their contents instead. A broker reads none of those for a mirror.
 func ResolveSettings(settings map[string]string) (map[string]string, error) {
-	return security.Inline(settings)
+	given := maps.Clone(settings)
+	maps.DeleteFunc(given, func(_, value string) bool { return strings.TrimSpace(value) == StoredSecret })
+	resolved, err := security.Inline(given)
+	if err != nil {
+		return nil, err
+	}
+	for name := range settings {
+		_, isGiven := given[name]
+		_, isResolved := resolved[name]
+		if !isGiven && !isResolved {
+			resolved[name] = StoredSecret
+		}
+	}
+	return resolved, nil
 }
 
 // connect returns a connection to the first broker that answers.

@@ -2,13 +2,9 @@ package admin
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"slices"
 
-	"github.com/twmb/franz-go/pkg/kmsg"
-
-	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
@@ -72,65 +68,4 @@ func (c *Client) List(ctx context.Context) ([]Mirror, error) {
 		})
 	}
 	return mirrors, nil
-}
-
-// Settings returns the settings that a mirror was given. Secrets come back empty.
-func (c *Client) Settings(ctx context.Context, mirror string) (map[string]string, error) {
-	resp, err := send[*kmsg.DescribeConfigsResponse](ctx, c, &kmsg.DescribeConfigsRequest{
-		Resources: []kmsg.DescribeConfigsRequestResource{{ResourceType: mirrormsg.ConfigResourceType, ResourceName: mirror}},
-	}, 0)
-	if err != nil {
-		return nil, err
-	}
-	settings := map[string]string{}
-	for _, r := range resp.Resources {
-		if err := protocol.ErrorFor(r.ErrorCode, r.ErrorMessage); err != nil {
-			return nil, err
-		}
-		for _, s := range r.Configs {
-			if s.Source != mirrormsg.ConfigSource {
-				continue
-			}
-			settings[s.Name] = ""
-			if s.Value != nil {
-				settings[s.Name] = *s.Value
-			}
-		}
-	}
-	return settings, nil
-}
-
-// Alter sets some of a mirror's settings and returns others to their defaults, in one step that takes effect at once.
-// Like Create, it drops client settings that mean nothing to a mirror, such as acks.
-func (c *Client) Alter(ctx context.Context, mirror string, set map[string]string, remove ...string) error {
-	resource := kmsg.IncrementalAlterConfigsRequestResource{ResourceType: mirrormsg.ConfigResourceType, ResourceName: mirror}
-	for _, name := range slices.Sorted(maps.Keys(set)) {
-		resource.Configs = append(resource.Configs,
-			kmsg.IncrementalAlterConfigsRequestResourceConfig{Name: name, Op: kmsg.IncrementalAlterConfigOpSet, Value: new(set[name])})
-	}
-	for _, name := range remove {
-		resource.Configs = append(resource.Configs,
-			kmsg.IncrementalAlterConfigsRequestResourceConfig{Name: name, Op: kmsg.IncrementalAlterConfigOpDelete})
-	}
-	resp, err := send[*kmsg.IncrementalAlterConfigsResponse](ctx, c,
-		&kmsg.IncrementalAlterConfigsRequest{Resources: []kmsg.IncrementalAlterConfigsRequestResource{resource}}, 0)
-	if err != nil {
-		return err
-	} else if len(resp.Resources) != 1 {
-		return fmt.Errorf("the broker answered for %d mirrors, not for one", len(resp.Resources))
-	}
-	return protocol.ErrorFor(resp.Resources[0].ErrorCode, resp.Resources[0].ErrorMessage)
-}
-
-// Replace is Alter that leaves a mirror with the given settings and no others.
-func (c *Client) Replace(ctx context.Context, mirror string, settings map[string]string) error {
-	old, err := c.Settings(ctx, mirror)
-	if err != nil {
-		return err
-	}
-	maps.DeleteFunc(old, func(name, _ string) bool {
-		_, kept := settings[name]
-		return kept
-	})
-	return c.Alter(ctx, mirror, settings, slices.Sorted(maps.Keys(old))...)
 }

@@ -241,14 +241,42 @@ type LastMirrored struct {
 }
 
 // ListMirrorsRequest lists all mirrors.
-type ListMirrorsRequest struct{ Versioned }
+type ListMirrorsRequest struct {
+	Versioned
+	History bool `wire:"tag=0"` // Fill in Events.
+}
 
 // ListMirrorsResponse is sorted by name.
 type ListMirrorsResponse struct {
 	Versioned
 	Status
 	Mirrors []ListedMirror
+	Events  []Event `wire:"tag=0"` // Oldest first.
 }
+
+// Event is one thing that was done to a mirror.
+type Event struct {
+	Millis    int64
+	Principal string // Empty if the mirror did it by itself.
+	Host      string
+	Mirror    string
+	Action    string
+	Topics    []TopicResult
+	Notes     []string
+}
+
+// The actions of events. They are stored, so none may be renamed.
+const (
+	ActionCreate  = "create"
+	ActionAlter   = "alter"
+	ActionAdd     = "add"
+	ActionPause   = "pause"
+	ActionResume  = "resume"
+	ActionRemove  = "remove"
+	ActionPromote = "promote"
+	ActionCut     = "cut"
+	ActionDelete  = "delete"
+)
 
 // ListedMirror sums up one mirror.
 type ListedMirror struct {
@@ -297,6 +325,7 @@ type Sample struct {
 	Millis         int64
 	Lag            int64
 	BytesPerSecond int64
+	Answered       bool `wire:"tag=0"` // The source has answered a fetch since the sample before. If not, Lag says nothing.
 }
 
 // DescribedTopic is the state of one topic.

@@ -234,7 +234,7 @@ func (h *handlers) incrementalAlterConfigs(
 }
 
 func (h *handlers) alterAll(ctx context.Context, who *protocol.Caller, all []alteration, validateOnly bool) []error {
-	ctx, cancel := h.RequestContext(ctx)
+	ctx, cancel := h.RequestContext(protocol.WithCaller(ctx, *who))
 	defer cancel()
 	times := counts(all, func(a alteration) metadata.Resource { return a.id })
 	outcomes := make([]error, len(all))

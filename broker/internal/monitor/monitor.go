@@ -80,6 +80,7 @@ func (m *Monitor) Register(all ...prometheus.Collector) {
 func (m *Monitor) Handle(pattern string, page http.Handler) {
 	m.mux.Handle(pattern, m.limited(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if !started(m.node) {
+			w.Header().Set("Refresh", "2") // A browser then comes back by itself.
 			http.Error(w, errStarting.Error(), http.StatusServiceUnavailable)
 			return
 		}

@@ -114,6 +114,7 @@ func (d Description) merge(v *intent.View, broker int32, m mirrormsg.DescribedMi
 		}
 		others := d.samples[m.Mirror][sample.Millis]
 		sample.Lag += others.Lag
+		sample.Answered = sample.Answered || others.Answered
 		sample.BytesPerSecond += others.BytesPerSecond
 		d.samples[m.Mirror][sample.Millis] = sample
 	}
@@ -161,6 +162,7 @@ func (c *Client) complete(
 			}
 			*p = describeLeaderless(t, i, record, whyLeaderless(*p, t.Partitions[i].Leader, silent))
 		case record.State == mirrormsg.Stopped:
+			p.SinceMillis = record.StoppedMillis
 			p.Receipts = []mirrormsg.Receipt{record.Receipt.Wire()}
 			p.Causes = append(p.Causes, record.Receipt.Causes()...)
 			for _, cause := range record.Faults() {

@@ -12,6 +12,7 @@ import (
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/mirror/internal/text"
 	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
 // maxMirrors bounds the metadata and the goroutines that mirrors cost every broker.
@@ -20,6 +21,9 @@ const maxMirrors = 1000
 // AcceptSettings checks a mirror's settings that have come over the wire. It returns those that mean something, and a warning
 // that names the rest.
 func (s *Store) AcceptSettings(given map[string]string) (kept map[string]string, warnings []string, err error) {
+	if given, err = withOurNames(given); err != nil {
+		return nil, nil, err
+	}
 	kept, warnings, err = checkSettings(s.schema, given)
 	if err == nil {
 		err = s.vault.checkAllowed(kept)
@@ -81,8 +85,13 @@ func (s *Store) putMirror(v *View, name string, entry MirrorEntry, validateOnly 
 	return change, nil
 }
 
-// AlterMirror edits a mirror's settings. It does not reach the source: an operator must be able to mend a mirror whose source is down.
-func (s *Store) AlterMirror(ctx context.Context, name string, edit metadata.Edit, validateOnly bool) error {
+// AlterMirror edits a mirror's settings, unless check refuses the entry that it would then have.
+func (s *Store) AlterMirror(
+	ctx context.Context, name string, edit metadata.Edit, validateOnly bool, check func(*Mirror, MirrorEntry) error,
+) (err error) {
+	if edit.Set, err = withOurNames(edit.Set); err != nil {
+		return err
+	}
 	return s.changeOne(ctx, name, func(v *View, name string) (*metadata.Change, error) {
 		m, err := v.Mirror(name)
 		if err != nil {
@@ -99,6 +108,7 @@ func (s *Store) AlterMirror(ctx context.Context, name string, edit metadata.Edit
 			maps.Copy(given, m.Entry.Settings)
 		}
 		for _, setting := range edit.Delete {
+			setting = mirrormsg.SettingName(setting)
 			if _, defined := s.schema.Lookup(setting); !defined {
 				return nil, protocol.Errorf(kerr.InvalidConfig, "%w", s.schema.Check(setting, ""))
 			}
@@ -116,6 +126,9 @@ func (s *Store) AlterMirror(ctx context.Context, name string, edit metadata.Edit
 			return nil, err
 		}
 		if err := s.vault.requireSealer(edit.Set); err != nil {
+			return nil, err
+		}
+		if err := check(m, entry); err != nil {
 			return nil, err
 		}
 		return s.putMirror(v, name, entry, validateOnly)

@@ -24,6 +24,8 @@ const (
 type Meter struct {
 	Lag   atomic.Int64 // The sum over the partitions that are with a fetcher.
 	Bytes atomic.Int64 // Fetched since the last sample.
+	// Answered says that the source has answered a fetch since then.
+	Answered atomic.Bool
 
 	limiter throttle.Limiter
 }
@@ -91,6 +93,7 @@ func (m *Meters) sample(at time.Time) {
 			Millis:         at.UnixMilli(),
 			Lag:            meter.Lag.Load(),
 			BytesPerSecond: meter.Bytes.Swap(0) / int64(sampleEvery/time.Second),
+			Answered:       meter.Answered.Swap(false),
 		})
 		m.history[name] = kept
 	}

@@ -20,7 +20,7 @@ func (s *Server) ConfigResource() broker.ConfigResource {
 		Schema: s.intents.Schema(),
 		Source: mirrormsg.ConfigSource,
 		Own:    s.intents.OwnSettings,
-		Alter:  s.intents.AlterMirror,
+		Alter:  s.alterMirror,
 		List:   s.intents.MirrorNames,
 		Authorize: func(who *protocol.Caller, op kmsg.ACLOperation, _ string) error {
 			if op == kmsg.ACLOperationDescribeConfigs {

@@ -71,5 +71,9 @@ func (s *Server) createMirror(ctx context.Context, req *mirrormsg.CreateMirrorRe
 			return err
 		}
 	}
-	return s.intents.CreateMirror(ctx, req.Mirror, entry, req.ValidateOnly)
+	if err := s.intents.CreateMirror(ctx, req.Mirror, entry, req.ValidateOnly); err != nil || req.ValidateOnly {
+		return err
+	}
+	s.record(ctx, mirrormsg.Event{Mirror: req.Mirror, Action: mirrormsg.ActionCreate, Notes: s.intents.DescribeChanges(nil, settings)})
+	return nil
 }

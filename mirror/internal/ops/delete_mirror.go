@@ -15,5 +15,9 @@ func (s *Server) deleteMirror(ctx context.Context, req *mirrormsg.DeleteMirrorRe
 		return err
 	}
 	resp.Unchanged = v.Mirrors[req.Mirror] == nil
-	return s.intents.DeleteMirror(ctx, req.Mirror)
+	if err := s.intents.DeleteMirror(ctx, req.Mirror); err != nil || resp.Unchanged {
+		return err
+	}
+	s.record(ctx, mirrormsg.Event{Mirror: req.Mirror, Action: mirrormsg.ActionDelete})
+	return nil
 }

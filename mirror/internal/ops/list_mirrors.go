@@ -9,7 +9,7 @@ import (
 )
 
 // ListMirrors serves ListMirrors.
-func (s *Server) ListMirrors(ctx context.Context, _ *mirrormsg.ListMirrorsRequest, resp *mirrormsg.ListMirrorsResponse) error {
+func (s *Server) ListMirrors(ctx context.Context, req *mirrormsg.ListMirrorsRequest, resp *mirrormsg.ListMirrorsResponse) (err error) {
 	v := s.intents.Recent(ctx)
 	active := map[string]int32{}
 	for _, t := range v.Topics {
@@ -32,5 +32,8 @@ func (s *Server) ListMirrors(ctx context.Context, _ *mirrormsg.ListMirrorsReques
 			Pushes:          m.Pushes(),
 		})
 	}
-	return nil
+	if req.History {
+		resp.Events, err = v.History()
+	}
+	return err
 }

@@ -85,18 +85,18 @@ func (s *Server) APIs() []protocol.API {
 		betweenBrokers = kmsg.ACLOperationClusterAction
 	)
 	return []protocol.API{
-		serve(s.host, alter, s.createMirror),
-		serve(s.host, alter, cluster.OrPreviewCuts(byDirection(s, s.addTopics, s.addPushes), s.previewCuts)),
-		serve(s.host, alter, byDirection(s, s.removeTopics, s.removePushes)),
-		serve(s.host, alter, byDirection(s, s.pauseTopics, s.pausePushes)),
-		serve(s.host, alter, byDirection(s, s.resumeTopics, s.resumePushes)),
-		serve(s.host, alter, s.deleteMirror),
-		serve(s.host, alter, byDirection(s, s.verifyMirror, s.verifyPushes)),
-		serve(s.host, describe, s.ListMirrors),
-		serve(s.host, describe, cluster.OrBrokerStatus(s.DescribeMirrors, s.BrokerStatus)),
-		serve(s.host, describe, s.lastMirroredOffsets),
-		serve(s.host, betweenBrokers, s.states.ServeRead),
-		serve(s.host, betweenBrokers, s.states.ServeWrite),
+		serve(s, alter, s.createMirror),
+		serve(s, alter, cluster.OrPreviewCuts(byDirection(s, s.addTopics, s.addPushes), s.previewCuts)),
+		serve(s, alter, byDirection(s, s.removeTopics, s.removePushes)),
+		serve(s, alter, byDirection(s, s.pauseTopics, s.pausePushes)),
+		serve(s, alter, byDirection(s, s.resumeTopics, s.resumePushes)),
+		serve(s, alter, s.deleteMirror),
+		serve(s, alter, byDirection(s, s.verifyMirror, s.verifyPushes)),
+		serve(s, describe, s.ListMirrors),
+		serve(s, describe, cluster.OrBrokerStatus(s.DescribeMirrors, s.BrokerStatus)),
+		serve(s, describe, s.lastMirroredOffsets),
+		serve(s, betweenBrokers, s.states.ServeRead),
+		serve(s, betweenBrokers, s.states.ServeWrite),
 		cluster.StatusAPI(s.host, s.serveStatus),
 		cluster.MarkAPI(s.host, s.engine.Mark),
 		cluster.FailOverAPI(s.host, s.stopByPlan),
@@ -119,13 +119,15 @@ type response interface {
 
 // serve makes an API of a handler that fills in its response. The caller needs op on the cluster.
 func serve[T any, Req request[T], Resp response](
-	host *broker.Host, op kmsg.ACLOperation, handler func(context.Context, Req, Resp) error,
+	s *Server, op kmsg.ACLOperation, handler func(context.Context, Req, Resp) error,
 ) protocol.API {
 	api := protocol.Serve(0, Req(new(T)).MaxVersion(), func(ctx context.Context, who *protocol.Caller, req Req) kmsg.Response {
 		resp := req.ResponseKind().(Resp)
-		err := host.AuthorizeCluster(who, op)
+		err := s.host.AuthorizeCluster(who, op)
 		if err == nil {
-			err = handler(protocol.WithCaller(ctx, *who), req, resp)
+			ctx = protocol.WithCaller(ctx, *who)
+			err = handler(ctx, req, resp)
+			s.recordOutcome(ctx, req, resp)
 		}
 		resp.Fail(err)
 		return resp

@@ -141,8 +141,21 @@ func (p *partition) truncate(ctx context.Context, r *lifecycle.Record, d lifecyc
 		p.engine.counters.CutRecords.WithLabelValues(p.watcher.mirror).Add(float64(d.Cut.Records))
 		p.engine.log.Warn("cut records that the source does not have", "mirror", p.watcher.mirror, "topic", p.topic, "partition", p.index,
 			"offset", d.Cut.Offset, "records", d.Cut.Records, "reason", d.Cut.Reason, "saved", saved)
+		p.recordUnaskedCut(ctx, d.Cut)
 	}
 	return errors.Join(err, p.lead.Err())
+}
+
+// recordUnaskedCut puts a cut into the history, unless it answers a request, which does that itself.
+func (p *partition) recordUnaskedCut(ctx context.Context, cut lifecycle.Cut) {
+	p.mu.Lock()
+	asked := p.facts.PendingRequest()
+	p.mu.Unlock()
+	if !asked {
+		cuts := []mirrormsg.Cut{{Partition: p.index, Offset: cut.Offset, Records: cut.Records, Reason: cut.Reason}}
+		topics := []mirrormsg.TopicResult{{Topic: p.topic, Cuts: cuts}}
+		p.engine.intents.Record(ctx, mirrormsg.Event{Mirror: p.watcher.mirror, Action: mirrormsg.ActionCut, Topics: topics})
+	}
 }
 
 // forgetOldCopy drops what was known of a log that a recopy has emptied.

@@ -174,6 +174,7 @@ func (f *brokerFetcher) onAnswer(r fetch.Round) {
 	f.requests.Inc()
 	f.bytes.Add(float64(r.Bytes))
 	w.meter.Bytes.Add(int64(r.Bytes))
+	w.meter.Answered.Store(true)
 	now := time.Now()
 	f.mu.Lock()
 	wasDown := f.down.IsSet()

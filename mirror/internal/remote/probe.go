@@ -7,6 +7,7 @@ import (
 	"maps"
 	"math"
 	"net"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -31,6 +32,7 @@ type reached struct {
 	listing   Listing
 	canMirror bool
 	err       error
+	rejected  bool // The error is a verdict on credentials.
 }
 
 // Check refuses a configuration that allows no client. It connects to nothing.
@@ -108,13 +110,33 @@ func (c *Client) reach(ctx context.Context, address string) reached {
 		hint = " (does the source trust our certificate?)" // TLS 1.3 says so only at the first read.
 	}
 	if errors.Is(err, security.ErrTLS) || errors.Is(err, security.ErrSASL) { // They name their step.
-		return reached{err: fmt.Errorf("cannot reach the source at %s: %w", address, err)}
+		return reached{err: fmt.Errorf("cannot reach the source at %s: %w", address, err), rejected: isRejection(err)}
 	} else if err != nil {
-		return reached{err: fmt.Errorf("cannot reach the source at %s: %s failed%s: %w", address, step, hint, err)}
+		return reached{err: fmt.Errorf("cannot reach the source at %s: %s failed%s: %w", address, step, hint, err), rejected: isRejection(err)}
 	}
 	defer conn.Close()
 	if v, _ := conn.Version(kmsg.Fetch.Int16(), math.MaxInt16); v < 4 {
 		return reached{err: fmt.Errorf("the source at %s is too old: it cannot send record batches of format v2", address)}
 	}
 	return reached{listing: l, canMirror: canMirror(conn)}
+}
+
+// TryLogin returns an error only if no bootstrap address takes the credentials, and some broker there has rejected them.
+func TryLogin(ctx context.Context, cfg Config, dialer protocol.Dialer) (rejection error) {
+	for _, r := range secured(cfg, dialer).reachAll(ctx, strings.Split(cfg.Bootstrap, ",")) {
+		if r.err == nil {
+			return nil
+		}
+		if r.rejected {
+			rejection = r.err
+		}
+	}
+	return rejection
+}
+
+// isRejection tells a login that has failed from one that has only not been answered.
+func isRejection(err error) bool {
+	alert, isOpError := errors.AsType[*net.OpError](err)
+	unanswered := errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, context.Canceled)
+	return !unanswered && (IsAuthentication(err) || isOpError && alert.Op == "remote error")
 }

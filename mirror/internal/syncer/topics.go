@@ -75,6 +75,15 @@ func (r *Round) discover(ctx context.Context) error {
 		maps.Copy(failures, outcomes)
 		names := slices.Sorted(maps.Keys(outcomes))
 		r.syncer.host.Logger().Info("discovered topics on the source", "mirror", r.Mirror.Name, "count", len(names), "topics", text.Some(names))
+		added := mirrormsg.Event{Mirror: r.Mirror.Name, Action: mirrormsg.ActionAdd}
+		for _, name := range names {
+			if t := r.syncer.intents.View().Topics[name]; outcomes[name] == nil && t != nil && !t.Removed() {
+				added.Topics = append(added.Topics, mirrormsg.TopicResult{Topic: name, Partitions: int32(len(t.Partitions))})
+			}
+		}
+		if len(added.Topics) > 0 {
+			r.syncer.intents.Record(ctx, added)
+		}
 	}
 	return text.Failures(slices.Sorted(maps.Keys(failures)), failures)
 }

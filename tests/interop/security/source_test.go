@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -87,6 +88,7 @@ func keytoolStore(t *testing.T, ca, id *securitytest.Identity) string {
 
 // A securedSource is Apache Kafka with every mechanism on one listener and mutual TLS on another, which all know the user dr.
 type securedSource struct {
+	kafka       *apache.Broker
 	*kgo.Client // Of a super user.
 	ca          *securitytest.Identity
 	issuer      *securitytest.Issuer
@@ -100,7 +102,7 @@ func startSource(t *testing.T) *securedSource {
 	s := &securedSource{ca: securitytest.NewAuthority(t), issuer: securitytest.NewIssuer(t, time.Hour), kdc: startKDC(t),
 		sasl: strings.Replace(addrs[0], "127.0.0.1", "localhost", 1), mtls: addrs[1]}
 	const prefix = "listener.name.sasl_ssl."
-	kafka := apache.StartT(t, apache.Options{
+	s.kafka = apache.StartT(t, apache.Options{
 		Java: apache.Java{Options: append(apache.QuickJVM(), "-Djava.security.krb5.conf="+s.kdc.conf, "-Djava.net.preferIPv4Stack=true",
 			"-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls="+s.issuer.JWKSURL)},
 		Listeners: []string{"SASL_SSL://" + s.sasl, "SSL://" + s.mtls},
@@ -120,7 +122,7 @@ func startSource(t *testing.T) *securedSource {
 			"sasl.oauthbearer.jwks.endpoint.url": s.issuer.JWKSURL, "sasl.oauthbearer.expected.audience": "kafka",
 		}),
 	})
-	s.Client = client(t, kafka.Addr)
+	s.Client = client(t, s.kafka.Addr)
 	admin := kadm.NewClient(s.Client)
 	for _, mechanism := range []kadm.ScramMechanism{kadm.ScramSha256, kadm.ScramSha512} {
 		altered, err := admin.AlterUserSCRAMs(t.Context(), nil, []kadm.UpsertSCRAM{
@@ -240,7 +242,15 @@ func TestMirrorsReachASecuredKafkaWithTheLeastGrants(t *testing.T) {
 	outliveSessions(t, files)
 	copyMore()
 
-	tool("--alter", "--mirror", "plain", "--add-config", "sasl.jaas.config="+securitytest.Login("Plain", `username="dr" password="wrong"`))
+	wrong := []string{
+		"--alter", "--mirror", "plain", "--add-config", "sasl.jaas.config=" + securitytest.Login("Plain", `username="dr" password="wrong"`),
+	}
+	if _, err := ours.Mirrors(t.Context(), wrong...); err == nil || !strings.Contains(err.Error(), "Invalid username or password") {
+		t.Errorf("a wrong password gives %v", err)
+	}
+	must(t, syscall.Kill(source.kafka.PID(), syscall.SIGSTOP)) // A source that does not answer can refuse nothing.
+	tool(wrong...)
+	must(t, syscall.Kill(source.kafka.PID(), syscall.SIGCONT))
 	brokertest.Eventually(t, func() error {
 		if out := tool("--describe", "--mirror", "plain"); !strings.Contains(out, "Invalid username or password") {
 			return errors.New(out)

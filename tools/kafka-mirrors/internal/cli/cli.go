@@ -40,7 +40,7 @@ type command struct {
 	replicationFactor                              int16
 	timeout, quietPeriod                           time.Duration
 	json, dryRun, truncate, recopy, recreate       bool
-	unhealthy, watch                               bool
+	unhealthy, watch, settings                     bool
 }
 
 // An action is one thing that the tool does. Its name is its flag.
@@ -63,15 +63,17 @@ func actions() []action {
 			[]string{"quiet-period", "dry-run", "timeout"},
 			(*command).promote},
 		{"pause", "Stop copying topics, and keep them read-only", topics, []string{"timeout"}, (*command).pause},
-		{"resume", "Restart paused and failed partitions", topics, []string{"truncate", "recopy", "timeout"}, (*command).resume},
+		{"resume", "Restart paused and failed partitions (also --recover)", topics,
+			[]string{"truncate", "recopy", "timeout"}, (*command).resume},
 		{"verify", "Compare topics, their settings, group offsets and ACLs with the source, and exit 1 if they differ", topics, nil,
 			(*command).verify},
-		{"alter", "Change a mirror's settings, without a restart", mirror, []string{"add-config", "delete-config", "mirror-config"},
-			(*command).alter},
+		{"alter", "Change a mirror's settings, without a restart", mirror,
+			[]string{"add-config", "delete-config", "mirror-config", "dry-run"}, (*command).alter},
 		{"delete", "Delete a mirror whose topics have all stopped", mirror, nil, (*command).delete},
 		{"list", "List the mirrors", nil, nil, (*command).list},
 		{"describe", "Show each partition's offsets, lag, state and RPO, and the causes of trouble", nil,
-			[]string{"mirror", "topic", "unhealthy", "watch"}, (*command).describe},
+			[]string{"mirror", "topic", "unhealthy", "watch", "settings"}, (*command).describe},
+		{"history", "Show who did what to mirrors and when, with the receipts", nil, []string{"mirror"}, (*command).showHistory},
 	}
 }
 
@@ -97,7 +99,8 @@ func (c *command) options() *pflag.FlagSet {
 	f.BoolVar(&c.dryRun, "dry-run", false, "show what would happen, and change nothing")
 	f.StringArrayVar(&c.addConfig, "add-config", nil, "settings to set, as `KEY=VALUE,...`; a list may be written KEY=[a,b]")
 	f.StringSliceVar(&c.deleteConfig, "delete-config", nil, "settings to return to their defaults, as `KEY,...`")
-	f.BoolVar(&c.unhealthy, "unhealthy", false, "show only what is unhealthy, and exit 1 if anything is")
+	f.BoolVar(&c.unhealthy, "unhealthy", false, "show only what is unhealthy, and exit 1 if anything is (also --failed)")
+	f.BoolVar(&c.settings, "settings", false, "show the mirror's settings, without secrets, as a file that --alter takes")
 	f.BoolVar(&c.watch, "watch", false, "show each topic's progress every second, until interrupted")
 	return f
 }
@@ -120,7 +123,11 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		return exitOK
 	}
 	for line := range strings.SplitSeq(err.Error(), "\n") {
-		fmt.Fprintln(stderr, "Error:", plain(line))
+		if strings.HasPrefix(line, "  ") { // It is part of a file to copy.
+			fmt.Fprintln(stderr, plain(line))
+		} else {
+			fmt.Fprintln(stderr, "Error:", plain(line))
+		}
 	}
 	if errors.As(err, new(usageError)) {
 		fmt.Fprintln(stderr, "Run kafka-mirrors.sh --help for usage.")
@@ -132,7 +139,7 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 func (c *command) parse(args []string) (action, error) {
 	flags := c.options()
 	flags.SetOutput(io.Discard)
-	aliases := map[string]pflag.NormalizedName{"start": "add", "stop": "remove", "topics": "topic"}
+	aliases := map[string]pflag.NormalizedName{"start": "add", "stop": "remove", "topics": "topic", "recover": "resume", "failed": "unhealthy"}
 	flags.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 		if alias, ok := aliases[name]; ok {
 			return alias
@@ -178,6 +185,8 @@ func (c *command) check(a action, flags *pflag.FlagSet) (err error) {
 		return usagef("--replication-factor must be at least 1")
 	case c.consistency != "" && c.consistency != admin.ConsistencyTransactions && c.consistency != admin.ConsistencyNone:
 		return usagef("--consistency must be transactions or none, not %q", c.consistency)
+	case c.settings && (c.mirror == "" || len(c.topics) > 0 || c.unhealthy || c.watch):
+		return usagef("--settings needs --mirror, and goes with none of --topic, --unhealthy and --watch")
 	case c.watch && (c.json || c.unhealthy):
 		return usagef("--watch goes with neither --json nor --unhealthy")
 	}

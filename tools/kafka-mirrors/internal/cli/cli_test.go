@@ -64,8 +64,9 @@ func TestALifeCycleFromTheCommandLine(t *testing.T) {
 	expect(t, in+" --alter --add-config mirror.topics.exclude=[x,y],linger.ms=5 --json", 0, `.*"mirror.topics.exclude": "x,y".*`,
 		"Warning: linger.ms .*")
 	expect(t, in+" --alter --delete-config mirror.topic.exclude", 1, "", "Error: .*mirror.topics.exclude.*")
-	expect(t, in+" --alter --mirror-config m.properties --json", 0, `{ "mirror": "dr", "settings": { "bootstrap.servers": "`+address+`" } }`,
-		".*")
+	expect(t, in+" --alter --mirror-config m.properties --json", 0,
+		`{ "changes": \[ { "name": "mirror.topics.exclude", "old": "x,y", "new": null } \], "dryRun": false, `+
+			`"mirror": "dr", "settings": { "bootstrap.servers": "`+address+`" } }`, ".*")
 	expect(t, in+" --promote --topic a --quiet-period 10ms", 0,
 		`Promoted 1 topic\(s\) from mirror dr: \[a\] TOPIC PARTITION LAST-MIRRORED-OFFSET .* a 0 -1 0 0 0 0 exactly-once`, "")
 	if err := mirrortest.NewClient(t, dr).ProduceSync(t.Context(), &kgo.Record{Topic: "a"}).FirstErr(); err != nil {
@@ -87,6 +88,10 @@ func TestALifeCycleFromTheCommandLine(t *testing.T) {
 	expect(t, in+" --remove --topic b --dry-run --consistency none", 0, `Would remove .* b 0 -1 0 0 0 0 none`, "")
 	expect(t, in+" --stop --topic .*", 0, `Removed 1 topic\(s\) from mirror dr: \[b\] Already removed from mirror dr: \[a\] TOPIC .*`, "")
 	expect(t, in+" --delete", 0, "Deleted mirror dr", "")
+	expect(t, in+" --history", 0, `\S+ create dr, by User:ANONYMOUS from 127.0.0.1 set bootstrap.servers=\S+ \S+ add dr, .* topics: a, b `+
+		`\S+ pause dr, .* resume dr, .* alter dr, .* set mirror.topics.exclude=x,y .* unset mirror.topics.exclude \S+ promote dr, .* `+
+		`a: failed: 1 record.* remove dr, .* b-0: last mirrored offset -1, known lost 0, .* guarantee whole-transactions \S+ delete dr, .*`, "")
+	expect(t, at+" --history --mirror other --json", 0, `\[\]`, "")
 	expect(t, "--list --bootstrap-server "+address, 1, "", "Error: .* does not serve the mirror RPCs.*")
 }
 

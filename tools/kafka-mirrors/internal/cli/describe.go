@@ -12,6 +12,9 @@ import (
 )
 
 func (c *command) describe(ctx context.Context) error {
+	if c.settings {
+		return c.describeSettings(ctx)
+	}
 	if c.watch {
 		return c.watchProgress(ctx)
 	}

@@ -1,14 +1,15 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"fmt"
-	"maps"
 	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/kmirror/kmirror/mirror/admin"
+	"github.com/kmirror/kmirror/protocol/props"
 )
 
 func (c *command) create(ctx context.Context) error {
@@ -55,28 +56,58 @@ func (c *command) alter(ctx context.Context) error {
 		return err
 	}
 	if edits {
-		if set, err = admin.ResolveSettings(set); err == nil {
-			err = c.client.Alter(ctx, c.mirror, set, c.deleteConfig...)
-		}
-	} else if set, err = admin.ReadSettings(c.mirrorConfig); err == nil {
-		err = c.client.Replace(ctx, c.mirror, set)
+		set, err = admin.ResolveSettings(set)
+	} else {
+		set, err = admin.ReadSettings(c.mirrorConfig)
 	}
 	if err != nil {
 		return err
 	}
-	kept, err := c.client.Settings(ctx, c.mirror)
+	changed, err := c.client.Change(ctx, c.mirror, admin.ChangeOptions{Set: set, Remove: c.deleteConfig, Replace: !edits, DryRun: c.dryRun})
 	if err != nil {
 		return err
 	}
-	for _, name := range slices.Sorted(maps.Keys(set)) {
-		if _, ok := kept[name]; !ok {
-			c.warn(fmt.Sprintf("%s means nothing to a mirror, and is ignored", name))
+	for _, name := range changed.Ignored {
+		c.warn(fmt.Sprintf("%s means nothing to a mirror, and is ignored", name))
+	}
+	switch {
+	case c.json:
+		kept, err := c.client.Settings(ctx, c.mirror)
+		if err != nil {
+			return err
 		}
+		changes := append([]admin.SettingChange{}, changed.Changes...)
+		return c.printJSON(map[string]any{"mirror": c.mirror, "dryRun": c.dryRun, "changes": changes, "settings": kept})
+	case c.dryRun:
+		c.say("Would alter mirror %s", c.mirror)
+	default:
+		c.say("Altered mirror %s", c.mirror)
+	}
+	shown := func(value *string) string {
+		if value == nil {
+			return "(default)"
+		}
+		return cmp.Or(*value, "(empty)")
+	}
+	var rows [][]any
+	for _, change := range changed.Changes {
+		rows = append(rows, []any{change.Name, shown(change.Old), shown(change.New)})
+	}
+	return c.printRows("SETTING BEFORE AFTER", rows)
+}
+
+// describeSettings prints a file that --alter takes.
+func (c *command) describeSettings(ctx context.Context) error {
+	settings, err := c.client.Export(ctx, c.mirror)
+	if err != nil {
+		return err
 	}
 	if c.json {
-		return c.printJSON(map[string]any{"mirror": c.mirror, "settings": kept})
+		return c.printJSON(map[string]any{"mirror": c.mirror, "settings": settings})
 	}
-	c.say("Altered mirror %s", c.mirror)
+	for _, line := range props.Format(settings) {
+		c.say("%s", line)
+	}
 	return nil
 }
 
