@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/internal/workload"
@@ -277,6 +278,38 @@ func TestTheOlderFlowIsKeptWholeEvenAfterTheStandbyRestarts(t *testing.T) {
 	d.dr.restart()
 	wantRollback(t, d.dr.FailOver(t, "dr", allTopics...), admin.GuaranteeExactlyOnce)
 	d.wantFlawless(d.dr)
+}
+
+func TestNothingIsClaimedForWhatAFailoverOrAClientHasPartedFromThePlan(t *testing.T) {
+	t.Parallel()
+	d := startDisaster(t, workload.Estate{}, 1)
+	d.run()
+	dryRun := func(topics ...string) admin.Result {
+		return must(d.dr.Admin.Remove(t.Context(), "dr", topics, admin.RemoveOptions{DryRun: true}))(t)
+	}
+	awaitWarning := func(words string, topics ...string) {
+		t.Helper()
+		eventually(t, words, func() bool { return strings.Contains(fmt.Sprint(dryRun(topics...).Warnings), words) })
+	}
+	awaitWarning("tie copy-a, copy-b to credits, debits, totals", workload.CopyA, workload.CopyB) // Only offsets tie those.
+
+	d.source.create("unmirrored", 1)
+	producer := d.source.client(kgo.TransactionalID("other"))
+	ok(t, producer.BeginTransaction())
+	records := []*kgo.Record{{Topic: workload.Totals, Key: []byte("k")}, {Topic: "unmirrored"}}
+	ok(t, producer.ProduceSync(t.Context(), records...).FirstErr())
+	d.dr.awaitGuarantee(admin.GuaranteeExactlyOnce)
+	ok(t, producer.EndTransaction(t.Context(), kgo.TryCommit))
+	awaitWarning("also written to unmirrored", workload.Totals)
+
+	d.dr.commitAt("smoke test", workload.Debits, 0, -1)
+	awaitWarning("group(s) smoke test have offsets that were committed here", workload.Debits)
+
+	d.dr.FailOver(t, "dr", workload.CopyA, workload.CopyB)
+	awaitWarning("tie debits to topics that failed over earlier", workload.Debits)
+	guarantees, _ := summed(dryRun(workload.Debits))
+	equal(t, "guarantees", guarantees, []string{admin.GuaranteeNone})
+	equal(t, "not covered", d.dr.plan().Uncovered, []string{workload.Credits, workload.Debits, workload.Totals})
 }
 
 func TestConsistencyNoneKeepsAllThatWasCopied(t *testing.T) {

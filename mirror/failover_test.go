@@ -206,7 +206,8 @@ func TestFailoverCompletesWhenABrokerDiesInTheMiddle(t *testing.T) {
 			})
 			receipts := dr.FailOver(t, "dr", "t").Topics[0].Receipts
 			dying.Wait()
-			equal(t, "receipts", receipts, []admin.Receipt{{LastMirroredOffset: 3, AbortedTransactions: 1, Guarantee: admin.GuaranteeWholeTransactions}})
+			want := admin.Receipt{LastMirroredOffset: 3, AbortedTransactions: 1, Guarantee: admin.GuaranteeWholeTransactions}
+			equal(t, "receipts", receipts, []admin.Receipt{want})
 			dr.write("new")
 			equal(t, "committed values", dr.committed(3), []string{"A", "B", "new"})
 			equal(t, "end, with one ABORT marker", dr.read("t", 0).end, 6)

@@ -3,8 +3,10 @@ package mirror_test
 // These tests are about what waits for the floor, and what does not hold it.
 
 import (
+	"context"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -81,6 +83,31 @@ func TestOffsetsAndTheLogsStartWaitForOutputThatLagsUntilItsTimeIsUp(t *testing.
 	equal(t, "the cause stays", dr.planIsHeld(""), false)
 }
 
+// watchFetchesAt fetches "t" from an offset again and again. What it returns ends that, and counts the answers of OFFSET_OUT_OF_RANGE.
+func (n *node) watchFetchesAt(offset int64) (refusals func() int) {
+	ctx, cancel := context.WithCancel(n.t.Context())
+	req := kmsg.NewPtrFetchRequest()
+	partition := kmsg.NewFetchRequestTopicPartition()
+	partition.FetchOffset = offset
+	id := must(n.adm.ListTopics(ctx, "t"))(n.t)["t"].ID
+	req.Topics = []kmsg.FetchRequestTopic{{Topic: "t", TopicID: id, Partitions: []kmsg.FetchRequestTopicPartition{partition}}}
+	count := 0
+	var fetching sync.WaitGroup
+	fetching.Go(func() {
+		for ctx.Err() == nil {
+			resp, err := req.RequestWith(ctx, n.kafka.Broker(1))
+			if err == nil && len(resp.Topics) > 0 && resp.Topics[0].Partitions[0].ErrorCode == kerr.OffsetOutOfRange.Code {
+				count++
+			}
+		}
+	})
+	return func() int {
+		cancel()
+		fetching.Wait()
+		return count
+	}
+}
+
 func TestATopicWithTransactionsIsNeverGivenUpAndTheRPOShowsTheRollback(t *testing.T) {
 	t.Parallel()
 	source := startFake(t, kfake.SeedTopics(1, "t", "out"))
@@ -103,9 +130,14 @@ func TestATopicWithTransactionsIsNeverGivenUpAndTheRPOShowsTheRollback(t *testin
 	if p.RPO < asked.Sub(committed)-time.Millisecond {
 		t.Errorf("the RPO is %v, and a commit of %v ago would be rolled back", p.RPO, asked.Sub(committed))
 	}
+	further := startNode(t, 1)
+	further.follow(dr.endpoint)
+	refusals := dr.watchFetchesAt(5)
 	equal(t, "receipts", dr.FailOver(t, "dr", "t").Topics[0].Receipts, []admin.Receipt{
 		{LastMirroredOffset: 2, LostRecords: 2, AbortedTransactions: 1, RolledBackRecords: 2, Guarantee: admin.GuaranteeWholeTransactions},
 	})
+	equal(t, "times that a consumer at the old end was sent to reset its offset", refusals(), 0)
+	refused(t, further.awaitCause(admin.Failed, mirrormsg.CauseFork), "offset 3")
 	dr.write("new")
 	equal(t, "committed values", dr.committed(2), []string{"kept", "new"})
 	saved := dr.saved()

@@ -321,7 +321,8 @@ func TestAPushIsThrottledAndShowsInTheMetricsAndOnThePage(t *testing.T) {
 	n.write("b")
 	eventually(t, "a lag that has lasted", func() bool {
 		metrics := n.metrics()
-		return metrics["mirror_lag_records home"] == 1 && metrics["mirror_rpo_seconds home"] > 1 && metrics["mirror_partitions home MIRRORING"] == 1
+		return metrics["mirror_lag_records home"] == 1 && metrics["mirror_rpo_seconds home"] > 1 &&
+			metrics["mirror_partitions home MIRRORING"] == 1
 	})
 	equal(t, "the target's end", home.read("t", 0).end, 1)
 	ok(t, n.Admin.Alter(t.Context(), "home", nil, "mirror.throttled.rate"))

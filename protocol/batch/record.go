@@ -222,3 +222,18 @@ func BuildEmpty(baseOffset int64, offsets int32) Batch {
 	b.put64(atMaxTime, -1)
 	return b.seal()
 }
+
+// voidSequence marks a void. Clients pay no heed to the sequence of a batch that has no producer.
+const voidSequence = -2
+
+// BuildVoid returns an empty batch that also says that the records which its offsets once had were taken back.
+func BuildVoid(baseOffset int64, offsets int32) Batch {
+	b := BuildEmpty(baseOffset, offsets)
+	b.put32(atBaseSequence, voidSequence)
+	return b.seal()
+}
+
+// Void reports whether b is from BuildVoid.
+func (b Batch) Void() bool {
+	return b.Count() == 0 && b.ProducerID() < 0 && b.BaseSequence() == voidSequence
+}

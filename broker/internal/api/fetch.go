@@ -221,6 +221,9 @@ func (p *pendingFetch) readPartition(image *metadata.Image, a *fetchResult, room
 	lead, err := p.resolve(image, a.entry)
 	if err == nil {
 		err = p.read(lead, a, room, first)
+		if p.replica < 0 && errors.Is(err, kerr.OffsetOutOfRange) && lead.MayReach(a.request.FetchOffset) { // It must not be reset.
+			err = kerr.OffsetNotAvailable
+		}
 		// If the leadership ended during the read, the log may have been truncated or refilled from the new leader.
 		err = cmp.Or(lead.Err(), err)
 	}

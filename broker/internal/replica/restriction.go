@@ -107,6 +107,16 @@ func (l *Lead) writeClosed(f func(p *Partition, now time.Time) error) error {
 	})
 }
 
+// MayReach reports whether an offset that a read has found out of range is in the log by now, or may be soon. An owner that gives a
+// partition up may cut its log, and then passes over the offsets that it has cut.
+func (l *Lead) MayReach(offset int64) bool {
+	l.p.mu.Lock()
+	ending := l.p.readOnly != nil && l.p.readOnly.Ending
+	l.p.mu.Unlock()
+	o := l.Offsets()
+	return offset >= o.Start && (ending || offset <= o.End)
+}
+
 // ReadCommitted is ReadBatches up to the last stable offset. It adds the aborted transactions that reach into the batches.
 func (l *Lead) ReadCommitted(offset int64, maxBytes int) (batches []byte, aborted []storage.AbortedTxn, err error) {
 	stable := l.Offsets().LastStable

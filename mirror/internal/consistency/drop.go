@@ -104,12 +104,15 @@ func lower[K comparable](offsets map[K]int64, key K, offset int64) {
 type component struct {
 	producers map[int64]bool
 	streams   map[stream]bool
+	inputs    map[string]bool // The topics whose offsets they commit.
 }
 
 func componentsOf(pieces []*piece) (components []component) {
 	streamsOf := map[int64]map[stream]bool{}
 	producersOf := map[stream][]int64{}
+	inputsOf := map[int64][]Offset{}
 	for _, p := range pieces {
+		inputsOf[p.Piece.Producer] = append(inputsOf[p.Piece.Producer], p.Piece.Offsets...)
 		if streamsOf[p.Piece.Producer] == nil {
 			streamsOf[p.Piece.Producer] = map[stream]bool{}
 		}
@@ -122,7 +125,7 @@ func componentsOf(pieces []*piece) (components []component) {
 	}
 	seen := map[int64]bool{}
 	for _, first := range slices.Sorted(maps.Keys(streamsOf)) {
-		c := component{producers: map[int64]bool{}, streams: map[stream]bool{}}
+		c := component{producers: map[int64]bool{}, streams: map[stream]bool{}, inputs: map[string]bool{}}
 		for queue := []int64{first}; len(queue) > 0; queue = queue[1:] {
 			producer := queue[0]
 			if seen[producer] {
@@ -130,6 +133,9 @@ func componentsOf(pieces []*piece) (components []component) {
 			}
 			seen[producer] = true
 			c.producers[producer] = true
+			for _, o := range inputsOf[producer] {
+				c.inputs[o.Key.Partition.Topic] = true
+			}
 			for s := range streamsOf[producer] {
 				if !c.streams[s] {
 					c.streams[s] = true
@@ -146,6 +152,7 @@ func componentsOf(pieces []*piece) (components []component) {
 
 // names returns the component's topics and groups, each in order.
 func (c component) names() (topics, groups []string) {
+	topics = slices.Collect(maps.Keys(c.inputs))
 	for s := range c.streams {
 		if s.group == "" {
 			topics = append(topics, s.Partition.Topic)

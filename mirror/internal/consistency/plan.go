@@ -19,7 +19,7 @@ type Summary struct {
 	// UnprovenProducers could not be shown to keep their transactions whole. Their components fail over uncut, with UnprovenGroups.
 	UnprovenProducers []int64  `json:"unprovenProducers,omitempty"`
 	UnprovenGroups    []string `json:"unprovenGroups,omitempty"`
-	// Components are the sets of two or more topics that recent transactions tie together.
+	// Components are the sets of two or more topics that transactions tie together, as their output or their input.
 	Components [][]string     `json:"components,omitempty"`
 	Unknown    stored.Unknown `json:"-"`
 }

@@ -72,7 +72,8 @@ func (o outcome) rollBack(t *testing.T, p Partition, log []entry, plan Partition
 	for _, e := range before {
 		first, undone := scan.Undone[e.ProducerID()]
 		saved := e.BaseOffset() >= r.Offset || undone && e.BaseOffset() >= first
-		if e.BaseOffset() >= plan.From() && !saved && !slices.ContainsFunc(o.visible[p], func(v entry) bool { return &v.Batch[0] == &e.Batch[0] }) {
+		isSame := func(v entry) bool { return &v.Batch[0] == &e.Batch[0] }
+		if e.BaseOffset() >= plan.From() && !saved && !slices.ContainsFunc(o.visible[p], isSame) {
 			t.Fatalf("%v: offset %d is dropped and not saved", p, e.BaseOffset())
 		}
 	}

@@ -75,7 +75,8 @@ func (s *Scan) noteMarker(m batch.Marker, offset int64) {
 		return
 	}
 	if _, kept := slices.BinarySearch(s.plan.Keep, offset); kept {
-		s.rollback.Commits = append(s.rollback.Commits, Commit{Producer: m.ProducerID, Epoch: m.ProducerEpoch, CoordinatorEpoch: m.CoordinatorEpoch})
+		commit := Commit{Producer: m.ProducerID, Epoch: m.ProducerEpoch, CoordinatorEpoch: m.CoordinatorEpoch}
+		s.rollback.Commits = append(s.rollback.Commits, commit)
 		delete(s.Undone, m.ProducerID)
 		return
 	}

@@ -12,6 +12,8 @@ import (
 type Plan struct {
 	// Promoted says that the source stood still and all of it was here, so that there is nothing to decide.
 	Promoted bool `json:"promoted,omitzero"`
+	// Serial is the same for topics that fail over by one plan.
+	Serial int64 `json:"serial,omitzero"`
 	// Guarantee holds in the partitions that are covered and proven.
 	Guarantee string                `json:"guarantee,omitempty"`
 	Topic     consistency.TopicPlan `json:"topic,omitzero"`

@@ -137,6 +137,9 @@ func compareBatches(a, b batch.Batch) (common bool, differs int64, err error) {
 	if a.BaseOffset() == b.BaseOffset() && a.CRC() == b.CRC() && len(a) == len(b) {
 		return true, None, nil
 	}
+	if a.Void() && b.Count() > 0 || b.Void() && a.Count() > 0 { // A failover has rolled back what the other log still holds.
+		return false, max(a.BaseOffset(), b.BaseOffset()), nil
+	}
 	sameWriter := a.ProducerID() == b.ProducerID() && a.ProducerEpoch() == b.ProducerEpoch() &&
 		a.Control() == b.Control() && a.Transactional() == b.Transactional()
 	nextTheirs, stop := iter.Pull2(b.Records(batch.MaxDecompressed))

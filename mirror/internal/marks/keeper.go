@@ -31,6 +31,10 @@ const headerPart = ""
 // A header is what a stored plan says of the whole mirror.
 type header struct {
 	Summary consistency.Summary `json:"summary"`
+	// Serial changes whenever what a failover would keep does.
+	Serial int64 `json:"serial,omitzero"`
+	// Unmirrored are topics that transactions have written to along with the mirror's, as far as __transaction_state has shown.
+	Unmirrored []string `json:"unmirrored,omitempty"`
 	// KeptMillis is as in consistency.Call.
 	KeptMillis int64          `json:"keptMillis,omitzero"`
 	Unknown    stored.Unknown `json:"-"`
@@ -40,6 +44,7 @@ type header struct {
 type Plan struct {
 	header header
 	topics map[string]consistency.TopicPlan
+	parted map[string]bool // See parted.
 }
 
 // Summary is what the plan says of the whole mirror.
@@ -51,7 +56,11 @@ func (p Plan) Of(t *intent.Topic) *lifecycle.Plan {
 	if !planned || part.AddEpoch != t.Entry.AddEpoch {
 		return nil
 	}
-	return &lifecycle.Plan{Guarantee: p.header.Summary.Proven(), Topic: part}
+	plan := &lifecycle.Plan{Serial: p.header.Serial, Topic: part}
+	if !p.parted[t.Name] {
+		plan.Guarantee = p.header.Summary.Proven()
+	}
+	return plan
 }
 
 // Transactional reports whether any partition of the plan has shown transactional batches.
@@ -134,6 +143,7 @@ func (k *Keeper) read(ctx context.Context, mirror string) (Plan, error) {
 			return Plan{}, fmt.Errorf("part %q of the plan does not parse: %w", name, err)
 		}
 	}
+	plan.parted = parted(k.intents.View(), mirror, plan.header)
 	return plan, nil
 }
 

@@ -24,6 +24,8 @@ import (
 // maxFloorAge is how far the floor may fall behind before that is a cause.
 const maxFloorAge = 30 * time.Second
 
+const unmirroredFormat = "transactions have also written to %s, which this mirror does not copy"
+
 // Describe fills in what a mirror's description says of its plan.
 func (t *Taker) Describe(v *intent.View, d *mirrormsg.DescribedMirror) {
 	m := v.Mirrors[t.mirror]
@@ -41,10 +43,16 @@ func (t *Taker) Describe(v *intent.View, d *mirrormsg.DescribedMirror) {
 			d.Guarantee = s.stored.Summary.Guarantee()
 		}
 		d.Notes = append(d.Notes, s.notes(m.Settings)...)
+		parted := parted(v, t.mirror, s.stored)
+		if len(parted) > 0 {
+			d.Notes = append(d.Notes, fmt.Sprintf(partedFormat, text.Some(slices.Sorted(maps.Keys(parted)))))
+		}
 		following := v.Following(t.mirror)
 		for _, topic := range held {
 			covered := t.window != nil && t.window.Covers(topicOf(topic))
 			switch {
+			case parted[topic.Name]:
+				d.Uncovered = append(d.Uncovered, topic.Name)
 			case len(following) == 0 && covered: // The plan from before the pause stands.
 			case !topic.Follows() || s.copies[topic.Name] || s.gone[topic.Name]:
 				d.Uncovered = append(d.Uncovered, topic.Name)
@@ -75,6 +83,9 @@ func (s *shared) notes(settings intent.Settings) (notes []string) {
 	}
 	if len(s.stored.Summary.UnprovenProducers) > 0 {
 		notes = append(notes, unproven(s.stored.Summary, text.Some))
+	}
+	if len(s.stored.Unmirrored) > 0 {
+		notes = append(notes, fmt.Sprintf(unmirroredFormat, text.Some(s.stored.Unmirrored)))
 	}
 	if len(s.copies) > 0 {
 		const format = "the source is itself mirroring %s, so its transactions cannot be told to be whole"
@@ -144,10 +155,17 @@ func (p Plan) Warnings(v *intent.View, mirror string, topics []string) (warnings
 		left := slices.DeleteFunc(slices.Clone(component), func(name string) bool {
 			return failsOver(name) || v.Topics[name] == nil || v.Topics[name].Removed()
 		})
-		if leaving := slices.DeleteFunc(slices.Clone(component), func(name string) bool { return !failsOver(name) }); len(left)*len(leaving) > 0 {
+		leaving := slices.DeleteFunc(slices.Clone(component), func(name string) bool { return !failsOver(name) })
+		if len(left) > 0 && len(leaving) > 0 {
 			const format = "transactions tie %s to %s, which stay(s) in the mirror; fail them over together to keep those whole"
 			warnings = append(warnings, fmt.Sprintf(format, text.Some(leaving), text.Some(left)))
 		}
+	}
+	if parted := slices.DeleteFunc(slices.Clone(topics), func(name string) bool { return !p.parted[name] }); len(parted) > 0 {
+		warnings = append(warnings, fmt.Sprintf(partedFormat, text.Some(parted)))
+	}
+	if len(p.header.Unmirrored) > 0 {
+		warnings = append(warnings, fmt.Sprintf(unmirroredFormat, strings.Join(p.header.Unmirrored, ", ")))
 	}
 	if !p.Transactional() {
 		return warnings
@@ -159,11 +177,13 @@ func (p Plan) Warnings(v *intent.View, mirror string, topics []string) (warnings
 		}
 	}
 	if len(uncovered) > 0 {
-		const format = "the plan does not cover all of %s, so a transaction that wrote there may be partly visible, and its input skipped"
+		const format = "the plan does not cover all of %s, so transactions there may be partly visible, and input skipped or repeated"
 		warnings = append(warnings, fmt.Sprintf(format, strings.Join(uncovered, ", ")))
 	}
 	if !summary.Exact {
-		warnings = append(warnings, "the source's "+commitsTopic+" was not being followed, so every group may repeat its last input")
+		const message = "the source's " + commitsTopic + " was not followed, or a topic had just joined, " +
+			"so every group may repeat its last input"
+		warnings = append(warnings, message)
 	}
 	return warnings
 }

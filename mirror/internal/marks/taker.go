@@ -58,6 +58,7 @@ type Taker struct {
 	placed           cluster.Placement
 	gone             map[string]bool // The topics that the source no longer has, as of the last call.
 	sawTransactions  bool
+	unmirrored       []string // See header.
 	listedAt         time.Time
 	storedEndsAt     time.Time
 	lastReports      int
@@ -127,6 +128,7 @@ func (t *Taker) load(ctx context.Context) error {
 	defer cancel()
 	return t.keeper.WithPlan(ctx, t.mirror, func(plan Plan) {
 		t.sawTransactions = plan.Transactional()
+		t.unmirrored = plan.header.Unmirrored
 		t.update(func(s *shared) {
 			t.window = consistency.NewWindow(plan.topics)
 			s.stored = plan.header
@@ -258,6 +260,7 @@ func (t *Taker) addMark(mark consistency.Mark, called callOutcome) (plan *newPla
 		mark.States = slices.Concat(t.statesRead...)
 		clear(t.statesRead)
 	}
+	t.unmirrored = noteUnmirrored(t.unmirrored, mark.States, t.holds())
 	t.lastReports = len(mark.Reports)
 	t.startsAreWaiting = called.startsAreWaiting
 	olderFlow := false
@@ -290,6 +293,12 @@ func (t *Taker) addMark(mark consistency.Mark, called callOutcome) (plan *newPla
 	return plan
 }
 
+// holds returns what tells whether a topic is the mirror's now, or has failed over from it.
+func (t *Taker) holds() func(topic string) bool {
+	v := t.keeper.intents.View()
+	return func(topic string) bool { return v.Topics[topic] != nil && v.Topics[topic].Entry.Mirror == t.mirror }
+}
+
 // followWindow stops the followers that the window has given up, because it had grown too large.
 func (t *Taker) followWindow() {
 	if t.commits.tail != nil && !t.window.FollowsCommits() {
@@ -312,7 +321,9 @@ func (t *Taker) planLocked(s *shared) *newPlan {
 	}
 	s.unstored = true
 	plan := &newPlan{header: s.stored, floor: w.Floor(), kept: w.Kept(), parts: map[string][]byte{}}
+	summary.Components = joinComponents(slices.Concat(s.stored.Summary.Components, summary.Components), t.holds())
 	plan.header.Summary = summary
+	plan.header.Unmirrored = t.unmirrored
 	all := time.Since(t.storedEndsAt) >= storeEndsEvery
 	if all {
 		t.storedEndsAt = time.Now()
@@ -324,6 +335,7 @@ func (t *Taker) planLocked(s *shared) *newPlan {
 		}
 	}
 	if len(plan.parts) > 0 || !slices.Equal(stored.Encode(plan.header), stored.Encode(s.stored)) {
+		plan.header.Serial++
 		plan.header.KeptMillis = max(plan.header.KeptMillis, w.Began(w.Kept()).UnixMilli())
 		plan.parts[headerPart] = stored.Encode(plan.header)
 	}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -115,8 +116,9 @@ func (s *Server) stopByPlan(ctx context.Context, q cluster.FailOverQuery) (answe
 	if err != nil {
 		return answer, err
 	}
+	ofGroups := s.warnOfOwnOffsets(ctx, q.Topics)
 	err = s.plans.WithPlan(ctx, q.Mirror, func(plan marks.Plan) {
-		answer.Warnings = plan.Warnings(v, q.Mirror, q.Topics)
+		answer.Warnings = append(plan.Warnings(v, q.Mirror, q.Topics), ofGroups...)
 		if q.DryRun {
 			answer.Plans = map[string]*lifecycle.Plan{}
 			for _, name := range q.Topics {
@@ -134,6 +136,24 @@ func (s *Server) stopByPlan(ctx context.Context, q cluster.FailOverQuery) (answe
 		}
 	})
 	return answer, err
+}
+
+// warnOfOwnOffsets names the groups whose offsets in some topics were committed here and not copied, as after a test or a drill.
+func (s *Server) warnOfOwnOffsets(ctx context.Context, topics []string) (warnings []string) {
+	const byClients = ""
+	ctx, cancel := context.WithTimeout(ctx, time.Second) // A failover does not wait for a coordinator that is down.
+	defer cancel()
+	owned, _ := s.host.OwnedOffsets(ctx, byClients, topics, false)
+	groups := map[string]bool{}
+	for _, o := range owned {
+		groups[o.Group] = true
+	}
+	if len(groups) == 0 {
+		return nil
+	}
+	const format = "group(s) %s have offsets that were committed here and not copied; " +
+		"if they ran on the source, they may skip or repeat input"
+	return []string{fmt.Sprintf(format, strings.Join(slices.Sorted(maps.Keys(groups)), ", "))}
 }
 
 // accountForShortfalls warns of the partitions in which a plan could not be carried out. If one of them has had transactions, these

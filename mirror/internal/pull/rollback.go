@@ -8,6 +8,7 @@ import (
 	"errors"
 	"io"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -128,7 +129,7 @@ func (p *partition) rollBack(ctx context.Context, r *lifecycle.Record) error {
 	if err != nil && !errors.Is(err, broker.ErrDamaged) {
 		return err
 	}
-	if len(first) > 0 && isFiller(first) {
+	if len(first) > 0 && batch.Batch(first).Void() {
 		return nil
 	}
 	saved, err := p.lead.Cut(ctx, offset)
@@ -144,16 +145,13 @@ func (p *partition) rollBack(ctx context.Context, r *lifecycle.Record) error {
 	return errors.Join(err, p.lead.Err())
 }
 
-// isFiller reports whether a batch is one that recommit has put in the place of what was cut. The first of those was a marker.
-func isFiller(b batch.Batch) bool { return b.Count() == 0 && b.ProducerID() < 0 }
-
 // recommit passes over the offsets that were cut, and ends the pieces that are kept. It can be repeated.
 func (p *partition) recommit(r consistency.Rollback) error {
 	if !r.Cuts() {
 		return nil
 	}
 	for end := spanOf(p.lead).End; end < r.End; end = spanOf(p.lead).End {
-		if err := p.lead.AppendAt(emptyBatch(end, r.End)); err != nil {
+		if err := p.lead.AppendAt(batch.BuildVoid(end, int32(min(r.End-end, math.MaxInt32)))); err != nil {
 			return err
 		}
 	}

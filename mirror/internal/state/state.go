@@ -1,4 +1,5 @@
-// Package state keeps each mirrored partition's lifecycle.Record, and each mirror's plan for a failover, in the compacted topic __mirror_state.
+// Package state keeps each mirrored partition's lifecycle.Record, and each mirror's plan for a failover, in the
+// compacted topic __mirror_state.
 //
 // Invariants:
 //

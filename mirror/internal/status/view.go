@@ -217,10 +217,15 @@ func mirrorOf(listed mirrormsg.ListedMirror, d mirrormsg.DescribedMirror, now ti
 			}
 		}
 		rest = rest[len(t.Partitions):]
-		for state, count := range map[mirrormsg.State]*int{mirrormsg.Paused: &m.Paused, mirrormsg.Failed: &m.Failed, mirrormsg.Stopped: &m.Stopped} {
-			if slices.Contains(row.Total.States, state.String()) {
-				*count++
-			}
+		has := func(state mirrormsg.State) bool { return slices.Contains(row.Total.States, state.String()) }
+		if has(mirrormsg.Paused) {
+			m.Paused++
+		}
+		if has(mirrormsg.Failed) {
+			m.Failed++
+		}
+		if has(mirrormsg.Stopped) {
+			m.Stopped++
 		}
 		topics = append(topics, row)
 	}
@@ -298,7 +303,9 @@ func (v *view) sumFailovers() {
 	for _, f := range v.Failovers {
 		v.AllFailovers.add(f)
 	}
-	slices.SortStableFunc(v.Failovers, func(a, b failover) int { return cmp.Or(cmp.Compare(b.Lost, a.Lost), cmp.Compare(b.Millis, a.Millis)) })
+	slices.SortStableFunc(v.Failovers, func(a, b failover) int {
+		return cmp.Or(cmp.Compare(b.Lost, a.Lost), cmp.Compare(b.Millis, a.Millis))
+	})
 	v.FailedOver = len(v.Failovers)
 	v.Failovers = v.Failovers[:min(len(v.Failovers), maxListed)]
 }

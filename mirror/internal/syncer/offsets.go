@@ -339,7 +339,9 @@ func (r reading) overlaid(settled []consistency.Offset) reading {
 	r.theirs = slices.DeleteFunc(slices.Clone(r.theirs), isReplaced)
 	r.deleted = slices.DeleteFunc(slices.Clone(r.deleted), isReplaced)
 	for _, o := range settled {
-		r.theirs = append(r.theirs, remote.Commit{Group: o.Key.Group, Topic: o.Key.Partition.Topic, Partition: o.Key.Partition.Index, Offset: o.Offset, Metadata: o.Metadata})
+		p := o.Key.Partition
+		commit := remote.Commit{Group: o.Key.Group, Topic: p.Topic, Partition: p.Index, Offset: o.Offset, Metadata: o.Metadata}
+		r.theirs = append(r.theirs, commit)
 	}
 	slices.SortFunc(r.theirs, compareCommits)
 	return r

@@ -121,7 +121,8 @@ func TestTheWorstNight(t *testing.T) {
 	page := "http://" + addrs[0] + "/"
 	b := openTab(t)
 	b.do(chromedp.Navigate(page))
-	b.shows(`kafka-mirrors.sh --bootstrap-server ` + dr.ListenAddrs()[0] + ` --create --mirror dr --mirror-config .* RPO, the recovery point, is`)
+	b.shows(`kafka-mirrors.sh --bootstrap-server ` + dr.ListenAddrs()[0] + ` --create --mirror dr --mirror-config ` +
+		`.* RPO, the recovery point, is`)
 	b.look("empty")
 
 	b.do(chromedp.SendKeys("input", "half a wo", chromedp.ByQuery))
@@ -140,7 +141,8 @@ func TestTheWorstNight(t *testing.T) {
 	must(t, err)
 	_, err = dr.Admin().Pause(ctx, "dr", []string{"resting"}, admin.PauseOptions{})
 	must(t, err)
-	b.shows(`Causes worst first vanishing-0, vanishing-1 dr · source-topic-deleted .*source-denied .*--resume.* Failed topics 1 Paused topics 1`)
+	b.shows(`Causes worst first vanishing-0, vanishing-1 dr · source-topic-deleted .*source-denied .*--resume` +
+		`.* Failed topics 1 Paused topics 1`)
 	b.look("causes")
 	b.do(chromedp.Navigate(page + "?state=paused"))
 	b.shows(`Topics 1, worst first .* resting dr PAUSED`)
@@ -158,7 +160,8 @@ func TestTheWorstNight(t *testing.T) {
 			lost += max(0, receipt.LostRecords)
 		}
 	}
-	b.shows(fmt.Sprintf(`has failed over 29 topic.* Known lost (≥ )?%d,%03d .* orders dr \S+Z, \S+ ago .* Stopped topics 29`, lost/1000, lost%1000))
+	b.shows(fmt.Sprintf(`has failed over 29 topic.* Known lost (≥ )?%d,%03d .* orders dr \S+Z, \S+ ago .* Stopped topics 29`,
+		lost/1000, lost%1000))
 	b.look("failover")
 
 	dr.Kill(t, 0)

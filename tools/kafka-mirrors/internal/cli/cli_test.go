@@ -81,7 +81,8 @@ func TestALifeCycleFromTheCommandLine(t *testing.T) {
 		`Error: 1 partition\(s\) .*`)
 	expect(t, at+" --describe --topic b --json", 0,
 		`\[ { "mirror": "dr", "topic": "b", "partition": 0, "sourceOffset": null, "destinationOffset": 0, `+
-			`"lag": null, "state": "MIRRORING", "rpoSeconds": [\d.]+, "errorMessage": "cannot fetch [^"]*", "guarantee": "whole-transactions" } \]`, ".*")
+			`"lag": null, "state": "MIRRORING", "rpoSeconds": [\d.]+, "errorMessage": "cannot fetch [^"]*", `+
+			`"guarantee": "whole-transactions" } \]`, ".*")
 	expect(t, in+" --delete", 1, "", "Error: .* have not stopped: b.*")
 	expect(t, in+" --remove --topic b --consistency all", 2, "", `Error: --consistency must be transactions or none, not "all" .*`)
 	expect(t, in+" --remove --topic b --dry-run", 0, `Would remove .* ROLLED-BACK GUARANTEE b 0 -1 0 0 0 0 whole-transactions`, "")

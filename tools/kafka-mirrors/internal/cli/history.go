@@ -67,7 +67,8 @@ func topicLines(topics []admin.TopicResult) (lines []string) {
 			names = append(names, t.Topic)
 		}
 		for _, cut := range t.Cuts {
-			lines = append(lines, fmt.Sprintf("%s-%d: cut %d record(s) at offset %d: %s", t.Topic, cut.Partition, cut.Records, cut.Offset, cut.Reason))
+			const format = "%s-%d: cut %d record(s) at offset %d: %s"
+			lines = append(lines, fmt.Sprintf(format, t.Topic, cut.Partition, cut.Records, cut.Offset, cut.Reason))
 		}
 		for _, r := range t.Receipts {
 			const format = "%s-%d: last mirrored offset %d, known lost %v, aborted transactions %d, rolled back %d, guarantee %s"

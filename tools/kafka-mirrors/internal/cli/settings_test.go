@@ -21,7 +21,8 @@ func TestSettingsGoOutAsAFileAndComeBackWithTheirSecrets(t *testing.T) {
 		t.Fatalf("the settings are shown as:\n%s", text)
 	}
 
-	expect(t, in+" --alter --add-config mirror.throttled.rate=1000000", 0, `Altered mirror dr .* mirror.throttled.rate \(default\) 1000000`, "")
+	expect(t, in+" --alter --add-config mirror.throttled.rate=1000000", 0,
+		`Altered mirror dr .* mirror.throttled.rate \(default\) 1000000`, "")
 	again := in + " --alter --mirror-config " + file(t, exported.String())
 	const dropped = `mirror dr SETTING BEFORE AFTER mirror.throttled.rate 1000000 \(default\)`
 	expect(t, again+" --dry-run", 0, "Would alter "+dropped, "")
@@ -29,7 +30,8 @@ func TestSettingsGoOutAsAFileAndComeBackWithTheirSecrets(t *testing.T) {
 	expect(t, in+" --add --topic t", 0, "Added .*", "") // So the password is still there.
 	expect(t, in+" --recover --topic t", 0, "Resumed .*", "")
 	expect(t, in+" --describe --failed", 0, "MIRROR .* RPO", "")
-	expect(t, strings.Replace(in, "dr", "new", 1)+" --create --mirror-config m.properties", 1, "", "Error: sasl.password stands for a secret .*")
+	expect(t, strings.Replace(in, "dr", "new", 1)+" --create --mirror-config m.properties", 1, "",
+		"Error: sasl.password stands for a secret .*")
 	expect(t, in+" --alter --delete-config groups.include", 0, `Altered .* mirror.groups.include \S+ \(default\)`, "")
 
 	var history strings.Builder

@@ -19,7 +19,8 @@ func (c *command) add(ctx context.Context) error {
 }
 
 func (c *command) remove(ctx context.Context) error {
-	result, err := c.client.Remove(ctx, c.mirror, c.topics, admin.RemoveOptions{DryRun: c.dryRun, Timeout: c.timeout, Consistency: c.consistency})
+	result, err := c.client.Remove(ctx, c.mirror, c.topics,
+		admin.RemoveOptions{DryRun: c.dryRun, Timeout: c.timeout, Consistency: c.consistency})
 	return errors.Join(err, c.report(result, wording{"Removed", "Would remove", "from", "Already removed from"}))
 }
 
