@@ -41,7 +41,7 @@ func (p *promotion) findWiderObstacles(ctx context.Context, synced bool) obstacl
 			return obstacles{allTopics: {"compare the groups' offsets: " + err.Error()}}
 		}
 		for _, c := range conflicts {
-			found[c.Topic] = append(found[c.Topic], c.Why)
+			found[c.Commit.Topic] = append(found[c.Commit.Topic], c.Why)
 		}
 	}
 	return found

@@ -191,7 +191,7 @@ func (x *verification) compareCommits(ctx context.Context, round *syncer.Round, 
 	conflicts, err := round.Conflicts(ctx, later, share)
 	reported := map[commitKey]bool{}
 	for _, c := range conflicts {
-		x.differ("group", c.Topic, c.Partition, c.Offset, "%s", c.Why)
+		x.differ("group", c.Commit.Topic, c.Commit.Partition, c.Commit.Offset, "%s", c.Why)
 		reported[keyOf(c.Commit)] = true
 	}
 	for _, c := range slices.DeleteFunc(theirs, func(c remote.Commit) bool { return reported[keyOf(c)] }) {

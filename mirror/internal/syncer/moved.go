@@ -14,8 +14,8 @@ import (
 
 // A Conflict is an offset of the source that the group does not have here, and cannot be given.
 type Conflict struct {
-	remote.Commit
-	Why string
+	Commit remote.Commit
+	Why    string
 }
 
 // placeOf returns c without its offset.
