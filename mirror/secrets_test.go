@@ -40,6 +40,7 @@ func TestSecretsMustBeGivenAgainWhenTheyWouldGoElsewhere(t *testing.T) {
 	issuer := securitytest.NewIssuer(t, 0)
 	dr := startNode(t, 1, encoderSecret, "mirror.allowed.urls="+issuer.TokenURL)
 	must(dr.Admin.Create(t.Context(), "dr", source.login(), admin.CreateOptions{}))(t)
+	dr.CutLink(source.addr, other.addrs[0]) // They would reject these logins.
 	for _, pair := range []string{
 		"bootstrap.servers=" + other.addrs[0],
 		"bootstrap.servers=" + source.addr + "," + other.addrs[0],
@@ -54,6 +55,7 @@ func TestSecretsMustBeGivenAgainWhenTheyWouldGoElsewhere(t *testing.T) {
 		dr.alter(pair, "sasl.password=s3cret")
 		ok(t, dr.Admin.Replace(t.Context(), "dr", source.login()))
 	}
+	dr.HealLinks()
 	refused(t, dr.Admin.Alter(t.Context(), "dr", nil, "security.protocol"), "security.protocol")
 	dr.alter("client.id=other", "bootstrap.servers="+source.addr, "security.protocol=sasl_plaintext")
 	must(dr.Admin.Add(t.Context(), "dr", topicT, admin.AddOptions{}))(t)

@@ -33,6 +33,11 @@ type Config struct {
 	FlushMessages int64
 	FlushInterval time.Duration
 
+	// Essential lets appends use the disk's reserve. It is for internal topics that a failover writes to.
+	Essential bool
+	// Coordinator lets appends use the first half of the reserve. It is for internal topics that clients can make grow.
+	Coordinator bool
+
 	Delete, Compact bool
 	RetentionBytes  int64         // Negative for no limit.
 	RetentionAge    time.Duration // Negative for no limit.
@@ -41,11 +46,6 @@ type Config struct {
 	MinDirtyRatio                                       float64
 
 	ProducerExpiry time.Duration
-
-	// Essential lets appends use the disk's reserve. It is for internal topics that a failover writes to.
-	Essential bool
-	// Coordinator lets appends use the first half of the reserve. It is for internal topics that clients can make grow.
-	Coordinator bool
 }
 
 func (c *Config) segmentBytes() int64 {
