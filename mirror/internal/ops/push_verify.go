@@ -8,9 +8,11 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
+	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/logmatch"
 	"github.com/kmirror/kmirror/mirror/internal/push"
@@ -114,6 +116,9 @@ func (x *verification) auditPushes(ctx context.Context, cursor *pushCursor, maxB
 	return nil
 }
 
+// rollPatience is how long a setting that a push changes for a moment must stay so to be a difference.
+const rollPatience = 15 * time.Second
+
 // comparePushMetadata reports what differs besides records, and returns about how many offsets there are to compare.
 func (x *verification) comparePushMetadata(ctx context.Context, v *intent.View, pushes []*intent.Push) (offsets int64, _ error) {
 	s := x.server
@@ -135,6 +140,11 @@ func (x *verification) comparePushMetadata(ctx context.Context, v *intent.View, 
 			}
 		}
 		settings, err := s.pushes.TargetSettings(ctx, x.mirror, client, p)
+		// A push sets segment.ms to 1 for a moment whenever it has the target close a segment.
+		for began := time.Now(); err == nil && settings.Current["segment.ms"] == "1" && time.Since(began) < rollPatience; {
+			sleep.For(ctx, 20*time.Millisecond)
+			settings, err = s.pushes.TargetSettings(ctx, x.mirror, client, p)
+		}
 		if err != nil {
 			return 0, fmt.Errorf("compare the settings of %s: %w", p.Name, err)
 		}
