@@ -29,6 +29,8 @@ type job struct {
 	dir   string
 	tls   bool
 	nodes int // Of kmirror, each with a replica.
+	// target is the Kafka to write to. Without one, MirrorMaker starts its own.
+	target *apache.Broker
 }
 
 // A runningCopy is a contender at work. It is returned even with an error, so that it can be stopped.
@@ -253,14 +255,18 @@ func mirrorMakerSettings(mode, from, to string, j job) map[string]string {
 
 // startMirrorMaker starts a worker and the Kafka that it writes to. Both count as its cost.
 func (b *bench) startMirrorMaker(c *runningCopy, j job, mode string) error {
-	target, err := apache.Start(b.ctx, apache.Options{Java: serverJVM(), Dir: filepath.Join(j.dir, "target")})
-	if err != nil {
-		return err
+	target := j.target
+	if target == nil {
+		var err error
+		if target, err = apache.Start(b.ctx, apache.Options{Java: serverJVM(), Dir: filepath.Join(j.dir, "target")}); err != nil {
+			return err
+		}
+		c.cleanups = append(c.cleanups, target.Close)
 	}
 	client := newClient(target.Addr)
 	c.addr = target.Addr
 	c.pids = []int{target.PID()}
-	c.cleanups = append(c.cleanups, target.Close, client.Close)
+	c.cleanups = append(c.cleanups, client.Close)
 	c.copied = func() int64 {
 		n, _ := records(b.ctx, client, j.topic) // The topic is not there at first.
 		return int64(float64(n) / float64(j.records) * float64(j.bytes))

@@ -3,13 +3,16 @@ package main
 // This file measures pushes into Apache Kafka.
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"os"
 	"path/filepath"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/kmirror/kmirror/internal/apache"
@@ -18,7 +21,7 @@ import (
 )
 
 const (
-	pushedTransactions = 3000
+	pushedTransactions = 2000
 	pushRoundTrip      = 30 * time.Millisecond
 )
 
@@ -33,8 +36,34 @@ func withKafka(name string, run func(*bench) error) benchCase {
 	}}
 }
 
-func (b *bench) pushBacklog() error {
-	return b.alternate("lz4 into Apache Kafka", lz4Backlog(), job{}, []string{"kmirror-push", "mm2-tuned"})
+// pushBacklog has both contenders write to one Kafka, which a first push has warmed up.
+func (b *bench) pushBacklog() (err error) {
+	var j job
+	if j.backlog, err = b.load(lz4Backlog()); err != nil {
+		return err
+	}
+	dir, remove := b.scratch("target")
+	defer remove()
+	settings := map[string]string{"log.segment.delete.delay.ms": "0"}
+	if j.target, err = apache.Start(b.ctx, apache.Options{Java: serverJVM(), Dir: dir, Settings: settings}); err != nil {
+		return err
+	}
+	defer j.target.Close()
+	client := newClient(j.target.Addr)
+	defer client.Close()
+	for _, turn := range []struct{ name, contender string }{
+		{"lz4 into a new Apache Kafka", "kmirror-push"},
+		{"lz4 into Apache Kafka", "kmirror-push"},
+		{"lz4 into Apache Kafka", "mm2-tuned"},
+	} {
+		if err := b.timeCopy(turn.name, turn.contender, j, nil); err != nil {
+			return fmt.Errorf("%s: %w", turn.contender, err)
+		}
+		if _, err := kadm.NewClient(client).DeleteTopic(b.ctx, j.topic); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // startPush has kmirror copy the backlog, which is not timed, and then push it. The Kafka that it writes to counts as its cost.
@@ -51,11 +80,10 @@ func (b *bench) startPush(c *runningCopy, j job) error {
 	if err != nil {
 		return err
 	}
-	target, err := b.startTarget(c, j.dir, 0)
-	if err != nil {
+	if err := b.createPush(c, j.target, j.target.Addr); err != nil {
 		return err
 	}
-	client := newClient(target.Addr)
+	client := newClient(j.target.Addr)
 	c.cleanups = append(c.cleanups, client.Close)
 	c.copied = func() int64 {
 		n, _ := records(b.ctx, client, j.topic) // The topic is not there at first.
@@ -87,10 +115,14 @@ func (b *bench) startTarget(c *runningCopy, dir string, roundTrip time.Duration)
 	if err != nil {
 		return nil, err
 	}
-	c.pids = append(c.pids, target.PID())
 	c.cleanups = append(c.cleanups, target.Close)
-	_, err = c.cluster.CreateMirror(b.ctx, "push", map[string]string{"bootstrap.servers": advertised, "mirror.direction": "push"})
-	return target, err
+	return target, b.createPush(c, target, advertised)
+}
+
+func (b *bench) createPush(c *runningCopy, target *apache.Broker, address string) error {
+	c.pids = append(c.pids, target.PID())
+	_, err := c.cluster.CreateMirror(b.ctx, "push", map[string]string{"bootstrap.servers": address, "mirror.direction": "push"})
+	return err
 }
 
 func (b *bench) actOnPush(c *runningCopy, action, topic string) error {
@@ -113,7 +145,9 @@ func (b *bench) pushTransactionsAcross(roundTrip time.Duration) (err error) {
 	defer remove()
 	c := new(runningCopy)
 	defer c.stop()
-	if c.cluster, err = process.Start(b.ctx, process.Options{Dir: dir, Settings: b.settings}); err != nil {
+	settings := map[string]string{"durable.acks.enable": "false"} // Only so that the backlog is written sooner.
+	maps.Copy(settings, b.settings)
+	if c.cluster, err = process.Start(b.ctx, process.Options{Dir: dir, Settings: settings}); err != nil {
 		return err
 	}
 	c.cleanups = append(c.cleanups, c.cluster.Close)
@@ -151,6 +185,7 @@ func (b *bench) pushTransactionsAcross(roundTrip time.Duration) (err error) {
 func (b *bench) fillTransactions(addr, topic string, partitions int) error {
 	producer := newClient(addr, kgo.TransactionalID(topic), kgo.RecordPartitioner(kgo.ManualPartitioner()))
 	defer producer.Close()
+	defer context.AfterFunc(b.ctx, producer.Close)() // A record in flight ignores its context.
 	err := b.createTopic(producer, topic, partitions, nil)
 	for i := 0; i < pushedTransactions && err == nil; i++ {
 		var all []*kgo.Record

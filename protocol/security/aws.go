@@ -103,7 +103,7 @@ func newAWS(l awsLogin, dialer protocol.Dialer) (sasl.Mechanism, error) {
 	case l.keys.HasKeys() && l.profile != "":
 		return nil, errors.New("AWS_MSK_IAM is given both keys and the JAAS option awsProfileName; remove one")
 	case l.role != "" && !strings.HasPrefix(l.role, "arn:"):
-		return nil, errors.New("sasl.jaas.config: awsRoleArn must begin with arn:")
+		return nil, errors.New("sasl.jaas.config: awsRoleArn must be an ARN, such as arn:aws:iam::123456789012:role/NAME")
 	case !regexp.MustCompile(`^[a-z0-9-]*$`).MatchString(l.region):
 		return nil, errors.New("sasl.jaas.config: awsStsRegion must be a region such as eu-west-1")
 	}

@@ -94,11 +94,23 @@ func keepWriting(t *testing.T, addrs []string) (stop func()) {
 	return stop
 }
 
+// patiently is brokertest.Eventually for a machine on which three JVMs start and elect leaders.
+func patiently(t *testing.T, check func() error) {
+	t.Helper()
+	deadline := time.Now().Add(4 * time.Minute)
+	for err := check(); err != nil; err = check() {
+		if time.Now().After(deadline) {
+			t.Fatal(err)
+		}
+		time.Sleep(200 * time.Millisecond)
+	}
+}
+
 // awaitGrowth waits until every partition of some topics has grown.
 func awaitGrowth(t *testing.T, client *kgo.Client, topics ...string) {
 	t.Helper()
 	var before kadm.ListedOffsets
-	brokertest.Eventually(t, func() error {
+	patiently(t, func() error {
 		ends, err := kadm.NewClient(client).ListEndOffsets(t.Context(), topics...)
 		if err = errors.Join(err, ends.Error()); err != nil {
 			return err
@@ -121,7 +133,7 @@ func awaitDeposed(t *testing.T, witness *process.Node, broker int32, topics []st
 	conn, err := protocol.Dial(t.Context(), witness.Addr, protocol.ConnOptions{})
 	must(t, err)
 	defer func() { _ = conn.Close() }()
-	brokertest.Eventually(t, func() error {
+	patiently(t, func() error {
 		resp, err := conn.Request(t.Context(), kmsg.NewPtrMetadataRequest())
 		must(t, err)
 		for _, topic := range resp.(*kmsg.MetadataResponse).Topics {
@@ -163,7 +175,7 @@ func TestPushToThreeBrokersThroughKillsOnBothSides(t *testing.T) {
 			must(t, node.Signal(syscall.SIGCONT))
 		}
 		must(t, theirs.Restart(t.Context()))
-		brokertest.Eventually(t, func() error {
+		patiently(t, func() error {
 			listed, err := kadm.NewClient(onTarget).ListTopics(t.Context(), topics...)
 			listed.EachPartition(func(p kadm.PartitionDetail) {
 				if len(p.ISR) != 3 {

@@ -19,7 +19,7 @@ import (
 	"github.com/kmirror/kmirror/broker/metadata"
 )
 
-var voterSeeds = flag.Uint64("voter-seeds", 3, "how many schedules TestVotersChangeUnderCrashesAndPartitions tries")
+var voterSeeds = flag.Uint64("voter-seeds", 0, "how many more schedules TestVotersChangeUnderCrashesAndPartitions tries")
 
 const fleetSize = 5
 
@@ -270,7 +270,11 @@ func (f *fleet) run() {
 
 func TestVotersChangeUnderCrashesAndPartitions(t *testing.T) {
 	t.Parallel()
+	seeds := []uint64{46, 120, 174} // These elect two leaders if a voter on an empty disk is too free with its vote.
 	for seed := range *voterSeeds {
+		seeds = append(seeds, seed)
+	}
+	for _, seed := range seeds {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				f := &fleet{t: t, random: rand.New(rand.NewPCG(seed, 20)), leaders: map[uint64]int32{}}
@@ -289,7 +293,7 @@ func TestWhenANodeWithNoLogFormsACluster(t *testing.T) {
 	empty := func(o Options, ids ...int32) map[string]Standing {
 		answers := map[string]Standing{}
 		for _, id := range ids {
-			answers[string(rune('a'+id-1))] = Standing{NodeID: id, Founders: o.founders()}
+			answers[string('a'+id-1)] = Standing{NodeID: id, Founders: o.founders()}
 		}
 		return answers
 	}

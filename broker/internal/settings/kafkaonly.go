@@ -8,8 +8,7 @@ import (
 )
 
 // kafkaOnlyDefs names settings that have no meaning here: those of Apache Kafka's brokers, and some that installers add.
-// Knowing them
-// tells a real name from a near miss of one. Any other unknown name is ignored just as they are.
+// Knowing them tells a real name from a near miss of one. Any other unknown name is ignored just as they are.
 func kafkaOnlyDefs() []props.Def {
 	const names = `
 		add.partitions.to.txn.retry.backoff.max.ms add.partitions.to.txn.retry.backoff.ms alter.config.policy.class.name
@@ -39,7 +38,7 @@ func kafkaOnlyDefs() []props.Def {
 		share.coordinator.write.timeout.ms share.fetch.purgatory.purge.interval.requests socket.connection.setup.timeout.max.ms
 		socket.connection.setup.timeout.ms socket.listen.backlog.size telemetry.max.bytes transaction.state.log.load.buffer.size
 		transaction.two.phase.commit.enable
-		logs.dir sasl.mechanism security.protocol`
+		fetch.min.bytes logs.dir sasl.mechanism security.protocol`
 	var defs []props.Def
 	for _, name := range append(strings.Fields(names), security.Inert()...) {
 		defs = append(defs, props.Def{Name: name})

@@ -165,7 +165,7 @@ func TestLinesThatKafkaTakesAreTaken(t *testing.T) {
 		"logs.dir=/opt/bitnami/kafka/logs", "security.protocol=PLAINTEXT", "sasl.mechanism=PLAIN", "ssl.keystore.filename=broker.jks",
 		"sasl.enabled.mechanisms=GSSAPI", "sasl.mechanism.inter.broker.protocol=GSSAPI", "sasl.mechanism.controller.protocol=GSSAPI",
 		"sasl.oauthbearer.assertion.algorithm=RS256", "sasl.oauthbearer.assertion.claim.exp.seconds=300",
-		"sasl.oauthbearer.assertion.claim.jti.include=false", "sasl.oauthbearer.assertion.claim.nbf.seconds=60",
+		"sasl.oauthbearer.assertion.claim.jti.include=false", "sasl.oauthbearer.assertion.claim.nbf.seconds=60", "fetch.min.bytes=1",
 	} {
 		if n, err := Resolve(Broker(), parse(t, line)); err != nil || n.Dirs[0] != "./kmirror-data" {
 			t.Errorf("%s: %v, with the data in %v", line, err, n.Dirs)

@@ -27,6 +27,6 @@ func (s *Server) Run(ctx context.Context) {
 func (s *Server) forgetDeleted(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, forgetTimeout)
 	defer cancel()
-	return errors.Join(s.intents.ForgetDeleted(ctx), s.intents.ForgetDeletedPushes(ctx),
-		s.states.ForgetDeleted(ctx), s.plans.ForgetDeleted(ctx))
+	err := errors.Join(s.intents.ForgetDeleted(ctx), s.intents.ForgetDeletedPushes(ctx))
+	return errors.Join(err, s.states.ForgetDeleted(ctx), s.plans.ForgetDeleted(ctx))
 }
