@@ -167,7 +167,9 @@ func TestAnAnswerWithTheWrongOffsetStopsAPush(t *testing.T) {
 	n.push(home.endpoint)
 	home.ControlKey(kmsg.Produce.Int16(), func(req kmsg.Request) (kmsg.Response, error, bool) {
 		resp := req.ResponseKind().(*kmsg.ProduceResponse)
-		resp.Topics = []kmsg.ProduceResponseTopic{{Topic: "t", Partitions: []kmsg.ProduceResponseTopicPartition{{BaseOffset: 3}}}}
+		asked := req.(*kmsg.ProduceRequest).Topics[0]
+		partitions := []kmsg.ProduceResponseTopicPartition{{BaseOffset: 3}}
+		resp.Topics = []kmsg.ProduceResponseTopic{{Topic: asked.Topic, TopicID: asked.TopicID, Partitions: partitions}}
 		return resp, nil, true
 	})
 	n.write("a")
@@ -226,7 +228,11 @@ func TestRetentionWaitsForAPushUpToItsLimit(t *testing.T) {
 	must(n.Admin.Resume(t.Context(), "home", topicT, admin.ResumeOptions{}))(t)
 	refused(t, n.awaitPushCause("records-lost"), "deleted here before they were pushed")
 	n.write("c")
-	refused(t, errors.New(strings.Join(n.promotePush().Warnings, "")), "the target lacks records of t")
+	dryRun := must(n.Admin.Promote(t.Context(), "home", topicT, admin.PromoteOptions{DryRun: true}))(t)
+	refused(t, errors.New(strings.Join(dryRun.Warnings, "")), "the target lacks records of t")
+	promoted := n.promotePush()
+	refused(t, errors.New(strings.Join(promoted.Warnings, "")), "the target lacks records of t")
+	equal(t, "the receipt's lost records", promoted.Topics[0].Receipts[0].LostRecords, 1)
 	home.holdsAt("0:a", "2:c")
 }
 

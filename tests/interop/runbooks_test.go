@@ -99,6 +99,15 @@ func TestRunbooks(t *testing.T) {
 			}
 			writeValues(t, p.source, "orders", "only on kafka")
 		},
+		"a topic is created on MAIN": func() {
+			client := newClient(t, main.Bootstrap())
+			(&mirrorPair{source: client}).createTopic(t, "orders-homeward", 1)
+			writeValues(t, client, "orders-homeward", "homeward")
+		},
+		"another topic is created on KAFKA": func() {
+			p.createTopic(t, "orders-last", 1)
+			writeValues(t, p.source, "orders-last", "last")
+		},
 		"the applications write to KAFKA": func() {
 			onKafka := newClient(t, p.kafka.Addr) // The topic has a new id.
 			must(t, errors.Join(holds(p.kafka.Addr, kept...), wantOffset(t, onKafka, "app", "orders", 1)))
@@ -118,4 +127,9 @@ func TestRunbooks(t *testing.T) {
 		shell.Run(block[2])
 	}
 	must(t, errors.Join(holds(next.Addr, kept...), wantOffset(t, newClient(t, next.Addr), "app", "orders", 1)))
+	for topic, want := range map[string]string{"orders-homeward": "homeward", "orders-last": "last"} {
+		if got := kcatRead(t, next.Addr, topic, "read_committed", "%s"); !slices.Equal(got, []string{want}) {
+			t.Errorf("NEW holds %q in %s", got, topic)
+		}
+	}
 }

@@ -15,8 +15,10 @@ import (
 
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/internal/sleep"
+	"github.com/kmirror/kmirror/mirror/internal/cluster"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+	"github.com/kmirror/kmirror/mirror/internal/pattern"
 	"github.com/kmirror/kmirror/mirror/internal/push"
 	"github.com/kmirror/kmirror/mirror/internal/target"
 	"github.com/kmirror/kmirror/mirror/internal/text"
@@ -34,14 +36,16 @@ type handover struct {
 	mirror  *intent.Mirror
 	client  *target.Client
 	results topicResults
-	// names are the selected topics that were still being pushed when the request came, in order.
+	// patterns are those of req.
+	patterns pattern.List
+	// names are the selected topics that were still being pushed when the request came, or have been added since, in order.
 	names []string
 	// reopenMillis is in the entries that this promotion has closed, and tells them from those that a later one has taken over.
 	reopenMillis int64
 	// ends has the end of each partition, by topic, as of the last check.
 	ends map[string][]int64
-	// shortened describes the partitions whose log starts later on the target than here.
-	shortened []string
+	// shortened are the partitions whose log starts later on the target than here.
+	shortened []push.Finding
 	warnings  []string
 }
 
@@ -58,6 +62,9 @@ func (s *Server) promotePushes(
 	resp.Topics = selected.results
 	h := &handover{server: s, req: req, mirror: selected.mirror, client: s.pushes.OpenTarget(selected.mirror), results: selected.results}
 	defer h.client.Close()
+	if h.patterns, err = pattern.Parse(req.Topics...); err != nil {
+		return err
+	}
 	for _, p := range pushesNamed(selected.view, h.results.unfailed()) {
 		r := h.results.of(p.Name)
 		switch {
@@ -75,15 +82,16 @@ func (s *Server) promotePushes(
 	found := h.awaitReady(catchingUp, false)
 	if len(found) == 0 && req.ValidateOnly {
 		found = h.promotePulls(ctx)
+		h.findLost(ctx)
 	} else if len(found) == 0 {
 		closing, cancel := within(ctx, req.TimeoutMillis)
 		defer cancel()
 		found = h.cutOver(closing)
 	}
 	if len(h.shortened) > 0 {
-		const warning = "the target has deleted old records, which standing by for it would delete here too; its logs start at: "
-		h.warnings = append(h.warnings, warning+text.Some(h.shortened))
+		h.warnings = append(h.warnings, shortenedWarning(h.shortened))
 	}
+	resp.Topics = h.results // It may have grown.
 	resp.Warnings = h.warnings
 	for _, name := range h.names {
 		if len(found) > 0 {
@@ -147,8 +155,8 @@ func (h *handover) reopen() {
 	}
 }
 
-// promotePulls promotes the topics that a mirror still pulls from a third cluster.
-func (h *handover) promotePulls(ctx context.Context) obstacles {
+// pulled returns, by mirror, the topics that one still pulls from a third cluster.
+func (h *handover) pulled() map[string][]string {
 	v := h.server.intents.View()
 	byMirror := map[string][]string{}
 	for _, name := range h.names {
@@ -156,6 +164,12 @@ func (h *handover) promotePulls(ctx context.Context) obstacles {
 			byMirror[t.Entry.Mirror] = append(byMirror[t.Entry.Mirror], name)
 		}
 	}
+	return byMirror
+}
+
+// promotePulls promotes the topics that are pulled.
+func (h *handover) promotePulls(ctx context.Context) obstacles {
+	byMirror := h.pulled()
 	found := obstacles{}
 	for _, mirror := range slices.Sorted(maps.Keys(byMirror)) {
 		req := *h.req
@@ -200,6 +214,9 @@ func (h *handover) awaitReady(ctx context.Context, closed bool) (last obstacles)
 
 // findObstacles checks both clusters once. It also reports whether waiting cannot help.
 func (h *handover) findObstacles(ctx context.Context, closed bool) (found obstacles, hopeless bool) {
+	if err := h.checkScope(ctx, closed); err != nil {
+		return obstacleOf(err), closed || h.req.ValidateOnly // Neither adds a topic.
+	}
 	v := h.server.intents.View()
 	var questions []push.Question
 	var partitions []metadata.PartitionID
@@ -227,13 +244,23 @@ func (h *handover) findObstacles(ctx context.Context, closed bool) (found obstac
 		hopeless = hopeless || f.Hopeless
 		h.ends[f.Topic] = append(h.ends[f.Topic], f.TargetEnd)
 		if f.TargetStart > f.Start {
-			h.shortened = append(h.shortened, fmt.Sprintf("%s-%d (%d, and %d here)", f.Topic, f.Partition, f.TargetStart, f.Start))
+			h.shortened = append(h.shortened, f)
 		}
 	}
 	if err := h.checkConsumers(ctx, partitions); err != nil {
 		found[allTopics] = []string{err.Error()}
 	}
-	return found, hopeless
+	if len(found) > 0 {
+		return found, hopeless
+	}
+	if err := h.checkPartitions(ctx); err != nil || closed { // Once the settings are restored, the target's retention may delete records.
+		return obstacleOf(err), false
+	}
+	skipped, err := h.findSkipped(ctx)
+	if err != nil {
+		return obstacleOf(err), false
+	}
+	return skipped, len(skipped) > 0
 }
 
 // checkConsumers fails while a group could still move its offsets here.
@@ -272,15 +299,29 @@ func (h *handover) writeMetadata(ctx context.Context) obstacles {
 	return obstacleOf(err)
 }
 
+// findLost warns of the offsets that were deleted here before they were pushed, and returns their number by partition.
+func (h *handover) findLost(ctx context.Context) map[cluster.PartitionName]int64 {
+	lost := map[cluster.PartitionName]int64{}
+	described := h.server.cluster.DescribePushes(ctx, h.pushes())
+	for _, name := range h.names {
+		before := len(lost)
+		for _, d := range described[name] {
+			for _, r := range d.LostRanges {
+				lost[cluster.PartitionName{Topic: name, Index: d.Partition}] += r.EndOffset - r.StartOffset
+			}
+		}
+		if len(lost) > before {
+			h.warnings = append(h.warnings, fmt.Sprintf("the target lacks records of %s that were deleted here before they were pushed", name))
+		}
+	}
+	return lost
+}
+
 // finish ends the pushes, and leaves the topics closed.
 func (h *handover) finish() {
 	ctx, cancel := context.WithTimeout(h.server.life, reopenTime)
 	defer cancel()
-	for name, partitions := range h.server.cluster.DescribePushes(ctx, h.pushes()) {
-		if slices.ContainsFunc(partitions, func(p mirrormsg.DescribedPartition) bool { return len(p.LostRanges) > 0 }) {
-			h.warnings = append(h.warnings, fmt.Sprintf("the target lacks records of %s that were deleted here before they were pushed", name))
-		}
-	}
+	lost := h.findLost(ctx)
 	h.server.requestOfPushes(ctx, h.mirror.Name, h.results, h.names, func(p *intent.Push, entry *intent.PushEntry) (bool, error) {
 		if !h.holds(p) || len(p.Partitions) != len(h.ends[p.Name]) {
 			return false, protocol.Errorf(kerr.PolicyViolation, "not promoted, since another request has changed it meanwhile")
@@ -298,6 +339,7 @@ func (h *handover) finish() {
 		for i, end := range h.ends[name] {
 			r.Receipts = append(r.Receipts, mirrormsg.Receipt{
 				Partition: int32(i), LastMirroredOffset: end - 1, Guarantee: mirrormsg.GuaranteeExactlyOnce,
+				LostRecords: lost[cluster.PartitionName{Topic: name, Index: int32(i)}],
 			})
 		}
 		h.server.host.Logger().Info("topic has moved to the target", "mirror", h.mirror.Name, "topic", name, "partitions", r.Partitions)

@@ -5,6 +5,7 @@ package ops
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -15,10 +16,11 @@ import (
 	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/logmatch"
+	"github.com/kmirror/kmirror/mirror/internal/pattern"
 	"github.com/kmirror/kmirror/mirror/internal/push"
 	"github.com/kmirror/kmirror/mirror/internal/pushplan"
 	"github.com/kmirror/kmirror/mirror/internal/stored"
-	"github.com/kmirror/kmirror/mirror/internal/syncer"
+	"github.com/kmirror/kmirror/mirror/internal/target"
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
@@ -32,6 +34,8 @@ type pushCursor struct {
 	Topic     string          `json:"topic"`
 	Partition int32           `json:"partition"`
 	Open      []push.Question `json:"open"`
+	// Gone are, in order, the topics that the target no longer has, and that are passed over.
+	Gone []string `json:"gone,omitempty"`
 	// Done and Total count offsets over all topics, for a progress bar.
 	Done  int64 `json:"done"`
 	Total int64 `json:"total"`
@@ -40,6 +44,9 @@ type pushCursor struct {
 // fill begins partitions of pushes until the slice has enough, and reports whether any are left.
 func (c *pushCursor) fill(pushes []*intent.Push) (more bool) {
 	for _, p := range pushes {
+		if _, gone := slices.BinarySearch(c.Gone, p.Name); gone {
+			continue
+		}
 		if p.Name > c.Topic {
 			c.Topic = p.Name
 			c.Partition = 0
@@ -65,7 +72,11 @@ func (s *Server) verifyPushes(ctx context.Context, req *mirrormsg.VerifyMirrorRe
 	x := &verification{server: s, mirror: selected.mirror, resp: resp}
 	var cursor pushCursor
 	if len(req.Cursor) == 0 {
-		if cursor.Total, err = x.comparePushMetadata(ctx, selected.view, pushes); err != nil {
+		if cursor.Gone, err = x.comparePushTopics(ctx, selected.view, req.Topics, pushes); err != nil {
+			return err
+		}
+		pushes = slices.DeleteFunc(pushes, func(p *intent.Push) bool { return slices.Contains(cursor.Gone, p.Name) })
+		if cursor.Total, err = x.comparePushMetadata(ctx, pushes); err != nil {
 			return err
 		}
 	} else if json.Unmarshal(req.Cursor, &cursor) != nil || cursor.Partition < 0 || len(cursor.Open) > maxAuditing {
@@ -91,6 +102,7 @@ func (s *Server) verifyPushes(ctx context.Context, req *mirrormsg.VerifyMirrorRe
 func (x *verification) auditPushes(ctx context.Context, cursor *pushCursor, maxBytes int) error {
 	questions := cursor.Open
 	cursor.Open = nil
+	var shortened []push.Finding
 	for i := range questions {
 		questions[i].MaxBytes = maxBytes / len(questions)
 	}
@@ -99,6 +111,9 @@ func (x *verification) auditPushes(ctx context.Context, cursor *pushCursor, maxB
 			return fmt.Errorf("compare %s-%d: %w", f.Topic, f.Partition, err)
 		}
 		q := questions[i]
+		if q.Offset == 0 && f.TargetStart > f.Start {
+			shortened = append(shortened, f)
+		}
 		q.Offset = f.Audited.Next
 		q.End = f.AuditEnd
 		switch {
@@ -113,20 +128,54 @@ func (x *verification) auditPushes(ctx context.Context, cursor *pushCursor, maxB
 			Topic: f.Topic, Partition: f.Partition, StartOffset: f.AuditedFrom, EndOffset: q.Offset,
 		})
 	}
+	if len(shortened) > 0 {
+		x.resp.Notes = append(x.resp.Notes, shortenedWarning(shortened))
+	}
 	return nil
+}
+
+// comparePushTopics reports the topics and partitions that only one cluster has, and returns the pushed topics that the target lacks.
+func (x *verification) comparePushTopics(
+	ctx context.Context, v *intent.View, patterns []string, pushes []*intent.Push,
+) (gone []string, _ error) {
+	list, err := pattern.Parse(patterns...)
+	if err != nil {
+		return nil, err
+	}
+	left := leftBehind(v, x.mirror, list, intent.PushNames(pushes))
+	for _, name := range slices.Sorted(maps.Keys(left)) {
+		x.differ("topic", name, -1, -1, "%v", left[name])
+	}
+	client := x.server.pushes.OpenTarget(x.mirror)
+	defer client.Close()
+	failures := make([]error, len(pushes))
+	push.EachTopic(pushes, func(p *intent.Push) {
+		failures[slices.Index(pushes, p)] = x.server.pushes.CheckPartitions(ctx, client, p)
+	})
+	for i, p := range pushes {
+		switch err := failures[i]; {
+		case errors.Is(err, target.ErrGone):
+			gone = append(gone, p.Name)
+			x.differ("topic", p.Name, -1, -1, "%v", err)
+		case errors.Is(err, kerr.InvalidPartitions):
+			if !p.Stopped() { // Afterwards the target may grow as it likes.
+				x.differ("topic", p.Name, -1, -1, "%v", err)
+			}
+		case err != nil:
+			return nil, fmt.Errorf("look up %s: %w", p.Name, err)
+		}
+	}
+	return gone, nil
 }
 
 // rollPatience is how long a setting that a push changes for a moment must stay so to be a difference.
 const rollPatience = 15 * time.Second
 
 // comparePushMetadata reports what differs besides records, and returns about how many offsets there are to compare.
-func (x *verification) comparePushMetadata(ctx context.Context, v *intent.View, pushes []*intent.Push) (offsets int64, _ error) {
+func (x *verification) comparePushMetadata(ctx context.Context, pushes []*intent.Push) (offsets int64, _ error) {
 	s := x.server
 	client := s.pushes.OpenTarget(x.mirror)
 	defer client.Close()
-	for _, name := range syncer.UnpushedTopics(v, x.mirror) {
-		x.differ("topic", name, -1, -1, "mirror.topics.include selects it, and it is not pushed")
-	}
 	running := slices.DeleteFunc(slices.Clone(pushes), (*intent.Push).Stopped)
 	described := s.cluster.DescribePushes(ctx, running)
 	for _, p := range running {

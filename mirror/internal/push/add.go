@@ -108,11 +108,8 @@ func (x *adder) lookUp(ctx context.Context, a *addition) (err error) {
 		return protocol.Errorf(kerr.PolicyViolation, "the target is mirroring it, in its mirror %q; --remove it there first", theirMirror)
 	case x.options.Discovered:
 		return protocol.Errorf(kerr.PolicyViolation, "the target has a topic of that name; --add compares the two")
-	case len(a.theirs.Partitions) > len(a.local.Partitions):
-		const format = "it has %d partitions on the target and only %d here; add partitions here, or delete it there"
-		return protocol.Errorf(kerr.InvalidPartitions, format, len(a.theirs.Partitions), len(a.local.Partitions))
 	}
-	return nil
+	return refuseMorePartitions(a.theirs, a.local)
 }
 
 // inspect has the leaders of all partitions of some additions do a task, and fails each addition for which one cannot.

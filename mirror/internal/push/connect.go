@@ -29,6 +29,9 @@ const maxLostOffsets = 10_000_000
 // connect starts a session. It changes the target only by deleting the filler below the log's start.
 func (p *pusher) connect(ctx context.Context) error {
 	leader, offsets, err := p.awaitStill(ctx)
+	if errors.Is(err, target.ErrGone) && p.want.link.client.HasRecreated(ctx, p.topic, p.want.push.Entry.TargetTopicID) {
+		return differs("the topic has been deleted on the target, and created again")
+	}
 	if err != nil {
 		return err
 	}

@@ -81,6 +81,9 @@ func (e *Engine) Describe(push *intent.Push, now time.Time) []mirrormsg.Describe
 func DescribeRecord(push *intent.Push, index int32, stored lifecycle.Record, now time.Time) mirrormsg.DescribedPartition {
 	r := newRecord(stored, push)
 	r.Partition = index
+	if r.State == mirrormsg.Paused && push.Entry.Goal == lifecycle.Follow { // It is resumed, and stores that once it has compared the logs.
+		r.State = mirrormsg.Preparing
+	}
 	d := r.Describe(now)
 	if push.Stopped() {
 		d.State = mirrormsg.Stopped

@@ -32,6 +32,10 @@ var errStartAgain = errors.New("the session must start again")
 
 // advance pushes one chunk of the log, or waits for there to be one.
 func (p *pusher) advance(ctx context.Context) error {
+	// The target's log is asked for by name, and that of a recreated topic may end where the old one did.
+	if err := p.want.link.client.StillHas(ctx, p.topic, p.want.push.Entry.TargetTopicID, p.engine.watchInterval()); err != nil {
+		return err
+	}
 	if err := p.checkpoint(ctx); err != nil {
 		return err
 	}
@@ -233,7 +237,7 @@ func (p *pusher) send(ctx context.Context, step pushplan.Step) error {
 }
 
 func (p *pusher) appendBatch(step pushplan.Step, lease time.Time) error {
-	offset, err := p.want.link.client.Append(p.session.leader, step.Batch, lease)
+	offset, err := p.want.link.client.Append(p.session.leader, p.want.push.Entry.TargetTopicID, step.Batch, lease)
 	switch {
 	case errors.Is(err, target.ErrRestamped):
 		return differs("at offset %d: %w", step.Offset, target.ErrRestamped)

@@ -3,15 +3,20 @@ package push
 // This file keeps the settings and the partitions of the target's topics.
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"sync"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/mirror/internal/remote"
 	"github.com/kmirror/kmirror/mirror/internal/target"
 	"github.com/kmirror/kmirror/mirror/internal/text"
+	"github.com/kmirror/kmirror/protocol"
 )
 
 // EachTopic calls do for every item, with few enough at a time for the target's controller.
@@ -35,6 +40,24 @@ func AddPartitions(ctx context.Context, client *target.Client, push *intent.Push
 		return err
 	}
 	return client.AddPartitions(ctx, theirs, len(push.Partitions))
+}
+
+// CheckPartitions fails if the target's topic is gone, or has partitions that are not here, and that nothing compares.
+func (e *Engine) CheckPartitions(ctx context.Context, client *target.Client, push *intent.Push) error {
+	theirs, err := client.TopicWithID(ctx, push.Name, push.Entry.TargetTopicID)
+	if err != nil {
+		return err
+	}
+	// Ours are read last, since the push itself may just have added some there.
+	return refuseMorePartitions(theirs, cmp.Or(e.host.Image().Topics[push.Name], push.Topic))
+}
+
+func refuseMorePartitions(theirs remote.Topic, ours *metadata.Topic) error {
+	if len(theirs.Partitions) <= len(ours.Partitions) {
+		return nil
+	}
+	const format = "it has %d partitions on the target and only %d here; add partitions here, or delete it there"
+	return protocol.Errorf(kerr.InvalidPartitions, format, len(theirs.Partitions), len(ours.Partitions))
 }
 
 // TargetSettings reads the settings of the target's topic, and works out what they should be.

@@ -51,8 +51,13 @@ func (l *loop) runPushRound(ctx context.Context) (failed, unreachable bool) {
 	running := slices.DeleteFunc(v.PushesOf(m), func(p *intent.Push) bool { return p.Entry.Goal != lifecycle.Follow })
 	topics, settings := l.kinds()[0], l.kinds()[1]
 	note(settings, push.EachPush(running, func(p *intent.Push) error { return s.pushes.KeepSettings(bounded, m, client, p) }))
-	err := push.EachPush(running, func(p *intent.Push) error { return push.AddPartitions(bounded, client, p) })
-	note(topics, errors.Join(m.FilterErr, err, s.discoverPushes(bounded, v, m, client)))
+	err := push.EachPush(running, func(p *intent.Push) error {
+		if err := push.AddPartitions(bounded, client, p); err != nil {
+			return err
+		}
+		return s.pushes.CheckPartitions(bounded, client, p)
+	})
+	note(topics, errors.Join(m.FilterErr, err, s.DiscoverPushes(bounded, v, m, client, UnpushedTopics(v, m))))
 	return failed, false
 }
 
@@ -70,8 +75,8 @@ func UnpushedTopics(v *intent.View, m *intent.Mirror) []string {
 	})
 }
 
-func (s *Syncer) discoverPushes(ctx context.Context, v *intent.View, m *intent.Mirror, client *target.Client) error {
-	names := UnpushedTopics(v, m)
+// DiscoverPushes adds some of the topics that UnpushedTopics gives, and fails with those that it may not add.
+func (s *Syncer) DiscoverPushes(ctx context.Context, v *intent.View, m *intent.Mirror, client *target.Client, names []string) error {
 	if len(names) == 0 {
 		return nil
 	}

@@ -39,6 +39,8 @@ type Client struct {
 	conns map[lane]idleConn
 	// rolling counts the calls of Rolling in progress, by topic.
 	rolling map[string]int
+	// seen has, by topic id, when StillHas last began a look-up that found it.
+	seen map[protocol.UUID]time.Time
 }
 
 // New returns a client, which closes source when it is closed. Connections is the least that appends use to each broker.
@@ -49,6 +51,7 @@ func New(source *remote.Client, requestTimeout time.Duration, connections int) *
 		lanes:   max(minLanes, connections),
 		conns:   map[lane]idleConn{},
 		rolling: map[string]int{},
+		seen:    map[protocol.UUID]time.Time{},
 	}
 	c.writes = gather.New(c.sendAll)
 	c.settings = gather.New(c.askSettings)
@@ -123,6 +126,36 @@ func (c *Client) TopicWithID(ctx context.Context, name string, id protocol.UUID)
 		err = Blame(ErrGone)
 	}
 	return t, err
+}
+
+// StillHas fails unless the target has listed a topic with the given id within maxAge, or does so now. A topic's partitions thus share
+// one look-up.
+func (c *Client) StillHas(ctx context.Context, name string, id protocol.UUID, maxAge time.Duration) error {
+	began := time.Now()
+	c.mu.Lock()
+	age := began.Sub(c.seen[id])
+	c.mu.Unlock()
+	if age < maxAge || id == (protocol.UUID{}) {
+		return nil
+	}
+	if _, err := c.TopicWithID(ctx, name, id); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.seen[id] = began
+	return nil
+}
+
+// HasRecreated reports whether another topic has taken the name of the one with the given id, and no broker knows that one any more.
+// It is false if that cannot be told.
+func (c *Client) HasRecreated(ctx context.Context, name string, id protocol.UUID) bool {
+	listing, err := c.remote.List(ctx, []string{name})
+	if t := listing.Topics[name]; err != nil || t.Err != nil || t.Is(id) || len(listing.Brokers) == 0 {
+		return false
+	}
+	known, err := c.remote.AnyBrokerKnows(ctx, listing.Brokers, map[string]protocol.UUID{name: id})
+	return err == nil && !known[name]
 }
 
 // RoundTrip times one request on an open connection. It is 0 if the target does not answer.

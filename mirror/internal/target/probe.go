@@ -109,7 +109,7 @@ func (p *probe) appendRecord(ctx context.Context) (err error) {
 		return err
 	}
 	b := batch.Build(batch.Producer{ID: p.producer}, []batch.Record{{Timestamp: time.Now().UnixMilli(), Key: []byte("k")}})
-	return p.lands(ctx, 0, func(lease time.Time) (int64, error) { return p.client.Append(p.leader, b, lease) })
+	return p.lands(ctx, 0, func(lease time.Time) (int64, error) { return p.client.Append(p.leader, p.topic.ID, b, lease) })
 }
 
 func (p *probe) writeMarkers(ctx context.Context) error {
@@ -133,7 +133,7 @@ func (p *probe) appendTombstone(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	err = p.lands(ctx, 0, func(lease time.Time) (int64, error) { return p.client.Append(p.leader, b, lease) })
+	err = p.lands(ctx, 0, func(lease time.Time) (int64, error) { return p.client.Append(p.leader, p.topic.ID, b, lease) })
 	p.found.Tombstones = err == nil
 	if errors.Is(err, kerr.InvalidRecord) || errors.Is(err, kerr.CorruptMessage) || errors.Is(err, kerr.InvalidTimestamp) ||
 		errors.Is(err, kerr.TopicAuthorizationFailed) {

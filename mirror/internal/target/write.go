@@ -3,6 +3,7 @@ package target
 // This file appends, writes markers and reads logs' ends. The calls that wait for one connection go in one request.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,7 +24,7 @@ const (
 	maxRequestMarkers = 4000
 	// maxIdle is how long a connection may rest and still be used. One that the target has closed would put a write in doubt.
 	maxIdle = time.Minute
-	// lastProduceByName is the last version of Produce that takes names, which every target has.
+	// lastProduceByName is the last version of Produce that takes names, which every target has. The next one takes ids.
 	lastProduceByName = 12
 )
 
@@ -59,6 +60,7 @@ type idleConn struct {
 // A write is one call.
 type write struct {
 	partition remote.Partition
+	topicID   protocol.UUID // Of an append; zero if the target has none.
 	// lease is the time after which the write may not be sent.
 	lease   time.Time
 	batch   batch.Batch
@@ -72,9 +74,10 @@ type outcome struct {
 	err    error
 }
 
-// Append produces a batch with acks=all, unless the lease has ended, and returns its base offset.
-func (c *Client) Append(p remote.Partition, b batch.Batch, lease time.Time) (int64, error) {
-	return c.do("append", appending, write{partition: p, batch: b, lease: lease})
+// Append produces a batch with acks=all, unless the lease has ended, and returns its base offset. From Kafka 4.1 on, the target refuses
+// it unless the topic has the given id.
+func (c *Client) Append(p remote.Partition, topicID protocol.UUID, b batch.Batch, lease time.Time) (int64, error) {
+	return c.do("append", appending, write{partition: p, topicID: topicID, batch: b, lease: lease})
 }
 
 // Mark writes a marker some times over, unless the lease has ended, and returns the log's end. Only that tells how many were written.
@@ -227,18 +230,29 @@ func receive[R kmsg.Response](conn *protocol.Conn, req kmsg.Request) (none R, _ 
 
 func (r *round) produce(conn *protocol.Conn, timeoutMillis int32) error {
 	req := &kmsg.ProduceRequest{Acks: -1, TimeoutMillis: timeoutMillis}
-	topics := map[string]int{}
+	type topicKey struct {
+		name string
+		id   protocol.UUID
+	}
+	topics := map[topicKey]int{}
+	names := map[protocol.UUID]string{}
+	var newestVersion int16 = lastProduceByName + 1
 	for _, w := range r.writes {
-		i, named := topics[w.partition.Topic]
+		key := topicKey{w.partition.Topic, w.topicID}
+		i, named := topics[key]
 		if !named {
 			i = len(req.Topics)
-			topics[w.partition.Topic] = i
-			req.Topics = append(req.Topics, kmsg.ProduceRequestTopic{Topic: w.partition.Topic})
+			topics[key] = i
+			names[key.id] = key.name
+			req.Topics = append(req.Topics, kmsg.ProduceRequestTopic{Topic: key.name, TopicID: key.id})
+		}
+		if key.id == (protocol.UUID{}) {
+			newestVersion = lastProduceByName
 		}
 		partition := kmsg.ProduceRequestTopicPartition{Partition: w.partition.Index, Records: w.batch}
 		req.Topics[i].Partitions = append(req.Topics[i].Partitions, partition)
 	}
-	if err := sendAt(conn, req, lastProduceByName); err != nil {
+	if err := sendAt(conn, req, newestVersion); err != nil {
 		return err
 	}
 	resp, err := receive[*kmsg.ProduceResponse](conn, req)
@@ -251,7 +265,7 @@ func (r *round) produce(conn *protocol.Conn, timeoutMillis int32) error {
 			if refusal == nil && p.LogAppendTime > 0 {
 				refusal = ErrRestamped
 			}
-			r.answer(t.Topic, p.Partition, p.BaseOffset, refusal)
+			r.answer(cmp.Or(t.Topic, names[t.TopicID]), p.Partition, p.BaseOffset, refusal)
 		}
 	}
 	return nil
