@@ -69,6 +69,32 @@ func TestNewerApiVersionsIsToldWhatToUse(t *testing.T) {
 	}
 }
 
+func TestAMisroutedClientIsToldToBootstrapAgain(t *testing.T) {
+	f := start(t, brokertest.Options{})
+	conn := f.dial(1)
+	described, err := conn.Request(t.Context(), kmsg.NewPtrMetadataRequest())
+	f.must(err)
+	ours := described.(*kmsg.MetadataResponse).ClusterID
+	for name, tc := range map[string]struct {
+		cluster *string
+		node    int32
+		want    error
+	}{
+		"a bootstrap connection":   {nil, -1, nil},
+		"this node":                {ours, 1, nil},
+		"another node":             {ours, 2, kerr.RebootstrapRequired},
+		"another cluster":          {new("other"), 1, kerr.RebootstrapRequired},
+		"a cluster without a node": {ours, -1, kerr.InvalidRequest},
+		"a node without a cluster": {nil, 1, kerr.InvalidRequest},
+	} {
+		resp, err := conn.Exchange(t.Context(), &kmsg.ApiVersionsRequest{Version: 5, ClusterID: tc.cluster, NodeID: tc.node})
+		f.must(err)
+		if got := kerr.ErrorForCode(resp.(*kmsg.ApiVersionsResponse).ErrorCode); !errors.Is(got, tc.want) {
+			t.Errorf("%s: got %v, want %v", name, got, tc.want)
+		}
+	}
+}
+
 func TestInterceptorAnswersOrPassesOn(t *testing.T) {
 	f := start(t, brokertest.Options{Configure: func(_ int32, cfg *broker.Config) {
 		cfg.Intercept = func(_ context.Context, req kmsg.Request, serve func() kmsg.Response) (kmsg.Response, error) {

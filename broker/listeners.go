@@ -85,7 +85,7 @@ func (ls *listeners) serve(s *server.Server, n *node.Node, self settings.Node) e
 			users = nil // They are in the metadata that this listener carries.
 		}
 		guard, guardErr := security.NewListener(n.Endpoint(l.Name), users)
-		if err := errors.Join(err, guardErr, table.Add(server.SASLAPIs()...), table.Add(api.Versions(table, n.Features))); err != nil {
+		if err := errors.Join(err, guardErr, table.Add(server.SASLAPIs()...), table.Add(api.Versions(table, n))); err != nil {
 			return err
 		}
 		s.Serve(l.Name, ls.bound[l.Name], guard, table)

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/internal/acl"
@@ -72,9 +73,14 @@ func Attach(n *node.Node, txns *txn.Coordinator, reservations *Reservations) {
 }
 
 // Versions serves ApiVersions for one listener's table. It needs no metadata, and so answers at once.
-func Versions(table protocol.Table, features map[string]int16) protocol.API {
-	return protocol.Serve(0, 4, func(_ context.Context, _ *protocol.Caller, req *kmsg.ApiVersionsRequest) kmsg.Response {
+func Versions(table protocol.Table, n *node.Node) protocol.API {
+	features := n.Features
+	return protocol.Serve(0, 5, func(_ context.Context, _ *protocol.Caller, req *kmsg.ApiVersionsRequest) kmsg.Response {
 		resp := req.ResponseKind().(*kmsg.ApiVersionsResponse)
+		if refusal := checkRoute(req, n); refusal != nil {
+			resp.ErrorCode = refusal.Code
+			return resp
+		}
 		resp.ApiKeys = table.Versions()
 		resp.FinalizedFeaturesEpoch = 1
 		for _, name := range slices.Sorted(maps.Keys(features)) {
@@ -88,6 +94,25 @@ func Versions(table protocol.Table, features map[string]int16) protocol.API {
 		}
 		return resp
 	})
+}
+
+// checkRoute sends a client back to its bootstrap address if it has meant to reach another cluster or node (KIP-1242).
+func checkRoute(req *kmsg.ApiVersionsRequest, n *node.Node) *kerr.Error {
+	namesCluster := req.ClusterID != nil
+	namesNode := req.NodeID != -1
+	switch {
+	case req.Version < 5, !namesCluster && !namesNode:
+		return nil
+	case namesCluster != namesNode:
+		return kerr.InvalidRequest
+	case req.NodeID != n.ID():
+		return kerr.RebootstrapRequired
+	}
+	// A node that is starting does not know its cluster yet.
+	if image := n.Image(); image != nil && image.ClusterID != "" && image.ClusterID != *req.ClusterID {
+		return kerr.RebootstrapRequired
+	}
+	return nil
 }
 
 // maxWait caps any wait that a request asks for.
