@@ -19,6 +19,9 @@ type (
 	LogWatcher = replica.Watcher
 )
 
+// RestrictionSpace has the entries that RestrictionEntry makes, by topic.
+const RestrictionSpace = replica.RestrictionSpace
+
 // RestrictionEntry returns the entry that a Change puts to give a topic a restriction or, if that asks for nothing, to end it.
 func RestrictionEntry(topic string, r Restriction) metadata.Entry {
 	entry := metadata.Entry{Space: replica.RestrictionSpace, Key: topic}

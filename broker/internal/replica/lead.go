@@ -140,7 +140,7 @@ func (l *Lead) Produce(b batch.Batch, all bool) (done storage.Appended, err erro
 		if err := p.refusal(); err != nil {
 			return err
 		}
-		if err := p.closure(); err != nil && !b.Control() {
+		if err := p.closure(); err != nil && !p.endsTransaction(b) {
 			return err
 		}
 		if err := p.shortOfReplicas(kerr.NotEnoughReplicas); err != nil && all {

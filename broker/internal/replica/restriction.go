@@ -24,7 +24,7 @@ type Restriction struct {
 	// Hold, unless zero, keeps retention and compaction from the offsets that MoveHold has not given up under this number.
 	Hold int64 `json:"hold,omitempty"`
 	// Closed, unless empty, refuses clients' writes, and completes the refusal `topic "t" is read-only ...`. Unlike a ReadOnly it lets
-	// transaction markers through, so open transactions end as their coordinators decide.
+	// the markers of open transactions through, so those end as their coordinators decide. Once none is open, the log stands still.
 	Closed string `json:"closed,omitempty"`
 }
 
@@ -77,6 +77,15 @@ func (p *Partition) closure() error {
 		return protocol.Errorf(kerr.PolicyViolation, "topic %q is read-only %s", p.id.Topic, reason)
 	}
 	return nil
+}
+
+// endsTransaction reports whether b is the marker of a transaction that is open in the log. It needs writing.
+func (p *Partition) endsTransaction(b batch.Batch) bool {
+	if !b.Control() {
+		return false
+	}
+	producer, known := p.log.Producer(b.ProducerID())
+	return known && producer.TxnFirstOffset >= 0
 }
 
 // HeldFrom is the lowest offset that a Restriction holds, or math.MaxInt64.

@@ -2,6 +2,7 @@ package txn
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -84,6 +85,17 @@ func (c *Coordinator) writeMarker(ctx context.Context, p partition, m batch.Mark
 	offset, err := lead.AppendOwn(batch.BuildMarker(m, time.Now().UnixMilli()))
 	if err == nil {
 		return func() error { return lead.AwaitReplicated(ctx, offset+1) }, nil
+	}
+	if !lead.ReadOnly() && errors.Is(err, kerr.PolicyViolation) {
+		// A closed log takes no marker that ends nothing. But an earlier copy of this one may have yet to be replicated, and a deposed
+		// leader may not have heard that the log has been opened again.
+		end := lead.Offsets().End
+		return func() error {
+			if err := c.node.Controller().CatchUp(ctx); err != nil {
+				return err
+			}
+			return lead.AwaitReplicated(ctx, end)
+		}, nil
 	}
 	if !lead.ReadOnly() {
 		return nil, err
