@@ -89,6 +89,7 @@ func (e *Extension) Attach(host *broker.Host) error {
 	host.Go(engine.Run)
 	host.Go(pushes.Run)
 	host.Go(server.ReopenAbandoned)
+	host.Go(server.SettleSwaps)
 	host.Go(syncs.Run)
 	host.Go(server.Run)
 	return nil

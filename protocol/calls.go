@@ -18,6 +18,7 @@ const (
 	CallPushStatus        int16 = 12776
 	CallInspectPush       int16 = 12775
 	CallAuditCopy         int16 = 12768
+	CallStillLogs         int16 = 12760
 	CallQuorumStanding    int16 = 12772
 	CallVoters            int16 = 12771
 )

@@ -30,6 +30,7 @@ const (
 	CauseDamaged        = "damaged"
 	CausePlanHeld       = "plan-held"
 	CauseSync           = "sync"
+	CauseSwap           = "swap"
 
 	// These are of a mirror that pushes.
 	CauseTargetUnreachable = "target-unreachable"

@@ -123,12 +123,15 @@ type AddTopicsToMirrorRequest struct {
 	TimeoutMillis     int32
 	// Recreate lets a push delete a topic on its target that holds other records. A broker that does not know it has no pushes.
 	Recreate bool `wire:"tag=8"`
+	// Swap, from a cluster that mirrors this one, takes the place of all but TimeoutMillis.
+	Swap SwapStep `wire:"since=1"`
 }
 
 // AddTopicsToMirrorResponse has the cuts of topics that held data.
 type AddTopicsToMirrorResponse struct {
 	Versioned
 	Outcome
+	Swap SwapStanding `wire:"since=1"`
 }
 
 // RemoveTopicsFromMirrorRequest fails topics over or, with Promote, cuts them over without loss.
@@ -140,6 +143,8 @@ type RemoveTopicsFromMirrorRequest struct {
 	ValidateOnly      bool
 	TimeoutMillis     int32
 	Consistency       string `wire:"tag=0"` // Overrides mirror.failover.consistency.
+	// Reverse asks for a swap. It is no tagged field, since a broker that skipped it would fail over.
+	Reverse string `wire:"since=1"`
 }
 
 // RemoveTopicsFromMirrorResponse has a receipt for each partition that takes writes.
@@ -276,6 +281,8 @@ const (
 	ActionPromote = "promote"
 	ActionCut     = "cut"
 	ActionDelete  = "delete"
+	ActionReverse = "reverse"
+	ActionUndo    = "reverse-undo"
 )
 
 // ListedMirror sums up one mirror.

@@ -145,7 +145,11 @@ func (s *Store) DeleteMirror(ctx context.Context, name string) error {
 			const format = "mirror %q still has %d topic(s) that have not stopped: %s; --remove them first"
 			return nil, protocol.Errorf(kerr.PolicyViolation, format, name, len(active), text.Some(Names(active)))
 		}
+		if y := v.Yields[name]; y != nil {
+			return nil, protocol.Errorf(kerr.PolicyViolation, "mirror %q is part of an unfinished swap: %s", name, y.Describe())
+		}
 		change := v.replace(mirrorSpace, name, nil)
+		change.Require = append(change.Require, v.entry(yieldSpace, name))
 		if err := v.deletePushes(change, v.Mirrors[name]); err != nil {
 			return nil, err
 		}
@@ -154,6 +158,7 @@ func (s *Store) DeleteMirror(ctx context.Context, name string) error {
 			change.Put = append(change.Put, metadata.Entry{Space: space, Key: key})
 		}
 		deleteToo(addSpace, name)
+		deleteToo(swapSpace, name)
 		for topic, encoded := range v.Image.Entries(topicSpace) { // Those of deleted topics too.
 			var entry TopicEntry
 			if s.decode(topic, encoded, &entry) && entry.Mirror == name {

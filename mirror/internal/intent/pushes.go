@@ -137,6 +137,12 @@ func (v *View) HandedOver(topic string, partition int32, clusterID string, topic
 // putPush adds to a change what gives a topic a new entry, unless someone else has changed the old one since v. The restriction on the
 // topic's replicas follows from the entry, and changes with it.
 func (v *View) putPush(change *metadata.Change, topic string, entry PushEntry) {
+	change.Require = append(change.Require, v.entry(pushSpace, topic))
+	change.Put = append(change.Put, metadata.Entry{Space: pushSpace, Key: topic, Value: stored.Encode(entry)})
+	v.restrict(change, topic, entry.restriction(), v.YieldOf(topic))
+}
+
+func (entry PushEntry) restriction() broker.Restriction {
 	restriction := broker.Restriction{LocalID: entry.LocalID}
 	if entry.Goal != lifecycle.Stop {
 		restriction.Hold = entry.AddEpoch
@@ -148,10 +154,7 @@ func (v *View) putPush(change *metadata.Change, topic string, entry PushEntry) {
 	case entry.Closed:
 		restriction.Closed = fmt.Sprintf("while mirror %q moves it to the cluster %s", entry.Mirror, entry.TargetClusterID)
 	}
-	change.Require = append(change.Require, v.entry(pushSpace, topic))
-	change.Put = append(change.Put,
-		metadata.Entry{Space: pushSpace, Key: topic, Value: stored.Encode(entry)},
-		broker.RestrictionEntry(topic, restriction))
+	return restriction
 }
 
 // A PushAmender edits the entry of p, and reports whether the change is to be made.
@@ -315,7 +318,8 @@ func (v *View) deletePushes(change *metadata.Change, m *Mirror) error {
 
 func (v *View) dropPush(change *metadata.Change, topic string) {
 	change.Require = append(change.Require, v.entry(pushSpace, topic))
-	change.Put = append(change.Put, metadata.Entry{Space: pushSpace, Key: topic}, broker.RestrictionEntry(topic, broker.Restriction{}))
+	change.Put = append(change.Put, metadata.Entry{Space: pushSpace, Key: topic})
+	v.restrict(change, topic, broker.Restriction{}, v.YieldOf(topic))
 }
 
 // ForgetDeletedPushes drops the entries of deleted topics, for the mirrors that this broker syncs.

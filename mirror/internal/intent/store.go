@@ -64,6 +64,8 @@ func (s *Store) Watch() (*View, <-chan struct{}) {
 		Mirrors: map[string]*Mirror{},
 		Topics:  make(map[string]*Topic, len(s.last.Topics)),
 		Pushes:  s.parsePushes(image, s.last.Pushes),
+		Swaps:   parseEntries[Swap](s, image, swapSpace),
+		Yields:  parseEntries[Yield](s, image, yieldSpace),
 		inUse:   map[string]bool{},
 	}
 	for name, encoded := range image.Entries(mirrorSpace) {

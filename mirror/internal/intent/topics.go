@@ -33,6 +33,7 @@ type AddOptions struct {
 	ReplicationFactor int16 // For topics that are created; 0 or -1 for the broker's default.
 	Truncate          bool
 	ValidateOnly      bool
+	Paused            bool // The topics are read-only, and copy nothing until they are resumed.
 	// Discovered is set if no operator has asked. Nothing is then added to a disarmed mirror, or if the topic here is no longer
 	// the addition's Local.
 	Discovered bool
@@ -116,6 +117,9 @@ func (s *Store) addChange(v *View, m *Mirror, a Addition, opts AddOptions, skipp
 		Request:         v.nextRequest(),
 		SinceMillis:     time.Now().UnixMilli(),
 		Truncate:        opts.Truncate,
+	}
+	if opts.Paused {
+		entry.Goal = lifecycle.Pause
 	}
 	if old := v.Topics[name]; old != nil {
 		entry.Unknown = old.Entry.Unknown

@@ -24,6 +24,9 @@ type View struct {
 	Topics map[string]*Topic
 	// Pushes are the topics that have a push's entry. The mirror of one that has stopped may have been deleted.
 	Pushes map[string]*Push
+	// Swaps and Yields are the unfinished swaps in which this cluster is the standby and the primary, by mirror.
+	Swaps  map[string]*Swap
+	Yields map[string]*Yield
 
 	// inUse has the mirrors with a topic that has not been removed.
 	inUse map[string]bool

@@ -34,6 +34,13 @@ type adder struct {
 
 // addTopics serves AddTopicsToMirror.
 func (s *Server) addTopics(ctx context.Context, req *mirrormsg.AddTopicsToMirrorRequest, resp *mirrormsg.AddTopicsToMirrorResponse) error {
+	return s.add(ctx, req, resp, false)
+}
+
+// add is addTopics, which with paused copies nothing yet.
+func (s *Server) add(
+	ctx context.Context, req *mirrormsg.AddTopicsToMirrorRequest, resp *mirrormsg.AddTopicsToMirrorResponse, paused bool,
+) error {
 	if req.Recreate {
 		return protocol.Errorf(kerr.InvalidRequest, "--recreate is only for a mirror with mirror.direction=push")
 	}
@@ -54,6 +61,7 @@ func (s *Server) addTopics(ctx context.Context, req *mirrormsg.AddTopicsToMirror
 
 	additions = slices.DeleteFunc(additions, func(addition intent.Addition) bool { return !a.pending(addition.Source.Name) })
 	opts := intent.AddOptions{ReplicationFactor: req.ReplicationFactor, Truncate: req.Truncate, ValidateOnly: req.ValidateOnly}
+	opts.Paused = paused
 	failures, skipped := s.intents.AddTopics(ctx, m, additions, opts)
 	for name, err := range failures {
 		a.results.of(name).Fail(err)

@@ -16,6 +16,10 @@ func (s *Server) BrokerStatus(q cluster.StatusQuery) []mirrormsg.DescribedMirror
 	v := s.intents.View()
 	now := time.Now()
 	mirrors := s.syncer.Describe(v)
+	for name, m := range mirrors {
+		m.Syncs = withSwap(v, name, m.Syncs)
+		mirrors[name] = m
+	}
 	for _, name := range q.Topics {
 		t := v.Topics[name]
 		if t == nil {

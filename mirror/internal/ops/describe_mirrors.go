@@ -40,6 +40,7 @@ func (s *Server) DescribeMirrors(
 		}
 		m := d.FromSyncBroker[name]
 		m.Mirror = name
+		m.Syncs = withSwap(v, name, m.Syncs)
 		m.Topics = byMirror[name]
 		m.History = d.History(name)
 		resp.Mirrors = append(resp.Mirrors, m)

@@ -27,11 +27,17 @@ func (s *Server) recordOutcome(ctx context.Context, req, resp any) {
 	case *mirrormsg.AddTopicsToMirrorRequest:
 		e = mirrormsg.Event{Mirror: req.Mirror, Action: mirrormsg.ActionAdd}
 		outcome = resp.(*mirrormsg.AddTopicsToMirrorResponse).Outcome
-		dryRun = req.ValidateOnly || req.LeadersOnly
+		dryRun = req.ValidateOnly || req.LeadersOnly || req.Swap.Step != "" // The steps of a swap record themselves.
 	case *mirrormsg.RemoveTopicsFromMirrorRequest:
 		e = mirrormsg.Event{Mirror: req.Mirror, Action: mirrormsg.ActionRemove}
 		if req.Promote {
 			e.Action = mirrormsg.ActionPromote
+		}
+		if req.Reverse != "" {
+			e.Action = mirrormsg.ActionReverse
+		}
+		if req.Reverse == mirrormsg.ReverseUndo {
+			e.Action = mirrormsg.ActionUndo
 		}
 		outcome = resp.(*mirrormsg.RemoveTopicsFromMirrorResponse).Outcome
 		dryRun = req.ValidateOnly

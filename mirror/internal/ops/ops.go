@@ -6,6 +6,7 @@ import (
 	"context"
 	"reflect"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -53,6 +54,9 @@ type Server struct {
 	syncer  *syncer.Syncer
 	plans   *marks.Keeper
 
+	// swapping has, as keys, the ids of the swaps that a request on this broker is running.
+	swapping sync.Map
+
 	// life bounds the work that must outlast a request's timeout. It ends when Run does.
 	life context.Context
 	stop context.CancelFunc
@@ -86,8 +90,8 @@ func (s *Server) APIs() []protocol.API {
 	)
 	return []protocol.API{
 		serve(s, alter, s.createMirror),
-		serve(s, alter, cluster.OrPreviewCuts(byDirection(s, s.addTopics, s.addPushes), s.previewCuts)),
-		serve(s, alter, byDirection(s, s.removeTopics, s.removePushes)),
+		serve(s, alter, s.orSwapStep(cluster.OrPreviewCuts(byDirection(s, s.addTopics, s.addPushes), s.previewCuts))),
+		serve(s, alter, s.orReverse(byDirection(s, s.removeTopics, s.removePushes))),
 		serve(s, alter, byDirection(s, s.pauseTopics, s.pausePushes)),
 		serve(s, alter, byDirection(s, s.resumeTopics, s.resumePushes)),
 		serve(s, alter, s.deleteMirror),
@@ -102,6 +106,7 @@ func (s *Server) APIs() []protocol.API {
 		cluster.FailOverAPI(s.host, s.stopByPlan),
 		cluster.CutsAPI(s.host, s.previewCuts),
 		cluster.AuditAPI(s.host, s.auditCopy),
+		cluster.StillAPI(s.host),
 	}
 }
 

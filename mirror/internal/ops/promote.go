@@ -40,6 +40,8 @@ type promotion struct {
 	names       []string
 	quietPeriod time.Duration
 	dryRun      bool
+	// swaps is set in a swap, which takes the source's offsets for a group that is behind here.
+	swaps bool
 
 	// checkedAll is set if the replicas had the time to read all that they hold.
 	checkedAll bool

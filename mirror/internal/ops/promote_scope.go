@@ -41,7 +41,9 @@ func (p *promotion) findWiderObstacles(ctx context.Context, synced bool) obstacl
 			return obstacles{allTopics: {"compare the groups' offsets: " + err.Error()}}
 		}
 		for _, c := range conflicts {
-			found[c.Commit.Topic] = append(found[c.Commit.Topic], c.Why)
+			if !p.swaps || !c.Behind {
+				found[c.Commit.Topic] = append(found[c.Commit.Topic], c.Why)
+			}
 		}
 	}
 	return found

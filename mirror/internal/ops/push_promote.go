@@ -135,6 +135,9 @@ func (h *handover) closeTopics(ctx context.Context) obstacles {
 		if p.Entry.Goal != lifecycle.Follow {
 			return false, errors.New("another request has paused or removed it")
 		}
+		if h.server.intents.View().YieldOf(p.Name) != nil {
+			return false, errors.New("a swap is moving it to another cluster")
+		}
 		entry.Closed = true
 		entry.ReopenMillis = h.reopenMillis
 		return true, nil

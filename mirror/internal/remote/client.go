@@ -1,4 +1,4 @@
-// Package remote reads from a mirror's source cluster. It never writes there, and creates no topic by asking.
+// Package remote reads from a mirror's source cluster. But for a swap it never writes there, and it creates no topic by asking.
 // Package target, which does write, builds on it.
 //
 // Invariants:
@@ -210,16 +210,7 @@ func (c *Client) LastMirrored(ctx context.Context, ourID, topic string) (mirrorm
 func (c *Client) askLastMirrored(ctx context.Context, ourID string, topics []string) ([]mirrormsg.LastMirroredTopic, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
 	defer cancel()
-	l, err := c.List(ctx, []string{})
-	if err != nil {
-		return nil, err
-	}
-	var conn *protocol.Conn
-	for _, address := range l.Brokers {
-		if conn, err = c.Dial(ctx, address); err == nil {
-			break
-		}
-	}
+	conn, err := c.anyConn(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -258,7 +249,7 @@ func wasClosed(err error) bool {
 	return errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
 }
 
-// request is for requests that change nothing, as all of ours do.
+// request is for requests that can be repeated, as all of ours can.
 func request[R kmsg.Response](ctx context.Context, to kmsg.Requestor, req kmsg.Request) (none R, err error) {
 	resp, err := to.Request(ctx, req)
 	_, oneConnection := to.(*protocol.Conn)

@@ -16,6 +16,8 @@ import (
 type Conflict struct {
 	Commit remote.Commit
 	Why    string
+	// Behind says that the group has come further on the source than here, and has no members here.
+	Behind bool
 }
 
 // placeOf returns c without its offset.
@@ -54,14 +56,16 @@ func (r *Round) Conflicts(ctx context.Context, theirs []remote.Commit, share boo
 	var conflicts []Conflict
 	for _, c := range differing {
 		offset, committed := ours[placeOf(c)]
+		reading := slices.Contains(readers[c.Topic], c.Group)
 		switch {
 		case committed && !copied[placeOf(c)]:
 			const format = "group %q has moved here, and in %s-%d is at %d here and at %d on the source; " +
 				"to take the source's, stop it and delete its offsets here, or to keep ours, list it in mirror.groups.exclude"
-			conflicts = append(conflicts, Conflict{c, fmt.Sprintf(format, c.Group, c.Topic, c.Partition, offset, c.Offset)})
-		case slices.Contains(readers[c.Topic], c.Group):
+			why := fmt.Sprintf(format, c.Group, c.Topic, c.Partition, offset, c.Offset)
+			conflicts = append(conflicts, Conflict{Commit: c, Why: why, Behind: offset < c.Offset && !reading})
+		case reading:
 			const format = "group %q: its members here read %s, and have not committed; stop them, so that it can take the source's offset"
-			conflicts = append(conflicts, Conflict{c, fmt.Sprintf(format, c.Group, c.Topic)})
+			conflicts = append(conflicts, Conflict{Commit: c, Why: fmt.Sprintf(format, c.Group, c.Topic)})
 		}
 	}
 	return conflicts, nil

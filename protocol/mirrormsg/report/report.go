@@ -263,7 +263,11 @@ func (d Description) partitionTroubles() (troubles []Trouble) {
 func (d Description) SyncTroubles() (troubles []Trouble) {
 	for _, s := range d.Syncs {
 		for _, cause := range s.Causes {
-			troubles = merge(troubles, Trouble{s.Mirror, "sync of " + s.Kind, cause}, ", "+s.Kind)
+			what := "sync of " + s.Kind
+			if s.Kind == mirrormsg.SyncSwap {
+				what = "unfinished swap"
+			}
+			troubles = merge(troubles, Trouble{s.Mirror, what, cause}, ", "+s.Kind)
 		}
 	}
 	return troubles

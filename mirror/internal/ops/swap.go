@@ -1,0 +1,395 @@
+package ops
+
+// This file runs a swap on the standby, up to its decision. A swap is a promotion for which the source is closed, and after which it
+// follows us. The source alone decides, when it hands the topics over. Before that we take no writes, and after it the source takes none.
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"github.com/kmirror/kmirror/broker/metadata"
+	"github.com/kmirror/kmirror/internal/sleep"
+	"github.com/kmirror/kmirror/mirror/internal/cluster"
+	"github.com/kmirror/kmirror/mirror/internal/gather"
+	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+	"github.com/kmirror/kmirror/mirror/internal/syncer"
+	"github.com/kmirror/kmirror/mirror/internal/text"
+	"github.com/kmirror/kmirror/protocol"
+	"github.com/kmirror/kmirror/protocol/mirrormsg"
+)
+
+const (
+	// maxRPOToClose is how far behind a partition may be when the source is closed, and so bounds the time in which nobody can write.
+	maxRPOToClose = 3 * time.Second
+	// commitGrace is how long an open transaction has to end once its topic is closed.
+	commitGrace = 2 * time.Second
+)
+
+// A swapper runs one swap.
+type swapper struct {
+	link      swapLink
+	promotion *promotion
+}
+
+// swap has the timeout once to catch up while the source takes writes, once while that is closed, and once for the rest.
+func (s *Server) swap(ctx context.Context, req *mirrormsg.RemoveTopicsFromMirrorRequest, out *mirrormsg.Outcome) error {
+	catchingUp, cancel := within(ctx, req.TimeoutMillis)
+	defer cancel()
+	w, err := s.newSwapper(catchingUp, req, out)
+	if err != nil {
+		return err
+	}
+	defer w.link.client.Close()
+	p := w.promotion
+	if len(p.names) == 0 {
+		return nil
+	}
+	if found := w.prepare(catchingUp); len(found) > 0 {
+		w.fail(found, "not swapped, and the source is as it was")
+		return nil
+	}
+	if req.ValidateOnly {
+		return nil
+	}
+
+	closed, cancel := within(ctx, req.TimeoutMillis)
+	defer cancel()
+	deadline, _ := closed.Deadline()
+	w.link.swap = s.intents.NewSwap(req.Reverse == mirrormsg.ReverseAndPause, deadline.Add(reopenTime))
+	s.swapping.Store(w.link.swap.ID, true)
+	defer s.swapping.Delete(w.link.swap.ID)
+	handedOver, found := w.decide(closed)
+
+	finishing, cancel := within(s.life, req.TimeoutMillis) // The client may have gone.
+	defer cancel()
+	if len(found) > 0 {
+		undoing, cancel := context.WithTimeout(s.life, reopenTime)
+		defer cancel()
+		if handedOver, err = w.link.reopen(undoing); err != nil {
+			const format = "the swap is unfinished, and is settled once the source answers; --describe shows it until then (%v)"
+			w.fail(found, fmt.Sprintf(format, err))
+			return nil
+		}
+	}
+	if len(handedOver) == 0 {
+		w.fail(found, "not swapped, and the source takes writes again")
+		return nil
+	}
+	w.link.finish(finishing, handedOver, out)
+	if warning := syncer.HiddenGroupsWarning(finishing, w.link.mirror, p.client, p.groups); warning != "" {
+		out.Warnings = append(out.Warnings, warning)
+	}
+	return nil
+}
+
+// newSwapper settles an earlier swap of the mirror, and gives out a result for each selected topic.
+func (s *Server) newSwapper(ctx context.Context, req *mirrormsg.RemoveTopicsFromMirrorRequest, out *mirrormsg.Outcome) (*swapper, error) {
+	v, m, err := s.intents.CurrentMirror(ctx, req.Mirror)
+	switch {
+	case err != nil:
+		return nil, err
+	case m.Pushes():
+		return nil, protocol.Errorf(kerr.PolicyViolation, "mirror %q pushes, and a swap needs one that pulls; --promote moves its topics", m.Name)
+	case !v.TakesMarks():
+		return nil, protocol.Errorf(kerr.UnsupportedVersion, "this cluster can swap once all its nodes are upgraded")
+	case v.Yields[m.Name] != nil && !req.ValidateOnly:
+		if err := s.releaseFollowed(ctx, m.Name); err != nil {
+			return nil, err
+		}
+	}
+	if yield := s.intents.View().Yields[m.Name]; yield != nil {
+		return nil, protocol.Errorf(kerr.PolicyViolation, "this cluster is the primary of an unfinished swap: %s", yield.Describe())
+	}
+	results, err := s.selectTopics(ctx, req.Selection, false)
+	if err != nil {
+		return nil, fmt.Errorf("%w; a swap is run on the standby", err)
+	}
+	out.Topics = results
+	link := swapLink{server: s, mirror: m, client: s.openSource(m)}
+	finished, err := link.settleEarlier(ctx, req.ValidateOnly, out)
+	if err != nil {
+		link.client.Close()
+		out.Topics = nil
+		return nil, err
+	}
+	p := &promotion{
+		server:     s,
+		mirror:     m.Name,
+		client:     link.client,
+		patterns:   req.Topics,
+		out:        out,
+		dryRun:     req.ValidateOnly,
+		swaps:      true,
+		sourceEnds: map[cluster.PartitionName]*sourceEndOffset{},
+	}
+	v = s.intents.View()
+	results = out.Topics
+	var stopped []*mirrormsg.TopicResult
+	for _, name := range results.unfailed() {
+		switch t := v.Topics[name]; {
+		case t == nil || finished[name]:
+		case t.Removed():
+			stopped = append(stopped, results.of(name))
+		default:
+			p.names = append(p.names, name)
+		}
+	}
+	gather.Each(stopped, func(r *mirrormsg.TopicResult) { r.Fail(link.checkFollowed(ctx, r.Topic)) })
+	return &swapper{link: link, promotion: p}, nil
+}
+
+func (w *swapper) fail(found obstacles, outcome string) {
+	results := topicResults(w.promotion.out.Topics)
+	for _, name := range w.promotion.names {
+		why := cmp.Or(text.Some(found[name]), text.Some(found[allTopics]), "it is ready, but other topics are not")
+		results.of(name).Fail(protocol.Errorf(kerr.PolicyViolation, "%s: %s", outcome, why))
+	}
+}
+
+// step returns a step that names the swap's topics, with their ends if those are given.
+func (w *swapper) step(name string, ends map[string][]int64) mirrormsg.SwapStep {
+	step := w.link.step(name)
+	v := w.link.server.intents.View()
+	for _, topic := range w.promotion.names {
+		if t := v.Topics[topic]; t != nil {
+			step.Topics = append(step.Topics, mirrormsg.SwapTopic{Topic: topic, TopicID: t.Entry.SourceTopicID, Ends: ends[topic]})
+		}
+	}
+	return step
+}
+
+func (w *swapper) warn(warnings []string) {
+	out := w.promotion.out
+	for _, warning := range warnings {
+		if !slices.Contains(out.Warnings, warning) {
+			out.Warnings = append(out.Warnings, warning)
+		}
+	}
+}
+
+// prepare returns nothing once the source can be closed, or else what is in the way. A dry run looks only once.
+func (w *swapper) prepare(ctx context.Context) obstacles {
+	p := w.promotion
+	if found := w.checkSource(ctx); len(found) > 0 {
+		return found
+	}
+	checked := len(p.names)
+	p.watchAndCheck(ctx, p.server.intents.View())
+	if !p.checkedAll {
+		w.warn([]string{"there was no time to check every stored byte for damage; --verify does that"})
+	}
+	var last obstacles
+	for began := time.Now(); ; {
+		found, hopeless := w.findLaggards(ctx)
+		if len(found) == 0 {
+			found = p.findWiderObstacles(ctx, true)
+		}
+		if deadline, _ := ctx.Deadline(); last != nil && !time.Now().Before(deadline) {
+			return last // A check that the timeout cut short says less.
+		}
+		if hungUp(ctx) {
+			return obstacles{allTopics: {"the client has gone"}}
+		}
+		if len(found) == 0 {
+			break
+		}
+		last = found
+		if hopeless || p.dryRun || !sleep.For(ctx, min(20*time.Millisecond+time.Since(began)/8, time.Second)) {
+			return found
+		}
+	}
+	if len(p.names) > checked {
+		return w.checkSource(ctx)
+	}
+	return nil
+}
+
+func (w *swapper) checkSource(ctx context.Context) obstacles {
+	resp, err := w.link.ask(ctx, w.step(mirrormsg.SwapCheck, nil))
+	if err == nil {
+		w.warn(resp.Warnings)
+	}
+	return obstacleOf(err)
+}
+
+func (w *swapper) topics(v *intent.View) (topics []*intent.Topic, gone obstacles) {
+	for _, name := range w.promotion.names {
+		t := v.Topics[name]
+		if t == nil || !t.Follows() {
+			return nil, obstacles{name: {"it is paused, or another request has removed it"}}
+		}
+		topics = append(topics, t)
+	}
+	return topics, nil
+}
+
+// findLaggards returns the partitions that are unsound or far behind. It also reports whether waiting cannot help.
+func (w *swapper) findLaggards(ctx context.Context) (found obstacles, hopeless bool) {
+	s := w.link.server
+	v := s.intents.View()
+	topics, gone := w.topics(v)
+	if len(gone) > 0 {
+		return gone, true
+	}
+	found = obstacles{}
+	for name, partitions := range s.cluster.Describe(ctx, v, topics, cluster.DescribeOptions{}).Partitions {
+		for _, d := range partitions {
+			cause, unsound := findCause(d, stopsPromotion)
+			lag := d.SourceOffset - d.DestinationOffset
+			switch {
+			case unsound:
+				found[name] = append(found[name], fmt.Sprintf("partition %d (%s)", d.Partition, cause.Message))
+			case d.State != mirrormsg.Mirroring || d.SourceOffset == lifecycle.NotKnown:
+				found[name] = append(found[name], explain(d))
+			case lag > 0 && (d.RPOMillis == lifecycle.NotKnown || d.RPOMillis > maxRPOToClose.Milliseconds()):
+				found[name] = append(found[name], fmt.Sprintf("partition %d is still %d offsets behind", d.Partition, lag))
+			}
+			hopeless = hopeless || d.State == mirrormsg.Failed
+		}
+	}
+	if len(found) > 0 {
+		return found, hopeless
+	}
+	return w.findMissingHeads(ctx, topics)
+}
+
+// findMissingHeads returns the partitions that start later here than on the source, which would delete the difference when it follows.
+func (w *swapper) findMissingHeads(ctx context.Context, topics []*intent.Topic) (found obstacles, hopeless bool) {
+	type head struct {
+		partition    cluster.PartitionName
+		ours, theirs int64
+		err          error
+	}
+	var heads []*head
+	for name, span := range w.link.server.cluster.Spans(ctx, topics) { // Ours first, since both only rise.
+		if span.Start > 0 {
+			heads = append(heads, &head{partition: name, ours: span.Start})
+		}
+	}
+	gather.Each(heads, func(h *head) {
+		_, offsets, err := w.link.client.Locate(ctx, h.partition.Topic, protocol.UUID{}, h.partition.Index)
+		h.theirs = offsets.Start
+		h.err = err
+	})
+	found = obstacles{}
+	for _, h := range heads {
+		name := h.partition.Topic
+		if h.err != nil {
+			found[name] = append(found[name], fmt.Sprintf("partition %d (%v)", h.partition.Index, h.err))
+		} else if h.theirs < h.ours {
+			const format = "partition %d starts at offset %d here and at %d on the source, which would lose the difference by following"
+			found[name] = append(found[name], fmt.Sprintf(format, h.partition.Index, h.ours, h.theirs))
+			hopeless = true
+		}
+	}
+	return found, hopeless
+}
+
+// decide closes the source and has it hand the topics over. After an obstacle it may or may not have done either.
+func (w *swapper) decide(ctx context.Context) (handedOver []string, found obstacles) {
+	p := w.promotion
+	for len(w.link.swap.Topics) < len(p.names) { // The promotion takes in the topics that are discovered meanwhile.
+		if err := w.closeSource(ctx); err != nil {
+			return nil, obstacleOf(err)
+		}
+		if found := p.awaitQuiet(ctx); len(found) > 0 {
+			return nil, found
+		}
+	}
+	err := persist(ctx, func() error {
+		var err error
+		handedOver, err = w.askForHandOver(ctx)
+		return err
+	})
+	return handedOver, obstacleOf(err)
+}
+
+// closeSource returns once the source's logs stand still.
+func (w *swapper) closeSource(ctx context.Context) error {
+	s := w.link.server
+	p := w.promotion
+	w.link.swap.Topics = slices.Clone(p.names)
+	if err := s.intents.PutSwap(ctx, p.mirror, w.link.swap); err != nil {
+		return err
+	}
+	closing := w.step(mirrormsg.SwapClose, nil)
+	closing.LeaseMillis = millisUntil(time.UnixMilli(w.link.swap.DeadlineMillis))
+	if _, err := w.link.insist(ctx, closing); err != nil {
+		return err
+	}
+	abortAt := time.Now().Add(commitGrace)
+	err := persist(ctx, func() error {
+		if time.Now().After(abortAt) {
+			resp, err := w.link.ask(ctx, w.link.step(mirrormsg.SwapAbort))
+			if err != nil {
+				return err
+			}
+			w.warn(resp.Warnings)
+		}
+		_, err := w.link.ask(ctx, w.link.step(mirrormsg.SwapDrain))
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return persist(ctx, func() error {
+		round, err := s.syncer.NewRound(ctx, p.mirror, p.client, p.names)
+		if err != nil {
+			return err
+		}
+		return round.AdoptBehind(ctx)
+	})
+}
+
+func (w *swapper) askForHandOver(ctx context.Context) ([]string, error) {
+	s := w.link.server
+	v, err := s.intents.Current(ctx)
+	if err != nil {
+		return nil, err
+	}
+	topics, gone := w.topics(v)
+	if len(gone) > 0 || !v.HasSwap(w.link.mirror.Name, w.link.swap.ID) {
+		return nil, protocol.Errorf(kerr.PolicyViolation, "another request has undone the swap, or has paused or removed a topic")
+	}
+	locals := make([]*metadata.Topic, len(topics))
+	for i, t := range topics {
+		locals[i] = t.Topic
+	}
+	ends, err := s.cluster.DurableEnds(ctx, locals)
+	if err != nil {
+		return nil, err
+	}
+	resp, err := w.link.ask(ctx, w.step(mirrormsg.SwapHandOver, ends))
+	if err != nil {
+		return nil, err
+	}
+	if len(resp.Swap.HandedOver) == 0 {
+		return nil, errReopened()
+	}
+	return resp.Swap.HandedOver, nil
+}
+
+// persist repeats try until it succeeds or is refused, ctx ends, or the client has gone. It returns the last error that tells why.
+func persist(ctx context.Context, try func() error) (last error) {
+	for began := time.Now(); ; {
+		err := try()
+		if deadline, _ := ctx.Deadline(); err != nil && last != nil && !time.Now().Before(deadline) {
+			return last
+		}
+		refusals := []error{kerr.PolicyViolation, kerr.ClusterAuthorizationFailed, kerr.UnsupportedVersion, kerr.InvalidRequest}
+		if err == nil || slices.ContainsFunc(refusals, func(refusal error) bool { return errors.Is(err, refusal) }) {
+			return err
+		}
+		last = err
+		if hungUp(ctx) || !sleep.For(ctx, min(10*time.Millisecond+time.Since(began)/8, 500*time.Millisecond)) {
+			return last
+		}
+	}
+}
