@@ -58,6 +58,7 @@ func rows() map[int16]row {
 		add(kerr.ClusterAuthorizationFailed, kmsg.Key(mirrormsg.KeyCreateMirror)+key)
 	}
 	for key, f := range map[kmsg.Key]func(kmsg.Request){
+		kmsg.ApiVersions:      edit(func(r *kmsg.ApiVersionsRequest) { r.ClusterID = nil }),
 		kmsg.Produce:          edit(func(r *kmsg.ProduceRequest) { r.Acks, r.TransactionID = -1, nil }),
 		kmsg.Fetch:            edit(func(r *kmsg.FetchRequest) { r.ForgottenTopics = nil }),
 		kmsg.DeleteTopics:     edit(func(r *kmsg.DeleteTopicsRequest) { r.Topics[0].TopicID = [16]byte{} }),

@@ -228,6 +228,32 @@ func TestASwapIsRefusedBeforeAnythingChanges(t *testing.T) {
 	equal(t, "the primary's history", len(must(a.Admin.History(t.Context(), "back"))(t)), 1)
 }
 
+func TestAPrimaryIsNotClosedForAStandbyThatIsFarBehind(t *testing.T) {
+	t.Parallel()
+	a, b := startSides(t, 1, 1)
+	b.pause()
+	b.alter("mirror.throttled.rate=1024", "replica.fetch.max.bytes=1024")
+	for range 20 {
+		a.write(strings.Repeat("x", 100_000))
+	}
+	b.resume(admin.ResumeOptions{})
+	refused(t, errOf(b.swap(admin.ReverseOptions{Timeout: 500 * time.Millisecond})), "the source is as it was")
+	equal(t, "the primary's history", a.lastActions(2), []string{"create"})
+}
+
+func TestAPrimaryHandsOverOnlyWhatTheStandbyHolds(t *testing.T) {
+	t.Parallel()
+	a, b := startSides(t, 1, 1)
+	drained := a.setTrap(mirrormsg.SwapHandOver, false)
+	outcome := b.swapUntil(t.Context(), drained, admin.ReverseOptions{})
+	must(a.adm.CreatePartitions(t.Context(), 1, "t"))(t)
+	drained.release()
+	ok(t, <-outcome)
+	b.fill("t", 1, "new", 1)
+	wantRoles(t, b, a)
+	a.sameAs(b.endpoint, "t", 2)
+}
+
 func TestASwapNamesTheGrantsThatItLacks(t *testing.T) {
 	t.Parallel()
 	a := startGuarded(t, "SASL_PLAINTEXT", encoderSecret)
