@@ -150,7 +150,7 @@ func resolve(cfg Config, extensions []Extension) (opts node.Options, err error) 
 
 // attach gives the node its handlers, coordinators and extensions.
 func (b *Broker) attach(extensions []Extension) error {
-	host := &Host{node: b.node, monitor: b.monitor, groups: group.Attach(b.node)}
+	host := &Host{node: b.node, monitor: b.monitor, groups: group.Attach(b.node), listeners: &b.listeners}
 	host.txns = txn.Attach(b.node, host.groups)
 	api.Attach(b.node, host.txns, &host.reservations)
 	share.Attach(b.node, host.groups)

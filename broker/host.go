@@ -29,10 +29,11 @@ type Extension interface {
 // A Host is a broker as its extensions see it. Handle, Go and the Add methods are for Attach only.
 // It is a coord.Broker.
 type Host struct {
-	monitor *monitor.Monitor
-	node    *node.Node
-	groups  *group.Coordinator
-	txns    *txn.Coordinator
+	monitor   *monitor.Monitor
+	node      *node.Node
+	groups    *group.Coordinator
+	txns      *txn.Coordinator
+	listeners *listeners
 
 	reservations api.Reservations
 }

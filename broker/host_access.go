@@ -5,11 +5,18 @@ import (
 	"net"
 	"slices"
 	"strings"
+
+	"github.com/kmirror/kmirror/protocol/security"
 )
 
 // AddReservation keeps the topics for which reserves reports true from being auto-created. CreateTopics can still make them.
 func (h *Host) AddReservation(reserves func(topic string) bool) {
 	h.reservations = append(h.reservations, reserves)
+}
+
+// CanLogIn reports whether a client may be able to log in to this broker as a principal. It is false only if none can.
+func (h *Host) CanLogIn(principal string) bool {
+	return slices.ContainsFunc(h.listeners.guards, func(l *security.Listener) bool { return l.Admits(principal) })
 }
 
 // OpensUncovered reports whether this broker's authorizer lets everyone use a resource that no ACL covers.

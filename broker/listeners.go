@@ -19,7 +19,8 @@ import (
 // listeners are a broker's sockets, by listener name.
 type listeners struct {
 	given, bound map[string]net.Listener
-	first        string // The address of the first one for clients.
+	guards       []*security.Listener // Of those for clients, once they are served.
+	first        string               // The address of the first one for clients.
 }
 
 // bind opens the listeners, and returns the advertised addresses of those for clients.
@@ -87,6 +88,9 @@ func (ls *listeners) serve(s *server.Server, n *node.Node, self settings.Node) e
 		guard, guardErr := security.NewListener(n.Endpoint(l.Name), users)
 		if err := errors.Join(err, guardErr, table.Add(server.SASLAPIs()...), table.Add(api.Versions(table, n))); err != nil {
 			return err
+		}
+		if !l.Controller {
+			ls.guards = append(ls.guards, guard)
 		}
 		s.Serve(l.Name, ls.bound[l.Name], guard, table)
 	}

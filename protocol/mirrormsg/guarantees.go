@@ -17,3 +17,6 @@ const (
 	ConsistencyTransactions = "transactions"
 	ConsistencyNone         = "none"
 )
+
+// ReadinessPrefix begins each warning of what would break for applications after a failover, although the copy is sound.
+const ReadinessPrefix = "readiness: "

@@ -72,6 +72,39 @@ type TopicResult struct {
 	// These are of a mirror that pushes. Forecasts has at most one, in a dry run.
 	Conflicts []Conflict `wire:"tag=8"`
 	Forecasts []Forecast `wire:"tag=9"`
+	// These answer a drill.
+	Outlines []Outline     `wire:"tag=4"`
+	Offsets  []GroupOffset `wire:"tag=5"`
+}
+
+// Outline is what a failover now would leave of a partition's log: its batches from StartOffset up to EndOffset, nothing up to
+// NextOffset, Commits, and an ABORT for each transaction that is then open.
+type Outline struct {
+	Partition   int32
+	StartOffset int64
+	EndOffset   int64
+	NextOffset  int64
+	Commits     []Commit
+	// Generation changes whenever the log is cut or replaced.
+	Generation   int64
+	RPOMillis    int64
+	OutageMillis int64 // The time that retention does not count.
+}
+
+// Commit is a COMMIT that a failover cuts, and writes again.
+type Commit struct {
+	ProducerID       int64
+	ProducerEpoch    int16
+	CoordinatorEpoch int32
+}
+
+// GroupOffset is a consumer group's offset, or a share group's start offset, in one partition.
+type GroupOffset struct {
+	Group     string
+	Share     bool
+	Partition int32
+	Offset    int64
+	Metadata  string
 }
 
 // Conflict is why a push cannot go on from the end of a partition on the target.
@@ -145,6 +178,8 @@ type RemoveTopicsFromMirrorRequest struct {
 	Consistency       string `wire:"tag=0"` // Overrides mirror.failover.consistency.
 	// Reverse asks for a swap. It is no tagged field, since a broker that skipped it would fail over.
 	Reverse string `wire:"since=1"`
+	// Drill, with ValidateOnly, asks for each topic's Outlines and Offsets in the place of the findings on readiness.
+	Drill bool `wire:"tag=4"`
 }
 
 // RemoveTopicsFromMirrorResponse has a receipt for each partition that takes writes.
@@ -356,6 +391,7 @@ type DescribedPartition struct {
 	Cuts              []Cut     // The cut that Request led to, if any.
 	Receipts          []Receipt // The failover's receipt or, before one, what it would be now.
 	StartHeld         bool      `wire:"tag=8"` // The log's start is yet to follow the source's.
+	Outlines          []Outline `wire:"tag=4"` // One, between brokers, for a drill.
 }
 
 // Cause is one reason why something is unhealthy.

@@ -43,8 +43,11 @@ type Listener struct {
 	tls        *tls.Config     // Nil without TLS.
 	keyring    *keyring        // Nil without TLS.
 	rules      []rule          // From ssl.principal.mapping.rules.
+	mapsNames  bool            // Some rule is not DEFAULT.
 	mechanisms map[string]step // The first step of each. Empty without SASL.
-	maxSession time.Duration   // How soon a client must authenticate again, or 0 for never.
+	// knows has, for each mechanism, whether a user can log in by it, as far as this broker can tell.
+	knows      []func(user string) bool
+	maxSession time.Duration // How soon a client must authenticate again, or 0 for never.
 }
 
 // NewListener reads an endpoint's stores and checks its settings. users may be nil.
@@ -93,6 +96,7 @@ func (l *Listener) useTLS(e Endpoint, v props.Values, settings listenerSettings)
 	if l.tls.ClientAuth != tls.NoClientCert && k.roots == nil {
 		return errors.New("ssl.client.auth needs ssl.truststore.location or ssl.truststore.certificates, or any public certificate would get in")
 	}
+	l.mapsNames = strings.Contains(settings.MappingRules, "RULE:")
 	l.rules, err = parseRules(settings.MappingRules)
 	return err
 }
@@ -103,6 +107,7 @@ func (l *Listener) useSASL(e Endpoint, mechanisms []string, users *Users) error 
 	}
 	for _, name := range mechanisms {
 		v, jaas, err := e.loginValues(name)
+		knows := func(string) bool { return true } // The users of a token server or a KDC are not known here.
 		switch {
 		case err != nil:
 		case name == bearerName:
@@ -117,12 +122,16 @@ func (l *Listener) useSASL(e Endpoint, mechanisms []string, users *Users) error 
 			var server *scramServer
 			server, err = newSCRAMServer(name, jaas, users)
 			l.mechanisms[name] = server.step
+			knows = server.knows
 		case len(jaas.passwords()) == 0:
 			err = fmt.Errorf(`there are no users; add user_NAME="password" options to listener.name.%s.plain.sasl.jaas.config`,
 				strings.ToLower(e.Name))
 		default:
-			l.mechanisms[name] = plainStep(jaas.passwords())
+			passwords := jaas.passwords()
+			l.mechanisms[name] = plainStep(passwords)
+			knows = func(user string) bool { return passwords[user] != "" }
 		}
+		l.knows = append(l.knows, knows)
 		if err != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}
@@ -180,6 +189,22 @@ func (l *Listener) Accept(ctx context.Context, conn net.Conn) (_ net.Conn, princ
 	}
 	user, err := userOf(l.rules, subjectOf(shown[0]))
 	return secured, "User:" + user, err
+}
+
+// Admits reports whether a client may be able to log in as a principal. It is false only if none can.
+func (l *Listener) Admits(principal string) bool {
+	user, isUser := strings.CutPrefix(principal, "User:")
+	switch {
+	case !isUser:
+		return false
+	case len(l.mechanisms) > 0:
+		return slices.ContainsFunc(l.knows, func(knows func(string) bool) bool { return knows(user) })
+	case principal == anonymous:
+		return l.tls == nil || l.tls.ClientAuth != tls.RequireAndVerifyClientCert
+	case l.tls == nil || l.tls.ClientAuth == tls.NoClientCert:
+		return false
+	}
+	return l.mapsNames || strings.Contains(user, "=") // Without rules a certificate gives its distinguished name.
 }
 
 // Mechanisms lists, in order, the SASL mechanisms of which a client must use one. Without SASL there are none.

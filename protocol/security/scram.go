@@ -160,3 +160,11 @@ func (s *scramServer) step(ctx context.Context, a *Attempt, message []byte) ([]b
 	}
 	return []byte(challenge), nil
 }
+
+func (s *scramServer) knows(user string) bool {
+	_, found := s.static[user]
+	if !found && s.users != nil {
+		_, found = s.users.Lookup(s.name, user)
+	}
+	return found
+}

@@ -54,7 +54,7 @@ func TestRunbooks(t *testing.T) {
 		}
 		return nil
 	}
-	kept := []string{"on kafka", "on main", "during the drill", "after the disaster"}
+	kept := []string{"on kafka", "on main", "after the drill", "after the disaster"}
 	steps := map[string]func(){
 		"":                               func() {},
 		"the copy catches up":            func() { awaitCopy(p.source, onMain) },
@@ -68,11 +68,8 @@ func TestRunbooks(t *testing.T) {
 			(&mirrorPair{source: onDR}).createTopic(t, "orders-late", 1)
 			writeValues(t, onDR, "orders-late", "late")
 		},
-		"a drill writes to DR": func() {
-			writeValues(t, onDR, "orders", "a test record")
-			writeValues(t, onMain, "orders", "during the drill")
-		},
 		"MAIN dies with records that were never copied": func() {
+			writeValues(t, onMain, "orders", "after the drill")
 			awaitCopy(onMain, onDR)
 			dr.Nodes[0].Kill()
 			writeValues(t, onMain, "orders", "never copied")
@@ -90,12 +87,10 @@ func TestRunbooks(t *testing.T) {
 					t.Errorf("MAIN holds %q in %s", got, topic)
 				}
 			}
-			for cluster, want := range map[*process.Cluster]string{dr: "a test record", main: "never copied"} {
-				saved, err := process.Run(t.Context(), "kmirror", "dump-log", "--records", filepath.Join(cluster.Nodes[0].DataDir, "truncated"))
-				must(t, err)
-				if !strings.Contains(saved, want) {
-					t.Errorf("truncated/ lacks %q:\n%s", want, saved)
-				}
+			saved, err := process.Run(t.Context(), "kmirror", "dump-log", "--records", filepath.Join(main.Nodes[0].DataDir, "truncated"))
+			must(t, err)
+			if !strings.Contains(saved, "never copied") {
+				t.Errorf("truncated/ lacks the record that was never copied:\n%s", saved)
 			}
 			writeValues(t, p.source, "orders", "only on kafka")
 		},

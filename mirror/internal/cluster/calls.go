@@ -25,6 +25,8 @@ type StatusQuery struct {
 	History  bool // Include each mirror's samples.
 	// Plans, by topic, make the receipts those of a failover by them.
 	Plans map[string]*lifecycle.Plan `json:",omitempty"`
+	// Outlines includes each partition's outline, by those plans.
+	Outlines bool `json:",omitempty"`
 }
 
 // A CutsQuery asks a broker what adding Topics to Mirror would cut from the partitions that it leads.

@@ -23,6 +23,7 @@ type DescribeOptions struct {
 	Receipts bool
 	History  bool
 	Plans    map[string]*lifecycle.Plan // As in StatusQuery.
+	Outlines bool                       // Likewise.
 	// Mirrors are those whose sync broker is asked too.
 	Mirrors []string
 	// Brokers are asked too, for their part of the history.
@@ -66,6 +67,7 @@ func (c *Client) Describe(ctx context.Context, v *intent.View, topics []*intent.
 	askingLeaders, cancel := context.WithTimeout(ctx, DescribeTimeout)
 	defer cancel()
 	query := StatusQuery{Topics: intent.Names(topics), Receipts: opts.Receipts, History: opts.History, Plans: opts.Plans}
+	query.Outlines = opts.Outlines
 	ask := func(broker int32) ([]mirrormsg.DescribedMirror, error) {
 		return c.askStatus(askingLeaders, broker, query)
 	}

@@ -100,14 +100,16 @@ type FailOverQuery struct {
 	Mirror        string
 	Topics        []string
 	DryRun        bool
+	Drill         bool `json:",omitempty"` // The dry run is to be as fresh as a failover, and to give the groups' offsets.
 	TimeoutMillis int32
 }
 
 // A FailOverAnswer says what the sync broker has recorded or, in a dry run, would.
 type FailOverAnswer struct {
-	Failures map[string]mirrormsg.Status `json:",omitempty"` // By topic.
-	Plans    map[string]*lifecycle.Plan  `json:",omitempty"` // By topic, in a dry run.
-	Warnings []string                    `json:",omitempty"`
+	Failures map[string]mirrormsg.Status        `json:",omitempty"` // By topic.
+	Plans    map[string]*lifecycle.Plan         `json:",omitempty"` // By topic, in a dry run.
+	Offsets  map[string][]mirrormsg.GroupOffset `json:",omitempty"` // By topic, for a drill.
+	Warnings []string                           `json:",omitempty"`
 }
 
 // FailOverAPI serves the call FailOver.

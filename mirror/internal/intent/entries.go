@@ -17,11 +17,12 @@ import (
 
 // The spaces of metadata entries.
 const (
-	mirrorSpace = "mirror"       // By mirror: a MirrorEntry.
-	topicSpace  = "mirror.topic" // By topic: a TopicEntry.
-	addSpace    = "mirror.add"   // By mirror: the number of its last add, so that a delete cannot overtake one.
-	stopSpace   = "mirror.stop"  // By source cluster id: the number of the last failover, so that no sync can overtake one.
-	keySpace    = "mirror.key"   // By broker: a keyProof, while some mirror's credentials are stored unencrypted.
+	mirrorSpace = "mirror"        // By mirror: a MirrorEntry.
+	topicSpace  = "mirror.topic"  // By topic: a TopicEntry.
+	addSpace    = "mirror.add"    // By mirror: the number of its last add, so that a delete cannot overtake one.
+	stopSpace   = "mirror.stop"   // By source cluster id: the number of the last failover, so that no sync can overtake one.
+	keySpace    = "mirror.key"    // By broker: a keyProof, while some mirror's credentials are stored unencrypted.
+	surveySpace = "mirror.survey" // By mirror: the settings under which it has taken all the topics that there were. See start.go.
 	// sharedSpace, followed by a source's cluster id, has a key for each ACL that both clusters have held. See shared_acls.go.
 	sharedSpace = "mirror.acl "
 )
@@ -54,6 +55,8 @@ type TopicEntry struct {
 	// Truncate and Recopy hold for each partition only until it has answered Request.
 	Truncate bool `json:"truncate,omitempty"`
 	Recopy   bool `json:"recopy,omitempty"`
+	// Start is nil if the topic is copied from the source's start.
+	Start *lifecycle.Start `json:"start,omitempty"`
 	// Plan is set with the Goal Stop, unless the failover is to keep all that is here.
 	Plan    *lifecycle.Plan `json:"plan,omitempty"`
 	Unknown stored.Unknown  `json:"-"`
@@ -67,6 +70,7 @@ func (e TopicEntry) Intent() lifecycle.Intent {
 		Truncate:    e.Truncate,
 		Recopy:      e.Recopy,
 		AddedMillis: e.SinceMillis,
+		Start:       e.Start,
 		Plan:        e.Plan,
 		SourceHasID: e.SourceTopicID != protocol.UUID{},
 	}

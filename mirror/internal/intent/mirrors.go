@@ -159,6 +159,7 @@ func (s *Store) DeleteMirror(ctx context.Context, name string) error {
 		}
 		deleteToo(addSpace, name)
 		deleteToo(swapSpace, name)
+		deleteToo(surveySpace, name)
 		for topic, encoded := range v.Image.Entries(topicSpace) { // Those of deleted topics too.
 			var entry TopicEntry
 			if s.decode(topic, encoded, &entry) && entry.Mirror == name {

@@ -201,6 +201,14 @@ func MirrorSchema() *props.Schema {
 			OneOf: []string{mirrormsg.ConsistencyTransactions, mirrormsg.ConsistencyNone},
 			Doc:   "Whether --remove rolls back so that each transaction is whole, or keeps all that was copied.",
 		},
+		{
+			Name: StartSetting, Default: "earliest", Dynamic: true,
+			Doc: "Where the copy of a topic starts when it is added: earliest, latest, or an ISO 8601 time.",
+			Check: func(spec string) error {
+				_, err := parseStart(spec)
+				return err
+			},
+		},
 		rate(meter.MirrorRateSetting, "The bytes a second that each broker fetches for this mirror."),
 		patterns("mirror.topics.include", "", pattern.CheckTopic, "Source topics that are added as they appear, and are not auto-created here."),
 		patterns("mirror.topics.exclude", "__.*", pattern.CheckTopic, "Topics that no pattern adds."),
@@ -250,6 +258,9 @@ func checkSettings(schema *props.Schema, given map[string]string) (kept map[stri
 	}
 	if kept["bootstrap.servers"] == "" {
 		return nil, nil, protocol.Errorf(kerr.InvalidConfig, "bootstrap.servers is missing: give the source's brokers as host:port")
+	}
+	if v := schema.Values(kept); v.String(directionSetting) == "push" && !strings.EqualFold(v.String(StartSetting), "earliest") {
+		return nil, nil, protocol.Errorf(kerr.InvalidConfig, "%s is only for a mirror that pulls; a push sends all that is here", StartSetting)
 	}
 	if len(ignored) > 0 {
 		warnings = []string{"these settings mean nothing to a mirror, and are ignored: " + strings.Join(ignored, ", ")}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker/fetch"
 	"github.com/kmirror/kmirror/mirror/internal/aclrule"
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/mirror/internal/meter"
 	"github.com/kmirror/kmirror/mirror/internal/pattern"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
@@ -57,6 +58,8 @@ type Settings struct {
 	Quotas         bool // Whether client quotas are copied.
 	// TopicSettingsExclude names the topic settings that are not copied. A trailing * matches any ending.
 	TopicSettingsExclude []string
+	// Start is where the copies of topics that are added start, or nil for the source's start. Its Partitions are not set.
+	Start *lifecycle.Start
 	// Push is nil for a mirror that pulls.
 	Push *PushSettings
 }
@@ -89,7 +92,9 @@ func inheritedSettings(broker props.Values) map[string]string {
 func parseSettings(schema *props.Schema, entry MirrorEntry, inherited map[string]string) Settings {
 	v := schema.Values(entry.Settings, inherited)
 	acls, _ := aclrule.Parse(v.String("mirror.acl.include"))
+	start, _ := parseStart(v.String(StartSetting))
 	settings := Settings{
+		Start:                start,
 		Connection:           parseConnection(v, entry),
 		RefreshInterval:      v.Millis("mirror.metadata.refresh.interval.ms"),
 		GroupsInterval:       min(v.Millis("mirror.groups.sync.interval.ms"), v.Millis("mirror.metadata.refresh.interval.ms")),

@@ -117,6 +117,7 @@ func (s *Store) addChange(v *View, m *Mirror, a Addition, opts AddOptions, skipp
 		Request:         v.nextRequest(),
 		SinceMillis:     time.Now().UnixMilli(),
 		Truncate:        opts.Truncate,
+		Start:           v.startOf(m, a, opts),
 	}
 	if opts.Paused {
 		entry.Goal = lifecycle.Pause

@@ -35,6 +35,8 @@ type Intent struct {
 	SourceHasID bool
 	// AddedMillis is when the topic was added.
 	AddedMillis int64
+	// Start is nil if the whole of the source's log is wanted.
+	Start *Start
 	// Plan is what the failover keeps, once the Goal is Stop. With nil it keeps all, and guarantees nothing.
 	Plan *Plan
 }

@@ -42,6 +42,8 @@ type Record struct {
 	// Emptied is set from a cut to the log's start until copying has been readied again. Meanwhile, what lies below the source's
 	// start is no loss.
 	Emptied bool `json:"afresh,omitzero"`
+	// StartOffset is the offset below which the source's records are not wanted. It is chosen once in an AddEpoch.
+	StartOffset int64 `json:"startOffset,omitzero"`
 
 	// SourceEpoch is the highest leader epoch that was seen on the source.
 	SourceEpoch int32 `json:"sourceEpoch,omitzero"`

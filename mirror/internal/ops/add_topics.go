@@ -70,10 +70,30 @@ func (s *Server) add(
 		const warning = "these topic settings of the source are unknown here, or their values are, and are not copied: "
 		resp.Warnings = []string{warning + strings.Join(skipped, ", ")}
 	}
-	if !req.ValidateOnly {
+	switch {
+	case req.ValidateOnly:
+	case m.Settings.Start != nil:
+		resp.Warnings = append(resp.Warnings, a.awaitStarts(ctx)...)
+	default:
 		s.awaitMirroring(ctx, a.results, a.pendingExisting()) // A topic with data is not added until its cut is made.
 	}
 	return nil
+}
+
+// awaitStarts waits until each new partition has chosen its start, so that whatever is written after the answer is copied.
+// It returns warnings of what those starts leave out.
+func (a *adder) awaitStarts(ctx context.Context) (warnings []string) {
+	s := a.server
+	names := slices.DeleteFunc(a.results.unfailed(), func(name string) bool { return !a.pending(name) })
+	s.awaitMirroring(ctx, a.results, names)
+	round, err := s.syncer.NewRound(ctx, a.mirror.Name, a.client, names)
+	if err == nil {
+		warnings, err = s.startWarnings(ctx, round)
+	}
+	if err != nil {
+		warnings = append(warnings, "the groups that are below the start could not all be named: "+err.Error())
+	}
+	return warnings
 }
 
 // pending reports whether a topic is still to be added: it has been neither refused, nor found to be in the mirror.

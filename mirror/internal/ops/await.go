@@ -73,6 +73,7 @@ type condition struct {
 	holds    func(*intent.Topic, mirrormsg.DescribedPartition) bool
 	receipts bool                       // It needs the partition's receipt.
 	plans    map[string]*lifecycle.Plan // See cluster.StatusQuery.
+	outlines bool                       // Likewise.
 	unmet    string                     // Completes "3 partition(s) ..." for those in which it does not hold in time.
 }
 
@@ -103,7 +104,8 @@ func (s *Server) await(ctx context.Context, results topicResults, names []string
 			}
 		}
 		// Not under ctx: after the timeout, one more description must tell what is in the way.
-		described := s.cluster.Describe(s.life, v, toDescribe, cluster.DescribeOptions{Receipts: c.receipts, Plans: c.plans})
+		options := cluster.DescribeOptions{Receipts: c.receipts, Plans: c.plans, Outlines: c.outlines}
+		described := s.cluster.Describe(s.life, v, toDescribe, options)
 		for _, t := range toDescribe {
 			last[t.Name] = described.Partitions[t.Name]
 			late := slices.DeleteFunc(slices.Clone(last[t.Name]), func(p mirrormsg.DescribedPartition) bool { return c.holds(t, p) })

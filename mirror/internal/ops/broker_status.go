@@ -46,8 +46,8 @@ func (s *Server) serveStatus(ctx context.Context, q cluster.StatusQuery) []mirro
 	mirrors := s.BrokerStatus(q)
 	for _, m := range mirrors {
 		for _, t := range m.Topics {
-			if plan := q.Plans[t.Topic]; plan != nil {
-				s.engine.PreviewPlan(ctx, t.Topic, plan, t.Partitions)
+			if plan := q.Plans[t.Topic]; plan != nil || q.Outlines {
+				s.engine.PreviewPlan(ctx, t.Topic, plan, t.Partitions, q.Outlines)
 			}
 		}
 	}

@@ -35,10 +35,11 @@ func (s *Server) requestStop(
 	rollsBack := req.Consistency == mirrormsg.ConsistencyTransactions || req.Consistency == "" && m != nil && m.Settings.RollsBack
 	held := slices.DeleteFunc(results.unfailed(), func(name string) bool { return v.Topics[name] == nil || v.Topics[name].Removed() })
 	if rollsBack && !req.Promote && v.TakesMarks() && len(held) > 0 {
-		answer, err := s.askSyncBroker(ctx, cluster.FailOverQuery{Mirror: req.Mirror, Topics: held, DryRun: req.ValidateOnly})
+		answer, err := s.askSyncBroker(ctx, cluster.FailOverQuery{Mirror: req.Mirror, Topics: held, DryRun: req.ValidateOnly, Drill: req.Drill})
 		for _, name := range held {
 			status := answer.Failures[name]
 			results.of(name).Fail(cmp.Or(err, status.Err()))
+			results.of(name).Offsets = answer.Offsets[name]
 		}
 		return answer.Plans, answer.Warnings
 	}
@@ -50,9 +51,16 @@ func (s *Server) requestStop(
 		s.request(ctx, req.Mirror, results, stopBy(func(*intent.Topic) *lifecycle.Plan { return plan }))
 		return nil, nil
 	}
+	var offsets map[string][]mirrormsg.GroupOffset
+	var err error
+	if req.Drill {
+		offsets, err = s.offsetsAfterFailover(ctx, req.Mirror, held, nil)
+	}
 	plans = map[string]*lifecycle.Plan{}
 	for _, name := range held {
 		plans[name] = plan
+		results.of(name).Offsets = offsets[name]
+		results.of(name).Fail(err)
 	}
 	return plans, nil
 }
@@ -109,7 +117,7 @@ func (s *Server) askWhileSyncBroker(ctx context.Context, q cluster.FailOverQuery
 func (s *Server) stopByPlan(ctx context.Context, q cluster.FailOverQuery) (answer cluster.FailOverAnswer, _ error) {
 	ctx, cancel := within(ctx, q.TimeoutMillis)
 	defer cancel()
-	if !q.DryRun {
+	if !q.DryRun || q.Drill {
 		s.plans.Freshen(ctx, q.Mirror)
 	}
 	v, err := s.intents.Current(ctx)
@@ -117,6 +125,7 @@ func (s *Server) stopByPlan(ctx context.Context, q cluster.FailOverQuery) (answe
 		return answer, err
 	}
 	ofGroups := s.warnOfOwnOffsets(ctx, q.Topics)
+	var offsetsErr error
 	err = s.plans.WithPlan(ctx, q.Mirror, func(plan marks.Plan) {
 		answer.Warnings = append(plan.Warnings(v, q.Mirror, q.Topics), ofGroups...)
 		if q.DryRun {
@@ -125,6 +134,9 @@ func (s *Server) stopByPlan(ctx context.Context, q cluster.FailOverQuery) (answe
 				if t := v.Topics[name]; t != nil {
 					answer.Plans[name] = plan.Of(t)
 				}
+			}
+			if q.Drill { // While the plan stands, since a later floor would move the offsets beyond it.
+				answer.Offsets, offsetsErr = s.offsetsAfterFailover(ctx, q.Mirror, q.Topics, answer.Plans)
 			}
 			return
 		}
@@ -135,7 +147,7 @@ func (s *Server) stopByPlan(ctx context.Context, q cluster.FailOverQuery) (answe
 			}
 		}
 	})
-	return answer, err
+	return answer, cmp.Or(err, offsetsErr)
 }
 
 // warnOfOwnOffsets names the groups whose offsets in some topics were committed here and not copied, as after a test or a drill.

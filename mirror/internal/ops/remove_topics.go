@@ -18,6 +18,9 @@ func (s *Server) removeTopics(
 	if c := req.Consistency; c != "" && c != mirrormsg.ConsistencyTransactions && c != mirrormsg.ConsistencyNone {
 		return protocol.Errorf(kerr.InvalidRequest, "the consistency must be transactions or none, not %.100q", c)
 	}
+	if req.Drill && (req.Promote || !req.ValidateOnly) {
+		return protocol.Errorf(kerr.InvalidRequest, "a drill is a dry run of a failover, so it needs ValidateOnly and no Promote")
+	}
 	bounded, cancel := within(ctx, req.TimeoutMillis)
 	defer cancel()
 	results, err := s.selectTopics(bounded, req.Selection, false)
@@ -25,11 +28,20 @@ func (s *Server) removeTopics(
 		return err
 	}
 	resp.Topics = results
-	if req.Promote { // It has the timeout once for waiting, and once more for the failover.
-		return s.promote(ctx, req, &resp.Outcome)
+	if !req.Promote && !req.ValidateOnly || req.Drill { // A failover asks the source nothing.
+		resp.Warnings = s.failOver(bounded, req, results)
+		return nil
 	}
-	resp.Warnings = s.failOver(bounded, req, results)
-	return nil
+	findings := s.readiness(ctx, req.Mirror, results.unfailed())
+	if req.Promote { // It has the timeout once for waiting, and once more for the failover.
+		err = s.promote(ctx, req, &resp.Outcome)
+	} else {
+		previewing, cancel := within(ctx, req.TimeoutMillis)
+		defer cancel()
+		resp.Warnings = s.failOver(previewing, req, results)
+	}
+	resp.Warnings = append(resp.Warnings, findings...)
+	return err
 }
 
 // failOver stops topics, waits until they take writes, and fills in their receipts. A dry run fills in what those would be now.
@@ -39,7 +51,7 @@ func (s *Server) failOver(ctx context.Context, req *mirrormsg.RemoveTopicsFromMi
 		ctx, cancel := context.WithTimeout(ctx, cluster.DescribeTimeout)
 		defer cancel()
 		hasReceipt := func(_ *intent.Topic, p mirrormsg.DescribedPartition) bool { return len(p.Receipts) > 0 }
-		previewed := condition{holds: hasReceipt, receipts: true, plans: plans, unmet: "could not fail over now"}
+		previewed := condition{holds: hasReceipt, receipts: true, plans: plans, outlines: req.Drill, unmet: "could not fail over now"}
 		return append(warnings, s.awaitReceipts(ctx, results, previewed)...)
 	}
 	stopped := func(_ *intent.Topic, p mirrormsg.DescribedPartition) bool {
@@ -64,6 +76,7 @@ func (s *Server) awaitReceipts(ctx context.Context, results topicResults, c cond
 		for _, p := range partitions {
 			if c.holds(v.Topics[name], p) {
 				r.Receipts = append(r.Receipts, p.Receipts...)
+				r.Outlines = append(r.Outlines, p.Outlines...)
 			}
 		}
 	}

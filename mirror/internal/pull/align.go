@@ -27,6 +27,11 @@ func (p *partition) align(ctx context.Context, f *lifecycle.Facts) (instead *lif
 			return nil, fmt.Errorf("abort the transactions that write here: %w", err)
 		}
 	}
+	if f.MustChooseStart(p.index) {
+		if err := p.chooseStart(ctx, f); err != nil {
+			return failOrRetry(err)
+		}
+	}
 	c, leader, err := p.compare(ctx, f.Record)
 	if err != nil {
 		return failOrRetry(err)
@@ -172,6 +177,12 @@ func (p *partition) forgetOldCopy(r *lifecycle.Record) {
 // prepareToFetch readies a log that agrees with that of the source's leader. If the source's retention has overtaken it, the loss
 // goes on record before the log moves on.
 func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c lifecycle.Comparison, leader remote.Partition) error {
+	if c.Source.End < r.StartOffset { // The source has forked below the start, and its new records there are wanted.
+		r.StartOffset = c.Source.Start
+		if err := p.save(ctx, *r); err != nil {
+			return err
+		}
+	}
 	if lost, ok := c.Lost(*r, time.Now()); ok {
 		lost.Acknowledged = p.engine.shared.allGroupsPassed(ctx, p.watcher, p.topic, p.index, lost.EndOffset)
 		r.LostRanges = lifecycle.WithLost(r.LostRanges, lost)

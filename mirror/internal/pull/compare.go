@@ -52,6 +52,7 @@ func (l logPair) readEvidence(ctx context.Context) (lifecycle.Evidence, remote.P
 	if err != nil {
 		return e, leader, err
 	}
+	offsets.Start = l.wantedStart(offsets)
 	e.Source = lifecycle.Span{Start: offsets.Start, End: offsets.End}
 	e.SourceHighWatermark = offsets.HighWatermark
 	if !l.aligned && !e.Local.Empty() {
@@ -77,6 +78,14 @@ func (l logPair) readEvidence(ctx context.Context) (lifecycle.Evidence, remote.P
 	}
 	e.CleanedEnd = l.lead.MinTruncationOffset()
 	return e, leader, nil
+}
+
+// wantedStart leaves out of the source's log what lies below the start that was chosen for the copy.
+func (l logPair) wantedStart(source remote.Offsets) int64 {
+	if !l.aligned && !spanOf(l.lead).Empty() { // The record may be that of an earlier add.
+		return source.Start
+	}
+	return l.record.WantedStart(lifecycle.Span{Start: source.Start, End: source.HighWatermark})
 }
 
 // readLocal passes over damage as over a gap, so that the rest of a damaged log can be compared and copying goes on.

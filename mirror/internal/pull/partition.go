@@ -323,7 +323,7 @@ func (p *partition) perform(ctx context.Context, action lifecycle.Action, f *lif
 	case lifecycle.RollBack:
 		err = p.rollBack(ctx, &f.Record)
 	case lifecycle.Recommit:
-		err = p.recommit(f.Record.Rollback)
+		err = Recommit(p.lead, f.Record.Rollback)
 	case lifecycle.CommitOffsets:
 		err = p.commitKeptOffsets(ctx, f)
 	case lifecycle.NoteGroups:

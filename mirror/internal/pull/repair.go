@@ -127,6 +127,9 @@ func (p *partition) fillFromLeader(ctx context.Context, c *newCopy) (whole bool,
 	if err != nil {
 		return false, remote.Blame(err)
 	}
+	p.mu.Lock()
+	offsets.Start = p.facts.Record.WantedStart(lifecycle.Span{Start: offsets.Start, End: offsets.HighWatermark})
+	p.mu.Unlock()
 	match, err := client.Find(ctx, c.asLog(), leader, offsets, logmatch.NoBound)
 	if err != nil {
 		return false, remote.Blame(err)
@@ -226,7 +229,7 @@ func (p *partition) noteRepairError(ctx context.Context, err error) {
 
 // checkHead gives r a cause if the source holds records below the log's start that are worth having.
 func (p *partition) checkHead(ctx context.Context, r *lifecycle.Record, c lifecycle.Comparison, leader remote.Partition) error {
-	if c.Source.Start < c.Local.Start && !r.NeedsRepair() {
+	if max(c.Source.Start, r.StartOffset) < c.Local.Start && !r.NeedsRepair() {
 		source := p.watcher.client.Log(leader, remote.Offsets{Start: c.Source.Start, HighWatermark: c.Source.End})
 		newest, err := source.Read(ctx, c.Local.Start-1, 1)
 		if err != nil {
@@ -251,7 +254,7 @@ func (p *partition) checkHead(ctx context.Context, r *lifecycle.Record, c lifecy
 // noticeHeadLocked has the logs compared if a fetch shows that the source starts below us, unless that has been looked into.
 func (p *partition) noticeHeadLocked(sourceStart int64) {
 	start, _ := p.lead.Bounds()
-	if sourceStart >= 0 && sourceStart < start && start != p.repairing.headCheckedAt {
+	if sourceStart >= 0 && max(sourceStart, p.facts.Record.StartOffset) < start && start != p.repairing.headCheckedAt {
 		p.facts.MaybeDiverged = true
 	}
 }

@@ -145,18 +145,18 @@ func (p *partition) rollBack(ctx context.Context, r *lifecycle.Record) error {
 	return errors.Join(err, p.lead.Err())
 }
 
-// recommit passes over the offsets that were cut, and ends the pieces that are kept. It can be repeated.
-func (p *partition) recommit(r consistency.Rollback) error {
+// Recommit passes over the offsets that were cut, and ends the pieces that are kept. It can be repeated.
+func Recommit(lead *broker.Lead, r consistency.Rollback) error {
 	if !r.Cuts() {
 		return nil
 	}
-	for end := spanOf(p.lead).End; end < r.End; end = spanOf(p.lead).End {
-		if err := p.lead.AppendAt(batch.BuildVoid(end, int32(min(r.End-end, math.MaxInt32)))); err != nil {
+	for end := spanOf(lead).End; end < r.End; end = spanOf(lead).End {
+		if err := lead.AppendAt(batch.BuildVoid(end, int32(min(r.End-end, math.MaxInt32)))); err != nil {
 			return err
 		}
 	}
 	open := map[int64]bool{}
-	for _, producer := range p.lead.Producers() {
+	for _, producer := range lead.Producers() {
 		open[producer.ID] = producer.TxnFirstOffset >= 0
 	}
 	for _, c := range r.Commits {
@@ -165,8 +165,8 @@ func (p *partition) recommit(r consistency.Rollback) error {
 		}
 		marker := batch.Marker{ProducerID: c.Producer, ProducerEpoch: c.Epoch, CoordinatorEpoch: c.CoordinatorEpoch, Commit: true}
 		b := batch.BuildMarker(marker, time.Now().UnixMilli())
-		b.SetBaseOffset(spanOf(p.lead).End)
-		if err := p.lead.AppendAt(b); err != nil {
+		b.SetBaseOffset(spanOf(lead).End)
+		if err := lead.AppendAt(b); err != nil {
 			return err
 		}
 	}
@@ -199,18 +199,33 @@ func (p *partition) commitKeptOffsets(ctx context.Context, f *lifecycle.Facts) e
 	return nil
 }
 
-// previewReceipt is the receipt of a failover now, by a plan.
-func (p *partition) previewReceipt(ctx context.Context, plan *lifecycle.Plan) (lifecycle.Receipt, error) {
+// previewFailover gives the receipt and the outline of a failover now, by a plan.
+func (p *partition) previewFailover(ctx context.Context, plan *lifecycle.Plan) (lifecycle.Receipt, mirrormsg.Outline, error) {
+	now := time.Now()
 	p.mu.Lock()
-	receipt := p.receiptLocked(time.Now())
+	receipt := p.receiptLocked(now)
+	outline := mirrormsg.Outline{
+		Partition:    p.index,
+		StartOffset:  spanOf(p.lead).Start,
+		NextOffset:   receipt.LastMirroredOffset + 1,
+		Generation:   p.facts.Record.AddEpoch<<16 + int64(p.facts.Record.Rewrites),
+		OutageMillis: receipt.OutageMillis,
+	}
 	p.mu.Unlock()
 	planned, err := p.applyPlan(ctx, plan, receipt)
-	return planned.receipt, err
+	outline.EndOffset = planned.receipt.LastMirroredOffset + 1
+	for _, c := range planned.rollback.Commits {
+		commit := mirrormsg.Commit{ProducerID: c.Producer, ProducerEpoch: c.Epoch, CoordinatorEpoch: c.CoordinatorEpoch}
+		outline.Commits = append(outline.Commits, commit)
+	}
+	return planned.receipt, outline, err
 }
 
 // PreviewPlan replaces the receipts in what Describe gave for a topic with those of a failover now by a plan. A partition whose log
-// cannot be read is left with none.
-func (e *Engine) PreviewPlan(ctx context.Context, topic string, plan *lifecycle.Plan, described []mirrormsg.DescribedPartition) {
+// cannot be read is left with none. With outlines, it adds those too.
+func (e *Engine) PreviewPlan(
+	ctx context.Context, topic string, plan *lifecycle.Plan, described []mirrormsg.DescribedPartition, outlines bool,
+) {
 	driven := e.partitionsOf(topic)
 	for i := range described {
 		d := &described[i]
@@ -218,8 +233,14 @@ func (e *Engine) PreviewPlan(ctx context.Context, topic string, plan *lifecycle.
 			continue
 		}
 		d.Receipts = nil
-		if receipt, err := driven[d.Partition].previewReceipt(ctx, plan); err == nil {
-			d.Receipts = []mirrormsg.Receipt{receipt.Wire()}
+		receipt, outline, err := driven[d.Partition].previewFailover(ctx, plan)
+		if err != nil {
+			continue
+		}
+		d.Receipts = []mirrormsg.Receipt{receipt.Wire()}
+		if outlines {
+			outline.RPOMillis = d.RPOMillis
+			d.Outlines = []mirrormsg.Outline{outline}
 		}
 	}
 }

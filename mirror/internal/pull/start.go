@@ -4,7 +4,10 @@ package pull
 // deleted its input because of output that a failover would not keep.
 
 import (
+	"context"
 	"time"
+
+	"github.com/kmirror/kmirror/mirror/internal/remote"
 
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 )
@@ -16,6 +19,28 @@ type startState struct {
 	held   int64
 	heldAt time.Time
 	due    int64 // The start may move up to here. Zero once it has.
+}
+
+// chooseStart puts on record the offset from which the source's log is wanted. A log that has been written to keeps its start.
+func (p *partition) chooseStart(ctx context.Context, f *lifecycle.Facts) error {
+	log := spanOf(p.lead)
+	offset := log.Start
+	if log.End == 0 {
+		leader, _, err := p.watcher.client.Locate(ctx, p.topic, p.sourceID, p.index)
+		if err != nil {
+			return remote.Blame(err)
+		}
+		p.mu.Lock()
+		pacer := p.engine.meters.NewPacer(p.watcher.mirror, p.throttledLocked())
+		p.mu.Unlock()
+		defer pacer.Close()
+		offset, err = p.watcher.client.StartOffset(ctx, leader, f.Intent.Start.Millis, pacer.Paced)
+		if err != nil {
+			return remote.Blame(err)
+		}
+	}
+	f.Record.StartOffset = offset
+	return p.save(ctx, f.Record)
 }
 
 // followStart takes in the source's start.

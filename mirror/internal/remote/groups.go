@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -62,23 +63,42 @@ func (c *Client) CommitsOf(ctx context.Context, q CommitsQuery, groups []string)
 	return commits, err
 }
 
-func (c *Client) listGroups(ctx context.Context, share bool, wanted func(string) bool) (groups []string, err error) {
+func (c *Client) listGroups(ctx context.Context, share bool, wanted func(string) bool) (names []string, err error) {
+	groups, err := c.ListGroups(ctx)
+	for _, g := range groups {
+		if (g.Type == "share") == share && wanted(g.Name) {
+			names = append(names, g.Name)
+		}
+	}
+	return distinct(names), err
+}
+
+// A Group is one of the source's.
+type Group struct {
+	Name string
+	Type string // In lower case: classic, consumer, share or streams. It is empty before Kafka 3.8.
+}
+
+// ListGroups returns those of all the source's coordinators. With an error it still returns those that it could list.
+func (c *Client) ListGroups(ctx context.Context) (groups []Group, err error) {
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
 	defer cancel()
 	for _, shard := range c.kafka.RequestSharded(ctx, kmsg.NewPtrListGroupsRequest()) {
 		if resp, ok := shard.Resp.(*kmsg.ListGroupsResponse); ok && shard.Err == nil {
 			shard.Err = kerr.ErrorForCode(resp.ErrorCode)
 			for _, g := range resp.Groups {
-				if (g.GroupType == "share" || g.ProtocolType == "share") == share && wanted(g.Group) {
-					groups = append(groups, g.Group)
+				group := Group{Name: g.Group, Type: strings.ToLower(g.GroupType)}
+				if g.ProtocolType == "share" {
+					group.Type = "share"
 				}
+				groups = append(groups, group)
 			}
 		}
 		if shard.Err != nil {
 			err = errors.Join(err, fmt.Errorf("list the groups of source broker %d: %w", shard.Meta.NodeID, shard.Err))
 		}
 	}
-	return slices.Compact(slices.Sorted(slices.Values(groups))), err
+	return groups, err
 }
 
 // CommitsRequest asks for all the offsets of some groups.

@@ -131,10 +131,11 @@ type written struct {
 	// passedOver has the partitions in which some offset could not be committed.
 	passedOver map[consistency.Partition]bool
 	// short has those in which some offset lies beyond what is known to have been copied.
-	short    map[consistency.Partition]bool
-	usedHere map[string]bool // The groups that clients use here.
-	moved    movedOffsets
-	err      error
+	short      map[consistency.Partition]bool
+	usedHere   map[string]bool // The groups that clients use here.
+	belowStart []string        // See groupsBelowStart.
+	moved      movedOffsets
+	err        error
 }
 
 // writeCommits fits offsets that were true at a time to the spans that have been copied, and commits them. Which of them differ from
@@ -146,6 +147,7 @@ func (r *Round) writeCommits(ctx context.Context, read reading, asOf time.Time) 
 	}
 	began := time.Now()
 	spans, spansErr := r.copiedSpans(ctx, r.topicsOf(read.theirs))
+	done.belowStart = r.groupsBelowStart(read.theirs, spans)
 	var fitted []remote.Commit
 	for _, c := range read.theirs {
 		span, copied := spans[cluster.PartitionName(partitionOf(c))]

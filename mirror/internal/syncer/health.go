@@ -14,10 +14,11 @@ import (
 type health struct {
 	log *slog.Logger
 
-	mu    sync.Mutex
-	syncs map[string]mirrormsg.Sync // By kind, once that has run.
-	moved []mirrormsg.MovedOffset   // As of the last poll that was applied.
-	note  string                    // On groups that the source may hide.
+	mu         sync.Mutex
+	syncs      map[string]mirrormsg.Sync // By kind, once that has run.
+	moved      []mirrormsg.MovedOffset   // As of the last poll that was applied.
+	note       string                    // On groups that the source may hide.
+	belowStart []string                  // The groups that are, as of the last poll that was applied.
 }
 
 func newHealth(log *slog.Logger) *health {
@@ -57,10 +58,11 @@ func (h *health) noteSuccess(k kind, asOf time.Time) {
 	h.syncs[k.name] = s
 }
 
-func (h *health) setMoved(moved []mirrormsg.MovedOffset) {
+func (h *health) setGroups(moved []mirrormsg.MovedOffset, belowStart []string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.moved = moved
+	h.belowStart = belowStart
 }
 
 func (h *health) setNote(note string) {
@@ -85,8 +87,10 @@ func (h *health) describe(kinds []kind, ofPlan []mirrormsg.Cause) (d mirrormsg.D
 		d.Syncs = append(d.Syncs, s)
 	}
 	d.MovedOffsets = h.moved
-	if h.note != "" {
-		d.Notes = []string{h.note}
+	for _, note := range []string{h.note, belowStartNote(h.belowStart)} {
+		if note != "" {
+			d.Notes = append(d.Notes, note)
+		}
 	}
 	return d
 }

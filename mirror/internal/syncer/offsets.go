@@ -311,10 +311,12 @@ func (o *offsetsLoop) noteCommitted(p *poll, outcomes []written, cost time.Durat
 	o.commitCost = min(cost, 2*o.commitCost+time.Millisecond) // One that is slow by accident counts for little.
 	health := o.loop.health
 	var moved movedOffsets
+	var belowStart []string
 	for i, done := range outcomes {
 		k := p.readings[i].kind
 		o.groupsWaiting = o.groupsWaiting || len(done.short) > 0 || p.readings[i].passedOver
 		moved = append(moved, done.moved...)
+		belowStart = append(belowStart, done.belowStart...)
 		o.commitErrs[k.name] = done.err
 		if o.readErrs[k.name] == nil {
 			health.noteError(k, done.err, k.adviceFor(nil))
@@ -323,7 +325,7 @@ func (o *offsetsLoop) noteCommitted(p *poll, outcomes []written, cost time.Durat
 			health.noteSuccess(k, p.at)
 		}
 	}
-	health.setMoved(moved[:min(len(moved), maxMoved)])
+	health.setGroups(moved[:min(len(moved), maxMoved)], belowStart)
 	signal(o.committed)
 }
 

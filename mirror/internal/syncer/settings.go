@@ -2,7 +2,9 @@ package syncer
 
 import (
 	"context"
+	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
@@ -23,6 +25,21 @@ func DiffSettings(
 		return &metadata.AlterTopic{Edit: edit}, skipped
 	}
 	return nil, skipped
+}
+
+// DiffInForce tells each of a topic's settings whose value in force here is not the source's, whether it is copied or not.
+func DiffInForce(schema *props.Schema, ours props.Values, theirs map[string]remote.Setting) (differences []string) {
+	for name, setting := range theirs {
+		_, known := schema.Lookup(name)
+		switch {
+		case strings.HasPrefix(name, "mirror.") || strings.HasSuffix(name, ".throttled.replicas"): // These are about one cluster's brokers.
+		case !known && setting.Override:
+			differences = append(differences, fmt.Sprintf("%s is %q on the source and unknown here", name, setting.Value))
+		case known && !strings.EqualFold(ours.String(name), setting.Value):
+			differences = append(differences, fmt.Sprintf("%s is %q on the source and %q here", name, setting.Value, ours.String(name)))
+		}
+	}
+	return differences
 }
 
 func (r *Round) syncSettings(ctx context.Context) error {

@@ -85,7 +85,7 @@ func (r *Round) discover(ctx context.Context) error {
 			r.syncer.intents.Record(ctx, added)
 		}
 	}
-	return text.Failures(slices.Sorted(maps.Keys(failures)), failures)
+	return errors.Join(r.syncer.intents.NoteSurvey(ctx, r.Mirror), text.Failures(slices.Sorted(maps.Keys(failures)), failures))
 }
 
 // Discover is discover in a round that is not periodic.

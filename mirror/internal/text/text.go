@@ -11,9 +11,12 @@ import (
 const Most = 10
 
 // Some lists the first few of items.
-func Some(items []string) string {
-	if len(items) > Most {
-		return strings.Join(items[:Most], ", ") + ", ..."
+func Some(items []string) string { return First(Most, items) }
+
+// First lists up to n of items.
+func First(n int, items []string) string {
+	if len(items) > n {
+		return strings.Join(items[:n], ", ") + ", ..."
 	}
 	return strings.Join(items, ", ")
 }

@@ -20,6 +20,7 @@ const usage = `kmirror is a Kafka-compatible broker that mirrors other Kafka clu
 Usage:
   kmirror serve [server.properties] [--override key=value]...     run a broker
   kmirror recover [server.properties] [--override key=value]...   go on from one node, when most voters are lost
+  kmirror drill --bootstrap-server HOST:PORT --mirror NAME        rehearse a failover on a throwaway copy
   kmirror demo [--keep]                                           mirror an embedded source and fail over
   kmirror dump-log PATH...                                        print segments and saved tails
   kmirror version                                                 print the version
@@ -38,6 +39,8 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		return serve(ctx, args[1:], stdout, stderr)
 	case "recover":
 		return recoverNode(ctx, args[1:], stdout, stderr)
+	case "drill":
+		return runDrill(ctx, args[1:], stdout, stderr)
 	case "demo":
 		return demo.Run(ctx, args[1:], stdout, stderr)
 	case "dump-log":
