@@ -81,7 +81,7 @@ func (m *model) healthy(want view, since time.Time) error {
 			m.note("acknowledge %v of %s/%d", p.LostRanges, p.Topic, p.Partition)
 			must(m.standby.Admin.Resume(m.t.Context(), "dr", []string{p.Topic}, admin.ResumeOptions{}))(m.t)
 		}
-		caughtUp := p.Lag() == 0 && p.RPO >= 0 && asked.Add(-p.RPO-time.Millisecond).After(since)
+		caughtUp := p.Lag() == 0 && !p.StartHeld && p.RPO >= 0 && asked.Add(-p.RPO-time.Millisecond).After(since)
 		if p.State != admin.Mirroring || len(p.Causes) > 0 || !caughtUp {
 			return fmt.Errorf("it has %+v", p)
 		}

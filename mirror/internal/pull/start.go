@@ -7,9 +7,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/kmirror/kmirror/mirror/internal/remote"
-
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
+	"github.com/kmirror/kmirror/mirror/internal/remote"
 )
 
 // A startState is how a log's start stands to the source's. It is guarded by partition.mu.

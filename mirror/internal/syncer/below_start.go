@@ -8,12 +8,11 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/kmirror/kmirror/mirror/internal/text"
-
 	"github.com/kmirror/kmirror/mirror/internal/cluster"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
+	"github.com/kmirror/kmirror/mirror/internal/text"
 )
 
 // maxGroupsNamed bounds the names in one message.
