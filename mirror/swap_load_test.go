@@ -129,7 +129,8 @@ func (r *receipts) audit(t *testing.T, s *side) {
 	}
 }
 
-// swapWithAKill kills a broker of either side at a random step, and runs the command until it succeeds.
+// swapWithAKill kills a broker of either side at a random step, and runs the command until it succeeds. One of three
+// brokers may stay down until then.
 func swapWithAKill(t *testing.T, random *rand.Rand, primary, standby *side) {
 	steps := []string{mirrormsg.SwapClose, mirrormsg.SwapDrain, mirrormsg.SwapHandOver, mirrormsg.SwapFollow}
 	tr := primary.setTrap(steps[random.IntN(len(steps))], random.IntN(2) == 0)
@@ -150,7 +151,11 @@ func swapWithAKill(t *testing.T, random *rand.Rand, primary, standby *side) {
 		ok(t, victim.Kill(id))
 	}
 	tr.release()
-	ok(t, victim.Restart(id))
+	if staysDown := len(victim.IDs()) > 2 && random.IntN(2) == 0; staysDown {
+		defer func() { ok(t, victim.Restart(id)) }()
+	} else {
+		ok(t, victim.Restart(id))
+	}
 	if err := <-outcome; err != nil {
 		t.Logf("the first run: %v", err)
 		brokertest.Eventually(t, func() error { return errOf(standby.swap(admin.ReverseOptions{})) })

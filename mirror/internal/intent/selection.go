@@ -22,7 +22,15 @@ func Pick(patterns, names []string, byNameOnly func(string) bool, where string) 
 		return nil, protocol.Errorf(kerr.InvalidRequest, "no topic is named")
 	}
 	picked := map[string]bool{}
+	known := make(map[string]bool, len(names))
+	for _, name := range names {
+		known[name] = true
+	}
 	for _, p := range list {
+		if p.IsName() && known[p.String()] { // A swap names thousands.
+			picked[p.String()] = true
+			continue
+		}
 		found := false
 		for _, name := range names {
 			if p.Match(name) && (p.IsName() || byNameOnly == nil || !byNameOnly(name)) {
