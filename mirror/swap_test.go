@@ -254,6 +254,26 @@ func TestAPrimaryHandsOverOnlyWhatTheStandbyHolds(t *testing.T) {
 	a.sameAs(b.endpoint, "t", 2)
 }
 
+func TestASwapLosesNothingToAStartOffset(t *testing.T) {
+	t.Parallel()
+	a, b := startSides(t, 1, 2)
+	a.alter("mirror.start.offset.spec=latest")
+	following := a.setTrap(mirrormsg.SwapFollow, false)
+	outcome := b.swapUntil(t.Context(), following, admin.ReverseOptions{})
+	b.fill("t", 1, "in a partition that was empty", 1)
+	following.release()
+	ok(t, <-outcome)
+	wantRoles(t, b, a)
+	a.sameAs(b.endpoint, "t", 2)
+	described := must(b.Request(t.Context(), 1, new(mirrormsg.DescribeMirrorsRequest)))(t).(*mirrormsg.DescribeMirrorsResponse)
+	equal(t, "swapped", described.Mirrors[0].Topics[0].Swapped, true)
+
+	b.create("tail", 1)
+	b.fill("tail", 0, "old", 2)
+	must(a.Admin.Add(t.Context(), "dr", []string{"tail"}, admin.AddOptions{}))(t)
+	refused(t, errOf(a.swap(admin.ReverseOptions{})), "starts at offset 2 here and at 0 on the source")
+}
+
 func TestASwapNamesTheGrantsThatItLacks(t *testing.T) {
 	t.Parallel()
 	a := startGuarded(t, "SASL_PLAINTEXT", encoderSecret)

@@ -374,6 +374,7 @@ type Sample struct {
 type DescribedTopic struct {
 	Topic      string
 	Partitions []DescribedPartition
+	Swapped    bool `wire:"tag=4"` // It has stopped by a swap, and not by a failover.
 }
 
 // DescribedPartition is the state of one partition, as its leader sees it.

@@ -57,6 +57,8 @@ type TopicEntry struct {
 	Recopy   bool `json:"recopy,omitempty"`
 	// Start is nil if the topic is copied from the source's start.
 	Start *lifecycle.Start `json:"start,omitempty"`
+	// Swapped is set with the Goal Stop if the source has handed the topic over.
+	Swapped bool `json:"swapped,omitempty"`
 	// Plan is set with the Goal Stop, unless the failover is to keep all that is here.
 	Plan    *lifecycle.Plan `json:"plan,omitempty"`
 	Unknown stored.Unknown  `json:"-"`

@@ -34,6 +34,7 @@ type AddOptions struct {
 	Truncate          bool
 	ValidateOnly      bool
 	Paused            bool // The topics are read-only, and copy nothing until they are resumed.
+	Whole             bool // They are copied from the source's start, whatever mirror.start.offset.spec says.
 	// Discovered is set if no operator has asked. Nothing is then added to a disarmed mirror, or if the topic here is no longer
 	// the addition's Local.
 	Discovered bool

@@ -34,12 +34,12 @@ type adder struct {
 
 // addTopics serves AddTopicsToMirror.
 func (s *Server) addTopics(ctx context.Context, req *mirrormsg.AddTopicsToMirrorRequest, resp *mirrormsg.AddTopicsToMirrorResponse) error {
-	return s.add(ctx, req, resp, false)
+	return s.add(ctx, req, resp, intent.AddOptions{})
 }
 
-// add is addTopics, which with paused copies nothing yet.
+// add is addTopics with the options that a request cannot give.
 func (s *Server) add(
-	ctx context.Context, req *mirrormsg.AddTopicsToMirrorRequest, resp *mirrormsg.AddTopicsToMirrorResponse, paused bool,
+	ctx context.Context, req *mirrormsg.AddTopicsToMirrorRequest, resp *mirrormsg.AddTopicsToMirrorResponse, opts intent.AddOptions,
 ) error {
 	if req.Recreate {
 		return protocol.Errorf(kerr.InvalidRequest, "--recreate is only for a mirror with mirror.direction=push")
@@ -60,8 +60,9 @@ func (s *Server) add(
 	resp.Topics = a.results
 
 	additions = slices.DeleteFunc(additions, func(addition intent.Addition) bool { return !a.pending(addition.Source.Name) })
-	opts := intent.AddOptions{ReplicationFactor: req.ReplicationFactor, Truncate: req.Truncate, ValidateOnly: req.ValidateOnly}
-	opts.Paused = paused
+	opts.ReplicationFactor = req.ReplicationFactor
+	opts.Truncate = req.Truncate
+	opts.ValidateOnly = req.ValidateOnly
 	failures, skipped := s.intents.AddTopics(ctx, m, additions, opts)
 	for name, err := range failures {
 		a.results.of(name).Fail(err)
@@ -72,7 +73,7 @@ func (s *Server) add(
 	}
 	switch {
 	case req.ValidateOnly:
-	case m.Settings.Start != nil:
+	case m.Settings.Start != nil && !opts.Whole:
 		resp.Warnings = append(resp.Warnings, a.awaitStarts(ctx)...)
 	default:
 		s.awaitMirroring(ctx, a.results, a.pendingExisting()) // A topic with data is not added until its cut is made.

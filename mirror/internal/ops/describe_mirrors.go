@@ -31,7 +31,7 @@ func (s *Server) DescribeMirrors(
 		byMirror[p.Entry.Mirror] = append(byMirror[p.Entry.Mirror], mirrormsg.DescribedTopic{Topic: p.Name, Partitions: pushed[p.Name]})
 	}
 	for _, t := range topics {
-		described := mirrormsg.DescribedTopic{Topic: t.Name, Partitions: d.Partitions[t.Name]}
+		described := mirrormsg.DescribedTopic{Topic: t.Name, Partitions: d.Partitions[t.Name], Swapped: t.Entry.Swapped}
 		byMirror[t.Entry.Mirror] = append(byMirror[t.Entry.Mirror], described)
 	}
 	for _, name := range mirrors {

@@ -26,6 +26,7 @@ func (w *swapper) prepare(ctx context.Context) obstacles {
 		return found
 	}
 	checked := len(p.names)
+	w.warn(p.server.readiness(ctx, p.mirror, p.names))
 	p.watchAndCheck(ctx, p.server.intents.View())
 	if !p.checkedAll {
 		w.warn([]string{"there was no time to check every stored byte for damage; --verify does that"})

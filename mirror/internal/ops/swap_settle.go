@@ -92,6 +92,7 @@ func (l swapLink) takeWrites(ctx context.Context, results topicResults) (warning
 		if !t.Removed() && !s.intents.View().HasSwap(l.mirror.Name, l.swap.ID) {
 			return false, protocol.Errorf(kerr.PolicyViolation, "another request has settled the swap meanwhile")
 		}
+		entry.Swapped = true
 		return stop(t, entry)
 	})
 	stopped := func(_ *intent.Topic, p mirrormsg.DescribedPartition) bool {

@@ -96,3 +96,15 @@ func TestLikeCausesAreGroupedBelowAFailureAndDeadBrokersAreNamed(t *testing.T) {
 		t.Errorf("the page is:\n%s", page)
 	}
 }
+
+func TestASwapIsNoFailover(t *testing.T) {
+	stopped := []mirrormsg.DescribedPartition{{State: mirrormsg.Stopped}}
+	m := mirrormsg.DescribedMirror{Mirror: "dr", Topics: []mirrormsg.DescribedTopic{{Topic: "t", Partitions: stopped, Swapped: true}}}
+	w := httptest.NewRecorder()
+	Serve(w, httptest.NewRequest("GET", "/", nil), Cluster{
+		Listed: []mirrormsg.ListedMirror{{Mirror: "dr"}}, Described: []mirrormsg.DescribedMirror{m},
+	})
+	if page := w.Body.String(); strings.Contains(page, "ailed over") || !strings.Contains(page, "the primary of 1 topic(s)") {
+		t.Errorf("the page is:\n%s", page)
+	}
+}

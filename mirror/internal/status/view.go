@@ -59,6 +59,7 @@ type mirror struct {
 	Total report.Total
 	// Paused, Failed and Stopped count the topics that have such a partition.
 	Paused, Failed, Stopped int
+	Swapped                 int           // Those that a swap has made this cluster the primary of.
 	TimeLeft                time.Duration // Negative unless the lag is falling.
 	Syncs                   []mirrormsg.Sync
 	Plan                    report.Plan
@@ -227,6 +228,9 @@ func mirrorOf(listed mirrormsg.ListedMirror, d mirrormsg.DescribedMirror, now ti
 		if has(mirrormsg.Stopped) {
 			m.Stopped++
 		}
+		if t.Swapped {
+			m.Swapped++
+		}
 		topics = append(topics, row)
 	}
 	m.Plots = plotsOf(d.History, listed.Pushes, now)
@@ -284,7 +288,7 @@ func failoversOf(d mirrormsg.DescribedMirror) (failovers []failover) {
 				})
 			}
 		}
-		if stopped {
+		if stopped && !t.Swapped {
 			failovers = append(failovers, f)
 		}
 	}
