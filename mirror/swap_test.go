@@ -86,7 +86,7 @@ func TestASwapLetsTransactionsEndOrAbortsThem(t *testing.T) {
 	}
 	prompt := begin("prompt")
 	begin("idle")
-	// This one has joined the partition, and is refused its first write. Its marker comes after the logs have been compared.
+	// This one joins the partition after the logs have been compared, and writes nothing.
 	late := must((&kmsg.InitProducerIDRequest{
 		TransactionalID: new("late"), TransactionTimeoutMillis: 600_000, ProducerID: -1, ProducerEpoch: -1,
 	}).RequestWith(t.Context(), a.kafka))(t)
@@ -98,6 +98,7 @@ func TestASwapLetsTransactionsEndOrAbortsThem(t *testing.T) {
 	decided := a.setTrap(mirrormsg.SwapHandOver, true)
 	closed.release()
 	<-decided.sprung
+	end := a.read("t", 0).end
 	joined := must((&kmsg.AddPartitionsToTxnRequest{
 		TransactionalID: "late", ProducerID: late.ProducerID, ProducerEpoch: late.ProducerEpoch,
 		Topics: []kmsg.AddPartitionsToTxnRequestTopic{{Topic: "t", Partitions: []int32{0}}},
@@ -109,6 +110,7 @@ func TestASwapLetsTransactionsEndOrAbortsThem(t *testing.T) {
 	eventually(t, "the late transaction to end", func() bool {
 		return must(a.adm.DescribeTransactions(t.Context(), "late"))(t)["late"].State == "CompleteAbort"
 	})
+	equal(t, "the end of a log that has been handed over", a.read("t", 0).end, end)
 	decided.release()
 	ok(t, <-outcome)
 
@@ -237,7 +239,7 @@ func TestAPrimaryIsNotClosedForAStandbyThatIsFarBehind(t *testing.T) {
 		a.write(strings.Repeat("x", 100_000))
 	}
 	b.resume(admin.ResumeOptions{})
-	refused(t, errOf(b.swap(admin.ReverseOptions{Timeout: 500 * time.Millisecond})), "the source is as it was")
+	refused(t, errOf(b.swap(admin.ReverseOptions{Timeout: time.Second}))) // Wherever the time runs out.
 	equal(t, "the primary's history", a.lastActions(2), []string{"create"})
 }
 

@@ -228,7 +228,7 @@ func (y *yielder) follow(ctx context.Context) error {
 }
 
 func (y *yielder) warnOfConsumers(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, time.Second) // A swap does not wait for a coordinator that is down.
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second) // A swap does not wait long for a coordinator that is down.
 	defer cancel()
 	topics, _ := y.topics()
 	groups, _ := y.server.host.ConsumingGroups(ctx, partitionsOf(topics))

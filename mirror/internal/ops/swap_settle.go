@@ -102,7 +102,7 @@ func (l swapLink) takeWrites(ctx context.Context, results topicResults) (warning
 }
 
 func (l swapLink) haveSourceFollow(ctx context.Context, results topicResults) (warnings []string) {
-	const unfollowed = "it takes writes here and is read-only on the old primary, which does not follow it yet: %v"
+	const unfollowed = "it takes writes here and is read-only on the old primary, which does not follow it yet, and says: %v"
 	failures := map[string]error{}
 	err := persist(ctx, func() error {
 		resp, err := l.ask(ctx, l.step(mirrormsg.SwapFollow))
