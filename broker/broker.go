@@ -86,6 +86,7 @@ func Start(cfg Config, extensions ...Extension) (*Broker, error) {
 	}
 	if err == nil {
 		opts.ControllerAddress = b.listeners.withBoundPort(opts.ControllerAddress, opts.ToVoters)
+		opts.Callable = b.listeners.hasFixedPort(opts.Listeners, opts.InterBroker)
 		b.node, err = node.Open(opts)
 	}
 	if err != nil {

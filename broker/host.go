@@ -87,7 +87,9 @@ func (h *Host) TopicSettings(t *metadata.Topic) props.Values {
 
 // InternalReplicas reads the replication factor of an internal topic from a broker setting. One that was
 // left at its default gives -1, for which a new internal topic gets three replicas, or as many as there are voters then.
-func (h *Host) InternalReplicas(setting string) int { return h.node.InternalReplicas(setting) }
+func (h *Host) InternalReplicas(topic, setting string) int {
+	return h.node.InternalReplicas(topic, setting)
+}
 
 // AuthorizeCluster returns CLUSTER_AUTHORIZATION_FAILED if who may not do op on the cluster.
 func (h *Host) AuthorizeCluster(who *protocol.Caller, op kmsg.ACLOperation) error {

@@ -68,6 +68,14 @@ func (ls *listeners) withBoundPort(address, listener string) string {
 	return net.JoinHostPort(host, port)
 }
 
+// hasFixedPort reports whether a listener's port comes from the settings, and not from the kernel or the embedding program.
+func (ls *listeners) hasFixedPort(all []settings.Listener, name string) bool {
+	return ls.given[name] == nil && slices.ContainsFunc(all, func(l settings.Listener) bool {
+		_, port, _ := net.SplitHostPort(l.Address)
+		return l.Name == name && port != "0"
+	})
+}
+
 // serve gives each listener the APIs that belong on it.
 func (ls *listeners) serve(s *server.Server, n *node.Node, self settings.Node) error {
 	for _, l := range self.Listeners {
@@ -79,7 +87,9 @@ func (ls *listeners) serve(s *server.Server, n *node.Node, self settings.Node) e
 		} else if l.Name != self.InterBroker {
 			maps.DeleteFunc(table, func(_ int16, api protocol.API) bool { return api.Unlisted })
 		} else if _, votes := self.Voters[self.ID]; !votes && (len(self.Voters) > 0 || self.ControllerAddress == "" && len(self.Bootstrap) > 0) {
-			err = table.Add(n.RaftAPI())
+			err = table.Add(n.RaftAPI(), n.StandingAPI())
+		} else {
+			err = table.Add(n.StandingAPI())
 		}
 		users := api.Users(n)
 		if l.Controller {

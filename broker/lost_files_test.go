@@ -142,3 +142,24 @@ func (b *logBuffer) wantNone(t *testing.T, words string) {
 		t.Errorf("the log has %q:\n%s", words, b.text.String())
 	}
 }
+
+func TestADiskThatIsPutBackLeadsAllThatItLed(t *testing.T) {
+	f := start(t, brokertest.Options{Brokers: 3, Dir: t.TempDir()})
+	f.create("t", [][]int32{{3}}) // It stays empty, as most partitions of the internal topics do.
+	f.create("last", [][]int32{{3, 2}})
+	f.must(f.Stop(2))
+	f.awaitPartition(3, "last", 3, 3)
+	f.produce("last", numbers(0, 10)...)
+	unmounted := f.DataDir(3) + ".unmounted"
+	f.must(errors.Join(f.Stop(3), f.Disk(3).Rename(f.DataDir(3), unmounted), f.Restart(2, 3)))
+	f.awaitPartition(3, "t", -1)
+	f.awaitPartition(3, "last", -1)
+
+	// A partition that was written in the meantime is not on the disk that comes back.
+	f.create("meantime", [][]int32{{3}})
+	f.produce("meantime", "0")
+	f.must(errors.Join(f.Stop(3), f.ReplaceDisk(3), f.Disk(3).Rename(unmounted, f.DataDir(3)), f.Restart(3)))
+	f.awaitWriteAt(3, 0)
+	f.wantValues("last", numbers(0, 10))
+	f.awaitPartition(3, "meantime", -1)
+}

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -221,4 +222,69 @@ func (f *fixture) awaitReplicaCount(topic string, want int) {
 		}
 		return err
 	})
+}
+
+func TestInternalTopicsGrowWithTheVoters(t *testing.T) {
+	f := start(t, brokertest.Options{Growable: true})
+	f.create("t", [][]int32{{1}})
+	var offsets kadm.Offsets
+	offsets.AddOffset("t", 0, 7, -1)
+	f.must(f.admin.CommitAllOffsets(f.ctx, "g", offsets))
+	brokertest.Eventually(t, func() error { return f.admin.FindTxnCoordinators(f.ctx, "x").Error() })
+	for range 3 {
+		f.newVoter()
+	}
+	for _, topic := range []string{"__consumer_offsets", "__transaction_state"} {
+		brokertest.Eventually(t, func() error {
+			m, err := f.admin.Metadata(f.ctx, topic)
+			for _, p := range m.Topics[topic].Partitions {
+				if !slices.Equal(p.Replicas, []int32{1, 2, 3}) || len(p.ISR) != 3 {
+					return fmt.Errorf("%s-%d has the replicas %v and the ISR %v", topic, p.Partition, p.Replicas, p.ISR)
+				}
+			}
+			return err
+		})
+	}
+	f.awaitReplicaCount("t", 1)
+	f.must(f.Stop(1))
+	brokertest.Eventually(t, func() error {
+		fetched, err := f.admin.FetchOffsets(f.ctx, "g")
+		if o, _ := fetched.Lookup("t", 0); err == nil && o.At != 7 {
+			err = fmt.Errorf("the group's offset is %d", o.At)
+		}
+		return err
+	})
+}
+
+func TestInternalTopicsThatAreKeptOnOneNodeAreReported(t *testing.T) {
+	var log logBuffer
+	registry := prometheus.NewRegistry()
+	f := start(t, brokertest.Options{
+		Growable: true, Logger: log.logger(), Settings: map[string]string{"offsets.topic.replication.factor": "1"},
+		Configure: func(id int32, cfg *broker.Config) {
+			if id == 1 {
+				cfg.Registry = registry
+			}
+		},
+	})
+	wantUnreplicated := func(want float64) {
+		t.Helper()
+		families, err := registry.Gather()
+		f.must(err)
+		got := -1.0
+		for _, family := range families {
+			if family.GetName() == "kmirror_unreplicated_internal_partitions" {
+				got = family.GetMetric()[0].GetGauge().GetValue()
+			}
+		}
+		if got != want {
+			t.Errorf("%v internal partitions are unreplicated, want %v", got, want)
+		}
+	}
+	f.create("t", [][]int32{{1}})
+	brokertest.Eventually(t, func() error { return f.admin.FindGroupCoordinators(f.ctx, "g").Error() })
+	wantUnreplicated(0)
+	f.newVoter()
+	wantUnreplicated(4)
+	log.await(t, `topics="[__consumer_offsets t]"`)
 }

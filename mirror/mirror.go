@@ -53,7 +53,7 @@ func (e *Extension) Attach(host *broker.Host) error {
 	counters := meter.NewCounters()
 	meters := meter.New(counters)
 	sources := remote.NewSources(host.Dialer(), counters)
-	states := state.New(host, settings.StatePartitions, host.InternalReplicas(intent.StateReplicasSetting))
+	states := state.New(host, settings.StatePartitions, host.InternalReplicas(state.Topic, intent.StateReplicasSetting))
 	intents := intent.NewStore(host)
 	engine := pull.New(pull.Config{Host: host, Intents: intents, States: states, Sources: sources, Meters: meters, Counters: counters})
 	pushes := push.New(push.Config{Host: host, Intents: intents, States: states, Sources: sources, Meters: meters, Counters: counters})

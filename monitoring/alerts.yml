@@ -72,6 +72,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} partition(s) have a replica out of sync."
+      - alert: KmirrorInternalTopicsUnreplicated
+        expr: max by (job) (kmirror_unreplicated_internal_partitions) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} partition(s) of group offsets, transactions or mirror state are on one node only. Reassign them."
       - alert: KmirrorLogsFailed
         expr: kmirror_failed_logs > 0
         labels: {severity: critical}

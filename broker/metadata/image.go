@@ -148,6 +148,9 @@ type Partition struct {
 	// Fallback lists the running replicas that were in sync when the leader replaced its log, and have not been since. Each holds
 	// the old log or the new one, whole, and leads if no other replica can. It is empty unless the partition is read-only.
 	Fallback []int32 `json:"fb,omitempty"`
+	// LostDirs are the data directories that the last replica to be in sync had when its broker came back without them.
+	// Nothing has been written since, so with those it is whole again. It is empty while the partition has a leader.
+	LostDirs []string `json:"lost,omitempty"`
 	// Grace is what its owner gave the partition when it last became writable.
 	Grace *RetentionGrace `json:"grace,omitempty"`
 }

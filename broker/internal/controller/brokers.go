@@ -40,8 +40,10 @@ func (d *decision) eachReplica(broker int32, edit func(*metadata.Topic, int32, *
 }
 
 // keptDirs reports whether a broker comes back with all the data directories that it had.
-func keptDirs(old, next *metadata.Broker) bool {
-	return !slices.ContainsFunc(old.Dirs, func(dir string) bool { return !slices.Contains(next.Dirs, dir) })
+func keptDirs(old, next *metadata.Broker) bool { return hasDirs(next, old.Dirs) }
+
+func hasDirs(b *metadata.Broker, dirs []string) bool {
+	return !slices.ContainsFunc(dirs, func(dir string) bool { return !slices.Contains(b.Dirs, dir) })
 }
 
 func (d *decision) register(r *metadata.Register) {
@@ -61,9 +63,17 @@ func (d *decision) register(r *metadata.Register) {
 	}
 	d.eachReplica(b.ID, func(t *metadata.Topic, index int32, p *metadata.Partition) {
 		p.Offline = metadata.Without(p.Offline, b.ID)
-		if !kept || lost[metadata.PartitionID{Topic: t.Name, LocalID: t.LocalID, Index: index}] {
+		gone := lost[metadata.PartitionID{Topic: t.Name, LocalID: t.LocalID, Index: index}]
+		switch {
+		case len(p.LostDirs) > 0 && hasDirs(&b, p.LostDirs):
+			d.regainReplica(t, index, p, b.ID, gone)
+		case !kept || gone:
+			wasCandidate := slices.Contains(p.Candidates(), b.ID)
 			d.loseReplica(t, index, p, b.ID, kept)
-		} else if !clean {
+			if old != nil && !kept && wasCandidate && len(p.Candidates()) == 0 && d.keepsEligible() {
+				p.LostDirs = old.Dirs
+			}
+		case !clean:
 			d.leave(p, b.ID)
 			d.distrust(p, b.ID)
 			if slices.Contains(p.ISR, b.ID) {
@@ -93,6 +103,18 @@ func (d *decision) loseReplica(t *metadata.Topic, index int32, p *metadata.Parti
 	if len(p.Candidates()) == 0 {
 		d.risk(t, index, "broker %d, its only in-sync replica, has lost its data; it stays offline until an unclean election", id)
 	}
+}
+
+// regainReplica acts on a replica whose broker has p.LostDirs again. With gone, its log is no longer in them.
+func (d *decision) regainReplica(t *metadata.Topic, index int32, p *metadata.Partition, id int32, gone bool) {
+	p.LostDirs = nil
+	p.Epoch++ // So that settle records it.
+	if gone {
+		return
+	}
+	p.ISR = []int32{id}
+	d.distrust(p, id)
+	d.risk(t, index, "broker %d has the data directories back that it had lost; if they are an older copy, later records are missing", id)
 }
 
 func (d *decision) risk(t *metadata.Topic, index int32, format string, args ...any) {

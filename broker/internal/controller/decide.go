@@ -24,6 +24,8 @@ import (
 type Policy struct {
 	// Unclean reports whether a topic may elect a leader from outside the ISR.
 	Unclean func(*metadata.Image, *metadata.Topic) bool
+	// InternalReplicas gives the replicas that an internal topic should have, once there are as many voters.
+	InternalReplicas func(topic string) int
 }
 
 // A Decision is what follows from a change.

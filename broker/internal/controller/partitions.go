@@ -26,6 +26,9 @@ func (d *decision) put(t *metadata.Topic, index int32, p metadata.Partition) {
 	if p.Leader != metadata.NoLeader && !slices.Contains(old.ISR, p.Leader) {
 		p.RiskEpoch = p.LeaderEpoch
 	}
+	if p.Leader != metadata.NoLeader {
+		p.LostDirs = nil
+	}
 	p.ELR = outsideISR(p, p.ELR)
 	p.LastKnownELR = outsideISR(p, p.LastKnownELR)
 	p.Fallback = outsideISR(p, p.Fallback)

@@ -62,6 +62,20 @@ func (c VoterChange) check(image *metadata.Image, voters map[int32]quorum.Voter)
 
 // ChangeVoter makes a change, and returns once it is committed. After NOT_CONTROLLER the outcome is unknown.
 func (c *Controller) ChangeVoter(ctx context.Context, change VoterChange) error {
+	// Half of the time is kept for the answer, so that the wait for copies cannot make a change seem to have failed.
+	copying, cancel := context.WithTimeout(ctx, change.Timeout/2)
+	defer cancel()
+	if err := c.changeVoter(ctx, change); err != nil || change.Remove || change.ValidateOnly {
+		return err
+	}
+	if err := c.shareInternalTopics(change.Node); err != nil {
+		return err
+	}
+	c.awaitInternalCopies(copying, change.Node)
+	return nil
+}
+
+func (c *Controller) changeVoter(ctx context.Context, change VoterChange) error {
 	image, due, err := c.checkVoter(change)
 	if !due || change.ValidateOnly {
 		return err

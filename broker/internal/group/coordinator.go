@@ -40,7 +40,7 @@ func Attach(n *node.Node) *Coordinator {
 	}
 	c.env = newEnvironment(n.Settings(), n.Image, mayDescribe, n.Logger())
 	c.runtime = coord.New(n.ForCoordinators(), coord.Options{
-		Topic: Topic, Partitions: v.Offsets.Partitions, ReplicationFactor: n.InternalReplicas("offsets.topic.replication.factor"),
+		Topic: Topic, Partitions: v.Offsets.Partitions, ReplicationFactor: n.InternalReplicas(Topic, "offsets.topic.replication.factor"),
 		Configs: map[string]string{"segment.bytes": strconv.Itoa(v.Offsets.SegmentBytes)}, Tick: tick,
 	}, func(int32) *shard { return newShard(c.env) })
 	n.Coordinators[groupKeyType] = node.Coordinator{Topic: Topic, Locate: c.findCoordinator}

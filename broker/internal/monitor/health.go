@@ -16,7 +16,7 @@ type health struct {
 	all  []*prometheus.Desc
 
 	controller, inTouch, brokers, format                  *prometheus.Desc
-	led, underReplicated, offline                         *prometheus.Desc
+	led, underReplicated, offline, unreplicated           *prometheus.Desc
 	logBytes, failedLogs, damagedLogs, diskFree, diskSize *prometheus.Desc
 	scrubbedBytes, scrubFinished                          *prometheus.Desc
 }
@@ -35,6 +35,7 @@ func newHealth(n *node.Node) *health {
 	h.led = desc("leader_partitions", "Partitions that this broker leads.")
 	h.underReplicated = desc("under_replicated_partitions", "Partitions that this broker leads and that have a replica out of sync.")
 	h.offline = desc("offline_partitions", "The cluster's partitions that have no leader.")
+	h.unreplicated = desc("unreplicated_internal_partitions", "Internal partitions with one replica, in a cluster of several brokers.")
 	h.logBytes = desc("log_size_bytes", "Size of the logs in a data directory.", "dir")
 	h.failedLogs = desc("failed_logs", "Logs in a data directory that are offline after a disk error, for lack of room, or damaged.", "dir")
 	h.damagedLogs = desc("damaged_logs", "Logs in a data directory with damage that has not been mended.", "dir")
@@ -92,17 +93,19 @@ func (h *health) collectCluster(s scrape) {
 	for state, n := range states {
 		s.gauge(h.brokers, n, string(state))
 	}
-	var led, under, offline int64
+	var led, under, offline, unreplicated int64
 	for _, t := range image.Topics {
 		for _, p := range t.Partitions {
 			led += one(p.Leader == self)
 			under += one(p.Leader == self && len(p.ISR) < len(p.Replicas))
 			offline += one(p.Leader == metadata.NoLeader)
+			unreplicated += one(t.Internal && len(p.Replicas) == 1 && len(image.Brokers) > 1)
 		}
 	}
 	s.gauge(h.led, led)
 	s.gauge(h.underReplicated, under)
 	s.gauge(h.offline, offline)
+	s.gauge(h.unreplicated, unreplicated)
 }
 
 func (h *health) collectDirs(s scrape) {

@@ -43,6 +43,7 @@ type controllerServer struct {
 // admit refuses a caller of another lineage. Only an active controller can check that, and nothing may skip the check. Propose
 // would wait for a controller that is becoming active, and a broker of another cluster that registered would lose all its logs as strays.
 func (s controllerServer) admit(caller quorum.Lineage) error {
+	s.quorum.Called(caller, nil) // A broker that does not vote makes no other call.
 	if !s.controller.Active() {
 		return protocol.Errorf(kerr.NotController, "node %d is not the controller", s.nodeID)
 	}
@@ -85,7 +86,7 @@ func (s controllerServer) serveHeartbeat(_ context.Context, who *protocol.Caller
 func (n *Node) ControllerAPIs() []protocol.API {
 	local := n.client.local
 	return append(n.quorumAPIs(),
-		changeCall.API(n, local.serveChange), votersCall.API(n, local.serveVoters), standingCall.API(n, n.serveStanding), n.RaftAPI(),
+		changeCall.API(n, local.serveChange), votersCall.API(n, local.serveVoters), n.StandingAPI(), n.RaftAPI(),
 		protocol.Serve(0, 1, local.serveHeartbeat), protocol.Serve(1, 2, n.describeControllers))
 }
 

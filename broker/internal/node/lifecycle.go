@@ -273,7 +273,7 @@ func (n *Node) setState(ctx context.Context, state metadata.BrokerState) error {
 func (n *Node) heartbeats() {
 	session := n.config.Controller.SessionTimeout
 	interval := min(n.config.Controller.HeartbeatInterval, session/3)
-	for unreachable := false; n.ctx.Err() == nil; sleep.For(n.ctx, interval) {
+	for unreachable := false; n.ctx.Err() == nil; {
 		sent := time.Now()
 		ctx, cancel := context.WithTimeout(n.ctx, session)
 		fenced, err := n.client.heartbeat(ctx, session/3)
@@ -297,6 +297,10 @@ func (n *Node) heartbeats() {
 			n.renewed.Store(&sent)
 		}
 		unreachable = err != nil
+		// An attempt that has run out of time is followed at once: a voter on an empty disk listens only briefly for a call.
+		if time.Since(sent) < session {
+			sleep.For(n.ctx, interval)
+		}
 	}
 }
 

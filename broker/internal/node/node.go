@@ -35,6 +35,7 @@ type Options struct {
 	Given                     map[string]string // The static settings.
 	BrokerSchema, TopicSchema *props.Schema
 	Endpoints                 map[string]string // Listener name to advertised address, without the controller's.
+	Callable                  bool              // Whether the inter-broker listener is at an address that an earlier run may have registered.
 	FS                        vfs.FS
 	Store                     *quorum.Store // If nil, one is opened in the first data directory.
 	Dialer                    protocol.Dialer
@@ -57,11 +58,14 @@ type Node struct {
 	opened          chan struct{} // Closed once quorum is set.
 	// calledByStranger is set once a call from another cluster has been logged.
 	calledByStranger atomic.Bool
-	controller       *controller.Controller // Acts only while this node leads the quorum.
-	client           *ControllerClient
-	growth           *growth
-	peers            peers
-	scrubs           scrubs
+	// reminded is set once a reminder has been logged.
+	reminded   atomic.Bool
+	reminders  reminders
+	controller *controller.Controller // Acts only while this node leads the quorum.
+	client     *ControllerClient
+	growth     *growth
+	peers      peers
+	scrubs     scrubs
 	lifecycle
 
 	replicas *replica.Set // Set before ready is closed.

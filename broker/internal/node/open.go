@@ -31,7 +31,7 @@ func Open(opts Options) (*Node, error) {
 	n.opened = make(chan struct{})
 	n.Registry = Registry{
 		APIs: protocol.Table{}, Coordinators: map[int8]Coordinator{},
-		ConfigResources: map[kmsg.ConfigResourceType]ConfigResource{}, Features: map[string]int16{},
+		ConfigResources: map[kmsg.ConfigResourceType]ConfigResource{}, Features: map[string]int16{}, givenReplicas: map[string]int{},
 	}
 	n.memory = budget.New(n.config.Network.MaxQueuedBytes, int64(n.config.Network.MaxRequestBytes))
 	n.init()
@@ -54,7 +54,7 @@ func Open(opts Options) (*Node, error) {
 	if opts.ControllerAddress != "" && quorumOptions(opts.Node).WouldFoundAlone() {
 		n.Go(n.warnOfFounding)
 	}
-	policy := controller.Policy{Unclean: n.allowsUnclean}
+	policy := controller.Policy{Unclean: n.allowsUnclean, InternalReplicas: n.wantedReplicas}
 	options := controller.Options{Policy: policy, NodeID: n.ID(), SessionTimeout: n.config.Controller.SessionTimeout, Logger: opts.Logger}
 	if n.config.Controller.Rebalance {
 		options.RebalanceInterval = n.config.Controller.RebalanceInterval
@@ -98,6 +98,8 @@ func (n *Node) open() (err error) {
 		}
 	}
 	q := quorumOptions(n.opts.Node)
+	q.Callable = n.opts.Callable
+	q.MeantToJoin = n.opts.MeantToJoin
 	q.Store = n.opts.Store
 	q.ClusterID = n.storedClusterID
 	q.Logger = n.opts.Logger

@@ -20,8 +20,12 @@ var (
 	// raftCall turns its connection into a Raft stream, after whatever handshake the listener demands.
 	raftCall = Call[raftRequest, struct{}]{Key: protocol.CallRaftStream, Name: "RaftStream"}
 	// standingCall asks a node what it knows of the quorum.
-	standingCall = Call[struct{}, quorum.Standing]{Key: protocol.CallQuorumStanding, Name: "QuorumStanding"}
+	standingCall = Call[standingRequest, quorum.Standing]{Key: protocol.CallQuorumStanding, Name: "QuorumStanding"}
 )
+
+type standingRequest struct {
+	Reminder *reminder `json:",omitempty"`
+}
 
 type raftRequest struct {
 	quorum.Lineage
@@ -49,11 +53,7 @@ func (n *Node) admitRaft(req raftRequest) error {
 	if req.To != n.ID() {
 		return protocol.Errorf(kerr.InconsistentVoterSet, "this is node %d, not node %d; check controller.quorum.voters", n.ID(), req.To)
 	}
-	if err := n.quorum.Lineage().Check(req.Lineage); err != nil {
-		if req.ClusterID != n.quorum.Lineage().ClusterID && n.calledByStranger.CompareAndSwap(false, true) {
-			n.opts.Logger.Error("a node of another cluster takes this one for a member; if this node belongs there, and has formed "+
-				"a cluster of its own on an empty disk, stop it and empty log.dirs again", "theirs", req.ClusterID)
-		}
+	if err := n.admitCaller(req.Lineage); err != nil {
 		return err
 	}
 	n.quorum.Called(req.Lineage, req.Voters)
@@ -62,6 +62,17 @@ func (n *Node) admitRaft(req raftRequest) error {
 		return protocol.Errorf(kerr.InconsistentVoterSet, "this is not the node %d that has directory %s", req.To, req.Directory)
 	}
 	return nil
+}
+
+// admitCaller refuses a node that takes this one for a member, and is of another lineage.
+func (n *Node) admitCaller(caller quorum.Lineage) error {
+	ours := n.quorum.Lineage()
+	err := ours.Check(caller)
+	if err != nil && caller.ClusterID != ours.ClusterID && n.calledByStranger.CompareAndSwap(false, true) {
+		n.opts.Logger.Error("a node of another cluster takes this one for a member; if this node belongs there, and has formed "+
+			"a cluster of its own on an empty disk, stop it and empty log.dirs again", "theirs", caller.ClusterID)
+	}
+	return err
 }
 
 type raftStream struct {
@@ -89,10 +100,6 @@ func (n *Node) dialRaft(ctx context.Context, to quorum.Target) (net.Conn, error)
 	return conn.Stream(), nil
 }
 
-func (n *Node) serveStanding(context.Context, struct{}) (quorum.Standing, error) {
-	return n.quorum.Standing(), nil
-}
-
 // askStanding uses a connection of its own, since the node at an address may be another one each time.
 func (n *Node) askStanding(ctx context.Context, address string) (quorum.Standing, error) {
 	conn, err := n.dial(ctx, peer{address, true})
@@ -106,5 +113,5 @@ func (n *Node) askStanding(ctx context.Context, address string) (quorum.Standing
 	if _, err := conn.Version(kmsg.DescribeQuorum.Int16(), 0); err != nil {
 		return quorum.Standing{}, quorum.ErrOldRelease
 	}
-	return standingCall.answer(conn.Exchange(ctx, standingCall.request(struct{}{})))
+	return standingCall.answer(conn.Exchange(ctx, standingCall.request(standingRequest{})))
 }

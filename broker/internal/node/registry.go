@@ -22,6 +22,9 @@ type Registry struct {
 	// Settled holds back the compaction of read-only topics. It may be nil.
 	Settled replica.SettledFunc
 
+	// givenReplicas holds the replication factor of each internal topic whose setting is given.
+	givenReplicas map[string]int
+
 	tasks []func(context.Context)
 	err   error // Why Handle refused some APIs. Start returns it.
 }

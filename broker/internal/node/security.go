@@ -54,7 +54,11 @@ func (n *Node) dial(ctx context.Context, to peer) (*protocol.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return protocol.Dial(ctx, to.address, opts)
+	conn, err := protocol.Dial(ctx, to.address, opts)
+	if err != nil && to.controller {
+		n.remind(ctx, to.address)
+	}
+	return conn, err
 }
 
 func (n *Node) exchangeWithController(ctx context.Context, address string, req kmsg.Request) (kmsg.Response, error) {

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"strconv"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -60,12 +61,19 @@ func (n *Node) TopicSettings(image *metadata.Image, t *metadata.Topic) props.Val
 
 // InternalReplicas reads the replication factor of an internal topic from a broker setting. One that was left at its
 // default gives -1, for which a new internal topic gets internalReplicas, or as many as there are voters then.
-func (n *Node) InternalReplicas(setting string) int {
+// It must be called before Start.
+func (n *Node) InternalReplicas(topic, setting string) int {
 	static := n.opts.BrokerSchema.Values(n.opts.Given)
-	if static.IsSet(setting) {
-		return static.Int(setting)
+	if !static.IsSet(setting) {
+		return -1
 	}
-	return -1
+	n.givenReplicas[topic] = static.Int(setting)
+	return static.Int(setting)
+}
+
+// wantedReplicas is how far an internal topic grows with the voters.
+func (n *Node) wantedReplicas(topic string) int {
+	return cmp.Or(n.givenReplicas[topic], internalReplicas)
 }
 
 // internalReplicas is the default of every internal topic's replication factor.

@@ -69,3 +69,19 @@ func (r *registrations) locate(voters map[int32]Voter, image *metadata.Image) ma
 	}
 	return voters
 }
+
+// RegisteredAt returns the broker that last registered this controller listener, or nil.
+func (q *Quorum) RegisteredAt(controllerAddress string) (found *metadata.Broker) {
+	r := &q.registered
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, b := range q.Image().Brokers {
+		r.note(b)
+	}
+	for _, b := range r.byID {
+		if b.ControllerAddress == controllerAddress && (found == nil || b.Epoch > found.Epoch) {
+			found = b
+		}
+	}
+	return found
+}

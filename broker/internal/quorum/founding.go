@@ -41,10 +41,14 @@ func (o Options) WouldFoundAlone() bool {
 	return onlyVoter(o.Voters, o.NodeID) && len(o.Bootstrap) == 0
 }
 
-// Called tells the quorum of a peer's call, and of the voters that it knows. That is how a node whose settings name
+// Called tells the quorum of a peer's call, and of the voters if the call names them. That is how a node whose settings name
 // nobody else learns that it has been in a cluster.
 func (q *Quorum) Called(caller Lineage, voters map[int32]Voter) {
-	if caller.ClusterID != "" && q.Recovering() && q.peers.learned() == nil {
+	if caller.ClusterID == "" || !q.Recovering() {
+		return
+	}
+	q.called.Store(true)
+	if q.peers.learned() == nil {
 		q.peers.learn(voters)
 	}
 }
@@ -113,7 +117,7 @@ func (q *Quorum) foundOrJoin() {
 	decided := q.retry(q.foundingObstacle, func() bool {
 		f := founding{Options: q.opts, waited: time.Since(began)}
 		f.answers = q.survey(patiently)
-		if f.exists() || q.peers.learned() != nil {
+		if f.exists() || q.called.Load() || q.peers.learned() != nil {
 			return true
 		}
 		voters = f.firstVoters()
@@ -147,6 +151,11 @@ func (q *Quorum) foundingObstacle() string {
 func (q *Quorum) found(voters map[int32]Voter) error {
 	if q.opts.ClusterID != "" {
 		return errLostLog(q.opts.ClusterID)
+	}
+	if q.opts.MeantToJoin != "" {
+		return fmt.Errorf("this node has no metadata log, and %s says that it is to join a cluster, but no setting says where; "+
+			"list that cluster's controller listeners in controller.quorum.bootstrap.servers, or remove that setting to form a new one",
+			q.opts.MeantToJoin)
 	}
 	// Every founder must write the same first entry.
 	var first raft.Configuration

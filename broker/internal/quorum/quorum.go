@@ -55,7 +55,11 @@ type Options struct {
 	// node's own entry in that setting, or "".
 	Bootstrap   []string
 	InBootstrap string
-	Store       *Store
+	// MeantToJoin, unless empty, is a setting that keeps the node from forming a cluster.
+	MeantToJoin string
+	// Callable is set if former peers could reach the node even without a controller listener.
+	Callable bool
+	Store    *Store
 	// ClusterID is the cluster that the node has been in before, if any. An empty Store has then been lost, and is not new.
 	ClusterID string
 	// MakeRoom, if set, is called when the disk is too full for a write, which is then tried again. It is called again,
@@ -97,7 +101,9 @@ type Quorum struct {
 	peers      peers
 	registered registrations
 	// moved is set if controller.quorum.voters gives this node another address than the log does.
-	moved           bool
+	moved bool
+	// called is set once a node that knows its cluster has called this one while it had no log.
+	called          atomic.Bool
 	vetted, decided chan struct{}
 	lastSurveyError watch.Value[error]
 
@@ -196,7 +202,8 @@ func (q *Quorum) takePart() error {
 	case q.opts.Store.held.Load().values[recoveringKey] != nil:
 		close(q.decided)
 		q.wg.Go(q.recover)
-	case q.opts.WouldFoundAlone() && q.opts.Voters[q.opts.NodeID] == "": // No node can call it, and it knows of none to ask.
+	case q.opts.WouldFoundAlone() && q.opts.Voters[q.opts.NodeID] == "" && !q.opts.Callable:
+		// No node can call it, and it knows of none to ask.
 		return q.found(map[int32]Voter{q.opts.NodeID: {}})
 	default:
 		q.wg.Go(q.foundOrJoin)

@@ -31,6 +31,8 @@ type Node struct {
 	Voters      map[int32]string
 	Bootstrap   []string
 	InBootstrap string
+	// MeantToJoin, unless empty, is a setting that makes sense only in a cluster of several, of which the others name no node.
+	MeantToJoin string
 	// ControllerAddress is where others reach this node's controller listener, or "" if it has none. Port 0 stands for the bound port.
 	ControllerAddress string
 	// Ignored lists, sorted, the settings given that have no meaning here.
@@ -84,7 +86,8 @@ func checkEach(schema *props.Schema, given map[string]string) ([]string, error) 
 		if _, overridden, ok := security.BaseName(name); ok && guards(overridden) {
 			base = overridden
 		}
-		if name != webConfig && strings.HasSuffix(name, webConfig) { // Ignoring it would leave the listener open.
+		// Ignoring it would leave the listener open. Older exporters call it web.config.
+		if name != webConfig && strings.HasSuffix(strings.TrimSuffix(name, ".file"), "web.config") {
 			problems = append(problems, fmt.Errorf("unknown setting %q; did you mean %q?", name, webConfig))
 		}
 		d, defined := schema.Lookup(base)
@@ -119,6 +122,9 @@ func (n *Node) resolveQuorum(v props.Values) error {
 	}
 	_, votes := n.Voters[n.ID]
 	joins := len(n.Voters) > 0 || len(n.Bootstrap) > 0
+	if !joins && n.InBootstrap == "" {
+		n.MeantToJoin = n.settingForJoining(v)
+	}
 	own := slices.IndexFunc(n.Listeners, func(l Listener) bool { return l.Name == n.ToVoters })
 	if own < 0 {
 		own = slices.IndexFunc(n.Listeners, func(l Listener) bool { return l.Controller })
@@ -138,6 +144,16 @@ func (n *Node) resolveQuorum(v props.Values) error {
 	return nil
 }
 
+func (n *Node) settingForJoining(v props.Values) string {
+	switch {
+	case v.Bool("controller.quorum.auto.join.enable"):
+		return "controller.quorum.auto.join.enable=true"
+	case n.ToVoters != "" && !slices.Contains(v.List("process.roles"), "controller"):
+		return "process.roles=broker"
+	}
+	return ""
+}
+
 // advertisedForVoters prefers what the operator has written to this machine's name, and that to a loopback address.
 func (n *Node) advertisedForVoters(v props.Values, l Listener) string {
 	advertised, _ := parseListeners(v, "advertised.listeners") // Checked by advertise.
@@ -152,6 +168,10 @@ func local(host string) bool { return host == "localhost" || net.ParseIP(host).I
 
 func (n *Node) resolveBootstrap(v props.Values) error {
 	for _, entry := range v.List("controller.quorum.bootstrap.servers") {
+		id, _, found := strings.Cut(entry, "@")
+		if _, err := strconv.ParseUint(id, 10, 31); found && err == nil {
+			return errors.New("controller.quorum.bootstrap.servers takes host:port, without the node id that controller.quorum.voters has")
+		}
 		addresses, err := props.HostPorts(entry)
 		if err != nil {
 			return fmt.Errorf("controller.quorum.bootstrap.servers: %w", err)

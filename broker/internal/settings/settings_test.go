@@ -59,6 +59,8 @@ func TestRefusalsGiveTheFix(t *testing.T) {
 		"num.partition=3":                             `did you mean "num.partitions"`,
 		"num.io.thread=3":                             `did you mean "num.io.threads"`,
 		"metrics.web.config.file=web.yml":             `did you mean "web.config.file"`,
+		"web.config=web.yml":                          `did you mean "web.config.file"`,
+		"controller.quorum.bootstrap.servers=1@b:1":   "without the node id",
 		"node.id=one":                                 "whole number",
 		"node.id=1;broker.id=2":                       "remove broker.id",
 		"log.dirs=":                                   "no directory",

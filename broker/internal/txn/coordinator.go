@@ -55,7 +55,7 @@ func Attach(n *node.Node, groups *group.Coordinator) *Coordinator {
 	}
 	c.runtime = coord.New(n.ForCoordinators(), coord.Options{
 		Topic: Topic, Partitions: v.Transactions.Partitions,
-		ReplicationFactor: n.InternalReplicas("transaction.state.log.replication.factor"),
+		ReplicationFactor: n.InternalReplicas(Topic, "transaction.state.log.replication.factor"),
 		Configs: map[string]string{
 			"segment.bytes": strconv.Itoa(v.Transactions.SegmentBytes), "min.insync.replicas": strconv.Itoa(v.Transactions.MinISR),
 			"unclean.leader.election.enable": "false",
