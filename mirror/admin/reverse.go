@@ -21,7 +21,8 @@ type ReverseOptions struct {
 }
 
 // Reverse swaps this cluster, the standby, with the mirror's source, a kmirror cluster that has a mirror of this one. The source turns
-// read-only, this cluster copies the rest and takes writes, and the source follows it. Calling it again finishes a swap that was interrupted.
+// read-only, this cluster copies the rest and takes writes, and the source follows it.
+// Calling it again finishes a swap that was interrupted.
 func (c *Client) Reverse(ctx context.Context, mirror string, topics []string, o ReverseOptions) (Result, error) {
 	wait := cmp.Or(o.Timeout, DefaultTimeout)
 	req := &mirrormsg.RemoveTopicsFromMirrorRequest{
