@@ -15,6 +15,9 @@ import (
 type Call[Q, A any] struct {
 	Key  int16 // One of package protocol's Call constants.
 	Name string
+	// Shared lets a broker that calls itself skip the encoding, so that both sides have the same Q and A. Neither may then change
+	// what the other keeps.
+	Shared bool
 }
 
 // API serves the call to those who have CLUSTER_ACTION. Pass it to Host.Handle.

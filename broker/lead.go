@@ -99,13 +99,17 @@ func (l *Lead) Sync() error { return l.inner().Sync() }
 // SyncSoon has the log made durable in the background, together with others.
 func (l *Lead) SyncSoon() { l.inner().SyncSoon() }
 
-// RaiseEpoch does nothing if the leader epoch is at least atLeast. Otherwise it begins such an epoch, which ends this Lead.
-func (l *Lead) RaiseEpoch(ctx context.Context, atLeast int32) error {
-	return l.inner().RaiseEpoch(ctx, atLeast)
+// Synced reports whether the whole log is durable on this broker's disk.
+func (l *Lead) Synced() bool { return l.inner().Log().Synced() >= l.Offsets().End }
+
+// EpochRaise returns the change, for Host.Change, that begins a leader epoch of at least atLeast and so ends this Lead. It is not due
+// if the epoch is that high already.
+func (l *Lead) EpochRaise(atLeast int32) (_ metadata.Change, due bool) {
+	return l.inner().EpochRaise(atLeast)
 }
 
-// MakeWritable makes the partition writable, if its topic is becoming so. When it returns, this broker takes writes.
-// Retention then runs again, with the given grace, which may be zero.
-func (l *Lead) MakeWritable(ctx context.Context, grace metadata.RetentionGrace) error {
-	return l.inner().MakeWritable(ctx, grace)
+// WritableChange returns the change, for Host.Change, that makes the partition writable if its topic is becoming so. Retention then
+// runs again, with the given grace, which may be zero.
+func (l *Lead) WritableChange(grace metadata.RetentionGrace) metadata.Change {
+	return l.inner().WritableChange(grace)
 }

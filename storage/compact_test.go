@@ -22,7 +22,7 @@ func compactAt(t tb, l *Log, after time.Duration) string {
 	t.Helper()
 	must(t, l.Upkeep(t0.Add(after)))
 	must(t, l.Compact(context.Background(), t0.Add(after), 1<<20))
-	return contents(t, openLog(t, memOf(l).Clone(), l.cfg))
+	return contents(t, openLog(t, memOf(l).Clone(), *l.cfg))
 }
 
 func TestTombstonesLastUntilTheirHorizon(t *testing.T) {

@@ -85,6 +85,8 @@ type Dir struct {
 	notes   noteFile
 	changed atomic.Bool // Since the last checkpoint.
 
+	lastConfig atomic.Pointer[Config] // See shareConfig.
+
 	// wasClean is set if the last run synced every log and left a checkpoint. Logs that have vanished since do not clear it.
 	wasClean bool
 	// gapsAnnounced is set if the format shows that the last run was of a release that writes the gaps file.
@@ -184,7 +186,7 @@ func (d *Dir) open() (err error) {
 		d.logger.Warn("partition directories have disappeared since the last shutdown", "dir", d.path, "count", len(marks))
 	}
 	maps.DeleteFunc(marks, func(_ logKey, m mark) bool { return m.synced == 0 }) // A power cut can take such a one.
-	d.vanished = marks
+	d.vanished = maps.Collect(maps.All(marks))                                   // Without the room that all marks took.
 	return nil
 }
 
@@ -331,7 +333,7 @@ func (d *Dir) openLog(id LogID, cfg Config) (*Log, error) {
 		l.SetConfig(cfg)
 		return l, nil
 	}
-	l = &Log{dir: d, id: id, cfg: cfg}
+	l = &Log{dir: d, id: id, cfg: d.shareConfig(cfg)}
 	if unopened {
 		if err := l.recover(m); err != nil {
 			retire(l.segments, false)
@@ -341,6 +343,9 @@ func (d *Dir) openLog(id LogID, cfg Config) (*Log, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	delete(d.unopened, id.key())
+	if unopened && len(d.unopened) == 0 {
+		d.unopened = map[logKey]mark{} // A map keeps its room.
+	}
 	d.logs[id.key()] = l
 	d.changed.Store(true)
 	return l, nil

@@ -126,7 +126,7 @@ func TestManyLogsCostOneSync(t *testing.T) {
 	equal(t, "logs", after.List(), d.List())
 	must(t, after.Close())
 	equal(t, "clean though never recovered", openDir(t, after.fs).WasClean(), false)
-	if size := unsafe.Sizeof(Log{}); size > 512 {
+	if size := unsafe.Sizeof(Log{}); size > 448 {
 		t.Errorf("an idle Log takes %d bytes", size)
 	}
 }

@@ -71,7 +71,7 @@ func openLog(t tb, fs vfs.FS, cfg Config) *Log {
 func restart(t tb, l *Log) *Log {
 	t.Helper()
 	must(t, l.dir.Close())
-	return openLog(t, l.dir.fs, l.cfg)
+	return openLog(t, l.dir.fs, *l.cfg)
 }
 
 // build makes a batch from records written as "key=value", or "key" for a tombstone.

@@ -71,7 +71,7 @@ type Log struct {
 	appending   sync.Mutex
 	mu          sync.Mutex // Guards all below.
 
-	cfg           Config
+	cfg           *Config    // Shared with other logs, and never changed.
 	state                    // Changes only under maintaining too.
 	history                  // Its producers change only under appending too.
 	segments      []*segment // Only appended to or replaced, so a copy is a snapshot.
@@ -113,7 +113,17 @@ func (l *Log) newSegment(base int64) *segment {
 func (l *Log) SetConfig(cfg Config) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.cfg = cfg
+	l.cfg = l.dir.shareConfig(cfg)
+}
+
+// shareConfig returns one copy of the settings for all the logs that are given them in a row, as a topic's are.
+func (d *Dir) shareConfig(cfg Config) *Config {
+	shared := d.lastConfig.Load()
+	if shared == nil || *shared != cfg {
+		shared = new(cfg)
+		d.lastConfig.Store(shared)
+	}
+	return shared
 }
 
 // Err returns the failed write or fsync that took the log offline, if any. It

@@ -40,7 +40,7 @@ func replace(l *Log) error {
 			return err
 		}
 	}
-	_, err = l.dir.Open(testID, l.cfg)
+	_, err = l.dir.Open(testID, *l.cfg)
 	return err
 }
 
@@ -79,14 +79,14 @@ func TestAPowerCutDuringAReplacementLeavesTheOldLogOrTheNew(t *testing.T) {
 	outcomes := map[bool]int{}
 	for i, disk := range disks {
 		t := prefixed{t, fmt.Sprint("disk ", i)}
-		outcomes[holdsOneWholeLog(t, openLog(t, disk, l.cfg))]++
+		outcomes[holdsOneWholeLog(t, openLog(t, disk, *l.cfg))]++
 		staged, _ := disk.ReadDir(dataDir + "/" + stagingName)
 		equal(t, "staged logs after a start", len(staged), 0)
 	}
 	if outcomes[true] == 0 || outcomes[false] == 0 {
 		t.Errorf("outcomes, by whether the log was replaced: %v", outcomes)
 	}
-	equal(t, "replaced for good", holdsOneWholeLog(t, openLog(t, mem.CrashClone(0), l.cfg)), true)
+	equal(t, "replaced for good", holdsOneWholeLog(t, openLog(t, mem.CrashClone(0), *l.cfg)), true)
 }
 
 func TestAReplacementOnAFailingDiskLeavesTheOldLogOrTheNew(t *testing.T) {
@@ -104,7 +104,7 @@ func TestAReplacementOnAFailingDiskLeavesTheOldLogOrTheNew(t *testing.T) {
 		err := replace(l)
 		fs.Inject(nil)
 		t := prefixed{t, fmt.Sprint("failing from call ", failFrom)}
-		reopened, openErr := l.dir.Open(testID, l.cfg)
+		reopened, openErr := l.dir.Open(testID, *l.cfg)
 		must(t, openErr)
 		replaced := holdsOneWholeLog(t, reopened)
 		if err == nil {

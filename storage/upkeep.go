@@ -290,7 +290,7 @@ func (l *Log) RetainedFrom(now time.Time) int64 {
 	defer l.mu.Unlock()
 	from := l.start
 	size := l.size
-	cfg := &l.cfg
+	cfg := l.cfg
 	for _, s := range l.segments {
 		newestMs := s.newestMs()
 		tooOld := cfg.RetentionAge >= 0 && newestMs >= 0 && now.UnixMilli()-newestMs > cfg.RetentionAge.Milliseconds()

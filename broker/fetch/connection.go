@@ -74,6 +74,11 @@ func (c *connection) round(ctx context.Context) error {
 	took := time.Since(began)
 	c.delivering.Wait()
 	clear(c.deliveries)
+	if len(c.resp.Topics) == 0 && cap(c.deliveries) > maxClaims { // The room for a round of very many partitions is not kept.
+		c.deliveries = nil
+		c.resp.Topics = nil
+		c.buffers = [2][]byte{}
+	}
 	c.mu.Lock()
 	c.deliveries, err = c.plan.response(&c.resp, round.AsOf, c.deliveries[:0])
 	useRanges := c.cfg.Spare != nil && c.needsSpares(round, took, grant)

@@ -148,7 +148,7 @@ func (p *plan) claim(version int16, size, limit int32, connections int) (*kmsg.F
 	req.Version = version
 	req.ReplicaID = -1
 	req.SessionEpoch = -1
-	var claims []claim
+	claims := make([]claim, 0, min(len(p.queue), maxClaims))
 	total := 0
 	tails := 0
 	for len(p.queue) > 0 && total < int(size)/2+1 && len(claims) < maxClaims {

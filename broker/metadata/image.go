@@ -15,6 +15,7 @@ package metadata
 import (
 	"fmt"
 	"maps"
+	"reflect"
 	"regexp"
 	"slices"
 	"strings"
@@ -153,6 +154,14 @@ type Partition struct {
 	LostDirs []string `json:"lost,omitempty"`
 	// Grace is what its owner gave the partition when it last became writable.
 	Grace *RetentionGrace `json:"grace,omitempty"`
+}
+
+// Equal reports whether two partitions say the same.
+func (p *Partition) Equal(other *Partition) bool {
+	return p.Leader == other.Leader && p.LeaderEpoch == other.LeaderEpoch && p.Epoch == other.Epoch && p.RiskEpoch == other.RiskEpoch &&
+		p.ReadOnly == other.ReadOnly && slices.Equal(p.Replicas, other.Replicas) && slices.Equal(p.ISR, other.ISR) &&
+		slices.Equal(p.Offline, other.Offline) && slices.Equal(p.Fallback, other.Fallback) && p.SameEligibility(other.Eligibility) &&
+		reflect.DeepEqual(p.Reassignment, other.Reassignment) && reflect.DeepEqual(p.Grace, other.Grace)
 }
 
 // A RetentionGrace lets the records below EndOffset stay for Millis longer than retention.ms.

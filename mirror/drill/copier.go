@@ -202,5 +202,6 @@ func (p *partition) makeWritable(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return lead.MakeWritable(ctx, metadata.RetentionGrace{EndOffset: p.outline.EndOffset, Millis: p.outline.OutageMillis})
+	grace := metadata.RetentionGrace{EndOffset: p.outline.EndOffset, Millis: p.outline.OutageMillis}
+	return p.copier.host.Change(ctx, lead.WritableChange(grace))[0]
 }

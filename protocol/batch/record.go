@@ -179,7 +179,12 @@ func Build(p Producer, records []Record) Batch {
 	if len(records) > 0 {
 		h.put64(atFirstTime, records[0].Timestamp)
 	}
-	e := encoder{header: h}
+	const framingBytes = 16 // Of a record, roughly.
+	size := 0
+	for _, r := range records {
+		size += framingBytes + len(r.Key) + len(r.Value)
+	}
+	e := encoder{header: h, records: make([]byte, 0, size)}
 	for i, r := range records {
 		r.Offset = int64(i)
 		e.add(r)

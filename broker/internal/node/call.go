@@ -19,6 +19,9 @@ import (
 type Call[Q, A any] struct {
 	Key  int16
 	Name string
+	// Shared lets a broker that calls itself skip the encoding, so that both sides have the same Q and A. Neither may then change
+	// what the other keeps.
+	Shared bool
 }
 
 type binaryAnswer interface {
@@ -29,6 +32,7 @@ type binaryAnswer interface {
 // message is a call's request or response.
 type message[Q, A any] struct {
 	key     int16
+	shared  bool
 	Request *Q       `json:",omitempty"`
 	Answer  *A       `json:",omitempty"`
 	Failure *Failure `json:",omitempty"`
@@ -55,6 +59,9 @@ func (f *Failure) Err() error {
 	}
 	return protocol.ErrorFor(f.Code, f.Message)
 }
+
+// isShared reports whether the message is of a call that is Shared.
+func (m *message[Q, A]) isShared() bool { return m.shared }
 
 func (m *message[Q, A]) Key() int16                  { return m.key }
 func (*message[Q, A]) MaxVersion() int16             { return 0 }
@@ -116,7 +123,9 @@ func (c Call[Q, A]) Send(ctx context.Context, n *Node, broker int32, request Q) 
 	return c.answer(n.Send(ctx, broker, c.request(request)))
 }
 
-func (c Call[Q, A]) request(q Q) kmsg.Request { return &message[Q, A]{key: c.Key, Request: &q} }
+func (c Call[Q, A]) request(q Q) kmsg.Request {
+	return &message[Q, A]{key: c.Key, shared: c.Shared, Request: &q}
+}
 
 func (c Call[Q, A]) answer(resp kmsg.Response, err error) (A, error) {
 	if err != nil {

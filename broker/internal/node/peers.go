@@ -173,13 +173,17 @@ func (n *Node) serveSelf(ctx context.Context, req kmsg.Request) (kmsg.Response, 
 	if !ok {
 		return nil, protocol.Errorf(kerr.UnsupportedVersion, "this broker does not serve API key %d", req.Key())
 	}
+	self := &protocol.Caller{Self: true, Listener: n.opts.InterBroker}
+	if call, ok := req.(interface{ isShared() bool }); ok && call.isShared() {
+		return api.Serve(ctx, self, req), nil
+	}
 	req.SetVersion(min(req.MaxVersion(), api.MaxVersion))
 	copied := api.New()
 	copied.SetVersion(req.GetVersion())
 	if err := copied.ReadFrom(req.AppendTo(nil)); err != nil {
 		return nil, err
 	}
-	answer := api.Serve(ctx, &protocol.Caller{Self: true, Listener: n.opts.InterBroker}, copied)
+	answer := api.Serve(ctx, self, copied)
 	if answer == nil {
 		return nil, protocol.Errorf(kerr.BrokerNotAvailable, "broker %d gave no answer to %s", n.ID(), api.Name)
 	}

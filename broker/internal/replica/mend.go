@@ -92,7 +92,7 @@ func (s *Set) Mend(ctx context.Context, read CopyReader) {
 // mendFromReplicas reports whether it has discarded the whole log.
 func (p *Partition) mendFromReplicas(ctx context.Context, d storage.Damage, read CopyReader) (discarded bool) {
 	p.mu.Lock()
-	meta := p.meta
+	meta := *p.meta
 	p.mu.Unlock()
 	through := metadata.EpochEnd{Epoch: p.log.EpochAt(d.EndOffset - 1), End: d.EndOffset}
 	brokers := p.set.state.Load().image.Brokers
@@ -171,7 +171,7 @@ func (p *Partition) setAside() bool {
 func (p *Partition) givenUp() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	m := p.meta
+	m := *p.meta
 	return len(m.Replicas) == 1 && m.Leader == p.set.opts.NodeID && m.RiskEpoch > 0 && m.RiskEpoch == m.LeaderEpoch
 }
 

@@ -118,23 +118,20 @@ func (l *Lead) Cut(ctx context.Context, offset int64) (saved string, err error) 
 	}
 }
 
-// RaiseEpoch does nothing if the leader epoch is at least atLeast. Otherwise it begins such an epoch, which
-// ends this Lead. Calls made at the same time share one write to the metadata log.
-func (l *Lead) RaiseEpoch(ctx context.Context, atLeast int32) error {
-	if l.epoch >= min(atLeast, metadata.MaxRaisedEpoch) {
-		return l.Err()
-	}
-	return l.p.set.opts.Change(ctx, metadata.Change{RaiseEpoch: &metadata.RaiseEpoch{Leadership: l.leadership(), AtLeast: atLeast}})[0]
+// EpochRaise returns the change that begins a leader epoch of at least atLeast, and so ends this Lead. It is not due if the epoch
+// is that high already.
+func (l *Lead) EpochRaise(atLeast int32) (_ metadata.Change, due bool) {
+	change := metadata.Change{RaiseEpoch: &metadata.RaiseEpoch{Leadership: l.leadership(), AtLeast: atLeast}}
+	return change, l.epoch < min(atLeast, metadata.MaxRaisedEpoch)
 }
 
-// MakeWritable makes the partition writable, if its topic's ReadOnly is ending. When it returns, this broker
-// takes writes. Calls made at the same time share one write to the metadata log.
-func (l *Lead) MakeWritable(ctx context.Context, grace metadata.RetentionGrace) error {
+// WritableChange returns the change that makes the partition writable, if its topic's ReadOnly is ending.
+func (l *Lead) WritableChange(grace metadata.RetentionGrace) metadata.Change {
 	change := &metadata.MakeWritable{Leadership: l.leadership()}
 	if grace.Millis > 0 {
 		change.Grace = &grace
 	}
-	return l.p.set.opts.Change(ctx, metadata.Change{MakeWritable: change})[0]
+	return metadata.Change{MakeWritable: change}
 }
 
 // retainedFrom is where retention puts the log's start now. It needs writing or mu.

@@ -42,8 +42,8 @@ type Partition struct {
 	replacement *Replacement
 
 	mu       sync.Mutex
-	meta     metadata.Partition
-	readOnly *metadata.ReadOnly // Nil while this partition is writable.
+	meta     *metadata.Partition // Shared with other replicas, and never changed. Not nil.
+	readOnly *metadata.ReadOnly  // Nil while this partition is writable.
 	config   *config
 	lead     *Lead
 	failure  error // Why the replica is offline. Always set if log is nil.
@@ -79,7 +79,7 @@ func (p *Partition) update(image *metadata.Image, t *metadata.Topic, c *config) 
 		p.log.SetConfig(c.log)
 	}
 	lostCopy := len(meta.ISR) == 1 && len(p.meta.ISR) > 1
-	p.meta = meta
+	p.meta = p.set.shareMeta(meta)
 	p.config = c
 	p.readOnly = nil
 	if meta.ReadOnly {
@@ -89,9 +89,9 @@ func (p *Partition) update(image *metadata.Image, t *metadata.Topic, c *config) 
 		p.endLead()
 	}
 	if p.lead != nil {
-		p.lead.core.Observe(meta, c.commitISR(), time.Now())
+		p.lead.core.Observe(p.meta, c.commitISR(), time.Now())
 	} else if meta.Leader == self && p.log != nil {
-		p.lead = &Lead{p: p, epoch: meta.LeaderEpoch, core: replication.Lead(meta, c.commitISR(), p.log.Offsets().End, time.Now())}
+		p.lead = &Lead{p: p, epoch: meta.LeaderEpoch, core: replication.Lead(p.meta, c.commitISR(), p.log.Offsets().End, time.Now())}
 		p.lead.ctx, p.lead.cancel = context.WithCancelCause(context.Background())
 	}
 	p.advance()
@@ -119,7 +119,9 @@ func (p *Partition) stop() {
 	defer p.writing.Unlock()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.meta.Leader = metadata.NoLeader
+	meta := *p.meta
+	meta.Leader = metadata.NoLeader
+	p.meta = p.set.shareMeta(meta)
 	if p.lead != nil {
 		p.endLead()
 	}

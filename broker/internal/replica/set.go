@@ -69,6 +69,7 @@ type Set struct {
 	unclaimed map[storage.LogID]*storage.Dir // Logs on disk that the first image has not yet accounted for.
 	undeleted map[storage.LogID]*storage.Dir // Logs of replicas that have gone, whose deletion failed.
 	logsIn    map[*storage.Dir]int
+	lastMeta  map[int32]*metadata.Partition // By leader; see shareMeta.
 }
 
 // state is the replicas as of one image. It is immutable.
@@ -86,6 +87,7 @@ type topic struct {
 // NewSet returns a set that has no replicas until Apply.
 func NewSet(opts Options) *Set {
 	s := &Set{opts: opts, unclaimed: map[storage.LogID]*storage.Dir{}, logsIn: map[*storage.Dir]int{}}
+	s.lastMeta = map[int32]*metadata.Partition{}
 	s.undeleted = map[storage.LogID]*storage.Dir{}
 	s.state.Store(&state{image: &metadata.Image{}})
 	s.outbox.due = make(chan struct{}, 1)
@@ -133,6 +135,9 @@ func (s *Set) Apply(image *metadata.Image) {
 		}
 		next.topics[name] = t
 	}
+	if len(s.unclaimed) == 0 {
+		s.unclaimed = nil // A map keeps its room.
+	}
 	s.state.Store(next)
 	s.leaders.closeIdle()
 	if !maps.Equal(old.image.Brokers, image.Brokers) {
@@ -168,6 +173,17 @@ func (s *Set) applyTopic(image *metadata.Image, old *topic, meta *metadata.Topic
 	return t
 }
 
+// shareMeta returns one copy of a partition's metadata for the replicas that have the same, as most with one leader do.
+// It needs applying.
+func (s *Set) shareMeta(meta metadata.Partition) *metadata.Partition {
+	shared := s.lastMeta[meta.Leader]
+	if shared == nil || !shared.Equal(&meta) {
+		shared = new(meta)
+		s.lastMeta[meta.Leader] = shared
+	}
+	return shared
+}
+
 func logID(id metadata.PartitionID) storage.LogID {
 	return storage.LogID{Topic: id.Topic, Partition: id.Index, LocalID: id.LocalID}
 }
@@ -188,7 +204,7 @@ func (s *Set) open(id metadata.PartitionID, c *config) *Partition {
 }
 
 func (s *Set) openIn(dir *storage.Dir, id metadata.PartitionID, c *config) *Partition {
-	p := &Partition{set: s, id: id, dir: dir}
+	p := &Partition{set: s, id: id, dir: dir, meta: new(metadata.Partition)}
 	log, err := dir.Open(logID(id), c.log)
 	if err != nil {
 		p.fail(p.cannotOpen(err))

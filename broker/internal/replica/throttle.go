@@ -82,7 +82,7 @@ func (s *Set) LeaderThrottle() *quota.Bucket { return &s.leaderThrottle }
 func (l *Lead) Throttling(follower int32) Throttling {
 	l.p.mu.Lock()
 	defer l.p.mu.Unlock()
-	return throttlingOf(l.p.config.leaderThrottled, l.p.id.Index, l.p.meta, follower)
+	return throttlingOf(l.p.config.leaderThrottled, l.p.id.Index, *l.p.meta, follower)
 }
 
 // paceFollowers holds back the fetchers of the HeldBack followers. Those have connections of their own, so that no other waits.

@@ -37,8 +37,8 @@ type follower struct {
 
 // A Leader is a partition's leader for one epoch. It is not safe for concurrent use.
 type Leader struct {
-	partition  metadata.Partition
-	minISR     int // At most the number of replicas.
+	partition  *metadata.Partition // Never changed.
+	minISR     int                 // At most the number of replicas.
 	epochStart int64
 	mustCommit int64 // See Commit.
 	followers  []follower
@@ -55,14 +55,14 @@ type Proposal struct {
 }
 
 // Lead starts an epoch on a log that ends at end.
-func Lead(p metadata.Partition, minISR int, end int64, now time.Time) *Leader {
-	l := &Leader{epochStart: end}
+func Lead(p *metadata.Partition, minISR int, end int64, now time.Time) *Leader {
+	l := &Leader{partition: p, epochStart: end}
 	l.Observe(p, minISR, now)
 	return l
 }
 
 // Observe takes in a newer version of the partition or of its min.insync.replicas, in the same leader epoch.
-func (l *Leader) Observe(p metadata.Partition, minISR int, now time.Time) {
+func (l *Leader) Observe(p *metadata.Partition, minISR int, now time.Time) {
 	l.minISR = min(minISR, len(p.Replicas))
 	if l.proposal != nil && p.Epoch != l.proposal.Epoch {
 		l.proposal = nil
@@ -177,7 +177,7 @@ func (l *Leader) Copied(end int64) bool {
 // HighWatermark is how far the high watermark may go now, on a log that ends at end, or -1 if it must wait.
 // The high watermark is the highest value that this has had.
 func (l *Leader) HighWatermark(log Epochs, end int64) int64 {
-	p := &l.partition
+	p := l.partition
 	switch {
 	case p.Committed != nil && Holds(log, *p.Committed):
 		return p.Committed.End

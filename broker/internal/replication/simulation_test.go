@@ -244,9 +244,9 @@ func (s *simulation) learn(b *simBroker, n int) {
 	}
 	b.partition = p
 	if b.leader != nil {
-		b.leader.Observe(p, s.minISR, s.now)
+		b.leader.Observe(new(p), s.minISR, s.now)
 	} else if p.Leader == b.id {
-		b.leader = replication.Lead(p, s.minISR, b.log.end(), s.now)
+		b.leader = replication.Lead(new(p), s.minISR, b.log.end(), s.now)
 	}
 	s.advance(b)
 	s.review(b)

@@ -14,7 +14,7 @@ import (
 )
 
 var (
-	statusCall = broker.Call[statusRequest, statusAnswer]{Key: protocol.CallBrokerStatus, Name: "BrokerStatus"}
+	statusCall = broker.Call[statusRequest, statusAnswer]{Key: protocol.CallBrokerStatus, Name: "BrokerStatus", Shared: true}
 	cutsCall   = broker.Call[CutsQuery, []mirrormsg.TopicResult]{Key: protocol.CallPreviewCuts, Name: "PreviewCuts"}
 )
 

@@ -16,7 +16,7 @@ import (
 )
 
 var (
-	markCall     = broker.Call[consistency.Call, consistency.Answer]{Key: protocol.CallMark, Name: "Mark"}
+	markCall     = broker.Call[consistency.Call, consistency.Answer]{Key: protocol.CallMark, Name: "Mark", Shared: true}
 	failOverCall = broker.Call[FailOverQuery, FailOverAnswer]{Key: protocol.CallFailOver, Name: "FailOver"}
 )
 
@@ -73,7 +73,11 @@ func (c *Client) CallMark(ctx context.Context, placed Placement, call consistenc
 			return
 		}
 		answered[id] = true
-		all.Reports = append(all.Reports, answer.Reports...)
+		if all.Reports == nil {
+			all.Reports = answer.Reports
+		} else {
+			all.Reports = append(all.Reports, answer.Reports...)
+		}
 		all.Waiting = all.Waiting || answer.Waiting
 		maps.Copy(all.Gone, answer.Gone)
 		for topic, indexes := range answer.Behind {

@@ -177,7 +177,9 @@ func (w *Window) planPartitions(pieces, kept, lost []*piece, uncut map[int64]boo
 	}
 	busy := slices.Collect(maps.Keys(plans))
 	for p := range w.touched {
-		of(p)
+		if plans[p] == nil && w.partition(p.Partition) == p {
+			w.setPlan(p, PartitionPlan{Transactional: p.transactional, Rewrites: p.rewrites, End: p.end})
+		}
 	}
 	w.touched = map[*partitionState]bool{}
 	for _, p := range busy {
@@ -218,7 +220,7 @@ func (w *Window) TakeChanges(all bool) map[string]*TopicPlan {
 		delete(w.changed, name)
 		changes[name] = nil
 		if t := w.topics[name]; t != nil {
-			changes[name] = &TopicPlan{AddEpoch: t.addEpoch}
+			changes[name] = &TopicPlan{AddEpoch: t.addEpoch, Partitions: make([]PartitionPlan, 0, len(t.partitions))}
 			for _, p := range t.partitions {
 				changes[name].Partitions = append(changes[name].Partitions, p.planned)
 			}

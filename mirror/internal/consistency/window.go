@@ -207,19 +207,25 @@ func (w *Window) Covers(t Topic) bool {
 // Transactional reports whether a covered partition has shown transactional batches.
 func (w *Window) Transactional() bool { return w.transactional > 0 }
 
-// Outside lists the partitions that are not in the marks.
-func (w *Window) Outside() (outside []Partition) {
+// Outside counts the partitions that are not in the marks, unless all are covered.
+func (w *Window) Outside() (outside int) {
 	if w.uncovered == 0 {
-		return nil
+		return 0
 	}
 	for _, t := range w.topics {
 		for _, p := range t.partitions {
 			if p.since == 0 {
-				outside = append(outside, p.Partition)
+				outside++
 			}
 		}
 	}
 	return outside
+}
+
+// IsOutside reports whether the window has a partition that is not in the marks.
+func (w *Window) IsOutside(name Partition) bool {
+	p := w.partition(name)
+	return p != nil && p.since == 0
 }
 
 // Leave takes a partition out of the marks, because it has not reached the next. It comes back with its next report.

@@ -13,12 +13,12 @@ import (
 
 // A LastBatch tells the last batch of a log from any other. The zero LastBatch is that of an empty log.
 type LastBatch struct {
-	Present               bool
+	Present bool
+	// Empty says that it has no record, as one has that stands for offsets which the source's log ends in.
+	Empty                 bool
 	CRC                   uint32
 	BaseOffset, EndOffset int64
 	MaxTimestamp          int64
-	// Empty says that it has no record, as one has that stands for offsets which the source's log ends in.
-	Empty bool
 }
 
 // LastBatchOf returns the last of some whole batches.

@@ -195,8 +195,10 @@ func nextWhileFollowing(f Facts) (Step, bool) {
 		return Step{Then: mirrormsg.Mirroring}, true
 	case f.Unmendable, f.Record.NeedsRepair() && !f.MaybeDiverged: // Damage may be what keeps the logs from being compared.
 		return Step{Do: []Action{Repair}}, true
+	case f.MaybeDiverged:
+		return Step{Do: []Action{StopFetching, CheckDivergence}}, true
 	}
-	return Step{Do: []Action{StopFetching, CheckDivergence}}, f.MaybeDiverged
+	return Step{}, false
 }
 
 // After returns the record that follows r once s is done. PREPARING does not answer a request, so that the request's permission

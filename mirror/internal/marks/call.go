@@ -139,20 +139,23 @@ func sortBehind(w *consistency.Window, behind map[string][]int32, rollsBack bool
 }
 
 // hasOverlooked reports whether a partition that is outside the marks has reached one and has not reported. Its leader then does not
-// know that a mark ended without it.
+// know that a mark ended without it. The brokers agree on the leaders, so the answer names each partition at most once.
 func hasOverlooked(w *consistency.Window, answer consistency.Answer) bool {
-	outside := w.Outside()
-	if len(outside) == 0 {
+	unheard := w.Outside()
+	if unheard == 0 {
 		return false
 	}
-	heard := map[consistency.Partition]bool{}
 	for _, r := range answer.Reports {
-		heard[r.Partition] = true
+		if w.IsOutside(r.Partition) {
+			unheard--
+		}
 	}
 	for topic, indexes := range answer.Behind {
 		for _, index := range indexes {
-			heard[consistency.Partition{Topic: topic, Index: index}] = true
+			if w.IsOutside(consistency.Partition{Topic: topic, Index: index}) {
+				unheard--
+			}
 		}
 	}
-	return slices.ContainsFunc(outside, func(p consistency.Partition) bool { return !heard[p] })
+	return unheard > 0
 }

@@ -58,7 +58,7 @@ func (p *partition) align(ctx context.Context, f *lifecycle.Facts) (instead *lif
 // checkDivergence finds out whether the source has forked, after a fetch that did not fit the log.
 func (p *partition) checkDivergence(ctx context.Context, f *lifecycle.Facts) (instead *lifecycle.Step, err error) {
 	p.mu.Lock()
-	misfits := p.fetch.misfits
+	misfits := int(p.fetch.misfits)
 	p.mu.Unlock()
 	if misfits > 1 && !sleep.For(ctx, retry.Backoff(misfits)) { // The last comparison settled nothing.
 		return nil, ctx.Err()
@@ -104,23 +104,23 @@ func (p *partition) compare(ctx context.Context, r lifecycle.Record) (lifecycle.
 		lead:      p.lead,
 		client:    p.watcher.client,
 		clusterID: p.engine.host.Image().ClusterID,
-		topicID:   p.key.TopicID,
-		sourceID:  p.sourceID,
+		topicID:   p.added.key.TopicID,
+		sourceID:  p.added.sourceID,
 		record:    r,
 		aligned:   r.Aligned,
 	}
-	c, leader, err := pair.withHandover(p.engine.host, p.engine.intents.View(), p.key.SourceClusterID).compare(ctx)
+	c, leader, err := pair.withHandover(p.engine.host, p.engine.intents.View(), p.added.key.SourceClusterID).compare(ctx)
 	if errors.Is(err, remote.ErrNotListed) { // The watcher decides what that means.
 		p.watcher.refreshMetadata(p.topic)
 	}
 	if err != nil || !c.SourceIsShort {
-		p.shortSince = time.Time{}
+		p.shortSince.set(time.Time{})
 		return c, leader, err
 	}
-	if p.shortSince.IsZero() {
-		p.shortSince = time.Now()
+	if p.shortSince.get().IsZero() {
+		p.shortSince.set(time.Now())
 	}
-	return c, leader, remote.Blame(c.Unsettled(time.Since(p.shortSince)))
+	return c, leader, remote.Blame(c.Unsettled(time.Since(p.shortSince.get())))
 }
 
 // truncate makes a cut. It never returns nil: a cut ends the leader epoch, and with it p, whose successor aligns again.
@@ -154,7 +154,7 @@ func (p *partition) truncate(ctx context.Context, r *lifecycle.Record, d lifecyc
 // recordUnaskedCut puts a cut into the history, unless it answers a request, which does that itself.
 func (p *partition) recordUnaskedCut(ctx context.Context, cut lifecycle.Cut) {
 	p.mu.Lock()
-	asked := p.facts.PendingRequest()
+	asked := p.factsLocked().PendingRequest()
 	p.mu.Unlock()
 	if !asked {
 		cuts := []mirrormsg.Cut{{Partition: p.index, Offset: cut.Offset, Records: cut.Records, Reason: cut.Reason}}
@@ -171,7 +171,7 @@ func (p *partition) forgetOldCopy(r *lifecycle.Record) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.progress = progress{sourceEnd: notKnown, sourceEpoch: p.progress.sourceEpoch}
-	p.facts.Unmendable = false
+	p.unmendable = false
 }
 
 // prepareToFetch readies a log that agrees with that of the source's leader. If the source's retention has overtaken it, the loss
@@ -216,10 +216,10 @@ func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c l
 		r.WholeMillis = lifecycle.WholeAtAlignment(*r, last, time.Now())
 	}
 	r.Emptied = false
-	p.facts.MaybeDiverged = false
+	p.maybeDiverged = false
 	p.fetch.comparedWith = &leader
 	p.fetch.last = last
-	p.marks.vouched = leader
+	p.marks.vouched = leaderOf(leader)
 	p.marks.sourceEnd = c.SourceHighWatermark
 	if p.marks.end != spanOf(p.lead).End {
 		p.resetMarksLocked()

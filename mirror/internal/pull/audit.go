@@ -100,27 +100,27 @@ func (q *auditQueue) run(ctx context.Context) {
 
 // mayAuditLocked reports whether the log is a copy that is not yet known to differ.
 func (p *partition) mayAuditLocked() bool {
-	r := &p.facts.Record
-	isCopy := r.Aligned && (r.State == mirrormsg.Mirroring || r.State == mirrormsg.Paused) && p.facts.Intent.Goal != lifecycle.Stop
-	return isCopy && !p.retired && !r.NeedsRepair() && !p.progress.stale.IsSet()
+	r := p.record.Unpack()
+	isCopy := r.Aligned && (r.State == mirrormsg.Mirroring || r.State == mirrormsg.Paused) && p.intent.Goal != lifecycle.Stop
+	return isCopy && !p.retired && !r.NeedsRepair() && !p.progress.stale.get().IsSet()
 }
 
 // beginAudit returns the audit to run, if one is due and has its turn.
 func (p *partition) beginAudit() func(context.Context) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	asked := p.audit.asked
+	asked := p.audit.get().asked
 	raised := p.doubt.raised
-	wanted := asked > p.audit.answered
+	wanted := asked > p.audit.get().answered
 	if p.retired || !wanted && p.doubt.sinceMillis == 0 {
 		p.engine.audits.remove(p)
 		return nil
 	}
-	due := wanted || p.fetch.flowing && !p.doubtsGapsLocked() && time.Now().After(p.audit.notBefore)
-	if !due || p.audit.running || !p.mayAuditLocked() || !p.watcher.audits.TryAcquire(1) {
+	due := wanted || p.fetch.flowing && !p.doubtsGapsLocked() && time.Now().After(p.audit.get().notBefore)
+	if !due || p.audit.get().running || !p.mayAuditLocked() || !p.watcher.audits.TryAcquire(1) {
 		return nil
 	}
-	p.audit.running = true
+	p.audit.edit().running = true
 	return func(ctx context.Context) {
 		defer p.watcher.audits.Release(1)
 		found, compacted, err := p.compareInFull(ctx)
@@ -134,12 +134,13 @@ func (p *partition) endAudit(asked, raised int64, found logmatch.Audited, compac
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	now := time.Now()
-	p.audit = auditState{asked: p.audit.asked, answered: asked, found: found, err: err, failures: p.audit.failures + 1}
+	a := p.audit.edit()
+	*a = auditState{asked: a.asked, answered: asked, found: found, err: err, failures: a.failures + 1}
 	if err != nil {
-		p.audit.notBefore = now.Add(100 * time.Millisecond << min(p.audit.failures, 9))
+		a.notBefore = now.Add(100 * time.Millisecond << min(a.failures, 9))
 		return
 	}
-	p.audit.failures = 0
+	a.failures = 0
 	why := fmt.Sprintf("at offset %d %s", found.Next, found.Problem)
 	switch {
 	case found.Problem == "" && raised == p.doubt.raised:
@@ -147,10 +148,10 @@ func (p *partition) endAudit(asked, raised int64, found logmatch.Audited, compac
 		p.doubt.recopy = false
 	case found.Problem == "" || !p.mayAuditLocked():
 	case found.OneSided || p.doubt.recopy:
-		p.progress.stale = lifecycle.Differs(compacted, why, now)
+		p.progress.stale.set(lifecycle.Differs(compacted, why, now))
 	default: // Nobody can tell which cluster is right.
-		p.facts.Fatal = lifecycle.RecordDiffers(why, now)
-		p.audit.notBefore = now.Add(time.Second)
+		p.fatal.set(lifecycle.RecordDiffers(why, now))
+		a.notBefore = now.Add(time.Second)
 	}
 }
 
@@ -163,7 +164,7 @@ func (p *partition) compareInFull(ctx context.Context) (found logmatch.Audited, 
 	defer pacer.Close()
 	open := func(ctx context.Context) (local, source logmatch.Log, err error) {
 		span := spanOf(p.lead)
-		leader, offsets, err := p.watcher.client.Locate(ctx, p.topic, p.sourceID, p.index)
+		leader, offsets, err := p.watcher.client.Locate(ctx, p.topic, p.added.sourceID, p.index)
 		local = logmatch.Log{Start: span.Start, End: span.End, Read: p.readToAudit}
 		return local, pacer.Paced(p.watcher.client.Log(leader, offsets)), err
 	}
@@ -210,15 +211,15 @@ func (e *Engine) Audit(t *intent.Topic, index int32, ticket lifecycle.AuditTicke
 func (p *partition) answerAudit(ticket lifecycle.AuditTicket) (lifecycle.AuditAnswer, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	ours := ticket.LeaderEpoch == p.lead.Epoch() && ticket.Number > 0 && ticket.Number <= p.audit.asked
+	ours := ticket.LeaderEpoch == p.lead.Epoch() && ticket.Number > 0 && ticket.Number <= p.audit.get().asked
 	switch {
-	case ours && ticket.Number <= p.audit.answered:
-		return lifecycle.AuditAnswer{Done: true, Offset: p.audit.found.Next, Problem: p.audit.found.Problem}, p.audit.err
+	case ours && ticket.Number <= p.audit.get().answered:
+		return lifecycle.AuditAnswer{Done: true, Offset: p.audit.get().found.Next, Problem: p.audit.get().found.Problem}, p.audit.get().err
 	case p.loaded && !p.mayAuditLocked():
 		return lifecycle.AuditAnswer{Done: true, Offset: notKnown, Problem: p.whyNoAuditLocked()}, nil
 	case !ours:
-		p.audit.asked++
-		ticket = lifecycle.AuditTicket{LeaderEpoch: p.lead.Epoch(), Number: p.audit.asked}
+		p.audit.edit().asked++
+		ticket = lifecycle.AuditTicket{LeaderEpoch: p.lead.Epoch(), Number: p.audit.get().asked}
 		p.engine.audits.add(p)
 	}
 	return lifecycle.AuditAnswer{Ticket: ticket}, nil
@@ -226,9 +227,9 @@ func (p *partition) answerAudit(ticket lifecycle.AuditTicket) (lifecycle.AuditAn
 
 // whyNoAuditLocked is for a partition that may not be audited.
 func (p *partition) whyNoAuditLocked() string {
-	r := p.facts.Record
-	if p.progress.stale.IsSet() {
-		r = r.WithCause(p.progress.stale)
+	r := p.record.Unpack()
+	if p.progress.stale.get().IsSet() {
+		r = r.WithCause(p.progress.stale.get())
 	}
 	if i := slices.IndexFunc(r.Causes, func(c lifecycle.Cause) bool { return lifecycle.NeedsRepair(c.Kind) }); i >= 0 {
 		return r.Causes[i].Message

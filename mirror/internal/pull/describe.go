@@ -12,8 +12,8 @@ import (
 
 // Describe reports on those partitions of t that this broker leads, and on those that have no leader because their log here is offline.
 func (e *Engine) Describe(t *intent.Topic, now time.Time, receipts bool) []mirrormsg.DescribedPartition {
-	var described []mirrormsg.DescribedPartition
 	driven := e.partitionsOf(t.Name)
+	described := make([]mirrormsg.DescribedPartition, 0, len(driven))
 	var failoverCauses []mirrormsg.Cause
 	if len(driven) > 0 {
 		failoverCauses = e.failoverCauses(t)
@@ -67,15 +67,15 @@ func describeUndriven(t *intent.Topic, index int32, highWatermark int64) mirrorm
 func (p *partition) describe(now time.Time, offline lifecycle.Cause, receipts bool) mirrormsg.DescribedPartition {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	record := p.facts.Record
-	if p.progress.stale.IsSet() { // It may not have been saved yet.
-		record = record.WithCause(p.progress.stale)
+	record := p.record.Unpack()
+	if p.progress.stale.get().IsSet() { // It may not have been saved yet.
+		record = record.WithCause(p.progress.stale.get())
 	}
 	record.DoubtMillis = p.doubt.sinceMillis
 	d := record.Describe(now)
 	i := slices.IndexFunc(d.Causes, func(c mirrormsg.Cause) bool { return c.Kind == mirrormsg.CauseInDoubt })
-	if i >= 0 && p.audit.err != nil {
-		d.Causes[i].Message += "; the last attempt failed: " + p.audit.err.Error()
+	if i >= 0 && p.audit.get().err != nil {
+		d.Causes[i].Message += "; the last attempt failed: " + p.audit.get().err.Error()
 	}
 	d.Partition = p.index
 	d.Leader = p.engine.host.ID()
@@ -85,12 +85,12 @@ func (p *partition) describe(now time.Time, offline lifecycle.Cause, receipts bo
 		d.RPOMillis = max(d.RPOMillis, p.rollbackMillisLocked(now))
 	}
 	d.StartHeld = p.startIsHeldLocked()
-	if d.State == mirrormsg.Stopped || p.facts.Intent.Goal == lifecycle.Stop {
+	if d.State == mirrormsg.Stopped || p.intent.Goal == lifecycle.Stop {
 		d.State = mirrormsg.Stopping // Until it is writable, and the engine has retired it.
 	} else if !p.loaded {
 		d.State = mirrormsg.Preparing
 	}
-	retriable := p.retriable
+	retriable := p.retriable.get()
 	if p.fetch.fetcher != nil {
 		if silence := p.fetch.fetcher.whySilent(now); silence.IsSet() {
 			retriable = silence
@@ -107,7 +107,7 @@ func (p *partition) describe(now time.Time, offline lifecycle.Cause, receipts bo
 	if offline.IsSet() {
 		d.Causes = append(d.Causes, offline.Wire())
 	}
-	if repair := p.repairing.cause; repair.IsSet() {
+	if repair := p.repairing.get().cause; repair.IsSet() {
 		d.Causes = append(d.Causes, repair.Wire())
 		if d.State == mirrormsg.Preparing {
 			retriable = lifecycle.Cause{} // The step that failed was the repair.

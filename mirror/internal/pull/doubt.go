@@ -16,8 +16,6 @@ type doubtState struct {
 	sinceMillis int64 // As Record.DoubtMillis.
 	// raised counts the reasons for doubt. An audit ends only those from before it began.
 	raised int64
-	// recopy is set if the operator has asked for the audit, and so allows a repair whatever it finds.
-	recopy bool
 	// interrupted is when the log last held records and did not follow the source, or zero.
 	interrupted time.Time
 	// newEpoch is the source's first leader epoch under which the log has not been confirmed. The source's copy of a batch that we
@@ -25,6 +23,8 @@ type doubtState struct {
 	newEpoch int32
 	// compacted is the topic's policy as last seen.
 	compacted bool
+	// recopy is set if the operator has asked for the audit, and so allows a repair whatever it finds.
+	recopy bool
 }
 
 // restoreDoubtLocked takes in the stored record.
@@ -78,14 +78,14 @@ func (p *partition) noticeGapLocked(next []byte) (mustSave bool) {
 		return false
 	}
 	p.raiseDoubtLocked()
-	return p.facts.Record.DoubtMillis == 0
+	return p.record.Unpack().DoubtMillis == 0
 }
 
 // noticePolicyLocked has a log copied again whose topic has stopped being compacted. Each replica's cleaner has got to another point
 // than the source's, and none will go on.
 func (p *partition) noticePolicyLocked() {
-	if p.doubt.compacted && !p.settings.Compacted && !spanOf(p.lead).Empty() && !p.progress.stale.IsSet() {
-		p.progress.stale = lifecycle.Differs(false, "the topic is no longer compacted, and the two clusters have cleaned it apart", time.Now())
+	if p.doubt.compacted && !p.settings.Compacted && !spanOf(p.lead).Empty() && !p.progress.stale.get().IsSet() {
+		p.progress.stale.set(lifecycle.Differs(false, "the topic is no longer compacted, and the two clusters have cleaned it apart", time.Now()))
 	}
 	p.doubt.compacted = p.settings.Compacted
 }

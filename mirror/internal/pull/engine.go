@@ -33,6 +33,7 @@ import (
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
+	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/mirror/internal/meter"
 	"github.com/kmirror/kmirror/mirror/internal/remote"
 	"github.com/kmirror/kmirror/mirror/internal/state"
@@ -160,8 +161,12 @@ func (e *Engine) reconcileTopic(v *intent.View, name string) {
 	t := v.Topics[name]
 	var partitions []*partition
 	var settings *intent.TopicSettings
+	var asked *lifecycle.Intent
+	var added *addedTopic
 	if t != nil && !t.Stopped() {
 		partitions = make([]*partition, len(t.Partitions))
+		asked = new(t.Entry.Intent())
+		added = &addedTopic{key: t.StateKey(), addEpoch: t.Entry.AddEpoch, sourceID: t.Entry.SourceTopicID}
 		settings = intent.ParseTopicSettings(e.host.TopicSettings(t.Topic))
 	}
 	ours := func(i int) bool {
@@ -179,21 +184,21 @@ func (e *Engine) reconcileTopic(v *intent.View, name string) {
 	}
 	for i, p := range partitions {
 		if p == nil && ours(i) {
-			p = e.newPartition(v, t, int32(i))
+			p = e.newPartition(v, t, added, int32(i))
 			partitions[i] = p
 			if p != nil && i < len(old) {
 				p.inherit(old[i])
 			}
 		}
 		if p != nil {
-			p.onIntent(t.Entry.Intent(), settings)
+			p.onIntent(asked, settings)
 		}
 	}
 	e.setPartitions(name, partitions)
 }
 
 // newPartition returns nil if the partition's log is offline, or a newer image is on its way.
-func (e *Engine) newPartition(v *intent.View, t *intent.Topic, index int32) *partition {
+func (e *Engine) newPartition(v *intent.View, t *intent.Topic, added *addedTopic, index int32) *partition {
 	lead, err := e.host.Lead(t.Name, index)
 	if err != nil || lead.ID().LocalID != t.LocalID {
 		return nil
@@ -209,9 +214,8 @@ func (e *Engine) newPartition(v *intent.View, t *intent.Topic, index int32) *par
 		lead:     lead,
 		topic:    t.Name,
 		index:    index,
-		key:      t.StateKey(),
-		addEpoch: t.Entry.AddEpoch,
-		sourceID: t.Entry.SourceTopicID,
+		added:    added,
+		intent:   &lifecycle.Intent{},
 		progress: progress{sourceEnd: notKnown},
 	}
 	w.join(p)

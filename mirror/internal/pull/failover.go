@@ -21,7 +21,7 @@ func (p *partition) makeReceipt(ctx context.Context, f *lifecycle.Facts) error {
 	p.mu.Lock()
 	receipt := p.receiptLocked(now)
 	sourceEpoch := p.progress.sourceEpoch
-	sourceStart := p.start.source
+	sourceStart := p.start.get().source
 	p.mu.Unlock()
 	if plan := f.Intent.Plan; plan != nil && plan.Promoted && sourceStart > 0 {
 		if err := p.advanceStart(sourceStart); err != nil {
@@ -41,7 +41,7 @@ func (p *partition) makeReceipt(ctx context.Context, f *lifecycle.Facts) error {
 
 // receiptLocked is the account of the partition's failover or, before one, of a failover now.
 func (p *partition) receiptLocked(now time.Time) lifecycle.Receipt {
-	if r := &p.facts.Record; r.State == mirrormsg.Stopping || r.State == mirrormsg.Stopped {
+	if r := p.record.Unpack(); r.State == mirrormsg.Stopping || r.State == mirrormsg.Stopped {
 		return r.Receipt
 	}
 	offsets := p.lead.Offsets()
@@ -50,7 +50,7 @@ func (p *partition) receiptLocked(now time.Time) lifecycle.Receipt {
 		LastMirroredOffset: offsets.End - 1,
 		LostRecords:        notKnown,
 	}
-	if r := &p.facts.Record; !r.Aligned && offsets.Start < offsets.End {
+	if r := p.record.Unpack(); !r.Aligned && offsets.Start < offsets.End {
 		receipt.Unaligned = true
 		receipt.MirroredEnd = r.MirroredEnd()
 	}
@@ -92,15 +92,17 @@ func (p *partition) lowerReceipt(ctx context.Context, f *lifecycle.Facts) error 
 
 // raiseEpoch succeeds only if the leader epoch was high enough already. To raise it ends p, and p's successor takes the step again.
 func (p *partition) raiseEpoch(ctx context.Context, atLeast int32) error {
-	if err := p.lead.RaiseEpoch(ctx, atLeast); err != nil {
-		return err
+	if change, due := p.lead.EpochRaise(atLeast); due {
+		if err := p.engine.shared.change(ctx, change); err != nil {
+			return err
+		}
 	}
 	return p.lead.Err()
 }
 
 func (p *partition) makeWritable(ctx context.Context, receipt lifecycle.Receipt) error {
 	grace := metadata.RetentionGrace{EndOffset: receipt.LastMirroredOffset + 1, Millis: receipt.OutageMillis}
-	if err := p.lead.MakeWritable(ctx, grace); err != nil {
+	if err := p.engine.shared.change(ctx, p.lead.WritableChange(grace)); err != nil {
 		return err
 	}
 	p.mu.Lock()

@@ -136,7 +136,7 @@ func (f *brokerFetcher) close() {
 
 func (f *brokerFetcher) add(p *partition, from fetch.Position) {
 	f.partitions.Add(1)
-	f.fetcher.Add(fetch.Partition{Topic: p.topic, TopicID: p.sourceID, Index: p.index}, from, p.onFetch)
+	f.fetcher.Add(fetch.Partition{Topic: p.topic, TopicID: p.added.sourceID, Index: p.index}, from, p.onFetch)
 }
 
 // remove returns once p's onFetch is not running, and will not be called again.

@@ -30,16 +30,16 @@ type fetchState struct {
 	// the fetch starts at the last batch and not after it, and nothing is appended until that batch has come back the same.
 	// The check thus costs no request of its own.
 	mustRefetchLast bool
-	// comparedWith is the source's leader against which the log has just been compared, until the partition next joins a fetcher.
-	comparedWith *remote.Partition
 	// stalled is set from when the source gives nothing of a lag until that has been looked into.
 	stalled bool
-	// misfits counts the responses in a row that did not fit the log.
-	misfits int
 	// flowing says that the last response was good. It implies a fetcher.
 	flowing bool
+	// misfits counts the responses in a row that did not fit the log.
+	misfits int32
+	// comparedWith is the source's leader against which the log has just been compared, until the partition next joins a fetcher.
+	comparedWith *remote.Partition
 	// doubtedGap is the last gap that the topic's policy does not explain. It is believed if the source shows it twice.
-	doubtedGap lifecycle.Span
+	doubtedGap sparse[lifecycle.Span]
 	// preferred is the source broker from which the leader has told us to fetch, or nil. An error ends it.
 	preferred *int32
 	// lag is this partition's share of its fetcher's lag, and 0 without a fetcher.
@@ -50,8 +50,8 @@ type fetchState struct {
 func (p *partition) onFetch(r fetch.Result) fetch.Next {
 	p.mu.Lock()
 	wasFlowing := p.fetch.flowing
-	wasStale := p.progress.stale.IsSet()
-	hadGap := p.progress.gap.Gap
+	wasStale := p.progress.stale.get().IsSet()
+	hadGap := p.progress.gap.get().Gap
 	doubts := p.doubt.raised
 	next, fresh, accepted := p.checkLocked(r)
 	if accepted {
@@ -68,8 +68,8 @@ func (p *partition) onFetch(r fetch.Result) fetch.Next {
 		}
 	}
 	p.rest.Store(nil)
-	stepMayBeDue := p.fetch.flowing != wasFlowing || p.facts.MaybeDiverged || p.progress.stale.IsSet() != wasStale ||
-		p.progress.gap.Gap != hadGap || p.doubt.raised != doubts
+	stepMayBeDue := p.fetch.flowing != wasFlowing || p.maybeDiverged || p.progress.stale.get().IsSet() != wasStale ||
+		p.progress.gap.get().Gap != hadGap || p.doubt.raised != doubts
 	p.mu.Unlock()
 	if r.Err != nil || r.PreferredReplica >= 0 {
 		p.watcher.refreshMetadata(p.topic)
@@ -108,9 +108,9 @@ func (p *partition) checkLocked(r fetch.Result) (next fetch.Next, fresh []byte, 
 	case lifecycle.FetchMayHaveDiverged:
 		p.stopFlowingLocked()
 		if errors.Is(r.Err, batch.ErrOldFormat) {
-			p.facts.Fatal = lifecycle.OldFormat(r.Err, time.Now())
+			p.fatal.set(lifecycle.OldFormat(r.Err, time.Now()))
 		}
-		p.facts.MaybeDiverged = true
+		p.maybeDiverged = true
 		p.fetch.misfits++
 		return fetch.Next{Drop: true}, nil, false
 	case lifecycle.FetchFailed:
@@ -146,16 +146,16 @@ func (p *partition) isRedirectedLocked(r fetch.Result) bool {
 // checkGapLocked refuses a gap in a topic that is not compacted the first time that it is seen, since a batch's offset has no checksum.
 // The second time it is the source's, and is reported. Later ones are taken for more of the same.
 func (p *partition) checkGapLocked(batches []byte, end int64) error {
-	if p.settings.Compacted || p.progress.gap.Gap {
+	if p.settings.Compacted || p.progress.gap.get().Gap {
 		return nil
 	}
 	gap := lifecycle.UnexplainedGap(batches, end)
 	switch {
 	case gap.Empty():
-	case gap == p.fetch.doubtedGap:
-		p.progress.gap = lifecycle.LostRange{StartOffset: gap.Start, EndOffset: gap.End, FoundMillis: time.Now().UnixMilli(), Gap: true}
+	case gap == p.fetch.doubtedGap.get():
+		p.progress.gap.set(lifecycle.LostRange{StartOffset: gap.Start, EndOffset: gap.End, FoundMillis: time.Now().UnixMilli(), Gap: true})
 	default:
-		p.fetch.doubtedGap = gap
+		p.fetch.doubtedGap.set(gap)
 		const format = "%w: the source's answer lacks offsets %d to %d, although its topic is not compacted"
 		return fmt.Errorf(format, batch.ErrCorrupt, gap.Start, gap.End-1)
 	}
@@ -207,9 +207,9 @@ func (p *partition) write(batches []byte, sourceStart int64) (err error) {
 func (p *partition) retryLocked(err error) fetch.Next {
 	p.stopFlowingLocked()
 	if errors.Is(err, batch.ErrOldFormat) {
-		p.facts.Fatal = lifecycle.OldFormat(err, time.Now())
+		p.fatal.set(lifecycle.OldFormat(err, time.Now()))
 	}
-	p.retriable = causeAfter(p.retriable, err)
+	p.retriable.set(causeAfter(p.retriable.get(), err))
 	p.fetch.mustRefetchLast = p.fetch.last.Present
 	return fetch.Next{Position: p.positionLocked(), Backoff: true, Drop: p.lead.Err() != nil}
 }
@@ -230,7 +230,7 @@ func (p *partition) noteAppendedLocked(r fetch.Result, appended []byte) {
 	p.setLagLocked(max(0, r.HighWatermark-end))
 	p.fetch.flowing = true
 	p.fetch.misfits = 0
-	p.retriable = lifecycle.Cause{}
+	p.retriable.set(lifecycle.Cause{})
 }
 
 func (p *partition) setLagLocked(lag int64) {
@@ -242,7 +242,7 @@ func (p *partition) setLagLocked(lag int64) {
 func (p *partition) onStall() {
 	p.mu.Lock()
 	if p.fetch.lag > 0 {
-		p.facts.MaybeDiverged = true
+		p.maybeDiverged = true
 		p.fetch.stalled = true
 	}
 	p.mu.Unlock()

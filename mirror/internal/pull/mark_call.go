@@ -47,7 +47,8 @@ type markTimes struct {
 }
 
 type ledPartition struct {
-	name   consistency.Partition
+	topic  *intent.Topic
+	index  int32
 	driven *partition // Nil if the engine has not taken it up.
 }
 
@@ -183,6 +184,10 @@ func (e *Engine) Mark(ctx context.Context, call consistency.Call) (answer consis
 	for _, p := range pending {
 		pass.leaveBehind(p)
 	}
+	answer.Reports = make([]consistency.Report, len(pass.reports))
+	for i, r := range pass.reports {
+		answer.Reports[i] = *r
+	}
 	if len(answer.Behind) > 0 { // The engine may have replaced some.
 		led = nil
 	}
@@ -190,14 +195,19 @@ func (e *Engine) Mark(ctx context.Context, call consistency.Call) (answer consis
 	return answer, nil
 }
 
-func (e *Engine) ledPartitions(v *intent.View, mirror string) (led []ledPartition) {
+func (e *Engine) ledPartitions(v *intent.View, mirror string) []ledPartition {
+	size := 0
+	for _, t := range v.Following(mirror) {
+		size += len(e.partitionsOf(t.Name))
+	}
+	led := make([]ledPartition, 0, size)
 	for _, t := range v.Following(mirror) {
 		driven := e.partitionsOf(t.Name)
 		for i, meta := range t.Partitions {
 			if meta.Leader != e.host.ID() {
 				continue
 			}
-			p := ledPartition{name: consistency.Partition{Topic: t.Name, Index: int32(i)}}
+			p := ledPartition{topic: t, index: int32(i)}
 			if i < len(driven) && driven[i] != nil && driven[i].isCurrent(t) {
 				p.driven = driven[i]
 			}
@@ -212,6 +222,7 @@ type markPass struct {
 	round    markRound
 	patience time.Duration
 	answer   *consistency.Answer
+	reports  []*consistency.Report        // For the answer, once it is known how many there are.
 	rounds   map[*brokerFetcher]time.Time // The last full round of each fetcher that has resting partitions.
 }
 
@@ -233,7 +244,7 @@ func (m *markPass) visit(partitions []ledPartition) (pending []ledPartition) {
 		m.answer.Waiting = m.answer.Waiting || standing.startWaits
 		switch {
 		case standing.report != nil:
-			m.answer.Reports = append(m.answer.Reports, *standing.report)
+			m.reports = append(m.reports, standing.report)
 		case standing.reached:
 		case standing.isAboutTo:
 			pending = append(pending, p)
@@ -241,7 +252,7 @@ func (m *markPass) visit(partitions []ledPartition) (pending []ledPartition) {
 			m.leaveBehind(p)
 		}
 		if standing.unconfirmed {
-			toConfirm[p.name.Topic] = p.driven.watcher
+			toConfirm[p.topic.Name] = p.driven.watcher
 		}
 	}
 	for topic, w := range toConfirm {
@@ -269,8 +280,8 @@ func (m *markPass) leaveBehind(p ledPartition) {
 		m.answer.Behind = map[string][]int32{}
 		m.answer.Gone = map[string]bool{}
 	}
-	m.answer.Behind[p.name.Topic] = append(m.answer.Behind[p.name.Topic], p.name.Index)
+	m.answer.Behind[p.topic.Name] = append(m.answer.Behind[p.topic.Name], p.index)
 	if p.driven != nil && p.driven.missMark() {
-		m.answer.Gone[p.name.Topic] = true
+		m.answer.Gone[p.topic.Name] = true
 	}
 }

@@ -5,6 +5,7 @@ package pull
 import (
 	"context"
 	"time"
+	"unique"
 
 	"github.com/kmirror/kmirror/mirror/internal/consistency"
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
@@ -28,29 +29,39 @@ type markState struct {
 	end           int64 // Of the last batch that pieces has been shown.
 	transactional bool
 	fresh         bool // See consistency.Report.
+	// missed says that the sync broker may have gone on without the partition since its last mark, and so needs the next.
+	missed   bool
+	vouching bool // The request that sets vouched is due.
 
-	// Snapshot is the partition at the mark with that run and number, and news says whether the sync broker needs it.
-	run      uint64
-	number   int64
-	snapshot consistency.Report
-	news     bool
-	// missed says that the sync broker may have gone on without the partition since, and so needs the next.
-	missed bool
+	// The log ended at snapshotEnd at the mark with that run and number. News is its report then, or nil if the sync broker needs none.
+	run         uint64
+	number      int64
+	snapshotEnd int64
+	news        *consistency.Report
 
 	// confirmed is when the metadata was last asked for that showed confirmedLeader to lead, by the word of another broker.
 	confirmed       time.Time
-	confirmedLeader remote.Partition
+	confirmedLeader sourceLeader
 	// vouched is the source's leader whose high watermark was last known to be true, and sourceEnd is what it then was. A new leader's
 	// may be too low, which fetches do not show and ListOffsets does.
-	vouched   remote.Partition
+	vouched   sourceLeader
 	sourceEnd int64
-	vouching  bool // That request is due.
 
 	// commitEnd is at or above the end of the last COMMIT, and commitAt is no earlier than its append.
 	commitEnd int64
-	commitAt  time.Time
+	commitAt  sparse[time.Time]
 	// unkeptSince is when the copy was last caught up before the oldest COMMIT that no plan has kept, or zero if that is not known.
-	unkeptSince time.Time
+	unkeptSince sparse[time.Time]
+}
+
+// A sourceLeader is one broker's leadership of a partition of the source.
+type sourceLeader struct {
+	id, epoch int32
+	address   unique.Handle[string]
+}
+
+func leaderOf(p remote.Partition) sourceLeader {
+	return sourceLeader{id: p.Leader, epoch: p.Epoch, address: unique.Make(p.Address)}
 }
 
 // A rest is a partition's having nothing to tell the marks of a run, until it is next told of news by its fetcher or taken from it.
@@ -82,7 +93,7 @@ func (p *partition) resetMarksLocked() {
 		}
 		if producer.CoordinatorEpoch >= 0 {
 			m.transactional = true
-			m.commitAt = time.Now()
+			m.commitAt.set(time.Now())
 		}
 	}
 	p.rest.Store(nil)
@@ -110,10 +121,10 @@ func (p *partition) noteBatchesLocked(appended []byte) {
 		m.pieces.Forget()
 	}
 	if m.commitEnd != commitEnd {
-		if !m.commitAt.After(p.watcher.clock.now().kept) {
-			m.unkeptSince = p.progress.caughtUp
+		if !m.commitAt.get().After(p.watcher.clock.now().kept) {
+			m.unkeptSince.set(p.progress.caughtUp)
 		}
-		m.commitAt = time.Now()
+		m.commitAt.set(time.Now())
 	}
 }
 
@@ -121,7 +132,7 @@ func (p *partition) noteBatchesLocked(appended []byte) {
 func (p *partition) reachMark(round markRound, patience time.Duration) markStanding {
 	p.mu.Lock()
 	standing := p.standingLocked(round, patience)
-	hasChores := p.start.due > 0 || p.marks.vouching
+	hasChores := p.start.get().due > 0 || p.marks.vouching
 	p.mu.Unlock()
 	if hasChores {
 		p.engine.scheduler.wake(p)
@@ -132,7 +143,7 @@ func (p *partition) reachMark(round markRound, patience time.Duration) markStand
 func (p *partition) standingLocked(round markRound, patience time.Duration) (s markStanding) {
 	m := &p.marks
 	overtaken := m.run == round.call.Run && m.number > round.call.Mark // The call is one that its sender has given up.
-	if overtaken || p.retired || !p.loaded || p.facts.Intent.Goal != lifecycle.Follow {
+	if overtaken || p.retired || !p.loaded || p.intent.Goal != lifecycle.Follow {
 		return s
 	}
 	p.releaseStartLocked(round.floor)
@@ -140,14 +151,14 @@ func (p *partition) standingLocked(round markRound, patience time.Duration) (s m
 	few := p.watcher.size.Load() <= fewPartitions
 	if m.run != round.call.Run || m.number != round.call.Mark {
 		now := time.Now()
-		if p.fetch.fetcher == nil || p.facts.Record.State != mirrormsg.Mirroring || p.isUnconfirmedLocked(now) {
+		if p.fetch.fetcher == nil || p.record.State() != mirrormsg.Mirroring || p.isUnconfirmedLocked(now) {
 			return s
 		}
 		caughtUp := p.caughtUpLocked()
 		s.isAboutTo = now.Sub(caughtUp) < patience && !p.fetch.fetcher.isDown()
-		if few || m.transactional && m.end != m.snapshot.End {
+		if few || m.transactional && m.end != m.snapshotEnd {
 			s.unconfirmed = !p.leaderConfirmedLocked(round.called) && (s.isAboutTo || caughtUp.After(round.called))
-			m.vouching = m.vouched != p.fetch.leader && p.fetch.preferred == nil && caughtUp.After(round.called)
+			m.vouching = m.vouched != leaderOf(p.fetch.leader) && p.fetch.preferred == nil && caughtUp.After(round.called)
 		}
 		if s.unconfirmed || m.vouching || m.end < m.sourceEnd || !caughtUp.After(round.called) {
 			return s
@@ -155,11 +166,11 @@ func (p *partition) standingLocked(round markRound, patience time.Duration) (s m
 		p.takeSnapshotLocked(round)
 	}
 	s.isAboutTo = time.Since(round.called) < 2*patience
-	s.reached = p.lead.Offsets().HighWatermark >= m.snapshot.End && p.lead.Err() == nil
-	if s.reached && m.news {
-		s.report = new(m.snapshot)
+	s.reached = p.lead.Offsets().HighWatermark >= m.snapshotEnd && p.lead.Err() == nil
+	if s.reached {
+		s.report = m.news
 	}
-	if s.reached && !m.news && !m.missed && !s.startWaits && !few && p.progress.atEnd && m.end == m.snapshot.End {
+	if s.reached && m.news == nil && !m.missed && !s.startWaits && !few && p.progress.atEnd && m.end == m.snapshotEnd {
 		p.rest.Store(&rest{run: round.call.Run, fetcher: p.fetch.fetcher})
 	}
 	return s
@@ -168,7 +179,7 @@ func (p *partition) standingLocked(round markRound, patience time.Duration) (s m
 // leaderConfirmedLocked reports whether metadata that was asked for after a moment shows that we fetch from the right broker.
 func (p *partition) leaderConfirmedLocked(after time.Time) bool {
 	leader := p.marks.confirmedLeader
-	same := leader.Epoch == p.fetch.leader.Epoch && (leader.Leader == p.fetch.leader.Leader || p.fetch.preferred != nil)
+	same := leader.epoch == p.fetch.leader.Epoch && (leader.id == p.fetch.leader.Leader || p.fetch.preferred != nil)
 	return same && p.marks.confirmed.After(after)
 }
 
@@ -178,15 +189,19 @@ func (p *partition) takeSnapshotLocked(round markRound) {
 		m.fresh = true
 		m.pieces.Forget()
 	}
-	m.news = m.fresh || m.missed || m.end != m.snapshot.End
-	m.snapshot = consistency.Report{
-		Partition:     consistency.Partition{Topic: p.topic, Index: p.index},
-		End:           m.end,
-		Fresh:         m.fresh,
-		Transactional: m.transactional,
-		Rewrites:      p.facts.Record.Rewrites,
-		Pieces:        m.pieces.Take(),
+	pieces := m.pieces.Take()
+	m.news = nil
+	if m.fresh || m.missed || m.end != m.snapshotEnd {
+		m.news = &consistency.Report{
+			Partition:     consistency.Partition{Topic: p.topic, Index: p.index},
+			End:           m.end,
+			Fresh:         m.fresh,
+			Transactional: m.transactional,
+			Rewrites:      p.record.Unpack().Rewrites,
+			Pieces:        pieces,
+		}
 	}
+	m.snapshotEnd = m.end
 	m.run = round.call.Run
 	m.number = round.call.Mark
 	m.fresh = false
@@ -199,7 +214,7 @@ func (p *partition) missMark() (gone bool) {
 	defer p.mu.Unlock()
 	p.rest.Store(nil)
 	p.marks.missed = true
-	return mirrormsg.SourceIsGone(p.facts.Source.Gone.Kind)
+	return mirrormsg.SourceIsGone(p.gone.get().Kind)
 }
 
 // vouch asks the source's leader for its high watermark, which it refuses to give until that is true.
@@ -214,7 +229,7 @@ func (p *partition) vouch(ctx context.Context) error {
 	defer p.mu.Unlock()
 	p.marks.vouching = false // After an error, the next call for the mark makes it due again.
 	if err == nil {
-		p.marks.vouched = leader
+		p.marks.vouched = leaderOf(leader)
 		p.marks.sourceEnd = offsets.HighWatermark
 	}
 	return err
@@ -222,19 +237,19 @@ func (p *partition) vouch(ctx context.Context) error {
 
 // rollbackMillisLocked returns how far back a failover now would drop COMMITs, or 0 if it would drop none.
 func (p *partition) rollbackMillisLocked(now time.Time) int64 {
-	if p.marks.commitAt.IsZero() || !p.watcher.rollsBack.Load() || p.facts.Record.State != mirrormsg.Mirroring {
+	if p.marks.commitAt.get().IsZero() || !p.watcher.rollsBack.Load() || p.record.State() != mirrormsg.Mirroring {
 		return 0
 	}
 	times := p.watcher.clock.now()
-	if !p.marks.commitAt.After(times.kept) {
+	if !p.marks.commitAt.get().After(times.kept) {
 		return 0
 	}
-	since := later(p.marks.unkeptSince, times.kept)
+	since := later(p.marks.unkeptSince.get(), times.kept)
 	if since.IsZero() {
 		since = times.keptByClock
 	}
 	if since.IsZero() {
-		since = time.UnixMilli(p.facts.Record.SinceMillis)
+		since = time.UnixMilli(p.record.Unpack().SinceMillis)
 	}
 	return now.Sub(since).Milliseconds()
 }

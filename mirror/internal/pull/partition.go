@@ -23,26 +23,33 @@ const (
 	localTimeout = 5 * time.Second
 )
 
+// An addedTopic is what the partitions of one add of a topic share. It never changes.
+type addedTopic struct {
+	key      state.Key
+	addEpoch int64
+	sourceID protocol.UUID // The source topic's; zero if it has none.
+}
+
 // A partition is one read-only partition for one leader epoch, one add of its topic and one watcher. When any of them ends, it is
 // retired, and a new one starts from the stored record.
 //
 // Others reach it through events: onIntent and retire from the engine, advance from the scheduler, onSourceMetadata from its watcher,
 // and onFetch from its fetcher.
+//
+// A broker may have 100,000, so what few of them need is sparse.
 type partition struct {
 	// These never change.
-	engine   *Engine
-	watcher  *sourceWatcher
-	lead     *broker.Lead
-	topic    string
-	index    int32
-	key      state.Key
-	addEpoch int64
-	sourceID protocol.UUID // The source topic's; zero if it has none.
+	engine  *Engine
+	watcher *sourceWatcher
+	added   *addedTopic
+	topic   string
+	lead    *broker.Lead
+	index   int32
 
 	// schedule belongs to the scheduler.
 	schedule schedule
 	// shortSince is since when every comparison has found the source's log to end below ours, or zero. Only the worker uses it.
-	shortSince time.Time
+	shortSince sparse[time.Time]
 
 	// placing is held while the partition joins or leaves a fetcher. onFetch never takes it, since leaving waits for onFetch.
 	placing sync.Mutex
@@ -51,40 +58,60 @@ type partition struct {
 	rest atomic.Pointer[rest]
 
 	mu sync.Mutex
-	// facts.Record is the last record that is known to be durable or, before the first write, the one that Resume gave.
-	facts    lifecycle.Facts
-	settings *intent.TopicSettings // Set by the first onIntent.
-	loaded   bool                  // The stored record has been read. No step is taken before.
-	unsaved  bool                  // The stored record may differ from facts.Record, as after a write that failed.
-	retired  bool                  // The engine has dropped the partition. Nothing is due any more.
-	writable bool                  // The failover is complete. Nothing is due any more.
+	// record and the fields down to unmendable make up factsLocked, where each is defined. Record is the last that is known to be
+	// durable or, before the first write, the one that Resume gave.
+	record        lifecycle.Packed
+	intent        *lifecycle.Intent // Shared by the topic's partitions.
+	gone, fatal   sparse[lifecycle.Cause]
+	sourceKnown   bool
+	maybeDiverged bool
+	unmendable    bool
+
+	loaded   bool // The stored record has been read. No step is taken before.
+	unsaved  bool // The stored record may differ from record, as after a write that failed.
+	retired  bool // The engine has dropped the partition. Nothing is due any more.
+	writable bool // The failover is complete. Nothing is due any more.
 	// wantsFetcher says that the watcher is to keep the partition with a fetcher. The worker makes it follow facts.ShouldFetch.
 	wantsFetcher bool
+	settings     *intent.TopicSettings // Set by the first onIntent.
 	// retriable is what the last step or fetch failed with. It is not stored.
-	retriable lifecycle.Cause
+	retriable sparse[lifecycle.Cause]
 	// mirroringSinceMillis is set if the stored record was already MIRRORING when it was loaded.
 	mirroringSinceMillis int64
 	fetch                fetchState
 	progress             progress
-	repairing            repairState
-	marks                markState
-	start                startState
-	doubt                doubtState
-	audit                auditState
+	// headCheckedAt is the log's start when it was last compared with the source's, or notKnown.
+	headCheckedAt int64
+	repairing     sparse[repairState]
+	marks         markState
+	start         sparse[startState]
+	doubt         doubtState
+	audit         sparse[auditState]
+}
+
+func (p *partition) factsLocked() lifecycle.Facts {
+	return lifecycle.Facts{
+		Record:        p.record.Unpack(),
+		Intent:        *p.intent,
+		Source:        lifecycle.SourceStatus{Known: p.sourceKnown, Gone: p.gone.get()},
+		MaybeDiverged: p.maybeDiverged,
+		Fatal:         p.fatal.get(),
+		Unmendable:    p.unmendable,
+	}
 }
 
 // isCurrent reports whether p still stands for its partition of t.
 func (p *partition) isCurrent(t *intent.Topic) bool {
-	return p.addEpoch == t.Entry.AddEpoch && p.lead.Err() == nil
+	return p.added.addEpoch == t.Entry.AddEpoch && p.lead.Err() == nil
 }
 
 // onIntent takes in what was last asked of the topic, and the topic's settings.
-func (p *partition) onIntent(asked lifecycle.Intent, settings *intent.TopicSettings) {
+func (p *partition) onIntent(asked *lifecycle.Intent, settings *intent.TopicSettings) {
 	p.mu.Lock()
-	newRequest := asked.Request != p.facts.Intent.Request
-	p.facts.Intent = asked
+	newRequest := asked.Request != p.intent.Request
+	p.intent = asked
 	if p.settings == nil || p.settings.Retention != settings.Retention {
-		p.repairing.headCheckedAt = notKnown
+		p.headCheckedAt = notKnown
 	}
 	changesCleaning := p.loaded && (settings.Compacted != p.settings.Compacted || settings.DeleteRetention != p.settings.DeleteRetention)
 	p.settings = settings
@@ -94,8 +121,9 @@ func (p *partition) onIntent(asked lifecycle.Intent, settings *intent.TopicSetti
 		defer p.engine.scheduler.wake(p)
 	}
 	if newRequest { // The operator may know of a repair that we have not yet seen.
-		p.facts.Source = lifecycle.SourceStatus{}
-		p.facts.Fatal = lifecycle.Cause{}
+		p.sourceKnown = false
+		p.gone.set(lifecycle.Cause{})
+		p.fatal.set(lifecycle.Cause{})
 		p.marks.missed = true
 		p.rest.Store(nil)
 	}
@@ -123,7 +151,7 @@ func (p *partition) retire() {
 func (p *partition) follows() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.facts.Intent.Goal == lifecycle.Follow
+	return p.intent.Goal == lifecycle.Follow
 }
 
 // dueIn returns the queue in which p must wait for what is due, or nil if nothing is.
@@ -155,7 +183,7 @@ func (p *partition) dueInLocked() *workQueue {
 
 // nextStepLocked is lifecycle.Next, except that a repair, which is due for a long time, lets chores go first.
 func (p *partition) nextStepLocked() (lifecycle.Step, bool) {
-	step, due := lifecycle.Next(p.facts)
+	step, due := lifecycle.Next(p.factsLocked())
 	if step.Repairs() && p.hasChoresLocked() {
 		return step, false
 	}
@@ -167,17 +195,17 @@ func (p *partition) hasChoresLocked() bool { return p.hasLocalChoresLocked() || 
 
 // hasLocalChoresLocked reports whether fetching is to start or stop, the log's start to move, or the record to be saved.
 func (p *partition) hasLocalChoresLocked() bool {
-	return p.wantsFetcher != p.facts.ShouldFetch() || p.start.due > 0 || p.needsSaveLocked()
+	return p.wantsFetcher != p.factsLocked().ShouldFetch() || p.start.get().due > 0 || p.needsSaveLocked()
 }
 
 // advance does the one thing that is due, if it belongs in q. Every decision belongs in package lifecycle.
 func (p *partition) advance(ctx context.Context, q *workQueue) error {
 	p.mu.Lock()
-	f := p.facts
+	f := p.factsLocked()
 	loaded := p.loaded
 	wantsFetcher := p.wantsFetcher
 	belongs := p.dueInLocked() == q
-	startIsDue := p.start.due > 0
+	startIsDue := p.start.get().due > 0
 	step, due := p.nextStepLocked()
 	p.mu.Unlock()
 	if !belongs {
@@ -214,7 +242,7 @@ func (p *partition) noteOutcome(ctx context.Context, err error) error {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.retriable = causeAfter(p.retriable, err)
+	p.retriable.set(causeAfter(p.retriable.get(), err))
 	return err
 }
 
@@ -238,25 +266,29 @@ func causeAfter(old lifecycle.Cause, err error) lifecycle.Cause {
 func (p *partition) load(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, localTimeout)
 	defer cancel()
-	stored, err := p.engine.states.ReadOne(ctx, p.key, p.index)
+	stored, err := p.engine.states.ReadOne(ctx, p.added.key, p.index)
 	if err != nil {
 		return err
 	}
-	last, err := readLastBatch(p.lead)
+	record := lifecycle.Resume(stored, p.added.addEpoch, time.Now().UnixMilli())
+	record.Partition = p.index
+	var last lifecycle.LastBatch
+	if record.State != mirrormsg.Stopping && record.State != mirrormsg.Stopped { // Nothing is fetched after those.
+		last, err = readLastBatch(p.lead)
+	}
 	damaged := errors.Is(err, broker.ErrDamaged) // That must not hold up a failover.
 	if err != nil && !damaged {
 		return err
 	}
-	record := lifecycle.Resume(stored, p.addEpoch, time.Now().UnixMilli())
 	record, settled := record.SettleReplacement(p.lead.FirstEpoch())
 	record, reinstated := record.Reinstate(p.lead.FirstEpoch(), time.Now())
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.facts.Record = record
+	p.record = record.Pack()
 	p.unsaved = settled || reinstated
 	p.loaded = true
 	p.fetch.last = last
-	p.facts.MaybeDiverged = damaged // With no last batch to fetch again, only a comparison can confirm the log.
+	p.maybeDiverged = damaged // With no last batch to fetch again, only a comparison can confirm the log.
 	if record.State == mirrormsg.Mirroring {
 		p.mirroringSinceMillis = record.SinceMillis
 	}
@@ -301,7 +333,7 @@ func (p *partition) take(ctx context.Context, step lifecycle.Step, f lifecycle.F
 }
 
 // perform does one action. If it finds that the partition belongs in another state, it returns the step that records that state,
-// and the rest of the current step is dropped.
+// and the rest of the current step is dropped. An action that waits for other brokers of ours bounds that wait itself.
 func (p *partition) perform(ctx context.Context, action lifecycle.Action, f *lifecycle.Facts) (instead *lifecycle.Step, err error) {
 	switch action {
 	case lifecycle.Align:
@@ -310,12 +342,8 @@ func (p *partition) perform(ctx context.Context, action lifecycle.Action, f *lif
 		return p.checkDivergence(ctx, f)
 	case lifecycle.Repair:
 		return p.repair(ctx, f)
-	case lifecycle.MakeReceipt: // It reads as much of the log as the plan needs.
-		return nil, p.makeReceipt(ctx, f)
-	}
-	ctx, cancel := context.WithTimeout(ctx, localTimeout)
-	defer cancel()
-	switch action {
+	case lifecycle.MakeReceipt:
+		err = p.makeReceipt(ctx, f)
 	case lifecycle.StopFetching:
 		p.stopFetching()
 	case lifecycle.LowerReceipt:
@@ -333,7 +361,7 @@ func (p *partition) perform(ctx context.Context, action lifecycle.Action, f *lif
 	case lifecycle.AbortTransactions:
 		_, err = p.lead.AbortOpenTxns()
 	case lifecycle.AwaitReplicas:
-		err = p.lead.AwaitISR(ctx)
+		err = p.awaitReplicas(ctx)
 	case lifecycle.SyncToDisk:
 		err = p.engine.shared.syncLog(ctx, p.lead)
 	case lifecycle.ClampOffsets:
@@ -346,6 +374,12 @@ func (p *partition) perform(ctx context.Context, action lifecycle.Action, f *lif
 	return nil, err
 }
 
+func (p *partition) awaitReplicas(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, localTimeout)
+	defer cancel()
+	return p.lead.AwaitISR(ctx)
+}
+
 // save writes r, with what copying has learned, and makes it the partition's record once it is durable.
 func (p *partition) save(ctx context.Context, r lifecycle.Record) error {
 	p.mu.Lock()
@@ -356,12 +390,12 @@ func (p *partition) save(ctx context.Context, r lifecycle.Record) error {
 	r.Revision = p.engine.revisions.Add(1)
 	ctx, cancel := context.WithTimeout(ctx, localTimeout)
 	defer cancel()
-	err := p.engine.states.Write(ctx, p.key, r)
+	err := p.engine.states.Write(ctx, p.added.key, r)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.unsaved = err != nil
 	if err == nil {
-		p.facts.Record = r
+		p.record = r.Pack()
 	}
 	return err
 }

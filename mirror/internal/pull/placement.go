@@ -37,21 +37,22 @@ func (p *partition) onSourceMetadata(t remote.Topic, asked time.Time, gone lifec
 	p.placing.Lock()
 	defer p.placing.Unlock()
 	leader, err := t.Partition(p.index)
-	otherTopic := t.Err == nil && !t.Is(p.sourceID)
+	otherTopic := t.Err == nil && !t.Is(p.added.sourceID)
 	if otherTopic {
 		err = remote.ErrNotListed
 	}
 	p.mu.Lock()
-	if gone.IsSet() || t.Is(p.sourceID) {
-		p.facts.Source = lifecycle.SourceStatus{Known: true, Gone: gone}
+	if gone.IsSet() || t.Is(p.added.sourceID) {
+		p.sourceKnown = true
+		p.gone.set(gone)
 	}
-	needsFetcher := p.wantsFetcher && p.facts.ShouldFetch()
+	needsFetcher := p.wantsFetcher && p.factsLocked().ShouldFetch()
 	throttled := p.throttledLocked()
 	outdated := p.fetch.flowing && leader.Epoch < p.fetch.leader.Epoch // From a broker that has not heard of the election.
 	if err == nil && !outdated && confirms(leader.Leader) {
 		p.progress.confirmed = time.Now()
 		p.marks.confirmed = asked
-		p.marks.confirmedLeader = leader
+		p.marks.confirmedLeader = leaderOf(leader)
 	}
 	if leader.Leader != p.fetch.leader.Leader && !outdated {
 		p.fetch.preferred = nil
@@ -76,7 +77,7 @@ func (p *partition) onSourceMetadata(t remote.Topic, asked time.Time, gone lifec
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.retriable = causeAfter(p.retriable, remote.Blame(err))
+	p.retriable.set(causeAfter(p.retriable.get(), remote.Blame(err)))
 	return false
 }
 
@@ -94,7 +95,7 @@ func (p *partition) joinFetcher(fetcher *brokerFetcher, leader remote.Partition)
 	p.fetch.mustRefetchLast = p.fetch.last.Present && !justCompared
 	p.fetch.comparedWith = nil
 	p.progress.sourceEpoch = max(p.progress.sourceEpoch, leader.Epoch)
-	p.retriable = lifecycle.Cause{}
+	p.retriable.set(lifecycle.Cause{})
 	position := p.positionLocked()
 	p.mu.Unlock()
 	fetcher.add(p, position)

@@ -14,19 +14,19 @@ import (
 type progress struct {
 	sourceEnd   int64 // The source's high watermark as last seen, or notKnown.
 	sourceEpoch int32 // The highest leader epoch seen on the source.
-	// caughtUp is the last moment at which we are known to have held all that the source had, or zero. Read it through caughtUpLocked.
-	caughtUp time.Time
 	// atEnd says that we held all that the source had at the last response. A fetch session leaves out the partitions that have no
 	// news, so while atEnd is set, each of the fetcher's rounds shows that we are still caught up.
 	atEnd bool
+	// caughtUp is the last moment at which we are known to have held all that the source had, or zero. Read it through caughtUpLocked.
+	caughtUp time.Time
 	// At targetTime the source ended at targetEnd. Once we reach targetEnd, we were caught up as of targetTime, and take a new target.
 	// That gives an RPO to a busy copy that never quite reaches the source's end.
 	targetEnd  int64
 	targetTime time.Time
 	// stale is set once the copy may have missed tombstones. The next save stores it.
-	stale lifecycle.Cause
+	stale sparse[lifecycle.Cause]
 	// gap is the first that the topic's policy does not explain. The next save stores it.
-	gap lifecycle.LostRange
+	gap sparse[lifecycle.LostRange]
 	// confirmed is when the source's metadata last showed that we fetch all the topic's partitions, and from the right broker.
 	confirmed time.Time
 }
@@ -61,7 +61,7 @@ func (g *progress) observe(end, sourceEnd int64, asOf time.Time) {
 
 // inherit keeps what a retired partition knew of the source, when only the mirror's connection settings have changed. Old may be nil.
 func (p *partition) inherit(old *partition) {
-	if old == nil || old.addEpoch != p.addEpoch || old.lead.Err() != nil {
+	if old == nil || old.added.addEpoch != p.added.addEpoch || old.lead.Err() != nil {
 		return
 	}
 	known := old.lastProgress()
@@ -117,10 +117,10 @@ func (p *partition) withProgressLocked(r lifecycle.Record) lifecycle.Record {
 			r.CaughtUpMillis = caughtUp.UnixMilli()
 		}
 	}
-	if p.progress.stale.IsSet() {
-		r = r.WithCause(p.progress.stale)
+	if p.progress.stale.get().IsSet() {
+		r = r.WithCause(p.progress.stale.get())
 	}
-	gap := p.progress.gap
+	gap := p.progress.gap.get()
 	if gap.Gap && !slices.ContainsFunc(r.LostRanges, func(lost lifecycle.LostRange) bool { return lost.EndOffset >= gap.EndOffset }) {
 		r.LostRanges = lifecycle.WithLost(r.LostRanges, gap)
 	}
@@ -129,8 +129,8 @@ func (p *partition) withProgressLocked(r lifecycle.Record) lifecycle.Record {
 
 // needsSaveLocked reports whether the stored record lacks something that copying has learned.
 func (p *partition) needsSaveLocked() bool {
-	saved := &p.facts.Record
-	r := p.withProgressLocked(*saved)
+	saved := p.record.Unpack()
+	r := p.withProgressLocked(saved)
 	return p.unsaved || r.SourceEpoch != saved.SourceEpoch || r.SourceOffset != saved.SourceOffset ||
 		r.CaughtUpMillis != saved.CaughtUpMillis || len(r.Causes) != len(saved.Causes) ||
 		r.DoubtMillis != saved.DoubtMillis || r.ConfirmedBelow != saved.ConfirmedBelow || r.Compacted != saved.Compacted ||
@@ -154,7 +154,7 @@ func (p *partition) rpoMillisLocked(now time.Time) int64 {
 	switch {
 	case !caughtUp.IsZero():
 		return max(0, now.Sub(caughtUp).Milliseconds())
-	case p.facts.Record.Aligned && newest > 0 && newest <= now.UnixMilli():
+	case p.record.Unpack().Aligned && newest > 0 && newest <= now.UnixMilli():
 		return now.UnixMilli() - newest // We hold all that came before our newest record, if its producer's clock was right.
 	case p.mirroringSinceMillis > 0:
 		return max(0, now.UnixMilli()-p.mirroringSinceMillis)

@@ -33,8 +33,6 @@ type repairState struct {
 	// The next copy begins no sooner than notBefore, and only if expectedBytes fit on the disk.
 	notBefore     time.Time
 	expectedBytes int64
-	// headCheckedAt is the log's start when it was last compared with the source's, or notKnown.
-	headCheckedAt int64
 }
 
 // repair is the action Repair: one slice of the work for a partition that goes on mirroring meanwhile.
@@ -107,9 +105,9 @@ func (p *partition) fillNewCopy(ctx context.Context) (*newCopy, error) {
 	noRoom := errors.Is(err, broker.ErrNoRoom)
 	if noRoom || errors.Is(err, errSourceChanged) || errors.Is(err, errSourceCleaned) {
 		p.mu.Lock()
-		p.repairing.notBefore = time.Now().Add(spoiledPause * time.Since(c.began))
+		p.repairing.edit().notBefore = time.Now().Add(spoiledPause * time.Since(c.began))
 		if noRoom {
-			p.repairing.expectedBytes = c.log.Size() + c.log.Size()/4
+			p.repairing.edit().expectedBytes = c.log.Size() + c.log.Size()/4
 		}
 		p.mu.Unlock()
 		p.discardNewCopy()
@@ -123,12 +121,12 @@ func (p *partition) fillNewCopy(ctx context.Context) (*newCopy, error) {
 func (p *partition) fillFromLeader(ctx context.Context, c *newCopy) (whole bool, err error) {
 	client := p.watcher.client
 	asOf := time.Now()
-	leader, offsets, err := client.Locate(ctx, p.topic, p.sourceID, p.index)
+	leader, offsets, err := client.Locate(ctx, p.topic, p.added.sourceID, p.index)
 	if err != nil {
 		return false, remote.Blame(err)
 	}
 	p.mu.Lock()
-	offsets.Start = p.facts.Record.WantedStart(lifecycle.Span{Start: offsets.Start, End: offsets.HighWatermark})
+	offsets.Start = p.record.Unpack().WantedStart(lifecycle.Span{Start: offsets.Start, End: offsets.HighWatermark})
 	p.mu.Unlock()
 	match, err := client.Find(ctx, c.asLog(), leader, offsets, logmatch.NoBound)
 	if err != nil {
@@ -146,7 +144,7 @@ func (p *partition) fillFromLeader(ctx context.Context, c *newCopy) (whole bool,
 	settings := p.settings
 	pacer := p.engine.meters.NewPacer(p.watcher.mirror, p.throttledLocked())
 	const format = "it is being copied again, up to offset %d of %d so far; the old copy serves meanwhile"
-	p.repairing.cause = lifecycle.NewCause(mirrormsg.CauseRepairing, c.began, format, max(c.span().End, offsets.Start), offsets.HighWatermark)
+	p.repairing.edit().cause = lifecycle.NewCause(mirrormsg.CauseRepairing, c.began, format, max(c.span().End, offsets.Start), offsets.HighWatermark)
 	p.mu.Unlock()
 	defer pacer.Close()
 	return c.fill(ctx, pacer.Paced(client.Log(leader, offsets)), asOf, time.Now().Add(repairSlice), settings)
@@ -158,10 +156,10 @@ var errRepairWaits = errors.New("waiting to copy the partition again")
 // beginNewCopy returns the new copy that is under way, or else begins one. It returns nil if its turn has not come within a slice.
 func (p *partition) beginNewCopy(ctx context.Context) (*newCopy, error) {
 	p.mu.Lock()
-	state := p.repairing
+	state := p.repairing.get()
 	if !state.cause.IsSet() {
 		const message = "it waits for its turn to be copied again; the old copy serves meanwhile"
-		p.repairing.cause = lifecycle.NewCause(mirrormsg.CauseRepairing, time.Now(), message)
+		p.repairing.edit().cause = lifecycle.NewCause(mirrormsg.CauseRepairing, time.Now(), message)
 	}
 	p.mu.Unlock()
 	if state.copy != nil {
@@ -182,7 +180,7 @@ func (p *partition) beginNewCopy(ctx context.Context) (*newCopy, error) {
 	}
 	c := &newCopy{log: log, began: time.Now()}
 	p.mu.Lock()
-	p.repairing.copy = c
+	p.repairing.edit().copy = c
 	retired := p.retired
 	p.mu.Unlock()
 	if retired {
@@ -195,8 +193,10 @@ func (p *partition) beginNewCopy(ctx context.Context) (*newCopy, error) {
 // discardNewCopy deletes the new copy, if there is one that has not been installed.
 func (p *partition) discardNewCopy() {
 	p.mu.Lock()
-	c := p.repairing.copy
-	p.repairing.copy = nil
+	c := p.repairing.get().copy
+	if c != nil {
+		p.repairing.edit().copy = nil
+	}
 	p.mu.Unlock()
 	if c != nil {
 		c.log.Discard()
@@ -209,7 +209,7 @@ func (p *partition) endRepair() {
 	p.discardNewCopy()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.repairing = repairState{headCheckedAt: p.repairing.headCheckedAt}
+	p.repairing.set(repairState{})
 }
 
 func (p *partition) noteRepairError(ctx context.Context, err error) {
@@ -224,7 +224,7 @@ func (p *partition) noteRepairError(ctx context.Context, err error) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.repairing.cause = p.repairing.cause.Renew(kind, fmt.Errorf("it cannot be copied again yet: %w", err), advice, time.Now())
+	p.repairing.edit().cause = p.repairing.get().cause.Renew(kind, fmt.Errorf("it cannot be copied again yet: %w", err), advice, time.Now())
 }
 
 // checkHead gives r a cause if the source holds records below the log's start that are worth having.
@@ -247,15 +247,15 @@ func (p *partition) checkHead(ctx context.Context, r *lifecycle.Record, c lifecy
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.repairing.headCheckedAt = c.Local.Start
+	p.headCheckedAt = c.Local.Start
 	return nil
 }
 
 // noticeHeadLocked has the logs compared if a fetch shows that the source starts below us, unless that has been looked into.
 func (p *partition) noticeHeadLocked(sourceStart int64) {
 	start, _ := p.lead.Bounds()
-	if sourceStart >= 0 && max(sourceStart, p.facts.Record.StartOffset) < start && start != p.repairing.headCheckedAt {
-		p.facts.MaybeDiverged = true
+	if sourceStart >= 0 && max(sourceStart, p.record.Unpack().StartOffset) < start && start != p.headCheckedAt {
+		p.maybeDiverged = true
 	}
 }
 
@@ -265,17 +265,17 @@ func (p *partition) noticeHeadLocked(sourceStart int64) {
 func (p *partition) noticeStaleLocked(next []byte) (mustSave bool) {
 	now := time.Now()
 	last := p.fetch.last
-	undecided := p.settings.Compacted && last.Present && !p.progress.stale.IsSet()
+	undecided := p.settings.Compacted && last.Present && !p.progress.stale.get().IsSet()
 	if undecided && lifecycle.HasGaps(next, last.EndOffset) && now.Sub(p.wholeAtLocked(now)) > p.settings.DeleteRetention {
-		p.progress.stale = lifecycle.Stale(now)
+		p.progress.stale.set(lifecycle.Stale(now))
 	}
-	return p.noticeGapLocked(next) || p.progress.stale.IsSet() && !p.facts.Record.HasCause(p.progress.stale.Kind)
+	return p.noticeGapLocked(next) || p.progress.stale.get().IsSet() && !p.record.Unpack().HasCause(p.progress.stale.get().Kind)
 }
 
 // wholeAtLocked returns the last moment at which the log is taken to have had every tombstone and marker of the source's.
 func (p *partition) wholeAtLocked(now time.Time) time.Time {
 	last := p.fetch.last
-	wholeMillis := p.facts.Record.WholeMillis
+	wholeMillis := p.record.Unpack().WholeMillis
 	if caughtUp := p.caughtUpLocked(); !caughtUp.IsZero() {
 		wholeMillis = max(wholeMillis, caughtUp.UnixMilli())
 	} else if p.mirroringSinceMillis > 0 && last.MaxTimestamp <= now.UnixMilli() { // A new leader goes by the age of what it holds.

@@ -41,7 +41,7 @@ type plannedFailover struct {
 // applyPlan finds what a plan, which may be nil, does to the log, given the receipt of a failover without one. It changes nothing.
 func (p *partition) applyPlan(ctx context.Context, plan *lifecycle.Plan, receipt lifecycle.Receipt) (plannedFailover, error) {
 	p.mu.Lock()
-	record := p.facts.Record
+	record := p.record.Unpack()
 	commitEnd := p.marks.commitEnd
 	p.mu.Unlock()
 	part, guarantee, mayCut := plan.For(p.index)
@@ -132,6 +132,8 @@ func (p *partition) rollBack(ctx context.Context, r *lifecycle.Record) error {
 	if len(first) > 0 && batch.Batch(first).Void() {
 		return nil
 	}
+	ctx, cancel := context.WithTimeout(ctx, localTimeout)
+	defer cancel()
 	saved, err := p.lead.Cut(ctx, offset)
 	if saved == "" && errors.Is(err, broker.ErrNoRoom) {
 		*r = r.WithoutRollback(log.End, noRoomToSave)
@@ -208,7 +210,7 @@ func (p *partition) previewFailover(ctx context.Context, plan *lifecycle.Plan) (
 		Partition:    p.index,
 		StartOffset:  spanOf(p.lead).Start,
 		NextOffset:   receipt.LastMirroredOffset + 1,
-		Generation:   p.facts.Record.AddEpoch<<16 + int64(p.facts.Record.Rewrites),
+		Generation:   p.record.Unpack().AddEpoch<<16 + int64(p.record.Unpack().Rewrites),
 		OutageMillis: receipt.OutageMillis,
 	}
 	p.mu.Unlock()

@@ -66,7 +66,7 @@ func (e *Engine) mendCopies(ctx context.Context) {
 // the whole partition is to be copied again.
 func (p *partition) mend(ctx context.Context) {
 	client := p.watcher.client
-	leader, offsets, err := client.Locate(ctx, p.topic, p.sourceID, p.index)
+	leader, offsets, err := client.Locate(ctx, p.topic, p.added.sourceID, p.index)
 	if err != nil {
 		return // The partition's cause names the damage meanwhile.
 	}
@@ -83,7 +83,7 @@ func (p *partition) mend(ctx context.Context) {
 		}
 	}
 	p.mu.Lock()
-	p.facts.Unmendable = p.facts.Unmendable || unmendable
+	p.unmendable = p.unmendable || unmendable
 	p.mu.Unlock()
 	p.engine.scheduler.wake(p)
 }

@@ -25,7 +25,7 @@ func (p *partition) chooseStart(ctx context.Context, f *lifecycle.Facts) error {
 	log := spanOf(p.lead)
 	offset := log.Start
 	if log.End == 0 {
-		leader, _, err := p.watcher.client.Locate(ctx, p.topic, p.sourceID, p.index)
+		leader, _, err := p.watcher.client.Locate(ctx, p.topic, p.added.sourceID, p.index)
 		if err != nil {
 			return remote.Blame(err)
 		}
@@ -49,8 +49,8 @@ func (p *partition) followStart(sourceStart int64) error {
 		return nil
 	}
 	p.mu.Lock()
-	known := sourceStart == p.start.source && p.startIsHeldLocked()
-	p.start.source = sourceStart
+	known := sourceStart == p.start.get().source && p.startIsHeldLocked()
+	p.start.edit().source = sourceStart
 	p.mu.Unlock()
 	if known {
 		return nil
@@ -60,9 +60,9 @@ func (p *partition) followStart(sourceStart int64) error {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.start.heldAt.IsZero() {
-		p.start.held = sourceStart
-		p.start.heldAt = time.Now()
+	if p.start.get().heldAt.IsZero() {
+		p.start.edit().held = sourceStart
+		p.start.edit().heldAt = time.Now()
 	}
 	p.rest.Store(nil)
 	return nil
@@ -89,10 +89,10 @@ func (p *partition) advanceStart(start int64) error {
 
 // releaseStartLocked makes due what was held by the time of a floor.
 func (p *partition) releaseStartLocked(floor time.Time) {
-	s := &p.start
-	if s.heldAt.IsZero() || !s.heldAt.Before(floor) {
+	if heldAt := p.start.get().heldAt; heldAt.IsZero() || !heldAt.Before(floor) {
 		return
 	}
+	s := p.start.edit()
 	s.due = min(s.held, s.source)
 	s.heldAt = time.Time{}
 	if s.source > s.held {
@@ -101,20 +101,22 @@ func (p *partition) releaseStartLocked(floor time.Time) {
 	}
 }
 
-func (p *partition) startIsHeldLocked() bool { return !p.start.heldAt.IsZero() || p.start.due > 0 }
+func (p *partition) startIsHeldLocked() bool {
+	return !p.start.get().heldAt.IsZero() || p.start.get().due > 0
+}
 
 // moveDueStart is the chore of moving the start up to what is due.
 func (p *partition) moveDueStart() error {
 	p.mu.Lock()
-	due := p.start.due
+	due := p.start.get().due
 	p.mu.Unlock()
 	if err := p.advanceStart(min(due, spanOf(p.lead).End)); err != nil {
 		return err
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.start.due == due {
-		p.start.due = 0
+	if p.start.get().due == due {
+		p.start.edit().due = 0
 	}
 	return nil
 }

@@ -247,7 +247,7 @@ func (w *sourceWatcher) refresh(ctx context.Context, topics map[string][]*partit
 			t.Err = err
 			gone = otherCluster
 		}
-		complete := !t.Is(partitions[0].sourceID) || w.growTo(ctx, name, len(t.Partitions))
+		complete := !t.Is(partitions[0].added.sourceID) || w.growTo(ctx, name, len(t.Partitions))
 		confirms := func(leader int32) bool { // A leader that is cut off from its controller goes on naming itself.
 			return complete && (len(listing.Brokers) == 1 || listing.From >= 0 && listing.From != leader)
 		}
@@ -314,7 +314,7 @@ func (w *sourceWatcher) confirmGone(
 	inDoubt := map[string]protocol.UUID{}
 	for name, partitions := range topics {
 		t := listing.Topics[name]
-		id := partitions[0].sourceID
+		id := partitions[0].added.sourceID
 		since, wasMissing := w.missingSince[name]
 		switch {
 		case !t.Missing():

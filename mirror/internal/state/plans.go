@@ -25,7 +25,7 @@ const planKeyPrefix = `{"planOf":`
 // ShardOfPlan returns the partition of Topic that holds a mirror's plan.
 func ShardOfPlan(mirror string, shards int) int32 { return coord.PartitionFor(mirror, shards) }
 
-func (s shard) replayPlan(r coord.Record, at coord.Origin) error {
+func (s *shard) replayPlan(r coord.Record, at coord.Origin) error {
 	var k planKey
 	if err := json.Unmarshal(r.Key, &k); err != nil {
 		return fmt.Errorf("the key at offset %d does not parse: %w", at.Offset, err)
@@ -45,7 +45,7 @@ func (s shard) replayPlan(r coord.Record, at coord.Origin) error {
 
 // ReadPlan returns the parts of a mirror's plan. It fails unless this broker syncs the mirror.
 func (s *Store) ReadPlan(ctx context.Context, mirror string) (parts map[string][]byte, err error) {
-	err = s.shards.Read(ctx, s.shards.Partition(mirror), func(sh shard) error {
+	err = s.shards.Read(ctx, s.shards.Partition(mirror), func(sh *shard) error {
 		parts = maps.Clone(sh.plans[mirror])
 		return nil
 	})
@@ -58,13 +58,13 @@ func (s *Store) WritePlan(ctx context.Context, mirror string, parts map[string][
 	for part, value := range parts {
 		records = append(records, coord.Record{Key: stored.Encode(planKey{Mirror: mirror, Part: part}), Value: value})
 	}
-	return s.shards.Write(ctx, s.shards.Partition(mirror), func(shard) ([]coord.Record, error) { return records, nil })
+	return s.shards.Write(ctx, s.shards.Partition(mirror), func(*shard) ([]coord.Record, error) { return records, nil })
 }
 
 // ForgetPlans drops the plans of the mirrors that do not exist, from the shards that this broker coordinates.
 func (s *Store) ForgetPlans(ctx context.Context, exists func(mirror string) bool) error {
 	for _, index := range s.shards.Led() {
-		err := s.shards.Write(ctx, index, func(sh shard) (tombstones []coord.Record, _ error) {
+		err := s.shards.Write(ctx, index, func(sh *shard) (tombstones []coord.Record, _ error) {
 			for mirror, parts := range sh.plans {
 				if exists(mirror) {
 					continue

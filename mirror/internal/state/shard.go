@@ -4,18 +4,16 @@ package state
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
-	"maps"
 	"slices"
-	"sync"
 
 	"github.com/kmirror/kmirror/broker/coord"
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/mirror/internal/stored"
 	"github.com/kmirror/kmirror/protocol"
-	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
 // maxTombstones bounds a shard's write in one round of ForgetDeleted. The rest wait for the next.
@@ -32,20 +30,76 @@ func (k Key) of(partition int32) recordKey {
 	return recordKey{SourceClusterID: k.SourceClusterID, TopicID: k.TopicID, Partition: partition}
 }
 
-// A shard is one partition of __mirror_state. No inner map is empty.
+// A shard is one partition of __mirror_state. No inner map or list is empty.
 type shard struct {
-	records map[Key]map[int32]lifecycle.Record // By topic and partition.
-	plans   map[string]map[string][]byte       // By mirror and part.
+	records map[Key]topicRecords
+	plans   map[string]map[string][]byte // By mirror and part.
+	// writing has the records of the write under way that have not been replayed yet. It spares Replay from parsing them.
+	writing []encodedRecord
 }
 
-func newShard() shard {
-	return shard{records: map[Key]map[int32]lifecycle.Record{}, plans: map[string]map[string][]byte{}}
+// An encodedRecord is a record, and the bytes that it was encoded to.
+type encodedRecord struct {
+	encoded coord.Record
+	key     recordKey
+	record  lifecycle.Packed
+}
+
+// topicRecords are in order of partition.
+type topicRecords []*lifecycle.Packed
+
+func (t topicRecords) search(partition int32) (position int, found bool) {
+	return slices.BinarySearchFunc(t, partition, func(r *lifecycle.Packed, partition int32) int {
+		return cmp.Compare(r.Partition(), partition)
+	})
+}
+
+// of returns a partition's record, or nil.
+func (t topicRecords) of(partition int32) *lifecycle.Packed {
+	if i, found := t.search(partition); found {
+		return t[i]
+	}
+	return nil
+}
+
+func newShard() *shard {
+	return &shard{records: map[Key]topicRecords{}, plans: map[string]map[string][]byte{}}
 }
 
 // Replay implements coord.Shard.
-func (s shard) Replay(r coord.Record, at coord.Origin) error {
+func (s *shard) Replay(r coord.Record, at coord.Origin) error {
 	if bytes.HasPrefix(r.Key, []byte(planKeyPrefix)) {
 		return s.replayPlan(r, at)
+	}
+	k, record, err := s.decode(r)
+	if err != nil {
+		return fmt.Errorf("the record at offset %d does not parse: %w", at.Offset, err)
+	}
+	key := Key{SourceClusterID: k.SourceClusterID, TopicID: k.TopicID}
+	records := s.records[key]
+	switch i, found := records.search(k.Partition); {
+	case r.Value != nil && found:
+		records[i] = &record
+	case r.Value != nil:
+		s.records[key] = slices.Insert(records, i, &record)
+	case found && len(records) == 1:
+		delete(s.records, key)
+	case found:
+		s.records[key] = slices.Delete(records, i, i+1)
+	}
+	return nil
+}
+
+func (s *shard) decode(r coord.Record) (recordKey, lifecycle.Packed, error) {
+	if len(s.writing) > 0 {
+		next := s.writing[0]
+		s.writing = s.writing[1:]
+		if len(s.writing) == 0 {
+			s.writing = nil
+		}
+		if bytes.Equal(next.encoded.Key, r.Key) && bytes.Equal(next.encoded.Value, r.Value) {
+			return next.key, next.record, nil
+		}
 	}
 	var k recordKey
 	var record lifecycle.Record
@@ -53,121 +107,90 @@ func (s shard) Replay(r coord.Record, at coord.Origin) error {
 	if err == nil && r.Value != nil {
 		err = stored.Decode(r.Value, &record)
 	}
-	if err != nil {
-		return fmt.Errorf("the record at offset %d does not parse: %w", at.Offset, err)
-	}
-	key := Key{SourceClusterID: k.SourceClusterID, TopicID: k.TopicID}
-	if r.Value == nil {
-		delete(s.records[key], k.Partition)
-		if len(s.records[key]) == 0 {
-			delete(s.records, key)
+	record.Partition = k.Partition
+	return k, record.Pack(), err
+}
+
+// A query selects some of a topic's records, or all if it names no partition.
+type query struct {
+	key        Key
+	partitions []int32
+}
+
+// An update is a record to be written.
+type update struct {
+	key    Key
+	record lifecycle.Packed
+}
+
+// A result has the records that a query found, or the newer one that an update met.
+type result struct {
+	records []*lifecycle.Packed // They never change.
+	err     error
+}
+
+// readShard answers queries from a shard that this broker leads.
+func (s *Store) readShard(ctx context.Context, index int32, queries []query) ([]result, error) {
+	results := make([]result, len(queries))
+	return results, s.shards.Read(ctx, index, func(sh *shard) error {
+		for i, q := range queries {
+			records := sh.records[q.key]
+			if len(q.partitions) == 0 {
+				results[i].records = slices.Clone(records)
+			}
+			for _, partition := range q.partitions {
+				if position, found := records.search(partition); found {
+					results[i].records = append(results[i].records, records[position])
+				}
+			}
 		}
 		return nil
-	}
-	if s.records[key] == nil {
-		s.records[key] = map[int32]lifecycle.Record{}
-	}
-	record.Partition = k.Partition
-	record.Receipt.Partition = k.Partition
-	s.records[key][k.Partition] = record
-	return nil
+	})
 }
 
-// read returns the records that a query selects and that exist.
-func (s shard) read(query mirrormsg.StateQuery) []mirrormsg.PartitionState {
-	records := s.records[keyOf(query.StateKey)]
-	partitions := query.Partitions
-	if len(partitions) == 0 {
-		partitions = slices.Sorted(maps.Keys(records))
-	}
-	var states []mirrormsg.PartitionState
-	for _, partition := range partitions {
-		if r, ok := records[partition]; ok {
-			states = append(states, toWire(r))
+// writeShard makes updates in a shard that this broker leads.
+func (s *Store) writeShard(ctx context.Context, index int32, updates []update) ([]result, error) {
+	results := make([]result, len(updates))
+	return results, s.shards.Write(ctx, index, func(sh *shard) ([]coord.Record, error) {
+		writes := make([]coord.Record, 0, len(updates))
+		sh.writing = make([]encodedRecord, 0, len(updates))
+		accepted := make(map[recordKey]*lifecycle.Packed, len(updates)) // The shard sees these only after this function.
+		r := new(lifecycle.Record)
+		for i := range updates {
+			u := &updates[i]
+			*r = u.record.Unpack()
+			k := u.key.of(r.Partition)
+			old := cmp.Or(accepted[k], sh.records[u.key].of(r.Partition))
+			if old != nil && old.Unpack().NewerThan(*r) {
+				results[i].records = []*lifecycle.Packed{old}
+				continue
+			}
+			accepted[k] = &u.record
+			encoded := coord.Record{Key: stored.Encode(k), Value: encodeRecord(r)}
+			writes = append(writes, encoded)
+			sh.writing = append(sh.writing, encodedRecord{encoded: encoded, key: k, record: u.record})
 		}
-	}
-	return states
-}
-
-// ServeRead serves ReadMirrorStates.
-func (s *Store) ServeRead(ctx context.Context, req *mirrormsg.ReadMirrorStatesRequest, resp *mirrormsg.ReadMirrorStatesResponse) error {
-	resp.Topics = make([]mirrormsg.StateResult, len(req.Topics))
-	keyAt := func(i int) Key { return keyOf(req.Topics[i].StateKey) }
-	s.eachShard(resp.Topics, keyAt, func(index int32, positions []int) error {
-		return s.shards.Read(ctx, index, func(sh shard) error {
-			for _, i := range positions {
-				resp.Topics[i].States = sh.read(req.Topics[i])
-			}
-			return nil
-		})
+		return writes, nil
 	})
-	return nil
 }
 
-// ServeWrite serves WriteMirrorStates.
-func (s *Store) ServeWrite(ctx context.Context, req *mirrormsg.WriteMirrorStatesRequest, resp *mirrormsg.WriteMirrorStatesResponse) error {
-	resp.Topics = make([]mirrormsg.StateResult, len(req.Topics))
-	keyAt := func(i int) Key { return keyOf(req.Topics[i].StateKey) }
-	s.eachShard(resp.Topics, keyAt, func(index int32, positions []int) error {
-		return s.shards.Write(ctx, index, func(sh shard) ([]coord.Record, error) {
-			var writes []coord.Record
-			accepted := map[recordKey]lifecycle.Record{} // The shard sees this request's records only after this function.
-			for _, i := range positions {
-				key := keyAt(i)
-				for _, state := range req.Topics[i].States {
-					r, err := fromWire(state)
-					if err != nil {
-						return nil, err
-					}
-					k := key.of(r.Partition)
-					old, twice := accepted[k]
-					if !twice {
-						old = sh.records[key][r.Partition]
-					}
-					if old.NewerThan(r) {
-						resp.Topics[i].States = append(resp.Topics[i].States, toWire(old))
-						continue
-					}
-					accepted[k] = r
-					writes = append(writes, coord.Record{Key: stored.Encode(k), Value: stored.Encode(r)})
-				}
-			}
-			return writes, nil
-		})
-	})
-	return nil
-}
-
-// eachShard calls do, for all shards at once, with the positions of the request's topics that the shard holds. If do fails, its
-// error replaces the results at those positions.
-func (s *Store) eachShard(results []mirrormsg.StateResult, keyAt func(i int) Key, do func(index int32, positions []int) error) {
-	byShard := map[int32][]int{}
-	for i := range results {
-		index := s.shards.Partition(keyAt(i).shardKey())
-		byShard[index] = append(byShard[index], i)
+// encodeRecord leaves out a receipt that only names its partition, as Unpack gives one before the first failover.
+func encodeRecord(r *lifecycle.Record) []byte {
+	if r.Receipt == (lifecycle.Receipt{Partition: r.Partition}) {
+		r.Receipt = lifecycle.Receipt{}
 	}
-	var wg sync.WaitGroup
-	for index, positions := range byShard {
-		wg.Go(func() {
-			if err := do(index, positions); err != nil {
-				for _, i := range positions {
-					results[i] = mirrormsg.StateResult{Status: mirrormsg.StatusOf(err)}
-				}
-			}
-		})
-	}
-	wg.Wait()
+	return stored.Encode(r)
 }
 
 // forgetDeletedIn drops a shard's records of topics that no longer exist. A topic that is added again has the same key, so a record
 // goes only if it was there before its topic was found missing, and has not been written since.
 func (s *Store) forgetDeletedIn(ctx context.Context, index int32) error {
 	deleted := func(key Key) bool { return s.host.Image().TopicByID(key.TopicID) == nil }
-	orphans := map[Key]map[int32]lifecycle.Record{}
-	err := s.shards.Read(ctx, index, func(sh shard) error {
+	orphans := map[Key]topicRecords{}
+	err := s.shards.Read(ctx, index, func(sh *shard) error {
 		for key, records := range sh.records {
 			if deleted(key) {
-				orphans[key] = maps.Clone(records)
+				orphans[key] = slices.Clone(records)
 			}
 		}
 		return nil
@@ -178,11 +201,12 @@ func (s *Store) forgetDeletedIn(ctx context.Context, index int32) error {
 	if err := s.host.CatchUp(ctx); err != nil {
 		return err
 	}
-	return s.shards.Write(ctx, index, func(sh shard) ([]coord.Record, error) {
+	return s.shards.Write(ctx, index, func(sh *shard) ([]coord.Record, error) {
 		var tombstones []coord.Record
 		for key, records := range orphans {
-			for partition, seen := range records {
-				if len(tombstones) < maxTombstones && deleted(key) && !sh.records[key][partition].NewerThan(seen) {
+			for _, seen := range records {
+				partition := seen.Partition()
+				if len(tombstones) < maxTombstones && deleted(key) && sh.records[key].of(partition) == seen {
 					tombstones = append(tombstones, coord.Record{Key: stored.Encode(key.of(partition))})
 				}
 			}

@@ -9,12 +9,13 @@
 package state
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
-	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/broker/coord"
@@ -27,6 +28,9 @@ import (
 
 // Topic is the name of the internal topic.
 const Topic = "__mirror_state"
+
+// localTimeout bounds a call on a shard of this broker's, as request.timeout.ms does one on another's.
+const localTimeout = 30 * time.Second
 
 // A Key names the records of one topic. It has no mirror's name, so that the records outlive the mirror, for a failback.
 type Key struct {
@@ -51,9 +55,9 @@ func Coordinator(image *metadata.Image, key string) int32 {
 // A Store serves the shards that this broker coordinates, and reaches those of the others. Concurrent calls share requests.
 type Store struct {
 	host   *broker.Host
-	shards *coord.Runtime[shard]
-	reads  *gather.Group[int32, mirrormsg.StateQuery, mirrormsg.StateResult]  // By shard.
-	writes *gather.Group[int32, mirrormsg.TopicStates, mirrormsg.StateResult] // By shard.
+	shards *coord.Runtime[*shard]
+	reads  *gather.Group[int32, query, result]  // By shard.
+	writes *gather.Group[int32, update, result] // By shard.
 }
 
 // New returns a store that serves nothing until Run. Partitions and replicationFactor are used when the topic is created.
@@ -66,7 +70,7 @@ func New(host *broker.Host, partitions, replicationFactor int) *Store {
 		Sync:              true,
 		// A failover must work with whatever brokers are left.
 		Configs: map[string]string{"min.insync.replicas": "1", "segment.bytes": "16777216"},
-	}, func(int32) shard { return newShard() })
+	}, func(int32) *shard { return newShard() })
 	s.reads = gather.New(s.sendReads)
 	s.writes = gather.New(s.sendWrites)
 	return s
@@ -93,25 +97,30 @@ func (s *Store) Locate(ctx context.Context, key string) (int32, error) {
 
 // Read returns the records that exist of some of a topic's partitions, or of all if none is named, in order.
 func (s *Store) Read(ctx context.Context, key Key, partitions ...int32) ([]lifecycle.Record, error) {
-	return callShard(ctx, s, s.reads, key, mirrormsg.StateQuery{StateKey: key.wire(), Partitions: partitions})
+	found, err := callShard(ctx, s, s.reads, key, query{key: key, partitions: partitions})
+	records := make([]lifecycle.Record, len(found))
+	for i, r := range found {
+		records[i] = r.Unpack()
+	}
+	return records, err
 }
 
 // ReadOne returns a partition's record, or the zero Record if it has none.
 func (s *Store) ReadOne(ctx context.Context, key Key, partition int32) (lifecycle.Record, error) {
-	records, err := s.Read(ctx, key, partition)
-	if len(records) == 0 {
+	found, err := callShard(ctx, s, s.reads, key, query{key: key, partitions: []int32{partition}})
+	if len(found) == 0 {
 		return lifecycle.Record{}, err
 	}
-	return records[0], nil
+	return found[0].Unpack(), nil
 }
 
 // Write stores a record durably, unless a newer one is there. After any other error the record may or may not be stored, and it
 // is safe to write it again.
 func (s *Store) Write(ctx context.Context, key Key, r lifecycle.Record) error {
-	states := mirrormsg.TopicStates{StateKey: key.wire(), States: []mirrormsg.PartitionState{toWire(r)}}
-	newer, err := callShard(ctx, s, s.writes, key, states)
+	newer, err := callShard(ctx, s, s.writes, key, update{key: key, record: r.Pack()})
 	if err == nil && len(newer) > 0 {
-		return protocol.Errorf(kerr.FencedLeaderEpoch, "a later leader, of epoch %d, has written the partition's state", newer[0].LeaderEpoch)
+		const format = "a later leader, of epoch %d, has written the partition's state"
+		return protocol.Errorf(kerr.FencedLeaderEpoch, format, newer[0].Unpack().LeaderEpoch)
 	}
 	return err
 }
@@ -125,62 +134,59 @@ func (s *Store) ForgetDeleted(ctx context.Context) error {
 	return err
 }
 
-func callShard[In any](
-	ctx context.Context, s *Store, calls *gather.Group[int32, In, mirrormsg.StateResult], key Key, in In,
-) ([]lifecycle.Record, error) {
-	var result mirrormsg.StateResult
+func callShard[In any](ctx context.Context, s *Store, calls *gather.Group[int32, In, result], key Key, in In) ([]*lifecycle.Packed, error) {
+	var r result
 	index, _, err := s.shards.Locate(ctx, key.shardKey())
 	if err == nil {
-		result, err = calls.Do(ctx, index, in)
+		r, err = calls.Do(ctx, index, in)
 	}
-	if err == nil {
-		err = result.Err()
-	}
-	if err != nil {
+	if err = cmp.Or(err, r.err); err != nil {
 		return nil, fmt.Errorf("reach %s-%d: %w", Topic, index, err)
 	}
-	records := make([]lifecycle.Record, len(result.States))
-	for i, state := range result.States {
-		if records[i], err = fromWire(state); err != nil {
-			return nil, err
-		}
+	return r.records, nil
+}
+
+// leaderOf returns the broker that leads a shard. It is asked once: a partition retries with its own backoff, and a description must
+// not wait.
+func (s *Store) leaderOf(index int32) int32 {
+	return s.host.Image().Topics[Topic].Partitions[index].Leader
+}
+
+func (s *Store) sendReads(ctx context.Context, index int32, queries []query) ([]result, error) {
+	leader := s.leaderOf(index)
+	if leader == s.host.ID() {
+		ctx, cancel := context.WithTimeout(ctx, localTimeout)
+		defer cancel()
+		return s.readShard(ctx, index, queries)
 	}
-	return records, nil
-}
-
-// A reply is a coordinator's response, or why there is none.
-type reply struct {
-	resp kmsg.Response
-	err  error
-}
-
-// send takes a request to a shard's leader, once. A partition retries with its own backoff, and a description must not wait.
-func (s *Store) send(ctx context.Context, index int32, req kmsg.Request) (kmsg.Response, error) {
-	r := coord.Route(ctx, s.host, coord.Request[reply]{
-		Topic:  Topic,
-		Shards: []int32{index},
-		Send: func(ctx context.Context, leader int32, _ []int32) []reply {
-			resp, err := s.host.Send(ctx, leader, req)
-			return []reply{{resp, err}}
-		},
-	})[index]
-	return r.resp, r.err
-}
-
-func (s *Store) sendReads(ctx context.Context, index int32, queries []mirrormsg.StateQuery) ([]mirrormsg.StateResult, error) {
-	answer, err := s.send(ctx, index, &mirrormsg.ReadMirrorStatesRequest{Topics: queries})
+	req := &mirrormsg.ReadMirrorStatesRequest{}
+	for _, q := range queries {
+		req.Topics = append(req.Topics, mirrormsg.StateQuery{StateKey: q.key.wire(), Partitions: q.partitions})
+	}
+	answer, err := s.host.Send(ctx, leader, req)
 	if err != nil {
 		return nil, err
 	}
 	resp := answer.(*mirrormsg.ReadMirrorStatesResponse)
-	return resp.Topics, resp.Err()
+	return resultsOf(resp.Topics), resp.Err()
 }
 
-func (s *Store) sendWrites(ctx context.Context, index int32, topics []mirrormsg.TopicStates) ([]mirrormsg.StateResult, error) {
-	answer, err := s.send(ctx, index, &mirrormsg.WriteMirrorStatesRequest{Topics: topics})
+func (s *Store) sendWrites(ctx context.Context, index int32, updates []update) ([]result, error) {
+	leader := s.leaderOf(index)
+	if leader == s.host.ID() {
+		ctx, cancel := context.WithTimeout(ctx, localTimeout)
+		defer cancel()
+		return s.writeShard(ctx, index, updates)
+	}
+	req := &mirrormsg.WriteMirrorStatesRequest{}
+	for _, u := range updates {
+		states := []mirrormsg.PartitionState{toWire(&u.record)}
+		req.Topics = append(req.Topics, mirrormsg.TopicStates{StateKey: u.key.wire(), States: states})
+	}
+	answer, err := s.host.Send(ctx, leader, req)
 	if err != nil {
 		return nil, err
 	}
 	resp := answer.(*mirrormsg.WriteMirrorStatesResponse)
-	return resp.Topics, resp.Err()
+	return resultsOf(resp.Topics), resp.Err()
 }

@@ -65,9 +65,9 @@ func keepUnknown(data []byte, v reflect.Value) {
 	}
 }
 
-// Encode is for our own types, which always have a JSON form.
+// Encode is for our own types, which always have a JSON form, and for pointers to them.
 func Encode(v any) []byte {
-	return restoreUnknown(marshal(v), reflect.ValueOf(v))
+	return restoreUnknown(marshal(v), reflect.Indirect(reflect.ValueOf(v)))
 }
 
 // restoreUnknown adds each Unknown within v to data, which is v's JSON. Data is nil if the JSON of v's parent omits v.

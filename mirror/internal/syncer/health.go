@@ -71,7 +71,7 @@ func (h *health) setNote(note string) {
 	h.note = note
 }
 
-// describe counts the causes of the plan among those of the groups.
+// describe counts the causes of the plan among those of the groups. The caller owns the result.
 func (h *health) describe(kinds []kind, ofPlan []mirrormsg.Cause) (d mirrormsg.DescribedMirror) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -81,12 +81,13 @@ func (h *health) describe(kinds []kind, ofPlan []mirrormsg.Cause) (d mirrormsg.D
 	for _, k := range kinds {
 		s := h.syncs[k.name]
 		s.Kind = k.name
+		s.Causes = slices.Clone(s.Causes)
 		if k.polled && !k.share {
-			s.Causes = slices.Concat(s.Causes, ofPlan)
+			s.Causes = append(s.Causes, ofPlan...)
 		}
 		d.Syncs = append(d.Syncs, s)
 	}
-	d.MovedOffsets = h.moved
+	d.MovedOffsets = slices.Clone(h.moved)
 	for _, note := range []string{h.note, belowStartNote(h.belowStart)} {
 		if note != "" {
 			d.Notes = append(d.Notes, note)
