@@ -24,7 +24,9 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
+	"github.com/kmirror/kmirror/internal/apache"
 	"github.com/kmirror/kmirror/internal/loopback"
+	"github.com/kmirror/kmirror/internal/securitytest"
 	"github.com/kmirror/kmirror/mirror/admin"
 	"github.com/kmirror/kmirror/mirror/mirrortest"
 )
@@ -168,4 +170,46 @@ func TestTheWorstNight(t *testing.T) {
 	b.shows("This is out of date")
 	dr.Restart(t, 0)
 	b.shows("^kmirror has failed over")
+}
+
+func TestThePageTellsOfASecuredKafkaAndShowsNoSecret(t *testing.T) {
+	const password = "never-on-the-page"
+	addrs, err := loopback.FreeAddrs(2)
+	must(t, err)
+	kafka := apache.StartT(t, apache.Options{Listeners: []string{"SASL_PLAINTEXT://" + addrs[0]}, Settings: map[string]string{
+		"authorizer.class.name":   "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+		"super.users":             "User:ANONYMOUS",
+		"sasl.enabled.mechanisms": "PLAIN",
+		"listener.name.sasl_plaintext.plain.sasl.jaas.config": securitytest.Login("Plain", `user_dr="`+password+`"`),
+	}})
+	source := kadm.NewClient(brokertest.NewClient(t, []string{kafka.Addr}))
+	_, err = source.CreateTopic(t.Context(), 2, 1, nil, "orders")
+	must(t, err)
+	grant := func(ops ...kadm.ACLOperation) {
+		acls := kadm.NewACLs().Topics("orders").ResourcePatternType(kadm.ACLPatternLiteral).Allow("User:dr").Operations(ops...)
+		_, err := source.CreateACLs(t.Context(), acls)
+		must(t, err)
+	}
+	grant(kadm.OpDescribe, kadm.OpDescribeConfigs)
+	dr := mirrortest.Start(t, mirrortest.Options{Settings: map[string]string{"metrics.listener": addrs[1], "password.encoder.secret": "key"}})
+	_, err = dr.Admin().Create(t.Context(), "dr", map[string]string{
+		"bootstrap.servers": addrs[0], "security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "PLAIN",
+		"sasl.username": "dr", "sasl.password": password, "mirror.acl.include": "",
+	}, admin.CreateOptions{})
+	must(t, err)
+	brokertest.Eventually(t, func() error {
+		_, err := dr.Admin().Add(t.Context(), "dr", []string{"orders"}, admin.AddOptions{})
+		return err
+	})
+
+	b := openTab(t)
+	b.do(chromedp.Navigate("http://" + addrs[1] + "/"))
+	b.shows(`orders-0, orders-1 dr · source-denied .*grant the mirror READ`)
+	b.look("secured")
+	b.has(`document.documentElement.outerHTML.includes("`+password+`")`, "false")
+	grant(kadm.OpRead)
+	b.shows("is healthy")
+	kafka.Kill()
+	b.shows(`source-unreachable .*now: unknown`)
+	b.has(`document.documentElement.outerHTML.includes("`+password+`")`, "false")
 }
