@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 )
 
@@ -13,10 +14,16 @@ const (
 	pollInterval = 25 * time.Millisecond
 )
 
-func isJava(contender string) bool { return contender != "kmirror" && contender != "bare" }
+func isJava(contender string) bool {
+	return contender != "kmirror" && !strings.HasPrefix(contender, "bare")
+}
 
 func (b *bench) backlog(s shape, contenders []string) error {
 	return b.alternate(s.topic, s, job{}, contenders)
+}
+
+func (b *bench) smallBatches() error {
+	return b.backlog(shape{"small-batches", "uncompressed", 1000, 1000, 500, 0.5}, slices.DeleteFunc(slices.Clone(b.contenders), isJava))
 }
 
 func (b *bench) tlsBacklog() error {

@@ -26,7 +26,7 @@ func TestRunsWithoutJavaAndWritesItsResults(t *testing.T) {
 	var got report
 	text, _ := os.ReadFile(filepath.Join(out, "results.json"))
 	err := json.Unmarshal(text, &got)
-	if err != nil || len(got.Results) != 2 || got.Results[0].Contender != "kmirror" || got.Results[1].Contender != "bare" {
+	if err != nil || len(got.Results) != 3 || got.Results[0].Contender != "kmirror" || got.Results[1].Contender != "bare" {
 		t.Errorf("results: %v\n%s", err, text)
 	}
 	if !strings.Contains(stderr.String(), "skipping longlink") {

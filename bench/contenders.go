@@ -20,7 +20,7 @@ import (
 )
 
 func contenderNames() []string {
-	return []string{"kmirror", "bare", "follower", "mm2-tuned", "mm2-default"}
+	return []string{"kmirror", "bare", "bare-2", "follower", "mm2-tuned", "mm2-default"}
 }
 
 // A job is one topic to copy.
@@ -40,6 +40,7 @@ type runningCopy struct {
 	copied   func() int64     // In the source's stored bytes.
 	check    func() error     // Compares the copy with the source. Nil for all but kmirror.
 	cluster  *process.Cluster // Nil for all but kmirror.
+	added    time.Time        // When kmirror's --add began.
 	cleanups []func()
 }
 
@@ -80,7 +81,9 @@ func (b *bench) start(contender string, j job) (*runningCopy, error) {
 	case "kmirror-push":
 		return c, b.startPush(c, j)
 	case "bare":
-		return c, b.startBare(c, j)
+		return c, b.startBare(c, j, 1)
+	case "bare-2":
+		return c, b.startBare(c, j, 2)
 	case "follower":
 		return c, b.startFollower(c, j)
 	}
@@ -113,9 +116,13 @@ func (b *bench) startKmirror(c *runningCopy, j job) error {
 	for _, n := range cluster.Nodes {
 		c.pids = append(c.pids, n.PID())
 	}
+	var replicas []func() int64
+	for _, n := range cluster.Nodes {
+		replicas = append(replicas, watchSegments(n.DataDir, j.topic, j.partitions))
+	}
 	c.copied = func() (size int64) {
-		for _, n := range cluster.Nodes {
-			size += segmentBytes(n.DataDir, j.topic)
+		for _, replica := range replicas {
+			size += replica()
 		}
 		return size / int64(len(cluster.Nodes))
 	}
@@ -137,13 +144,14 @@ func (b *bench) startKmirror(c *runningCopy, j job) error {
 		}
 	}
 	if _, err = cluster.CreateMirror(b.ctx, "bench", settings); err == nil {
+		c.added = time.Now()
 		_, err = cluster.Mirrors(b.ctx, "--add", "--mirror", "bench", "--topic", j.topic, "--replication-factor", fmt.Sprint(len(cluster.Nodes)))
 	}
 	return err
 }
 
-func (b *bench) startBare(c *runningCopy, j job) error {
-	bare := bareJob{Addr: b.source.addr, Topic: j.topic, Dir: j.dir, Partitions: j.partitions}
+func (b *bench) startBare(c *runningCopy, j job, connections int) error {
+	bare := bareJob{Addr: b.source.addr, Topic: j.topic, Dir: j.dir, Partitions: j.partitions, Connections: connections}
 	if j.tls {
 		bare.Addr, bare.CertPEM = b.source.tlsAddr, b.source.certPEM
 	}
@@ -155,7 +163,7 @@ func (b *bench) startBare(c *runningCopy, j job) error {
 	args := append(b.overLink(), self)
 	cmd := exec.Command(args[0], args[1:]...)
 	cmd.Env = append(os.Environ(), bareJobVariable+"="+string(text))
-	c.copied = func() int64 { return segmentBytes(j.dir, j.topic) }
+	c.copied = watchSegments(j.dir, j.topic, j.partitions)
 	if b.inside != "" { // Across the link, a response is seconds on its way, and is written only at its end.
 		before := sentOverLink()
 		c.copied = func() int64 { return int64(sentOverLink() - before) }

@@ -29,7 +29,8 @@ func (b *bench) latencyOf(name, contender string, consumerOpts ...kgo.Opt) error
 	if err := b.needSource(); err != nil {
 		return err
 	}
-	j := job{backlog: &backlog{shape: shape{topic: "live-" + contender, codec: "uncompressed", partitions: 16}, records: 1}}
+	topic := fmt.Sprint("live-", time.Now().UnixMilli())
+	j := job{backlog: &backlog{shape: shape{topic: topic, codec: "uncompressed", partitions: 16}, records: 1}}
 	var remove func()
 	j.dir, remove = b.scratch(contender)
 	defer remove()
@@ -42,7 +43,11 @@ func (b *bench) latencyOf(name, contender string, consumerOpts ...kgo.Opt) error
 		return err
 	}
 	// The source's own JVM needs the warm-up too, so every contender gets the same.
+	sentBefore := sentOverLink()
 	f, err := b.timeRecords(b.source.addr, c.addr, j.topic, b.window, consumerOpts...)
+	if err == nil && b.inside != "" {
+		f["times sent"] = (sentOverLink() - sentBefore) / float64(c.copied())
+	}
 	if err == nil {
 		b.record(name, contender, f)
 	}

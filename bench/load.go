@@ -15,18 +15,19 @@ import (
 	"github.com/kmirror/kmirror/protocol/batch"
 )
 
-// batchBytes is a batch's size before compression.
-const batchBytes = 128 << 10
+// largeBatches is the size of most backlogs' batches, before compression.
+const largeBatches = 128 << 10
 
 // A shape describes a backlog.
 type shape struct {
 	topic, codec string
 	recordBytes  int
+	batchBytes   int
 	partitions   int
 	share        float64 // Of --backlog-mb.
 }
 
-func lz4Backlog() shape { return shape{"lz4", "lz4", 1000, 16, 1} }
+func lz4Backlog() shape { return shape{"lz4", "lz4", 1000, largeBatches, 16, 1} }
 
 // A backlog is a topic of the source that has been filled.
 type backlog struct {
@@ -86,7 +87,7 @@ func (b *bench) load(s shape) (*backlog, error) {
 	distinct := make([]batch.Batch, 251)
 	for i := range distinct {
 		var err error
-		if distinct[i], err = buildBatch(random, s.codec, s.recordBytes, batchBytes/(s.recordBytes+20)); err != nil {
+		if distinct[i], err = buildBatch(random, s.codec, s.recordBytes, max(1, s.batchBytes/(s.recordBytes+20))); err != nil {
 			return nil, err
 		}
 	}

@@ -8,6 +8,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/prometheus/procfs"
@@ -47,7 +49,8 @@ func (b *bench) longLink() error {
 	out, remove := b.scratch("longlink")
 	defer remove()
 	cmd := exec.CommandContext(b.ctx, "ip", "netns", "exec", sourceSpace, self, "--cases", "longlink", "--inside", copySpace, "--out", out,
-		"--backlog-mb", fmt.Sprint(b.backlogMB), "--window", b.window.String())
+		"--backlog-mb", fmt.Sprint(b.backlogMB), "--window", b.window.String(), "--rounds", fmt.Sprint(b.rounds))
+	cmd.Args = append(cmd.Args, "--link-cases", strings.Join(b.linkCases, ","))
 	for name, value := range b.settings {
 		cmd.Args = append(cmd.Args, "--settings", name+"="+value)
 	}
@@ -70,9 +73,25 @@ func sentOverLink() float64 {
 }
 
 func (b *bench) acrossLink() error {
+	b.window /= 2
+	for _, c := range linkCases() {
+		if slices.Contains(b.linkCases, c.name) {
+			if err := c.run(b); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func linkCases() []benchCase {
+	return []benchCase{{"backlog", (*bench).backlogAcrossLink}, {"start", (*bench).startAcrossLink}, {"latency", (*bench).latencyAcrossLink}}
+}
+
+func (b *bench) backlogAcrossLink() error {
 	for _, partitions := range []int{16, 1} {
 		name := fmt.Sprintf("long link, %d partition(s)", partitions)
-		filled, err := b.load(shape{fmt.Sprint("far", partitions), "lz4", 1000, partitions, 0.5})
+		filled, err := b.load(shape{fmt.Sprint("far", partitions), "lz4", 1000, largeBatches, partitions, 0.5})
 		if err != nil {
 			return err
 		}
@@ -85,13 +104,52 @@ func (b *bench) acrossLink() error {
 			return err
 		}
 		short := *b
-		short.window /= 4 // It is slow and steady.
+		short.window /= 2 // It is slow and steady.
 		err = short.timeCopy(name, "bare", job{backlog: filled}, nil)
 		b.results = short.results
 		if err != nil {
 			return err
 		}
 	}
-	b.window /= 2
-	return b.latencyOf("long link, latency", "kmirror", kgo.Dialer(dialIn(b.inside)))
+	return nil
+}
+
+// startAcrossLink times one partition from --add until 100 MB are copied.
+func (b *bench) startAcrossLink() error {
+	const size = 100e6
+	filled, err := b.load(shape{"start", "lz4", 1000, largeBatches, 1, 2 * size / 1e6 / float64(b.backlogMB)})
+	for turn := 0; turn < b.rounds && err == nil; turn++ {
+		j := job{backlog: filled}
+		var remove func()
+		j.dir, remove = b.scratch("kmirror")
+		var c *runningCopy
+		if c, err = b.start("kmirror", j); err == nil {
+			f := figures{"s until --add returns": time.Since(c.added).Seconds()}
+			err = b.await(pollInterval, func() error {
+				copied := c.copied()
+				if copied == 0 {
+					f["s until the first record"] = time.Since(c.added).Seconds()
+				}
+				if copied < size {
+					return fmt.Errorf("copied only %d bytes", copied)
+				}
+				return nil
+			})
+			f["s until 100 MB"] = time.Since(c.added).Seconds()
+			f["times the link's 2 s"] = f["s until 100 MB"] / (size / linkRate)
+			b.record("long link, start", "kmirror", f)
+		}
+		c.stop()
+		remove()
+	}
+	return err
+}
+
+func (b *bench) latencyAcrossLink() error {
+	for range b.rounds {
+		if err := b.latencyOf("long link, latency", "kmirror", kgo.Dialer(dialIn(b.inside))); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -22,6 +22,7 @@ import (
 // options are the flags, which parse describes.
 type options struct {
 	cases, contenders []string
+	linkCases         []string
 	out               string
 	backlogMB         int
 	rounds            int
@@ -54,15 +55,19 @@ func cases() []benchCase {
 	return []benchCase{
 		{"lz4", func(b *bench) error { return b.backlog(lz4Backlog(), b.contenders) }},
 		{"uncompressed", func(b *bench) error {
-			return b.backlog(shape{"uncompressed", "uncompressed", 1000, 16, 1}, b.contenders)
+			return b.backlog(shape{"uncompressed", "uncompressed", 1000, largeBatches, 16, 1}, b.contenders)
 		}},
-		{"small", func(b *bench) error { return b.backlog(shape{"small", "zstd", 100, 16, 0.25}, b.contenders) }},
+		{"small", func(b *bench) error {
+			return b.backlog(shape{"small", "zstd", 100, largeBatches, 16, 0.25}, b.contenders)
+		}},
+		{"small-batches", (*bench).smallBatches},
 		{"tls", (*bench).tlsBacklog},
 		{"replicas", (*bench).replicatedBacklog},
 		{"latency", (*bench).latency},
 		{"recovery", (*bench).recovery},
 		{"rollback", (*bench).rollback},
-		{"broker", (*bench).ordinaryBroker},
+		withKafka("broker", func(b *bench) error { return b.ordinaryBrokers("ordinary broker", 1) }),
+		withKafka("three-brokers", func(b *bench) error { return b.ordinaryBrokers("three replicas at acks=all", 3) }),
 		withKafka("push", (*bench).pushBacklog),
 		withKafka("push-transactions", (*bench).pushTransactions),
 		withKafka("push-start", (*bench).pushFromHighOffset),
@@ -90,10 +95,15 @@ func parse(args []string, stderr io.Writer) (o options, err error) {
 	f := pflag.NewFlagSet("bench", pflag.ContinueOnError)
 	f.SetOutput(stderr)
 	f.StringSliceVar(&o.cases, "cases", names[:len(names)-1], "what to measure; soak is one more")
+	var linkNames []string
+	for _, c := range linkCases() {
+		linkNames = append(linkNames, c.name)
+	}
+	f.StringSliceVar(&o.linkCases, "link-cases", linkNames, "what longlink measures")
 	f.StringSliceVar(&o.contenders, "contenders", contenderNames(), "who copies the backlogs")
 	f.StringVar(&o.out, "out", "bench-results", "the directory for results.json and chart.svg")
-	f.IntVar(&o.backlogMB, "backlog-mb", 2000, "the stored size of a backlog; the small-record one is a quarter, and the long link's half")
-	f.IntVar(&o.rounds, "rounds", 7, "how often kmirror and the bare copy take their turns; the Java contenders take one")
+	f.IntVar(&o.backlogMB, "backlog-mb", 2000, "the stored size of a backlog; the small-record one is a quarter, and some are half")
+	f.IntVar(&o.rounds, "rounds", 5, "how often kmirror and the bare copies take their turns; the Java contenders take one")
 	f.Int64Var(&o.startOffset, "start-offset", 1e9, "where the log of the push-start case begins")
 	f.DurationVar(&o.window, "window", 20*time.Second, "the longest that a rate or a latency is measured for")
 	f.IntSliceVar(&o.partitions, "partitions", []int{10_000, 100_000}, "the sizes of the scale case, in topics of 100 partitions")
@@ -119,7 +129,7 @@ func parse(args []string, stderr io.Writer) (o options, err error) {
 	if _, err := exec.LookPath("java"); err != nil {
 		o.kfake = true
 	}
-	for _, list := range [][2][]string{{o.cases, names}, {o.contenders, contenderNames()}} {
+	for _, list := range [][2][]string{{o.cases, names}, {o.linkCases, linkNames}, {o.contenders, contenderNames()}} {
 		if i := slices.IndexFunc(list[0], func(name string) bool { return !slices.Contains(list[1], name) }); i >= 0 {
 			return o, fmt.Errorf("%q is not one of %s", list[0][i], strings.Join(list[1], ", "))
 		}

@@ -2,8 +2,10 @@ package main
 
 import (
 	"io/fs"
+	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/prometheus/procfs"
 )
@@ -44,4 +46,23 @@ func bytesIn(pattern, suffix string) (size int64) {
 		})
 	}
 	return size
+}
+
+// watchSegments returns what tells the size of a topic's segments. That lists their directories only now and then, since listing
+// hundreds at every call would take from the contender a good part of a core.
+func watchSegments(dataDir, topic string, partitions int) func() int64 {
+	var names []string
+	var listed time.Time
+	return func() (size int64) {
+		if len(names) < partitions || time.Since(listed) > time.Second {
+			names, _ = filepath.Glob(filepath.Join(dataDir, topic+"-*", "*.log"))
+			listed = time.Now()
+		}
+		for _, name := range names {
+			if info, err := os.Stat(name); err == nil {
+				size += info.Size()
+			}
+		}
+		return size
+	}
 }

@@ -1,6 +1,7 @@
 package fetch
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -43,6 +44,9 @@ func (c *connection) serve(ctx context.Context) (err error) {
 		return err
 	}
 	c.dialCost = time.Since(began)
+	c.mu.Lock()
+	c.plan.roundTrip = c.dialCost / 2 // It takes at least that many.
+	c.mu.Unlock()
 	hangUp := func() { _ = c.conn.Close() }
 	defer c.delivering.Wait()
 	defer hangUp()
@@ -63,6 +67,9 @@ func (c *connection) round(ctx context.Context) error {
 	maxBytes := c.cfg.Limits.MaxBytes
 	if c.cfg.Spare != nil {
 		maxBytes = c.gauge.requestBytes(maxBytes)
+		if c.rounds == 0 && c.dialCost/2 >= farRoundTrip { // Its answer says whether spare connections are needed.
+			maxBytes = min(maxBytes, assumedWindow)
+		}
 	}
 	grant := c.cfg.pace(ctx, maxBytes)
 	began := time.Now()
@@ -80,6 +87,7 @@ func (c *connection) round(ctx context.Context) error {
 		c.buffers = [2][]byte{}
 	}
 	c.mu.Lock()
+	c.plan.roundTrip = min(c.plan.roundTrip, round.firstByte)
 	c.deliveries, err = c.plan.response(&c.resp, round.AsOf, c.deliveries[:0])
 	useRanges := c.cfg.Spare != nil && c.needsSpares(round, took, grant)
 	c.mu.Unlock()
@@ -113,11 +121,28 @@ func (c *connection) needsSpares(round Round, took time.Duration, grant Grant) b
 	saturated := free && round.saturated
 	behind := free && c.plan.behind
 	slow := c.gauge.observe(round.Bytes, took, saturated, behind)
+	if behind && c.pool.size == 0 && c.plan.roundTrip >= farRoundTrip && time.Now().After(c.pool.holdUntil) {
+		c.pool.startWidth = startWidth(c.backlogBytes())
+		if c.pool.startWidth > firstWidth {
+			slow = max(slow, float64(round.Bytes)/took.Seconds())
+		}
+	}
 	if slow > 0 {
 		c.plan.tails.begin(slow)
 	}
 	followingTails := c.plan.ranged > 0 && c.plan.tails.wanted
 	return (slow > 0 || behind && c.pool.size > 0 || saturated && followingTails) && time.Now().After(c.pool.suspendedUntil)
+}
+
+// backlogBytes estimates what the last response has left behind. The caller holds mu.
+func (c *connection) backlogBytes() float64 {
+	var offsets int64
+	var perOffset float64 // Most partitions have shown no batch yet, so all go by the same.
+	for _, d := range c.deliveries {
+		offsets += max(0, d.sourceEnd-d.pos.Offset)
+		perOffset = cmp.Or(perOffset, d.density.perOffset)
+	}
+	return float64(offsets) * perOffset
 }
 
 func throttleOf(resp *kmsg.FetchResponse) time.Duration {
@@ -153,7 +178,7 @@ func (f *Fetcher) roundTrip(conn *protocol.Conn, req *kmsg.FetchRequest, resp *k
 	if err := resp.ReadFrom(body); err != nil {
 		return round, fmt.Errorf("%w: the fetch response does not parse: %w", protocol.ErrFrame, err)
 	}
-	round = Round{AsOf: sent, Bytes: len(body), Throttle: throttleOf(resp), saturated: saturated}
+	round = Round{AsOf: sent, Bytes: len(body), Throttle: throttleOf(resp), saturated: saturated, firstByte: conn.FirstByteAt().Sub(sent)}
 	if len(resp.Topics) == 0 && time.Now().After(ends) { // The broker sat out the whole wait.
 		round.AsOf = ends
 	}

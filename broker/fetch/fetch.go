@@ -45,6 +45,7 @@ type Config struct {
 type Grant struct {
 	MaxBytes int32         // The most that the request may ask for.
 	Waited   time.Duration // How long Pace held it back.
+	Metered  bool          // Some limit applies, whether or not it has held the request back.
 	// Spend is told the size of the response, or 0 if there was none.
 	Spend func(bytes int)
 }
@@ -162,5 +163,6 @@ type Round struct {
 	Throttle time.Duration
 	Ranged   bool
 
-	saturated bool // The response had to wait for the network: see saturationTime.
+	saturated bool          // The response had to wait for the network: see saturationTime.
+	firstByte time.Duration // How long after the request the response began.
 }

@@ -45,6 +45,7 @@ func (d *density) observe(batches []byte) {
 type span struct {
 	from, to int64  // to is exclusive.
 	batches  []byte // Nil while in flight.
+	tail     bool   // It is in flight, and asks for whatever follows from: see tail.go.
 	reserved int64  // Bytes that it holds of Spare.Memory.
 }
 
@@ -54,6 +55,7 @@ type reorderBuffer struct {
 	queued bool      // The entry is in ranges.queue.
 	live   bool      // It has reached its tail once, so what it brings is traffic and not a backlog.
 	busyAt time.Time // When it last brought batches.
+	asked  bool      // It is in ranges.askedInBeat.
 	// The newest answer's account of the partition.
 	logStart int64
 	asOf     time.Time
@@ -81,6 +83,10 @@ type ranges struct {
 	queue    []*entry            // Those that may have a gap, in turn.
 	returned bool                // An entry has gone back to the session since this was last cleared.
 	tails    tailGauge
+	// askedInBeat has the entries whose tails have been asked for in this beat, while such requests overlap.
+	askedInBeat []*entry
+	// roundTrip is the least time that the broker has taken to begin an answer.
+	roundTrip time.Duration
 }
 
 // A claim is a span that a connection is fetching. It is stale once the entry has lost the buffer that it was made for.
@@ -153,7 +159,7 @@ func (p *plan) claim(version int16, size, limit int32, connections int) (*kmsg.F
 	tails := 0
 	for len(p.queue) > 0 && total < int(size)/2+1 && len(claims) < maxClaims {
 		e := p.queue[0]
-		if e.reorder != nil && e.atTail() && tails*connections >= p.ranged {
+		if e.reorder != nil && e.atTail() && tails*p.tailShares(connections) >= p.ranged {
 			break
 		}
 		p.queue = p.queue[1:]
@@ -161,14 +167,16 @@ func (p *plan) claim(version int16, size, limit int32, connections int) (*kmsg.F
 			continue
 		}
 		e.reorder.queued = false
-		if e.atTail() {
+		if !e.atTail() {
+			if sp, bytes := p.nextSpan(e, int(size), int(limit)); sp != nil {
+				appendPartition(req, e, sp.from, int32(bytes))
+				claims = append(claims, claim{entry: e, buffer: e.reorder, span: sp})
+				total += bytes
+			}
+		} else if p.mayClaimTail(e) {
 			appendPartition(req, e, e.pos.Offset, size)
-			claims = append(claims, e.claimTail())
+			claims = append(claims, p.claimTail(e))
 			tails++
-		} else if sp, bytes := p.nextSpan(e, int(size), int(limit)); sp != nil {
-			appendPartition(req, e, sp.from, int32(bytes))
-			claims = append(claims, claim{entry: e, buffer: e.reorder, span: sp})
-			total += bytes
 		}
 	}
 	for _, c := range claims { // Only now, since a request names a partition once.
@@ -236,7 +244,7 @@ func (p *plan) fill(c claim, rp *kmsg.FetchResponseTopicPartition, asOf time.Tim
 		return false
 	}
 	if c.buffer.live {
-		p.tails.observe(len(r.Batches), asOf)
+		p.tails.observe(freshBytes(r.Batches, c.pos.Offset), asOf)
 	}
 	if len(r.Batches) == 0 && !hasData && !p.keepsTail(c, asOf) {
 		p.returnToSession(c.entry)
@@ -265,6 +273,7 @@ func (p *plan) fill(c claim, rp *kmsg.FetchResponseTopicPartition, asOf time.Tim
 	sp.from = min(sp.from, batch.Batch(r.Batches).BaseOffset())
 	sp.to = r.Position.Offset
 	sp.batches = r.Batches
+	sp.tail = false
 	c.buffer.sort()
 	p.enqueue(c.entry)
 	return true

@@ -13,6 +13,12 @@ const (
 	saturationTime  = 20 * time.Millisecond
 	saturatedRounds = 3
 
+	// From a round trip of farRoundTrip on, a broker's default send buffer limits a connection, to at least assumedWindow bytes
+	// in each. A large backlog then gets many connections at once, and loses those that the rate shows to be of no use.
+	farRoundTrip  = 20 * time.Millisecond
+	assumedWindow = 64 << 10
+	maxStartWidth = 64
+
 	firstWidth = 4
 	// minGain is the factor by which more connections must raise the rate to be kept. If they do not, the next try
 	// is after holdFor.
@@ -62,6 +68,11 @@ func (g *gauge) observe(bytes int, took time.Duration, saturated, behind bool) (
 	return rate
 }
 
+// startWidth gives each connection that a backlog on a far link starts with two requests' worth of it.
+func startWidth(backlogBytes float64) int {
+	return int(min(backlogBytes/(2*firstBytes), maxStartWidth))
+}
+
 // A poolSizer finds how many spare connections are worth having: it doubles them while that brings more bytes.
 type poolSizer struct {
 	width int // How many connections the pool may have.
@@ -106,7 +117,7 @@ func (c *poolSizer) requestBytes(connections int, now time.Time) int32 {
 }
 
 // observe takes in one request of a connection, from its Grant to its last append, while all were busy.
-func (c *poolSizer) observe(began, now time.Time, bytes, connections int, paced bool) {
+func (c *poolSizer) observe(began, now time.Time, bytes, connections int, paced bool, roundTrip time.Duration) {
 	if began.Before(c.since) {
 		return
 	}
@@ -120,9 +131,13 @@ func (c *poolSizer) observe(began, now time.Time, bytes, connections int, paced 
 		return
 	}
 	c.rateEach = float64(c.read) / c.busy.Seconds()
-	switch rate := float64(connections) * c.rateEach; {
+	rate := float64(connections) * c.rateEach
+	enough := max(firstWidth, int(rate*roundTrip.Seconds()/assumedWindow)+1)
+	switch {
 	case 2*c.paced > c.requests:
 		c.hold(min(c.width, connections)*3/4, now)
+	case roundTrip >= farRoundTrip && !c.trying && connections > enough: // The link is full.
+		c.hold(enough, now)
 	case c.trying && rate < minGain*c.lastRate:
 		c.hold(c.lastWidth, now)
 	case connections >= c.width && now.After(c.holdUntil):

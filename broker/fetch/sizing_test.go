@@ -7,7 +7,11 @@ import (
 
 // steadyWidth returns the width at which a link settles whose connections each bring perConnection, and all together at most total.
 func steadyWidth(perConnection, total float64, most int, paced bool) int {
-	c := poolSizer{width: firstWidth}
+	return steadyWidthFrom(firstWidth, 0, perConnection, total, most, paced)
+}
+
+func steadyWidthFrom(width int, roundTrip time.Duration, perConnection, total float64, most int, paced bool) int {
+	c := poolSizer{width: width}
 	now := time.Time{}
 	for now.Sub(time.Time{}) < 12*time.Second && c.width > 1 {
 		n := min(c.width, most)
@@ -15,7 +19,7 @@ func steadyWidth(perConnection, total float64, most int, paced bool) int {
 		began := now
 		now = now.Add(took)
 		for range n {
-			c.observe(began, now, firstBytes, n, paced)
+			c.observe(began, now, firstBytes, n, paced, roundTrip)
 		}
 	}
 	return min(c.width, most)
@@ -30,6 +34,14 @@ func TestConnectionsGrowOnlyWhileTheyBringMoreBytes(t *testing.T) {
 	} {
 		if tc.got != tc.want {
 			t.Errorf("%s: %d connections, want %d", name, tc.got, tc.want)
+		}
+	}
+}
+
+func TestABacklogOnAFarLinkStartsWideAndKeepsWhatTheLinkCanUse(t *testing.T) {
+	for total, want := range map[float64]int{60e6: 39, 6e6: 10} {
+		if got := steadyWidthFrom(startWidth(1e9), 100*time.Millisecond, 1.4e6, total, 39, false); got != want {
+			t.Errorf("at %.0f bytes a second: %d connections, want %d", total, got, want)
 		}
 	}
 }

@@ -1,6 +1,8 @@
 package fetch
 
 import (
+	"bytes"
+	"slices"
 	"testing"
 	"time"
 
@@ -92,6 +94,40 @@ func TestOneBurstIsNotSteadyTraffic(t *testing.T) {
 	for round, saturated := range []bool{true, false, true, true, false, true, true, true} {
 		if slow := g.observe(1e6, time.Second, saturated, false); (slow == 1e6) != (round == 7) {
 			t.Errorf("round %d gave the rate %v", round, slow)
+		}
+	}
+}
+
+func TestATailIsAskedForOnceInEachBeatOnlyWhereThatIsCheap(t *testing.T) {
+	for name, tc := range map[string]struct {
+		roundTrip time.Duration
+		rate      float64
+		metered   bool
+		want      int
+	}{
+		"a far link":    {100 * time.Millisecond, 2e6, false, maxTailsInFlight},
+		"a near one":    {5 * time.Millisecond, 2e6, false, 1},
+		"a throttle":    {100 * time.Millisecond, 2e6, true, 1},
+		"heavy traffic": {40 * time.Millisecond, 5e6, false, 1},
+	} {
+		m := live(t, 1)
+		m.roundTrip = tc.roundTrip
+		m.tails.rate = tc.rate
+		m.tails.metered = tc.metered
+		for beat := range 10 {
+			m.logs[0].write(10)
+			m.send(firstBytes)
+			m.send(firstBytes)
+			if want := min(beat+1, tc.want); len(m.flights) != want {
+				t.Fatalf("%s: %d requests after %d beats, want %d", name, len(m.flights), beat, want)
+			}
+			m.nextBeat()
+		}
+		for len(m.flights) > 0 {
+			m.receive(0)
+		}
+		if l := m.logs[0]; !bytes.Equal(l.copied, slices.Concat(l.batches...)) {
+			t.Errorf("%s: the copy is not the log", name)
 		}
 	}
 }

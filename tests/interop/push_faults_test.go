@@ -7,7 +7,6 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -21,7 +20,6 @@ import (
 
 	"github.com/kmirror/kmirror/broker/brokertest"
 	"github.com/kmirror/kmirror/internal/apache"
-	"github.com/kmirror/kmirror/internal/loopback"
 	"github.com/kmirror/kmirror/internal/process"
 	"github.com/kmirror/kmirror/protocol"
 )
@@ -30,32 +28,17 @@ var pushRounds = flag.Int("push-rounds", 2, "how often TestPushToThreeBrokers ki
 
 // startThreeBrokers starts a cluster of Apache Kafka whose topics have three replicas.
 func startThreeBrokers(t *testing.T) (brokers []*apache.Broker, bootstrap string) {
-	addrs, err := loopback.FreeAddrs(6)
-	must(t, err)
-	shared := map[string]string{
-		"controller.quorum.voters":   fmt.Sprintf("1@%s,2@%s,3@%s", addrs[3], addrs[4], addrs[5]),
+	brokers, err := apache.StartCluster(t.Context(), 3, apache.Options{Dir: t.TempDir(), Settings: map[string]string{
 		"default.replication.factor": "3", "min.insync.replicas": "2", "offsets.topic.replication.factor": "3",
 		"broker.session.timeout.ms": "4000", "broker.heartbeat.interval.ms": "500", "log.cleaner.backoff.ms": "200",
-	}
-	clusterID := protocol.NewUUID().String()
-	brokers = make([]*apache.Broker, 3)
-	failures := make([]error, 3)
-	var starting sync.WaitGroup
-	for i := range brokers {
-		settings := maps.Clone(shared)
-		settings["node.id"] = fmt.Sprint(i + 1)
-		settings["listeners"] = fmt.Sprintf("PLAINTEXT://%s,CONTROLLER://%s", addrs[i], addrs[3+i])
-		options := apache.Options{Dir: t.TempDir(), Addr: addrs[i], ClusterID: clusterID, Settings: settings}
-		starting.Go(func() { brokers[i], failures[i] = apache.Start(t.Context(), options) }) // None serves without a quorum.
-	}
-	starting.Wait()
+	}})
+	must(t, err)
+	var addrs []string
 	for _, b := range brokers {
-		if b != nil {
-			t.Cleanup(b.Close)
-		}
+		t.Cleanup(b.Close)
+		addrs = append(addrs, b.Addr)
 	}
-	must(t, errors.Join(failures...))
-	return brokers, strings.Join(addrs[:3], ",")
+	return brokers, strings.Join(addrs, ",")
 }
 
 // keepWriting writes to "plain", and commits and aborts transactions in "transactional", until the returned function is called.

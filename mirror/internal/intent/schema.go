@@ -92,7 +92,7 @@ func sharedDefs() []props.Def {
 	const most = math.MaxInt32
 	return []props.Def{
 		number("mirror.num.replica.fetchers", "1", 1, maxFetchers, "A mirror's fetch connections to each source broker, at the least."),
-		number("mirror.max.connections.per.broker", "32", 1, maxFetchers,
+		number("mirror.max.connections.per.broker", "40", 1, maxFetchers,
 			"The most fetch connections to each source broker, while the mirror lags."),
 		number("mirror.metadata.refresh.interval.ms", "30000", 1, most, "The time between a mirror's rounds of sync."),
 		number("mirror.groups.sync.interval.ms", "5000", 1, most,

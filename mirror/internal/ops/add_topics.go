@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/kmirror/kmirror/broker/metadata"
 	"github.com/kmirror/kmirror/internal/sleep"
@@ -118,11 +119,10 @@ func (a *adder) find(ctx context.Context) ([]intent.Addition, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := a.server.syncer.CheckExposure(ctx, a.mirror, a.client, listing); err != nil {
-		return nil, err
-	}
+	var asking errgroup.Group // Each takes several round trips.
+	asking.Go(func() error { return a.server.syncer.CheckExposure(ctx, a.mirror, a.client, listing) })
 	settings, err := a.mirror.SourceSettings(ctx, a.client, names)
-	if err != nil {
+	if err = cmp.Or(asking.Wait(), err); err != nil {
 		return nil, err
 	}
 	additions := make([]intent.Addition, len(names))

@@ -49,6 +49,7 @@ type brokerFetcher struct {
 	overdue         *time.Timer // Each answer sets it. If it fires, the copies are synced.
 
 	partitions atomic.Int32  // Those that it fetches.
+	flowing    atomic.Int32  // Those of them whose last response was good.
 	lagging    atomic.Int32  // Those of them that have a lag.
 	lag        atomic.Int64  // The sum of their lags.
 	pacing     atomic.Int32  // The requests that wait for the throttle.
@@ -174,7 +175,9 @@ func (f *brokerFetcher) onAnswer(r fetch.Round) {
 	f.requests.Inc()
 	f.bytes.Add(float64(r.Bytes))
 	w.meter.Bytes.Add(int64(r.Bytes))
-	w.meter.Answered.Store(true)
+	if f.flowing.Load() > 0 { // An answer that holds only errors says nothing of the lag.
+		w.meter.Answered.Store(true)
+	}
 	now := time.Now()
 	f.mu.Lock()
 	wasDown := f.down.IsSet()

@@ -228,9 +228,19 @@ func (p *partition) noteAppendedLocked(r fetch.Result, appended []byte) {
 		p.progress.atEnd = false
 	}
 	p.setLagLocked(max(0, r.HighWatermark-end))
-	p.fetch.flowing = true
+	p.setFlowingLocked(true)
 	p.fetch.misfits = 0
 	p.retriable.set(lifecycle.Cause{})
+}
+
+func (p *partition) setFlowingLocked(flowing bool) {
+	switch {
+	case flowing && !p.fetch.flowing:
+		p.fetch.fetcher.flowing.Add(1)
+	case !flowing && p.fetch.flowing:
+		p.fetch.fetcher.flowing.Add(-1)
+	}
+	p.fetch.flowing = flowing
 }
 
 func (p *partition) setLagLocked(lag int64) {

@@ -101,7 +101,7 @@ func (p *partition) stopFlowingLocked() {
 	p.lead.SyncSoon()
 	p.freezeCaughtUpLocked()
 	p.noteInterruptionLocked()
-	p.fetch.flowing = false
+	p.setFlowingLocked(false)
 }
 
 // withProgressLocked returns r with what copying has learned. Where the source stood is stored only while copying is interrupted:

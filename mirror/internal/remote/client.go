@@ -115,6 +115,7 @@ func New(cfg Config, dialer protocol.Dialer) *Client {
 func (c *Client) newKafkaClient() (*kgo.Client, error) {
 	versions := kversion.Stable()
 	versions.SetMaxKeyVersion(kmsg.OffsetFetch.Int16(), 9)
+	versions.SetMaxKeyVersion(kmsg.ApiVersions.Int16(), 3) // A broker that lacks the version asked in costs a round trip more.
 	seeds := strings.Split(c.cfg.Bootstrap, ",")
 	return kgo.NewClient(
 		kgo.SeedBrokers(seeds...),
@@ -210,12 +211,16 @@ func (c *Client) LastMirrored(ctx context.Context, ourID, topic string) (mirrorm
 func (c *Client) askLastMirrored(ctx context.Context, ourID string, topics []string) ([]mirrormsg.LastMirroredTopic, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
 	defer cancel()
+	answers := make([]mirrormsg.LastMirroredTopic, len(topics))
+	if c.lacksAPI(ctx, mirrormsg.KeyLastMirroredOffsets) { // That takes one round trip, and a connection of our own four.
+		_, err := c.List(ctx, []string{})
+		return answers, err
+	}
 	conn, err := c.anyConn(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer conn.Close()
-	answers := make([]mirrormsg.LastMirroredTopic, len(topics))
 	if !canMirror(conn) {
 		return answers, nil
 	}

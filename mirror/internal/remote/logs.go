@@ -7,6 +7,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/kmirror/kmirror/mirror/internal/logmatch"
 	"github.com/kmirror/kmirror/protocol"
@@ -61,21 +62,27 @@ func (c *Client) listOffsets(ctx context.Context, leader int32, parts []Partitio
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
 	defer cancel()
 	var answers [3]map[partitionKey]kmsg.ListOffsetsResponseTopicPartition
-	// In rising order, so that a growing log keeps start <= high watermark <= end.
+	var asking errgroup.Group // At once, since each takes a round trip.
 	for i, q := range []struct {
 		replica int32
 		time    int64
 	}{{consumer, earliest}, {consumer, latest}, {debugger, latest}} {
-		resp, err := request[*kmsg.ListOffsetsResponse](ctx, c.kafka.Broker(int(leader)), offsetsRequest(parts, q.replica, q.time))
-		if err != nil {
-			return nil, err
-		}
-		answers[i] = map[partitionKey]kmsg.ListOffsetsResponseTopicPartition{}
-		for _, t := range resp.Topics {
-			for _, p := range t.Partitions {
-				answers[i][partitionKey{t.Topic, p.Partition}] = p
+		asking.Go(func() error {
+			resp, err := request[*kmsg.ListOffsetsResponse](ctx, c.kafka.Broker(int(leader)), offsetsRequest(parts, q.replica, q.time))
+			if err != nil {
+				return err
 			}
-		}
+			answers[i] = map[partitionKey]kmsg.ListOffsetsResponseTopicPartition{}
+			for _, t := range resp.Topics {
+				for _, p := range t.Partitions {
+					answers[i][partitionKey{t.Topic, p.Partition}] = p
+				}
+			}
+			return nil
+		})
+	}
+	if err := asking.Wait(); err != nil {
+		return nil, err
 	}
 	all := make([]Offsets, len(parts))
 	for i, p := range parts {

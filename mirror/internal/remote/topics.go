@@ -270,7 +270,7 @@ func (c *Client) SettingsFrom(ctx context.Context, whom kmsg.Requestor, topics [
 			all[name] = TopicSettings{Err: errors.New("the source's answer leaves out the topic's settings")}
 		}
 		resp, err := request[*kmsg.DescribeConfigsResponse](ctx, whom, req)
-		if err != nil && c.lacksDescribeConfigs(ctx) {
+		if err != nil && c.lacksAPI(ctx, kmsg.DescribeConfigs.Int16()) {
 			for _, name := range topics {
 				all[name] = TopicSettings{Unsupported: true}
 			}
@@ -295,11 +295,11 @@ func (c *Client) SettingsFrom(ctx context.Context, whom kmsg.Requestor, topics [
 	return all, nil
 }
 
-// lacksDescribeConfigs reports whether the source answers, and does not list that API.
-func (c *Client) lacksDescribeConfigs(ctx context.Context) bool {
+// lacksAPI reports whether the source answers, and does not list an API.
+func (c *Client) lacksAPI(ctx context.Context, key int16) bool {
 	resp, err := request[*kmsg.ApiVersionsResponse](ctx, c.kafka, kmsg.NewPtrApiVersionsRequest())
 	if err != nil || resp.ErrorCode != 0 {
 		return false
 	}
-	return !slices.ContainsFunc(resp.ApiKeys, func(k kmsg.ApiVersionsResponseApiKey) bool { return k.ApiKey == kmsg.DescribeConfigs.Int16() })
+	return !slices.ContainsFunc(resp.ApiKeys, func(k kmsg.ApiVersionsResponseApiKey) bool { return k.ApiKey == key })
 }

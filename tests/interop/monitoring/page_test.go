@@ -204,7 +204,7 @@ func TestThePageTellsOfASecuredKafkaAndShowsNoSecret(t *testing.T) {
 
 	b := openTab(t)
 	b.do(chromedp.Navigate("http://" + addrs[1] + "/"))
-	b.shows(`orders-0, orders-1 dr · source-denied .*grant the mirror READ`)
+	b.shows(`orders-0, orders-1 dr · source-denied .*grant the mirror READ.* now: unknown .*now: \S+ \S*B/s`)
 	b.look("secured")
 	b.has(`document.documentElement.outerHTML.includes("`+password+`")`, "false")
 	grant(kadm.OpRead)
