@@ -233,6 +233,7 @@ func TestRetentionWaitsForAPushUpToItsLimit(t *testing.T) {
 	promoted := n.promotePush()
 	refused(t, errors.New(strings.Join(promoted.Warnings, "")), "the target lacks records of t")
 	equal(t, "the receipt's lost records", promoted.Topics[0].Receipts[0].LostRecords, 1)
+	equal(t, "its guarantee", promoted.Topics[0].Receipts[0].Guarantee, admin.GuaranteeNone)
 	home.holdsAt("0:a", "2:c")
 }
 

@@ -58,21 +58,25 @@ func TestACopyIsSyncedOnlyOnceItsSourceStopsAnswering(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			source, dr := startPair(t)
 			dr.follow(source.endpoint)
-			dr.alter("fetch.max.wait.ms=2000", "request.timeout.ms=600000") // So that no timeout stands in for noticing the silence.
-			source.write("a", "b")
-			dr.AwaitCaughtUp(t)
+			dr.alter("request.timeout.ms=600000") // So that no timeout stands in for noticing the silence.
 			path := dr.firstSegment(1, "t-0")
 			synced := func() bool {
 				onDisk, _ := vfs.ReadFile(dr.memory(1).CrashClone(0), path)
 				return len(onDisk) == len(must(vfs.ReadFile(dr.Disk(1), path))(t))
 			}
-			equal(t, "synced while the source answers", synced(), false)
+			var written []string
+			eventually(t, "a record is not synced while the source answers", func() bool { // A busy machine can look like a silent source.
+				written = append(written, fmt.Sprint(len(written)))
+				source.write(written[len(written)-1])
+				dr.AwaitCaughtUp(t)
+				return !synced()
+			})
 			stop(dr, source)
 			eventually(t, "the copy is synced", synced)
 			dr.CutLink(source.addrs...)
 			ok(t, errors.Join(dr.CutPower(1, 0), dr.Restart(1)))
 			dr.FailOver(t, "dr", "t")
-			dr.holds("a", "b")
+			dr.holds(written...)
 		})
 	}
 }

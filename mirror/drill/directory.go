@@ -5,12 +5,11 @@ package drill
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"strings"
 
-	"github.com/kmirror/kmirror/storage/vfs"
+	"github.com/gofrs/flock"
 )
 
 const (
@@ -23,7 +22,7 @@ const (
 // A directory is a drill's own, which only its owner can read.
 type directory struct {
 	path string
-	lock io.Closer
+	lock *flock.Flock
 }
 
 // makeDirectory also removes what drills that were killed have left in parent.
@@ -42,11 +41,15 @@ func makeDirectory(parent string) (*directory, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make the drill's directory: %w", err)
 	}
-	lock, err := vfs.OS().Lock(filepath.Join(path, lockName))
-	if err != nil {
+	d := directoryAt(path)
+	if err := d.lock.Lock(); err != nil {
 		return nil, errors.Join(err, os.RemoveAll(path))
 	}
-	return &directory{path: path, lock: lock}, nil
+	return d, nil
+}
+
+func directoryAt(path string) *directory {
+	return &directory{path: path, lock: flock.New(filepath.Join(path, lockName))}
 }
 
 // removeAbandoned passes over what it cannot read or remove, such as another user's drill.
@@ -56,14 +59,13 @@ func removeAbandoned(parent string) {
 		if !entry.IsDir() || !strings.HasPrefix(entry.Name(), directoryPrefix) {
 			continue
 		}
-		d := directory{path: filepath.Join(parent, entry.Name())}
-		_, lockErr := os.Stat(filepath.Join(d.path, lockName))
+		d := directoryAt(filepath.Join(parent, entry.Name()))
+		_, lockErr := os.Stat(d.lock.Path())
 		_, dataErr := os.Stat(d.data())
 		if lockErr != nil || dataErr != nil {
 			continue
 		}
-		var err error
-		if d.lock, err = vfs.OS().Lock(filepath.Join(d.path, lockName)); err == nil {
+		if abandoned, _ := d.lock.TryLock(); abandoned {
 			_ = d.remove()
 		}
 	}

@@ -340,10 +340,12 @@ func (h *handover) finish() {
 			continue
 		}
 		for i, end := range h.ends[name] {
-			r.Receipts = append(r.Receipts, mirrormsg.Receipt{
-				Partition: int32(i), LastMirroredOffset: end - 1, Guarantee: mirrormsg.GuaranteeExactlyOnce,
-				LostRecords: lost[cluster.PartitionName{Topic: name, Index: int32(i)}],
-			})
+			receipt := mirrormsg.Receipt{Partition: int32(i), LastMirroredOffset: end - 1}
+			receipt.LostRecords = lost[cluster.PartitionName{Topic: name, Index: int32(i)}]
+			if receipt.LostRecords == 0 {
+				receipt.Guarantee = mirrormsg.GuaranteeExactlyOnce
+			}
+			r.Receipts = append(r.Receipts, receipt)
 		}
 		h.server.host.Logger().Info("topic has moved to the target", "mirror", h.mirror.Name, "topic", name, "partitions", r.Partitions)
 	}

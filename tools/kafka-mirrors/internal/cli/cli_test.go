@@ -85,8 +85,9 @@ func TestALifeCycleFromTheCommandLine(t *testing.T) {
 			`"guarantee": "whole-transactions" } \]`, ".*")
 	expect(t, in+" --delete", 1, "", "Error: .* have not stopped: b.*")
 	expect(t, in+" --remove --topic b --consistency all", 2, "", `Error: --consistency must be transactions or none, not "all" .*`)
-	expect(t, in+" --remove --topic b --dry-run", 0, `Would remove .* ROLLED-BACK GUARANTEE b 0 -1 0 0 0 0 whole-transactions`, "")
-	expect(t, in+" --remove --topic b --dry-run --consistency none", 0, `Would remove .* b 0 -1 0 0 0 0 none`, "")
+	const unready = "Warning: readiness: settings, topics and groups were not compared with the source's: .* does not answer.*"
+	expect(t, in+" --remove --topic b --dry-run", 0, `Would remove .* ROLLED-BACK GUARANTEE b 0 -1 0 0 0 0 whole-transactions`, unready)
+	expect(t, in+" --remove --topic b --dry-run --consistency none", 0, `Would remove .* b 0 -1 0 0 0 0 none`, unready)
 	expect(t, in+" --stop --topic .*", 0, `Removed 1 topic\(s\) from mirror dr: \[b\] Already removed from mirror dr: \[a\] TOPIC .*`, "")
 	expect(t, in+" --delete", 0, "Deleted mirror dr", "")
 	expect(t, in+" --history", 0, `\S+ create dr, by User:ANONYMOUS from 127.0.0.1 set bootstrap.servers=\S+ \S+ add dr, .* topics: a, b `+
