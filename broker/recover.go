@@ -39,6 +39,8 @@ type SurveyedPartition struct {
 	Topic string
 	Index int32
 	Fate  Fate
+	// Internal is set for a coordinator's topic.
+	Internal bool
 	// StartOffset and EndOffset, which is exclusive, bound what the node holds. Err says why they could not be read.
 	StartOffset, EndOffset int64
 	Err                    error
@@ -99,7 +101,7 @@ func surveyOf(s *node.Survivor, opts node.Options) *Survey {
 	for _, name := range s.Image.TopicNames() {
 		t := s.Image.Topics[name]
 		for i, p := range t.Partitions {
-			out := SurveyedPartition{Topic: name, Index: int32(i), Fate: controller.FateOf(t, p, opts.ID)}
+			out := SurveyedPartition{Topic: name, Index: int32(i), Fate: controller.FateOf(t, p, opts.ID), Internal: t.Internal}
 			if out.Fate == InSync || out.Fate == Behind {
 				out.StartOffset, out.EndOffset, out.Err = s.Offsets(storage.LogID{Topic: name, Partition: out.Index, LocalID: t.LocalID})
 			}

@@ -30,3 +30,16 @@ tests:
         exp_alerts:
           - exp_labels: {job: k, severity: critical}
             exp_annotations: {summary: "No broker answers, so nothing is copied and nothing can fail over."}
+  - name: internal topics that stay on one node of several warn
+    interval: 1m
+    input_series:
+      - {series: 'kmirror_unreplicated_internal_partitions{job="k",instance="a"}', values: "50x40"}
+      - {series: 'kmirror_unreplicated_internal_partitions{job="k",instance="b"}', values: "50x40"}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: KmirrorInternalTopicsUnreplicated}
+      - eval_time: 35m
+        alertname: KmirrorInternalTopicsUnreplicated
+        exp_alerts:
+          - exp_labels: {job: k, severity: warning}
+            exp_annotations:
+              summary: "50 partition(s) of group offsets, transactions or mirror state are on one node only. Reassign them."

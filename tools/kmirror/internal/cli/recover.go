@@ -77,10 +77,13 @@ func printHoldings(w io.Writer, s *broker.Survey) {
 	}
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "\nTOPIC\tPARTITION\tSTART-OFFSET\tEND-OFFSET\tAFTER RECOVERY")
+	unused := 0
 	for _, p := range s.Partitions {
 		switch {
 		case p.Err != nil:
 			fmt.Fprintf(table, "%s\t%d\t?\t?\t%s; CANNOT BE READ: %v\n", p.Topic, p.Index, fates[p.Fate], p.Err)
+		case p.Internal && p.Fate == broker.InSync && p.EndOffset == 0:
+			unused++
 		case p.Fate == broker.InSync || p.Fate == broker.Behind:
 			fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%s\n", p.Topic, p.Index, p.StartOffset, p.EndOffset, fates[p.Fate])
 		default:
@@ -88,6 +91,9 @@ func printHoldings(w io.Writer, s *broker.Survey) {
 		}
 	}
 	_ = table.Flush()
+	if unused > 0 {
+		fmt.Fprintf(w, "It also leads %d internal partition(s) that were in sync and are empty.\n", unused)
+	}
 }
 
 func printLosses(w io.Writer, s *broker.Survey) {
