@@ -385,7 +385,11 @@ func TestAlteredAddressRebuildsTheFetchersAndAnotherClusterIsNeverCopied(t *test
 	source.write("a")
 	other.write("a", "x")
 	dr.follow(source.endpoint)
-	dr.alter("bootstrap.servers=" + other.addrs[0])
+	elsewhere := "bootstrap.servers=" + other.addrs[0]
+	refused(t, dr.Admin.Alter(t.Context(), "dr", settings(elsewhere)), "nothing is changed", "leads to another cluster", "its id is other")
+	dr.CutLink(other.addrs...) // An address that does not answer is taken on trust.
+	dr.alter(elsewhere)
+	dr.HealLinks()
 	refused(t, dr.awaitCause(admin.Failed, mirrormsg.CauseOtherCluster), "its id is other")
 	dr.alter("bootstrap.servers="+source.addrs[0], "mirror.metadata.refresh.interval.ms=50")
 	source.write("b")

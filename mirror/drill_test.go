@@ -14,7 +14,9 @@ import (
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/kmirror/kmirror/broker"
 	"github.com/kmirror/kmirror/internal/workload"
+	"github.com/kmirror/kmirror/mirror"
 	"github.com/kmirror/kmirror/mirror/admin"
 	"github.com/kmirror/kmirror/mirror/drill"
 )
@@ -164,4 +166,28 @@ func TestADrillTakesAStandbyNodesFileAndNothingThatIsThatNodes(t *testing.T) {
 	refused(t, errOf(drill.Start(t.Context(), cfg)), `mirror "typo" does not exist`)
 	dr.FailOver(t, "dr", "t")
 	refused(t, errOf(drill.Start(t.Context(), dr.drillConfig())), "nothing to rehearse")
+}
+
+func TestADrillAdvertisesNoAddressOfAnyOfTheStandbysListeners(t *testing.T) {
+	const forApplications = "127.0.0.1:4"
+	listeners := []string{
+		"listeners=APPS://127.0.0.1:0,OPS://127.0.0.1:0", "advertised.listeners=APPS://" + forApplications + ",OPS://127.0.0.1:0",
+		"listener.security.protocol.map=APPS:PLAINTEXT,OPS:PLAINTEXT", "inter.broker.listener.name=OPS",
+	}
+	standbys := settings(listeners...)
+	standbys["listeners"] = "OPS://127.0.0.1:0,APPS://127.0.0.1:0"
+	standbys["log.dirs"] = t.TempDir()
+	standby := must(broker.Start(broker.Config{Settings: standbys}, mirror.New()))(t)
+	t.Cleanup(func() { _ = standby.Kill() })
+	source := startFake(t, kfake.SeedTopics(1, "t"))
+	client := must(admin.New(admin.Config{Bootstrap: standby.Addr()}))(t)
+	must(client.Create(t.Context(), "dr", settings("bootstrap.servers="+source.addrs[0]), admin.CreateOptions{}))(t)
+	must(client.Add(t.Context(), "dr", topicT, admin.AddOptions{}))(t)
+
+	cfg := drill.Config{Bootstrap: standby.Addr(), Mirror: "dr", Dir: t.TempDir(), Settings: settings(listeners...)}
+	running, err := drill.Start(t.Context(), cfg)
+	if err == nil {
+		t.Cleanup(func() { _ = running.Close() })
+	}
+	refused(t, err, forApplications+" is an address of the standby's", "--listen")
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 	"github.com/twmb/franz-go/pkg/kversion"
@@ -316,4 +317,61 @@ func TestASwapAndAPushRestrictATopicTogether(t *testing.T) {
 	closed.release()
 	ok(t, <-outcome)
 	wantRoles(t, b, a)
+}
+
+func TestATopicThatStaysOnTheOldPrimaryIsNamedUntilItIsSwapped(t *testing.T) {
+	t.Parallel()
+	a, b := startSides(t, 1, 1)
+	a.create("unselected", 1)
+	a.alter("mirror.metadata.refresh.interval.ms=50")
+	failedOver := a.setTrap(mirrormsg.SwapFollow, false)
+	var swapped admin.Result
+	outcome := make(chan error, 1)
+	go func() {
+		var err error
+		swapped, err = b.swap(admin.ReverseOptions{})
+		outcome <- err
+	}()
+	<-failedOver.sprung
+	a.create("t-during", 1)
+	failedOver.release()
+	ok(t, <-outcome)
+	mentions(t, swapped.Warnings, "1 topic(s) came too late for the swap", "t-during")
+
+	a.create("t-after", 1)
+	a.writeOne("t-after")
+	a.awaitSyncCause("topics", "2 topic(s) take writes on this old primary", "t-after, t-during")
+
+	must(b.Admin.Add(t.Context(), "dr", []string{"t-.*"}, admin.AddOptions{}))(t)
+	a.awaitSync()
+	equal(t, "topics of the next swap", len(must(b.swap(admin.ReverseOptions{}))(t).Topics), 3)
+	b.writeOne("t-after")
+}
+
+func TestAFailoverInTheMiddleOfASwapSaysThatBothSidesTakeWrites(t *testing.T) {
+	t.Parallel()
+	a, b := startSides(t, 1, 1)
+	closed := a.setTrap(mirrormsg.SwapDrain, true)
+	outcome := b.swapUntil(t.Context(), closed, admin.ReverseOptions{})
+	mentions(t, b.FailOver(t, "dr", "t").Warnings, "a swap of t is unfinished", "keep clients from")
+	closed.release()
+	refused(t, <-outcome, "not swapped", "has failed over to this cluster meanwhile, so both take writes", "--add")
+	ok(t, a.tryWrite("there"))
+	ok(t, b.tryWrite("here"))
+}
+
+func TestReadinessMissesNoTopicThatIsHereAlready(t *testing.T) {
+	t.Parallel()
+	a, b := startSides(t, 1, 1)
+	third := startFake(t, kfake.SeedTopics(1, "shared"))
+	for _, n := range []*side{a, b} {
+		must(n.Admin.Create(t.Context(), "third", settings("bootstrap.servers="+third.addrs[0]), admin.CreateOptions{}))(t)
+		must(n.Admin.Add(t.Context(), "third", []string{"shared"}, admin.AddOptions{}))(t)
+	}
+	b.create("ours", 1)
+	b.create("moved", 1)
+	must(a.Admin.Add(t.Context(), "dr", []string{"ours", "moved"}, admin.AddOptions{}))(t)
+	a.FailOver(t, "dr", "moved")
+	dryRun := must(b.Admin.Remove(t.Context(), "dr", topicT, admin.RemoveOptions{DryRun: true}))(t)
+	mentions(t, dryRun.Warnings, "1 topic(s) of the source are in no mirror", ": moved")
 }

@@ -72,7 +72,7 @@ func Start(ctx context.Context, cfg Config) (_ *Drill, err error) {
 		return nil, err
 	}
 	defer from.client.Close()
-	readiness, err := from.readiness(ctx)
+	readiness, taken, err := from.survey(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -82,7 +82,7 @@ func Start(ctx context.Context, cfg Config) (_ *Drill, err error) {
 			err = errors.Join(err, d.Close())
 		}
 	}()
-	host, err := d.startNode(cfg, from)
+	host, err := d.startNode(cfg, taken)
 	if err != nil {
 		return nil, err
 	}
@@ -102,8 +102,8 @@ func Start(ctx context.Context, cfg Config) (_ *Drill, err error) {
 	return d, nil
 }
 
-func (d *Drill) startNode(cfg Config, from *standby) (_ *broker.Host, err error) {
-	settings, err := nodeSettings(cfg, from.addresses)
+func (d *Drill) startNode(cfg Config, taken []string) (_ *broker.Host, err error) {
+	settings, err := nodeSettings(cfg, taken)
 	if err != nil {
 		return nil, err
 	}

@@ -36,7 +36,8 @@ func nodeSettings(cfg Config, taken []string) (map[string]string, error) {
 		}
 	}
 	for _, listener := range slices.Concat(listeners, advertised) {
-		if _, address, _ := strings.Cut(listener, "://"); slices.Contains(taken, address) {
+		_, address, _ := strings.Cut(listener, "://")
+		if slices.ContainsFunc(taken, func(theirs string) bool { return strings.EqualFold(theirs, address) }) {
 			const format = "%s is an address of the standby's, and test applications must not reach that; give the drill its own with --listen"
 			return nil, fmt.Errorf(format, address)
 		}

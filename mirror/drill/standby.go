@@ -30,7 +30,7 @@ type standby struct {
 	client    *remote.Client
 	selection mirrormsg.Selection
 	clusterID string
-	addresses []string // Those that it advertises.
+	addresses []string // Those that it advertises on the listener by which it is reached.
 	secured   bool     // It is reached by TLS or SASL.
 }
 
@@ -89,13 +89,14 @@ func (s *standby) checkMirror(ctx context.Context) error {
 	return nil
 }
 
-// readiness returns the findings of a dry run on what would break for applications.
-func (s *standby) readiness(ctx context.Context) ([]string, error) {
-	result, err := s.admin.Remove(ctx, s.selection.Mirror, s.selection.Topics, admin.RemoveOptions{DryRun: true})
+// survey returns the findings of a dry run on what would break for applications, and the addresses of all the standby's listeners.
+func (s *standby) survey(ctx context.Context) (readiness, addresses []string, _ error) {
+	resp, err := s.dryRun(ctx, false)
 	if err != nil {
-		return nil, fmt.Errorf("the standby's dry run of the failover fails: %w", err)
+		return nil, nil, fmt.Errorf("the standby's dry run of the failover fails: %w", err)
 	}
-	return slices.DeleteFunc(result.Warnings, func(w string) bool { return !strings.HasPrefix(w, mirrormsg.ReadinessPrefix) }), nil
+	readiness = slices.DeleteFunc(resp.Warnings, func(w string) bool { return !strings.HasPrefix(w, mirrormsg.ReadinessPrefix) })
+	return readiness, slices.Concat(s.addresses, resp.Addresses), nil
 }
 
 // A cut is what a failover would have left at one moment.
@@ -108,7 +109,7 @@ type cut struct {
 
 // takeCut asks for what a failover would leave now.
 func (s *standby) takeCut(ctx context.Context) (cut, error) {
-	resp, err := s.dryRun(ctx)
+	resp, err := s.dryRun(ctx, true)
 	if err != nil {
 		return cut{}, fmt.Errorf("ask the standby what a failover would leave: %w", err)
 	}
@@ -135,8 +136,8 @@ func (s *standby) takeCut(ctx context.Context) (cut, error) {
 	return c, nil
 }
 
-// dryRun asks each broker in turn, until one answers.
-func (s *standby) dryRun(ctx context.Context) (*mirrormsg.RemoveTopicsFromMirrorResponse, error) {
+// dryRun asks each broker in turn, until one answers. It gives either a cut or the findings on readiness.
+func (s *standby) dryRun(ctx context.Context, forCut bool) (*mirrormsg.RemoveTopicsFromMirrorResponse, error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*requestTimeout)
 	defer cancel()
 	var failures []error
@@ -146,7 +147,7 @@ func (s *standby) dryRun(ctx context.Context) (*mirrormsg.RemoveTopicsFromMirror
 			failures = append(failures, err)
 			continue
 		}
-		answer, err := conn.Request(ctx, &mirrormsg.RemoveTopicsFromMirrorRequest{Selection: s.selection, ValidateOnly: true, Drill: true})
+		answer, err := conn.Request(ctx, &mirrormsg.RemoveTopicsFromMirrorRequest{Selection: s.selection, ValidateOnly: true, Drill: forCut})
 		_ = conn.Close()
 		if err == nil {
 			resp := answer.(*mirrormsg.RemoveTopicsFromMirrorResponse)

@@ -186,6 +186,8 @@ type RemoveTopicsFromMirrorRequest struct {
 type RemoveTopicsFromMirrorResponse struct {
 	Versioned
 	Outcome
+	// Addresses are, in a dry run, those that the cluster's brokers advertise on any listener, whether they are up or not.
+	Addresses []string `wire:"tag=4"`
 }
 
 // PauseMirrorTopicsRequest stops fetching and sync, and leaves the topics read-only.

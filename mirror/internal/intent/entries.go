@@ -59,6 +59,8 @@ type TopicEntry struct {
 	Start *lifecycle.Start `json:"start,omitempty"`
 	// Swapped is set with the Goal Stop if the source has handed the topic over.
 	Swapped bool `json:"swapped,omitempty"`
+	// Yielded is set if the topic was added since this cluster had handed it over in a swap.
+	Yielded bool `json:"yielded,omitempty"`
 	// Plan is set with the Goal Stop, unless the failover is to keep all that is here.
 	Plan    *lifecycle.Plan `json:"plan,omitempty"`
 	Unknown stored.Unknown  `json:"-"`

@@ -45,7 +45,7 @@ func parseStart(spec string) (*lifecycle.Start, error) {
 
 // startOf returns where the copy of a topic that is added now starts.
 func (v *View) startOf(m *Mirror, a Addition, opts AddOptions) *lifecycle.Start {
-	if m.Settings.Start == nil || opts.Whole || opts.Discovered && v.hasSurveyed(m) {
+	if m.Settings.Start == nil || opts.Yielded || opts.Discovered && v.hasSurveyed(m) {
 		return nil
 	}
 	return &lifecycle.Start{Millis: m.Settings.Start.Millis, Partitions: int32(len(a.Source.Partitions))}

@@ -34,7 +34,7 @@ type AddOptions struct {
 	Truncate          bool
 	ValidateOnly      bool
 	Paused            bool // The topics are read-only, and copy nothing until they are resumed.
-	Whole             bool // They are copied from the source's start, whatever mirror.start.offset.spec says.
+	Yielded           bool // A swap has handed them over. They are copied from the source's start, whatever mirror.start.offset.spec says.
 	// Discovered is set if no operator has asked. Nothing is then added to a disarmed mirror, or if the topic here is no longer
 	// the addition's Local.
 	Discovered bool
@@ -119,6 +119,7 @@ func (s *Store) addChange(v *View, m *Mirror, a Addition, opts AddOptions, skipp
 		SinceMillis:     time.Now().UnixMilli(),
 		Truncate:        opts.Truncate,
 		Start:           v.startOf(m, a, opts),
+		Yielded:         opts.Yielded,
 	}
 	if opts.Paused {
 		entry.Goal = lifecycle.Pause

@@ -74,7 +74,7 @@ func (s *Server) add(
 	}
 	switch {
 	case req.ValidateOnly:
-	case m.Settings.Start != nil && !opts.Whole:
+	case m.Settings.Start != nil && !opts.Yielded:
 		resp.Warnings = append(resp.Warnings, a.awaitStarts(ctx)...)
 	default:
 		s.awaitMirroring(ctx, a.results, a.pendingExisting()) // A topic with data is not added until its cut is made.

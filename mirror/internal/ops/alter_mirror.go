@@ -22,12 +22,17 @@ func (s *Server) alterMirror(ctx context.Context, name string, edit metadata.Edi
 	err := s.intents.AlterMirror(ctx, name, edit, validateOnly, func(m *intent.Mirror, next intent.MirrorEntry) error {
 		changes = s.intents.DescribeChanges(m.Entry.Settings, next.Settings)
 		source := s.intents.SettingsOf(next).Connection.Source
-		if old := m.Settings.Connection.Source; source.Security == old.Security && source.Bootstrap == old.Bootstrap {
+		old := m.Settings.Connection.Source
+		if source.Security == old.Security && source.Bootstrap == old.Bootstrap {
 			return nil
+		}
+		var clusterID string
+		if source.Bootstrap != old.Bootstrap { // The old address may lead elsewhere for a while, and credentials must still be renewed.
+			clusterID = m.Entry.SourceClusterID
 		}
 		ctx, cancel := context.WithTimeout(ctx, loginPatience)
 		defer cancel()
-		if err := remote.TryLogin(ctx, source, s.host.Dialer()); err != nil {
+		if err := remote.TryLogin(ctx, source, s.host.Dialer(), clusterID); err != nil {
 			return protocol.Errorf(kerr.InvalidConfig, "nothing is changed, since the new settings do not work: %w", err)
 		}
 		return nil

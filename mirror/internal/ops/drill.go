@@ -13,6 +13,15 @@ import (
 	"github.com/kmirror/kmirror/protocol/mirrormsg"
 )
 
+// advertisedAddresses returns, in order, those to which a drill must not send test applications.
+func (s *Server) advertisedAddresses() (addresses []string) {
+	for _, b := range s.host.Image().Brokers {
+		addresses = slices.AppendSeq(addresses, maps.Values(b.Endpoints))
+	}
+	slices.Sort(addresses)
+	return slices.Compact(addresses)
+}
+
 // A place is where a group has an offset.
 type place struct {
 	group, topic string

@@ -137,14 +137,23 @@ func (c *readinessCheck) checkTopics(ctx context.Context) error {
 	listing, err := c.client.List(ctx, nil)
 	var left []string
 	for name, theirs := range listing.Topics {
-		ours := c.view.Topics[name]
-		taken := ours != nil && ours.Entry.SourceClusterID == c.mirror.Entry.SourceClusterID
-		if !taken && !theirs.Internal && !intent.IsCoordinatorTopic(name) && !strings.HasPrefix(name, target.ScratchPrefix) {
+		if !c.isTaken(theirs) && !theirs.Internal && !intent.IsCoordinatorTopic(name) && !strings.HasPrefix(name, target.ScratchPrefix) {
 			left = append(left, name)
 		}
 	}
+	copiesOfOurs := syncer.CopiedBySource(ctx, c.view, c.client, left)
+	left = slices.DeleteFunc(left, func(name string) bool { return copiesOfOurs[name] })
 	c.reportNames(left, "topic(s) of the source are in no mirror; --add them if applications need them")
 	return err
+}
+
+// isTaken reports whether a mirror of this source has held a topic, or one of another source is copying that very topic.
+func (c *readinessCheck) isTaken(theirs remote.Topic) bool {
+	ours := c.view.Topics[theirs.Name]
+	if ours == nil {
+		return false
+	}
+	return ours.Entry.SourceClusterID == c.mirror.Entry.SourceClusterID || !ours.Removed() && ours.ID == theirs.ID
 }
 
 func (c *readinessCheck) checkGroups(ctx context.Context) error {

@@ -28,8 +28,12 @@ func (s *Server) removeTopics(
 		return err
 	}
 	resp.Topics = results
+	if req.ValidateOnly {
+		resp.Addresses = s.advertisedAddresses()
+	}
 	if !req.Promote && !req.ValidateOnly || req.Drill { // A failover asks the source nothing.
-		resp.Warnings = s.failOver(bounded, req, results)
+		ofSwap := swapWarnings(s.intents.View(), req.Mirror, results)
+		resp.Warnings = append(s.failOver(bounded, req, results), ofSwap...)
 		return nil
 	}
 	findings := s.readiness(ctx, req.Mirror, results.unfailed())

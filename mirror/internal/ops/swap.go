@@ -17,6 +17,7 @@ import (
 	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/mirror/internal/cluster"
 	"github.com/kmirror/kmirror/mirror/internal/gather"
+	"github.com/kmirror/kmirror/mirror/internal/pattern"
 	"github.com/kmirror/kmirror/mirror/internal/syncer"
 	"github.com/kmirror/kmirror/mirror/internal/text"
 	"github.com/kmirror/kmirror/protocol"
@@ -77,10 +78,11 @@ func (s *Server) swap(ctx context.Context, req *mirrormsg.RemoveTopicsFromMirror
 		}
 	}
 	if len(handedOver) == 0 {
-		w.fail(found, "not swapped, and the source takes writes again")
+		w.fail(w.withFailovers(found), "not swapped, and the source takes writes again")
 		return nil
 	}
 	w.link.finish(finishing, handedOver, out)
+	w.warnOfLatecomers(finishing)
 	if warning := syncer.HiddenGroupsWarning(finishing, w.link.mirror, p.client, p.groups); warning != "" {
 		out.Warnings = append(out.Warnings, warning)
 	}
@@ -148,6 +150,34 @@ func (w *swapper) fail(found obstacles, outcome string) {
 	for _, name := range w.promotion.names {
 		why := cmp.Or(text.Some(found[name]), text.Some(found[allTopics]), "it is ready, but other topics are not")
 		results.of(name).Fail(protocol.Errorf(kerr.PolicyViolation, "%s: %s", outcome, why))
+	}
+}
+
+// withFailovers gives each topic that another request has removed that as its obstacle, since it then takes writes on both sides.
+func (w *swapper) withFailovers(found obstacles) obstacles {
+	v := w.link.server.intents.View()
+	for _, name := range w.promotion.names {
+		if t := v.Topics[name]; t != nil && t.Removed() && !t.Entry.Swapped {
+			found[name] = []string{"it has failed over to this cluster meanwhile, so both take writes; --add it on the one that is to stand by"}
+		}
+	}
+	return found
+}
+
+// warnOfLatecomers names the topics that the swap would have taken along, had they been there before the hand-over.
+// If the source does not answer, its own mirror still has a cause for them.
+func (w *swapper) warnOfLatecomers(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, sourcePatience)
+	defer cancel()
+	patterns, _ := pattern.Parse(w.promotion.patterns...) // They have selected the swap's topics.
+	listing, _ := w.link.client.List(ctx, nil)
+	v := w.link.server.intents.View()
+	late := slices.DeleteFunc(syncer.DiffTopics(v, w.link.mirror, listing), func(name string) bool {
+		return !patterns.Match(name) || v.Image.Topics[name] != nil
+	})
+	if len(late) > 0 {
+		const format = "%d topic(s) came too late for the swap, and take writes on the old primary; --add them here and swap them: %s"
+		w.warn([]string{fmt.Sprintf(format, len(late), text.First(maxNamed, late))})
 	}
 }
 

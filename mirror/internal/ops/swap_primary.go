@@ -211,7 +211,7 @@ func (y *yielder) follow(ctx context.Context) error {
 	}
 	req := &mirrormsg.AddTopicsToMirrorRequest{Selection: mirrormsg.Selection{Mirror: y.mirror, Topics: y.yield.Names()}}
 	var resp mirrormsg.AddTopicsToMirrorResponse
-	if err := s.add(ctx, req, &resp, intent.AddOptions{Paused: y.step.Pause, Whole: true}); err != nil {
+	if err := s.add(ctx, req, &resp, intent.AddOptions{Paused: y.step.Pause, Yielded: true}); err != nil {
 		return protocol.Errorf(kerr.BrokerNotAvailable, "its mirror %q: %v", y.mirror, err)
 	}
 	*y.out = resp.Outcome

@@ -94,6 +94,23 @@ func merged(results, newer topicResults) topicResults {
 	return slices.CompactFunc(all, func(a, b mirrormsg.TopicResult) bool { return a.Topic == b.Topic })
 }
 
+// swapWarnings are for a failover, on the standby, of topics that are in a swap. That cannot keep the source closed.
+func swapWarnings(v *intent.View, mirror string, results topicResults) []string {
+	swap := v.Swaps[mirror]
+	if swap == nil {
+		return nil
+	}
+	names := slices.DeleteFunc(results.unfailed(), func(name string) bool {
+		_, inSwap := slices.BinarySearch(swap.Topics, name)
+		return !inSwap || v.Topics[name] == nil || v.Topics[name].Removed()
+	})
+	if len(names) == 0 {
+		return nil
+	}
+	const format = "a swap of %s is unfinished, and the source takes writes again unless it has handed them over; keep clients from reaching it"
+	return []string{fmt.Sprintf(format, text.Some(names))}
+}
+
 // removeBesideYield lets a failover open the topics that a swap has closed here, as when the standby is lost in the middle of it.
 func (s *Server) removeBesideYield(
 	ctx context.Context, req *mirrormsg.RemoveTopicsFromMirrorRequest, resp *mirrormsg.RemoveTopicsFromMirrorResponse, remove removeHandler,

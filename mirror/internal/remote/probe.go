@@ -121,14 +121,20 @@ func (c *Client) reach(ctx context.Context, address string) reached {
 	return reached{listing: l, canMirror: canMirror(conn)}
 }
 
-// TryLogin returns an error only if no bootstrap address takes the credentials, and some broker there has rejected them.
-func TryLogin(ctx context.Context, cfg Config, dialer protocol.Dialer) (rejection error) {
-	for _, r := range secured(cfg, dialer).reachAll(ctx, strings.Split(cfg.Bootstrap, ",")) {
-		if r.err == nil {
-			return nil
-		}
-		if r.rejected {
+// TryLogin returns an error only if no bootstrap address will do, and some broker there has rejected the credentials or is of another
+// cluster than clusterID. Any cluster will do if that is empty.
+func TryLogin(ctx context.Context, cfg Config, dialer protocol.Dialer, clusterID string) (rejection error) {
+	cfg.ClusterID = clusterID
+	c := secured(cfg, dialer)
+	for _, r := range c.reachAll(ctx, strings.Split(cfg.Bootstrap, ",")) {
+		switch {
+		case r.rejected:
 			rejection = r.err
+		case r.err != nil:
+		case clusterID == "" || r.listing.ClusterID == clusterID:
+			return nil
+		default:
+			rejection = c.pinned(r.listing)
 		}
 	}
 	return rejection

@@ -41,7 +41,7 @@ func DiffTopics(v *intent.View, m *intent.Mirror, listing remote.Listing) []stri
 }
 
 func (r *Round) syncTopics(ctx context.Context) error {
-	err := errors.Join(r.AddPartitions(ctx), r.discover(ctx), r.checkStopped(ctx))
+	err := errors.Join(r.AddPartitions(ctx), r.discover(ctx), r.checkStopped(ctx), r.checkStranded(ctx))
 	if r.discovers || len(r.Topics) > 0 {
 		err = errors.Join(r.Mirror.FilterErr, err)
 	}

@@ -125,6 +125,9 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	if err == nil {
 		err = a.run(c, ctx)
 	}
+	if ctx.Err() != nil && errors.Is(err, context.Canceled) {
+		err = errInterrupted(a)
+	}
 	if err == nil {
 		return exitOK
 	}
@@ -140,6 +143,15 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		return exitUsage
 	}
 	return exitFailure
+}
+
+// errInterrupted says what becomes of an action whose answer nobody waits for.
+func errInterrupted(a action) error {
+	if strings.HasPrefix(a.name, "reverse-and-") {
+		return errors.New("interrupted; the swap is undone unless the source had handed the topics over, and is finished if it had; " +
+			"--describe shows which, and running the command again finishes it")
+	}
+	return errors.New("interrupted; a change that was accepted goes on, and the command can be run again")
 }
 
 func (c *command) parse(args []string) (action, error) {

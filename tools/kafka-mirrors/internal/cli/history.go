@@ -25,6 +25,9 @@ func (c *command) showHistory(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if len(events) == 0 && c.mirror != "" {
+		c.warn(fmt.Sprintf("the history has nothing of a mirror %q; without --mirror it shows them all", c.mirror))
+	}
 	if c.json {
 		rows := []eventJSON{}
 		for _, e := range events {

@@ -1,6 +1,10 @@
 package cli
 
 import (
+	"context"
+	"io"
+	"net"
+	"strings"
 	"testing"
 
 	"github.com/twmb/franz-go/pkg/kadm"
@@ -34,4 +38,28 @@ func TestASwapFromTheCommandLine(t *testing.T) {
 		noInclude)
 	expect(t, onDR+" --describe", 0, `MIRROR .* dr a 0 - 0 - PAUSED .*`, "")
 	expect(t, onDR+" --history", 0, `.* reverse dr, by .* reverse dr, by .* handed over to the cluster .* add dr, by .* as paused`, "")
+	expect(t, onDR+"x --history", 0, "", `Warning: the history has nothing of a mirror "drx"; .*`)
+}
+
+func TestAnInterruptedCommandSaysWhatMayHaveHappened(t *testing.T) {
+	for action, want := range map[string]string{"--reverse-and-start": "undone unless the source had handed", "--remove": "goes on"} {
+		silent, err := net.Listen("tcp", "127.0.0.1:0")
+		if err != nil {
+			t.Fatal(err)
+		}
+		ctx, interrupt := context.WithCancel(t.Context())
+		go func() {
+			defer interrupt()
+			if conn, err := silent.Accept(); err == nil {
+				context.AfterFunc(t.Context(), func() { _ = conn.Close() })
+			}
+		}()
+		var stderr strings.Builder
+		args := []string{"--bootstrap-server", silent.Addr().String(), "--mirror", "dr", "--topic", "a", action}
+		code := Run(ctx, args, io.Discard, &stderr)
+		_ = silent.Close()
+		if said := stderr.String(); code != 1 || !strings.HasPrefix(said, "Error: interrupted") || !strings.Contains(said, want) {
+			t.Errorf("%s exits %d and says %q, want 1 and %q", action, code, said, want)
+		}
+	}
 }
