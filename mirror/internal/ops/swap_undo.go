@@ -107,7 +107,7 @@ func swapWarnings(v *intent.View, mirror string, results topicResults) []string 
 	if len(names) == 0 {
 		return nil
 	}
-	const format = "a swap of %s is unfinished, and the source takes writes again unless it has handed them over; keep clients from reaching it"
+	const format = "a swap of %s is unfinished, and the source takes writes again unless it has handed them over; keep clients from it"
 	return []string{fmt.Sprintf(format, text.Some(names))}
 }
 

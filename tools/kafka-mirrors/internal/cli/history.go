@@ -25,7 +25,7 @@ func (c *command) showHistory(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if len(events) == 0 && c.mirror != "" {
+	if len(events) == 0 && c.mirror != "" && !c.json {
 		c.warn(fmt.Sprintf("the history has nothing of a mirror %q; without --mirror it shows them all", c.mirror))
 	}
 	if c.json {
