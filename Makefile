@@ -7,6 +7,8 @@ VERSION ?= $(or $(shell git describe --tags --always --dirty 2>/dev/null),devel)
 STAMP = -X github.com/kmirror/kmirror/tools/kmirror/internal/cli.stamp=$(VERSION)
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kmirror
 FUZZTIME ?= 2m
+# These packages start no goroutines, and the race detector would only make their simulations ten times as slow.
+PURE := broker/internal/replication mirror/internal/consistency mirror/internal/lifecycle mirror/internal/logmatch mirror/internal/pushplan
 LINT_VERSION := v2.12.2
 LINT := $(CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
 
@@ -45,7 +47,8 @@ demo: build
 
 # Every test that needs only Go. Most of them wait for brokers, so more run at once than a small machine has cores.
 test:
-	$(GO) test -race -count 1 -parallel 4 -timeout 15m ./...
+	CGO_ENABLED=0 $(GO) test -count 1 $(PURE:%=./%)
+	$(GO) test -race -count 1 -parallel 4 -timeout 15m $$($(GO) list ./... | grep -v $(PURE:%=-e '/%$$'))
 
 # Every fuzz target in turn, for FUZZTIME each. RUN=pattern picks some.
 fuzz:
