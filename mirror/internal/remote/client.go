@@ -251,7 +251,10 @@ func canMirror(conn *protocol.Conn) bool {
 const maxRedials = 2
 
 func wasClosed(err error) bool {
-	return errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
+	// A request that waited behind another on that connection gets an error of kgo's own, which has no exported name.
+	_, ofNetwork := errors.AsType[net.Error](err)
+	queuedBehind := kgo.IsRetryableBrokerErr(err) && !ofNetwork
+	return queuedBehind || errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
 }
 
 // request is for requests that can be repeated, as all of ours can.
