@@ -103,7 +103,7 @@ func parse(args []string, stderr io.Writer) (o options, err error) {
 	f.StringSliceVar(&o.contenders, "contenders", contenderNames(), "who copies the backlogs")
 	f.StringVar(&o.out, "out", "bench-results", "the directory for results.json and chart.svg")
 	f.IntVar(&o.backlogMB, "backlog-mb", 2000, "the stored size of a backlog; the small-record one is a quarter, and some are half")
-	f.IntVar(&o.rounds, "rounds", 5, "how often kmirror and the bare copies take their turns; the Java contenders take one")
+	f.IntVar(&o.rounds, "rounds", 5, "how often kmirror and the bare copies take turns; Java contenders take one, and scale at most three")
 	f.Int64Var(&o.startOffset, "start-offset", 1e9, "where the log of the push-start case begins")
 	f.DurationVar(&o.window, "window", 20*time.Second, "the longest that a rate or a latency is measured for")
 	f.IntSliceVar(&o.partitions, "partitions", []int{10_000, 100_000}, "the sizes of the scale case, in topics of 100 partitions")

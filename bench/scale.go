@@ -3,8 +3,10 @@ package main
 import (
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -13,21 +15,58 @@ import (
 	"github.com/kmirror/kmirror/internal/rawlog"
 )
 
-const topicPartitions = 100
+const (
+	topicPartitions = 100
+	// maxScaleTurns bounds --rounds, since a turn at 100,000 partitions takes minutes.
+	maxScaleTurns = 3
+)
 
 // scale mirrors very many small partitions from another kmirror, with few file descriptors.
 func (b *bench) scale() error {
 	b.closeSource()
 	for _, partitions := range b.partitions {
-		dir, remove := b.scratch("scale")
-		f, err := b.scaleTo(dir, max(1, partitions/topicPartitions))
-		remove()
-		if err != nil {
-			return fmt.Errorf("%d partitions: %w (so far: %s)", partitions, err, f)
+		for range min(b.rounds, maxScaleTurns) {
+			if err := b.scaleTurn(max(1, partitions/topicPartitions)); err != nil {
+				return fmt.Errorf("%d partitions: %w", partitions, err)
+			}
 		}
-		b.record(fmt.Sprint(partitions, " partitions"), "kmirror", f)
 	}
 	return nil
+}
+
+func (b *bench) scaleTurn(topics int) error {
+	dir, remove := b.scratch("scale")
+	defer remove()
+	name := fmt.Sprint(topics*topicPartitions, " partitions")
+	limit, err := makeDirectories(filepath.Join(dir, "limit"), topics*topicPartitions)
+	if err != nil {
+		return err
+	}
+	b.record(name, "bare directories", figures{"s to make": limit.Seconds()})
+	syscall.Sync()
+	f, err := b.scaleTo(dir, topics)
+	if err != nil {
+		return fmt.Errorf("%w (so far: %s)", err, f)
+	}
+	for _, step := range []string{"to catch up", "to restart", "to fail over"} {
+		f["times the limit "+step] = f["s "+step] / limit.Seconds()
+	}
+	b.record(name, "kmirror", f)
+	return nil
+}
+
+// makeDirectories times the case's limit: a directory with one small file for each partition, on one thread and with no sync.
+func makeDirectories(parent string, count int) (time.Duration, error) {
+	err := os.Mkdir(parent, 0o700)
+	contents := make([]byte, 1000)
+	began := time.Now()
+	for i := 0; i < count && err == nil; i++ {
+		dir := filepath.Join(parent, fmt.Sprint("t-", i))
+		if err = os.Mkdir(dir, 0o700); err == nil {
+			err = os.WriteFile(filepath.Join(dir, "00000000000000000000.log"), contents, 0o600)
+		}
+	}
+	return time.Since(began), err
 }
 
 type scaleRun struct {

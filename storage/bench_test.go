@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"runtime"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -105,5 +106,35 @@ func BenchmarkManyLogs(b *testing.B) {
 		runtime.ReadMemStats(&mem)
 		b.ReportMetric(float64(mem.HeapAlloc)/float64(*benchLogs), "heap-B/log")
 		must(b, d.Close())
+	}
+}
+
+// BenchmarkCompactKeys compacts a log that has each key twice until nothing is dirty, with the default room for the table of keys.
+func BenchmarkCompactKeys(b *testing.B) {
+	const recordsEach, mapBytes = 1000, 128 << 20
+	for _, keys := range []int{1_000_000, 10_000_000} {
+		b.Run(fmt.Sprint(keys), func(b *testing.B) {
+			for b.Loop() {
+				b.StopTimer()
+				l := openOnDisk(b, Config{Compact: true, SegmentBytes: 16 << 20, SegmentAge: time.Hour})
+				records := make([]batch.Record, recordsEach)
+				for first := 0; first < 2*keys; first += recordsEach {
+					for i := range records {
+						records[i] = batch.Record{Key: strconv.AppendInt(nil, int64((first+i)%keys), 10), Value: []byte("value")}
+					}
+					_, err := l.Append(batch.Build(batch.NoProducer(), records), 0, time.Now())
+					must(b, err)
+				}
+				l.SetHighWatermark(l.Offsets().End)
+				now := time.Now().Add(time.Hour)
+				must(b, l.Upkeep(now))
+				b.StartTimer()
+				passes := 0
+				for ; l.NeedsCompaction(now); passes++ {
+					must(b, l.Compact(b.Context(), now, mapBytes))
+				}
+				b.ReportMetric(float64(passes), "passes")
+			}
+		})
 	}
 }

@@ -2,6 +2,7 @@ package storage
 
 import (
 	"hash/maphash"
+	"slices"
 	"sort"
 	"time"
 
@@ -23,6 +24,8 @@ type cleaner struct {
 	latest   map[keyHash]int64
 	maxKeys  int
 	mappedTo int64 // latest covers the dirty records below this; those from here on are kept.
+	// dropped has, in order, the offsets of the next batch that are superseded. It takes the place of latest if that is nil.
+	dropped []int64
 
 	aborted   map[int64][]AbortedTxn // By producer, in order.
 	producers map[int64]lastWrite
@@ -42,8 +45,8 @@ type lastWrite struct {
 func newCleaner(h *history, nowMs int64, deleteRetention time.Duration, maxMapBytes int) *cleaner {
 	c := &cleaner{
 		nowMs: nowMs, horizonMs: nowMs + deleteRetention.Milliseconds(),
-		seeds:  [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()},
-		latest: map[keyHash]int64{}, maxKeys: max(1, maxMapBytes/bytesPerKey),
+		seeds:   [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()},
+		maxKeys: max(1, maxMapBytes/bytesPerKey),
 		aborted: map[int64][]AbortedTxn{}, producers: map[int64]lastWrite{}, inTxn: map[int64]bool{},
 		droppedMarkers: map[int64]bool{},
 	}
@@ -153,9 +156,17 @@ func (c *cleaner) judge(b batch.Batch) (keep, mortal func(batch.Record) bool) {
 		return always(false), always(false)
 	}
 	keep = func(r batch.Record) bool {
-		return r.Offset >= c.mappedTo || r.Key != nil && r.Offset >= c.latest[c.hash(r.Key)]
+		return r.Offset >= c.mappedTo || r.Key != nil && !c.isSuperseded(r)
 	}
 	return keep, func(r batch.Record) bool { return r.Value == nil }
+}
+
+func (c *cleaner) isSuperseded(r batch.Record) bool {
+	if c.latest == nil {
+		_, found := slices.BinarySearch(c.dropped, r.Offset)
+		return found
+	}
+	return r.Offset < c.latest[c.hash(r.Key)]
 }
 
 func (c *cleaner) isLastWrite(b batch.Batch) bool {

@@ -64,12 +64,13 @@ type compaction struct {
 	maxBytes   int64
 	views      []view
 	undecided  map[int64]bool // The producers whose transaction is open at mappedTo.
+	superseded *offsetMerger  // Nil unless the keys have been spilled.
 }
 
 // Compact keeps the last record of each key in the sealed segments below the last
 // stable offset, by Kafka's rules, and merges small segments. Its table of keys
-// takes at most maxMapBytes; what does not fit is left for the next pass. It gives
-// way, without an error, to a truncation.
+// takes at most maxMapBytes; more keys go through the disk or, if that has no room,
+// are left for the next pass. It gives way, without an error, to a truncation.
 func (l *Log) Compact(ctx context.Context, now time.Time, maxMapBytes int) error {
 	defer l.reportDamage()
 	l.cleaning.Lock()
@@ -120,8 +121,11 @@ func (l *Log) planCompaction(nowMs int64, maxMapBytes int) *compaction {
 }
 
 func (c *compaction) run(ctx context.Context) error {
-	if err := c.mapKeys(ctx); err != nil {
+	if err := c.findLatest(ctx); err != nil {
 		return err
+	}
+	if c.superseded != nil {
+		defer c.superseded.spool.close()
 	}
 	n := 0
 	for n < len(c.views) && c.views[n].base < c.mappedTo {
@@ -161,24 +165,47 @@ func (c *compaction) run(ctx context.Context) error {
 	})
 }
 
+// findLatest learns which records a later one of their key has superseded, and sets mappedTo.
+func (c *compaction) findLatest(ctx context.Context) error {
+	err := c.mapKeys(ctx)
+	if err != nil || c.mappedTo == c.views[len(c.views)-1].tip.end || c.maxKeys < minSpillKeys {
+		return err
+	}
+	c.latest = nil
+	err = c.spillKeys(ctx)
+	if isFull(err) || errors.Is(err, errOffsetsNotRising) {
+		return c.mapKeys(ctx)
+	}
+	return err
+}
+
 // mapKeys notes the last offset of each key in the dirty part, until the table is full.
 func (c *compaction) mapKeys(ctx context.Context) error {
+	c.latest = map[keyHash]int64{}
+	return c.eachRecord(ctx, c.dirtyFrom, c.note)
+}
+
+// eachRecord visits the records from an offset on that are neither markers nor aborted, until visit returns false.
+func (c *compaction) eachRecord(ctx context.Context, from int64, visit func(batch.Record) bool) error {
 	c.mappedTo = c.views[len(c.views)-1].tip.end
+	clear(c.undecided)
+	more := true
 	for _, v := range c.views {
-		if v.tip.end <= c.dirtyFrom || v.base >= c.mappedTo {
+		if v.tip.end <= from || !more {
 			continue
 		}
-		err := c.walk(&v, func(sc *scanner, b batch.Batch, _ point) (more bool, err error) {
-			c.track(b)
-			if b.EndOffset() <= c.dirtyFrom || b.Control() || c.isAborted(b) {
+		err := c.walk(&v, func(sc *scanner, b batch.Batch, _ point) (_ bool, err error) {
+			if v.tip.end > c.dirtyFrom {
+				c.track(b)
+			}
+			if b.EndOffset() <= from || b.Control() || c.isAborted(b) {
 				return true, ctx.Err()
 			}
 			if b, err = sc.whole(b); err != nil {
 				return false, err
 			}
-			more = true
 			err = sc.records(b, func(r batch.Record) bool {
-				more = r.Offset < c.dirtyFrom || c.note(r)
+				more = r.Offset < from || visit(r)
 				return more
 			})
 			return more, errors.Join(err, ctx.Err())
@@ -307,6 +334,11 @@ func (c *compaction) copyKept(ctx context.Context, group []view, out *segment, t
 		err := c.walk(&v, func(sc *scanner, b batch.Batch, _ point) (_ bool, err error) {
 			if b, err = sc.whole(b); err != nil {
 				return false, err
+			}
+			if c.superseded != nil {
+				if c.dropped, err = c.superseded.appendBelow(c.dropped[:0], b.EndOffset()); err != nil {
+					return false, err
+				}
 			}
 			// The last batch stays, if only as a header, so that segments still tile.
 			kept, same, err := c.clean(b, b.EndOffset() == end)

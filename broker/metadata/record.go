@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"iter"
 	"maps"
+	"reflect"
 	"slices"
 
 	"github.com/kmirror/kmirror/protocol"
@@ -47,7 +48,8 @@ type OwnedACL struct {
 // A Draft is the image in the making. It copies what it changes, once, and leaves its base untouched.
 type Draft struct {
 	Image
-	owned map[any]bool // The maps and topics that are already the draft's own.
+	owned     map[any]bool // The maps and topics that are already the draft's own.
+	lastTopic *Topic       // Of the last record that had one.
 }
 
 type (
@@ -146,6 +148,13 @@ func (d *Draft) applyTopic(t Topic) {
 	}
 	d.partitions += len(t.Partitions)
 	t.Partitions = slices.Concat(kept, t.Partitions)
+	if last := d.lastTopic; last != nil && maps.Equal(last.Configs, t.Configs) && reflect.DeepEqual(last.ReadOnly, t.ReadOnly) {
+		t.ReadOnly = last.ReadOnly // Topics that change together are mostly alike, and these two are most of a small one's memory.
+		if len(t.Configs) > 0 {
+			t.Configs = last.Configs
+		}
+	}
+	d.lastTopic = &t
 	d.owned[topicName(t.Name)] = true
 	d.putTopic(&t)
 }

@@ -90,7 +90,10 @@ func (c *Client) Describe(ctx context.Context, v *intent.View, topics []*intent.
 
 	askingCoordinators, cancel := context.WithTimeout(ctx, DescribeTimeout)
 	defer cancel()
-	gather.Each(topics, func(t *intent.Topic) { c.complete(askingCoordinators, t, d.Partitions[t.Name], silent, opts.Receipts) })
+	incomplete := slices.DeleteFunc(slices.Clone(topics), func(t *intent.Topic) bool {
+		return len(lackingIn(d.Partitions[t.Name], opts.Receipts)) == 0
+	})
+	gather.Each(incomplete, func(t *intent.Topic) { c.complete(askingCoordinators, t, d.Partitions[t.Name], silent, opts.Receipts) })
 	return d
 }
 
@@ -135,28 +138,30 @@ func (d Description) History(mirror string) []mirrormsg.Sample {
 	return slices.SortedFunc(maps.Values(d.samples[mirror]), func(a, b mirrormsg.Sample) int { return cmp.Compare(a.Millis, b.Millis) })
 }
 
-// complete fills in, from __mirror_state, the partitions whose leader did not answer and the receipts of those that have stopped.
-// Silent has the error of each broker that did not answer.
-func (c *Client) complete(
-	ctx context.Context, t *intent.Topic, partitions []mirrormsg.DescribedPartition, silent map[int32]error, receipts bool,
-) {
-	var lacking []int32
+// lackingIn returns the partitions that need their stored record.
+func lackingIn(partitions []mirrormsg.DescribedPartition, receipts bool) (lacking []int32) {
 	for i, p := range partitions {
 		if p.State == mirrormsg.Unknown || receipts && len(p.Receipts) == 0 && p.State == mirrormsg.Stopped {
 			lacking = append(lacking, int32(i))
 		}
 	}
-	if len(lacking) == 0 {
-		return
-	}
-	found, readErr := c.states.Read(ctx, t.StateKey(), lacking...)
-	records := map[int32]lifecycle.Record{}
-	for _, r := range found {
-		records[r.Partition] = r
-	}
+	return lacking
+}
+
+// complete fills in, from __mirror_state, the partitions whose leader did not answer and the receipts of those that have stopped.
+// Silent has the error of each broker that did not answer.
+func (c *Client) complete(
+	ctx context.Context, t *intent.Topic, partitions []mirrormsg.DescribedPartition, silent map[int32]error, receipts bool,
+) {
+	lacking := lackingIn(partitions, receipts)
+	found, readErr := c.states.ReadPacked(ctx, t.StateKey(), lacking...)
 	for _, i := range lacking {
 		p := &partitions[i]
-		record := records[i]
+		var record lifecycle.Record
+		if len(found) > 0 && found[0].Partition() == i { // Both lists are in order.
+			record = found[0].Unpack()
+			found = found[1:]
+		}
 		switch {
 		case p.State != mirrormsg.Stopped:
 			if readErr == nil {

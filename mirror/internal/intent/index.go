@@ -11,23 +11,30 @@ const plansFormat = 2
 
 // A mirrorIndex is what a View has of one mirror.
 type mirrorIndex struct {
-	topics    []*Topic // By name.
-	following []*Topic // Those of them that follow the source.
-	layout    uint64
+	topics      []*Topic // By name.
+	following   []*Topic // Those of them that follow the source.
+	layout      uint64
+	lastRequest int64 // Of its topics and pushes.
 }
 
 func (v *View) indexed() map[string]mirrorIndex {
 	v.indexing.Do(func() {
-		v.byMirror = map[string]mirrorIndex{}
+		v.byMirror = make(map[string]mirrorIndex, len(v.Mirrors))
 		for _, name := range slices.Sorted(maps.Keys(v.Topics)) {
 			t := v.Topics[name]
 			index := v.byMirror[t.Entry.Mirror]
 			index.topics = append(index.topics, t)
+			index.lastRequest = max(index.lastRequest, t.Entry.Request)
 			if t.Follows() {
 				index.following = append(index.following, t)
 				index.layout += layoutOf(t)
 			}
 			v.byMirror[t.Entry.Mirror] = index
+		}
+		for _, p := range v.Pushes {
+			index := v.byMirror[p.Entry.Mirror]
+			index.lastRequest = max(index.lastRequest, p.Entry.Request)
+			v.byMirror[p.Entry.Mirror] = index
 		}
 	})
 	return v.byMirror

@@ -61,16 +61,16 @@ func (s *Store) Watch() (*View, <-chan struct{}) {
 	v := &View{
 		Image:   image,
 		Broker:  ParseBrokerSettings(settings),
-		Mirrors: map[string]*Mirror{},
+		Mirrors: make(map[string]*Mirror, len(s.last.Mirrors)),
 		Topics:  make(map[string]*Topic, len(s.last.Topics)),
 		Pushes:  s.parsePushes(image, s.last.Pushes),
 		Swaps:   parseEntries[Swap](s, image, swapSpace),
 		Yields:  parseEntries[Yield](s, image, yieldSpace),
-		inUse:   map[string]bool{},
+		inUse:   make(map[string]bool, len(s.last.inUse)),
 	}
 	for name, encoded := range image.Entries(mirrorSpace) {
 		m := reusable[name]
-		if m == nil || !bytes.Equal(m.encoded, encoded) {
+		if m == nil || m.encoded != string(encoded) {
 			m = s.parseMirror(name, encoded, inherited)
 		}
 		if m != nil {
@@ -93,7 +93,7 @@ func (s *Store) Watch() (*View, <-chan struct{}) {
 
 // parseMirror returns nil if the entry does not parse.
 func (s *Store) parseMirror(name string, encoded []byte, inherited map[string]string) *Mirror {
-	m := &Mirror{Name: name, encoded: encoded}
+	m := &Mirror{Name: name, encoded: string(encoded)}
 	if !s.decode(name, encoded, &m.Entry) {
 		return nil
 	}

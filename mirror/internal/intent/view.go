@@ -43,7 +43,7 @@ type Mirror struct {
 	// FilterErr is set if a stored filter cannot match what it was meant to.
 	FilterErr error
 
-	encoded    []byte
+	encoded    string
 	secretsErr error
 }
 
@@ -83,18 +83,15 @@ func (v *View) NoFailoverSince(m *Mirror) metadata.Entry {
 // SyncBroker returns the broker that syncs a mirror, which is the coordinator of its name, or -1.
 func (v *View) SyncBroker(mirror string) int32 { return state.Coordinator(v.Image, mirror) }
 
-// Revision is a text that changes whenever an operator asks something of a mirror or of one of its topics.
-func (v *View) Revision(m *Mirror) string {
-	var last int64
-	for _, t := range v.indexed()[m.Name].topics {
-		last = max(last, t.Entry.Request)
-	}
-	for _, p := range v.Pushes {
-		if p.Entry.Mirror == m.Name {
-			last = max(last, p.Entry.Request)
-		}
-	}
-	return fmt.Sprintf("%d %s", last, m.encoded)
+// A Revision changes whenever an operator asks something of a mirror or of one of its topics. The zero Revision is no mirror's.
+type Revision struct {
+	lastRequest int64
+	entry       string
+}
+
+// Revision returns that of m.
+func (v *View) Revision(m *Mirror) Revision {
+	return Revision{lastRequest: v.indexed()[m.Name].lastRequest, entry: m.encoded}
 }
 
 // TopicEntryAsIs returns a topic's entry as it stands, for a Change to require.

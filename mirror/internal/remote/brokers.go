@@ -26,6 +26,7 @@ type knownBrokers struct {
 	addresses map[int32]string // Replaced, and never changed.
 	last      int32            // The broker that gave the last listing.
 	took      time.Duration    // How long that took.
+	large     bool             // Some listing has had more than fewPartitions.
 }
 
 // address returns "" for a broker that is not known.
@@ -33,6 +34,12 @@ func (k *knownBrokers) address(id int32) string {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	return k.addresses[id]
+}
+
+func (k *knownBrokers) isLarge() bool {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.large
 }
 
 // inTurn returns whom to ask, in order, and how long to wait for each. It begins after the broker that answered last.
@@ -56,6 +63,11 @@ func (k *knownBrokers) learn(l Listing, took time.Duration) (changed bool) {
 	k.addresses = l.Brokers
 	k.last = l.From
 	k.took = took
+	partitions := 0
+	for _, t := range l.Topics {
+		partitions += len(t.Partitions)
+	}
+	k.large = k.large || partitions > fewPartitions
 	return changed
 }
 
@@ -108,7 +120,7 @@ func (c *Client) metadataFrom(id int32, names []string) kmsg.Requestor {
 	switch {
 	case id != anyBroker:
 		return c.kafka.Broker(int(id))
-	case names == nil || len(names) > fewTopics:
+	case names == nil || len(names) > fewTopics || len(names) > 0 && c.brokers.isLarge():
 		return uncached{c.kafka}
 	}
 	return c.kafka

@@ -2,6 +2,7 @@ package remote
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -84,8 +85,8 @@ func (c *Client) List(ctx context.Context, names []string) (Listing, error) {
 	return l, c.pinned(l)
 }
 
-// fewTopics is the most that a listing may have and still be kept by kgo, at 700 bytes a partition.
-const fewTopics = 100
+// A listing is kept by kgo, at 700 bytes a partition, only if it asks for fewTopics and none so far has had more than fewPartitions.
+const fewTopics, fewPartitions = 100, 500
 
 // uncached sends Metadata in a type that kgo does not know, and so keeps no copy of. kgo then learns where the
 // brokers are by itself, in the background.
@@ -233,7 +234,7 @@ type Setting struct {
 
 // TopicSettings are the settings of one topic, or why they cannot be read.
 type TopicSettings struct {
-	Settings map[string]Setting
+	Settings map[string]Setting // Shared with the topics that have the same, and never changed.
 	Err      error
 	// Unsupported is set, with no settings and no error, if the source does not serve DescribeConfigs.
 	Unsupported bool
@@ -260,7 +261,8 @@ func (c *Client) Settings(ctx context.Context, topics []string) (map[string]Topi
 
 // SettingsFrom is Settings from one answer, which whom gives.
 func (c *Client) SettingsFrom(ctx context.Context, whom kmsg.Requestor, topics []string) (map[string]TopicSettings, error) {
-	const topicsPerRequest = 500
+	const topicsPerRequest = 200
+	shared := sharedSettings{}
 	all := map[string]TopicSettings{}
 	for names := range slices.Chunk(topics, topicsPerRequest) {
 		req := kmsg.NewPtrDescribeConfigsRequest()
@@ -280,19 +282,36 @@ func (c *Client) SettingsFrom(ctx context.Context, whom kmsg.Requestor, topics [
 			return nil, fmt.Errorf("read topic settings from the source: %w", err)
 		}
 		for _, r := range resp.Resources {
-			t := TopicSettings{Settings: map[string]Setting{}}
+			t := TopicSettings{Settings: shared.of(r.Configs)}
 			if err := protocol.ErrorFor(r.ErrorCode, r.ErrorMessage); err != nil {
 				t.Err = fmt.Errorf("read the settings of %q from the source: %w", r.ResourceName, err)
-			}
-			for _, s := range r.Configs {
-				if s.Value != nil {
-					t.Settings[s.Name] = Setting{*s.Value, s.Source == kmsg.ConfigSourceDynamicTopicConfig}
-				}
 			}
 			all[r.ResourceName] = t
 		}
 	}
 	return all, nil
+}
+
+// sharedSettings has one map for all the topics that have the same settings, by their text. Each takes some 5 KB.
+type sharedSettings map[string]map[string]Setting
+
+func (shared sharedSettings) of(configs []kmsg.DescribeConfigsResponseResourceConfig) map[string]Setting {
+	configs = slices.DeleteFunc(configs, func(s kmsg.DescribeConfigsResponseResourceConfig) bool { return s.Value == nil })
+	text := make([]byte, 0, 4<<10)
+	for _, s := range configs {
+		text = append(binary.AppendUvarint(text, uint64(len(s.Name))), s.Name...)
+		text = append(binary.AppendUvarint(text, uint64(len(*s.Value))), *s.Value...)
+		text = append(text, byte(s.Source))
+	}
+	if settings, known := shared[string(text)]; known {
+		return settings
+	}
+	settings := make(map[string]Setting, len(configs))
+	for _, s := range configs {
+		settings[s.Name] = Setting{*s.Value, s.Source == kmsg.ConfigSourceDynamicTopicConfig}
+	}
+	shared[string(text)] = settings
+	return settings
 }
 
 // lacksAPI reports whether the source answers, and does not list an API.

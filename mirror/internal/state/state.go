@@ -97,7 +97,7 @@ func (s *Store) Locate(ctx context.Context, key string) (int32, error) {
 
 // Read returns the records that exist of some of a topic's partitions, or of all if none is named, in order.
 func (s *Store) Read(ctx context.Context, key Key, partitions ...int32) ([]lifecycle.Record, error) {
-	found, err := callShard(ctx, s, s.reads, key, query{key: key, partitions: partitions})
+	found, err := s.ReadPacked(ctx, key, partitions...)
 	records := make([]lifecycle.Record, len(found))
 	for i, r := range found {
 		records[i] = r.Unpack()
@@ -105,9 +105,14 @@ func (s *Store) Read(ctx context.Context, key Key, partitions ...int32) ([]lifec
 	return records, err
 }
 
+// ReadPacked is Read for a caller that holds many records at once.
+func (s *Store) ReadPacked(ctx context.Context, key Key, partitions ...int32) ([]*lifecycle.Packed, error) {
+	return callShard(ctx, s, s.reads, key, query{key: key, partitions: partitions})
+}
+
 // ReadOne returns a partition's record, or the zero Record if it has none.
 func (s *Store) ReadOne(ctx context.Context, key Key, partition int32) (lifecycle.Record, error) {
-	found, err := callShard(ctx, s, s.reads, key, query{key: key, partitions: []int32{partition}})
+	found, err := s.ReadPacked(ctx, key, partition)
 	if len(found) == 0 {
 		return lifecycle.Record{}, err
 	}

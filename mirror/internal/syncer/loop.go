@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/kmirror/kmirror/internal/watch"
 	"github.com/kmirror/kmirror/mirror/internal/intent"
 	"github.com/kmirror/kmirror/mirror/internal/lifecycle"
 	"github.com/kmirror/kmirror/mirror/internal/marks"
@@ -29,8 +30,31 @@ type loop struct {
 	client     *remote.Client
 	taker      *marks.Taker
 	health     *health
+	// asked is the mirror as Syncer.Run last saw it. The loop's goroutines wait on this, since a thousand loops that each woke for
+	// every change of the metadata would make each change slow.
+	asked watch.Value[asked]
 	// logged has the skipped topic settings that the log has named. Only runRounds uses it.
 	logged map[string]bool
+}
+
+// asked changes when a mirror's settings do, or something is asked of it.
+type asked struct {
+	mirror   *intent.Mirror
+	revision intent.Revision
+}
+
+// notice wakes the loop if v has news for it.
+func (l *loop) notice(v *intent.View, m *intent.Mirror) {
+	now := asked{mirror: m, revision: v.Revision(m)}
+	if l.asked.Load() != now {
+		l.asked.Store(now)
+	}
+}
+
+// watch returns the current view, and a channel that is closed when a newer one has news for the loop.
+func (l *loop) watch() (*intent.View, <-chan struct{}) {
+	_, newer := l.asked.Watch()
+	return l.syncer.intents.View(), newer
 }
 
 func newLoop(s *Syncer, m *intent.Mirror, cancel context.CancelFunc) *loop {
@@ -66,8 +90,8 @@ func (l *loop) run(ctx context.Context) {
 
 // A pace spaces one kind of round.
 type pace struct {
-	ended    time.Time // When the last round did.
-	revision string    // The mirror's when the last round began.
+	ended    time.Time       // When the last round did.
+	revision intent.Revision // The mirror's when the last round began.
 	// failures counts the rounds in a row in which something failed. Unreachable says that the last could not list the source.
 	failures    int
 	unreachable bool
@@ -75,7 +99,7 @@ type pace struct {
 
 // untilDue returns how long to wait for the next round: an interval, or less after a failure, or after the mirror's settings or topics
 // have changed.
-func (p *pace) untilDue(interval time.Duration, revision string) time.Duration {
+func (p *pace) untilDue(interval time.Duration, revision intent.Revision) time.Duration {
 	switch {
 	case revision != p.revision:
 		interval = min(interval, 100*time.Millisecond)
@@ -87,7 +111,7 @@ func (p *pace) untilDue(interval time.Duration, revision string) time.Duration {
 	return interval - time.Since(p.ended)
 }
 
-func (p *pace) noteRound(revision string, failed, unreachable bool) {
+func (p *pace) noteRound(revision intent.Revision, failed, unreachable bool) {
 	p.ended = time.Now()
 	p.revision = revision
 	p.unreachable = unreachable
@@ -101,7 +125,7 @@ func (p *pace) noteRound(revision string, failed, unreachable bool) {
 func (l *loop) runRounds(ctx context.Context, round func(context.Context) (failed, unreachable bool)) {
 	var pace pace
 	for ctx.Err() == nil {
-		v, newer := l.syncer.intents.Watch()
+		v, newer := l.watch()
 		m := v.Mirrors[l.mirror]
 		if m == nil { // The loop is about to be cancelled.
 			retry.Wait(ctx, time.Second, newer)

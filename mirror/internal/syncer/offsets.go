@@ -87,11 +87,11 @@ func (o *offsetsLoop) runPolls(ctx context.Context) {
 		askedHiddenAt time.Time
 	)
 	for ctx.Err() == nil {
-		v, newer := o.loop.syncer.intents.Watch()
+		v, newer := o.loop.watch()
 		progress := o.loop.taker.Progress()
 		m := v.Mirrors[o.loop.mirror]
 		pause := time.Second // The loop is about to be cancelled.
-		var revision string
+		var revision intent.Revision
 		if m != nil {
 			revision = v.Revision(m)
 			interval := o.interval(m.Settings, min(costs[0], costs[1]), pace.ended.Sub(revisedAt))

@@ -51,7 +51,7 @@ func (s *Syncer) Run(ctx context.Context) {
 	for ctx.Err() == nil {
 		v, newer := s.intents.Watch()
 		old := s.currentLoops()
-		loops := map[string]*loop{}
+		loops := make(map[string]*loop, len(old))
 		for name, m := range v.Mirrors {
 			if v.SyncBroker(name) != s.host.ID() {
 				continue
@@ -62,6 +62,7 @@ func (s *Syncer) Run(ctx context.Context) {
 				l = newLoop(s, m, cancel)
 				wg.Go(func() { l.run(loopCtx) })
 			}
+			l.notice(v, m)
 			loops[name] = l
 		}
 		s.setLoops(loops)
