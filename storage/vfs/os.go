@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"syscall"
 
 	"github.com/gofrs/flock"
 )
@@ -15,7 +16,8 @@ func OS() FS { return osFS{} }
 type osFS struct{}
 
 func (osFS) OpenFile(path string, flag int) (File, error) {
-	f, err := os.OpenFile(path, flag, 0o600)
+	// O_NONBLOCK means nothing for a file on disk, and spares the four calls by which package os would set it and take it back.
+	f, err := os.OpenFile(path, flag|syscall.O_NONBLOCK, 0o600)
 	if err != nil {
 		return nil, err
 	}
