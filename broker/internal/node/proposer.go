@@ -16,6 +16,14 @@ import (
 // maxBatchChanges bounds one entry of the metadata log, so that Raft can send it well within its timeouts.
 const maxBatchChanges = 10_000
 
+// weightOf is how many changes one counts as. A topic's creation has its settings, and so is about ten times as large as most.
+func weightOf(change metadata.Change) int {
+	if change.CreateTopic != nil {
+		return 10
+	}
+	return 1
+}
+
 // A proposer sends the changes of all the node's callers to the controller, as many at a time as are waiting.
 type proposer struct {
 	due chan struct{} // Wakes runProposer when a proposal has been queued.
@@ -33,6 +41,7 @@ type proposer struct {
 type proposal struct {
 	ctx     context.Context
 	changes []metadata.Change
+	weight  int // Of the changes. At most maxBatchChanges.
 	done    chan struct{}
 	// Set before done is closed.
 	index    uint64
@@ -80,8 +89,15 @@ func (c *ControllerClient) change(ctx context.Context, changes []metadata.Change
 	defer context.AfterFunc(c.ctx, cancel)()
 	defer context.AfterFunc(writable, cancel)()
 	var proposals []*proposal
-	for chunk := range slices.Chunk(changes, maxBatchChanges) {
-		proposals = append(proposals, &proposal{ctx: ctx, changes: chunk, done: make(chan struct{})})
+	for rest := changes; len(rest) > 0; {
+		p := &proposal{ctx: ctx, done: make(chan struct{})}
+		count := 0
+		for ; count < len(rest) && p.weight+weightOf(rest[count]) <= maxBatchChanges; count++ {
+			p.weight += weightOf(rest[count])
+		}
+		p.changes = rest[:count]
+		rest = rest[count:]
+		proposals = append(proposals, p)
 	}
 	c.proposer.push(proposals)
 	outcomes := make([]error, 0, len(changes))
@@ -161,9 +177,11 @@ func (q *proposer) push(proposals []*proposal) {
 func (q *proposer) take() (batch []*proposal, changes []metadata.Change) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	for len(q.queue) > 0 && len(changes)+len(q.queue[0].changes) <= maxBatchChanges {
+	weight := 0
+	for len(q.queue) > 0 && weight+q.queue[0].weight <= maxBatchChanges {
 		if p := q.queue[0]; p.ctx.Err() == nil {
 			batch = append(batch, p)
+			weight += p.weight
 			changes = append(changes, p.changes...)
 		}
 		q.queue[0] = nil
