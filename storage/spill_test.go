@@ -20,7 +20,8 @@ func putManyKeys(t tb, l *Log, r *rand.Rand, firstProducer int64) {
 		for range 100 {
 			records = append(records, fmt.Sprint("k", r.IntN(8*minSpillKeys), []string{"", "=a", "=b", "=c"}[r.IntN(4)]))
 		}
-		if id := firstProducer + i; r.IntN(4) == 0 {
+		id := firstProducer + i
+		if r.IntN(4) == 0 {
 			put(t, l, inTxn(id, 0, records...), marker(id, r.IntN(2) == 0))
 		} else {
 			put(t, l, plain(records...))
