@@ -156,7 +156,7 @@ func TestAFollowerWithNoRoomFreesWhatItsLeaderDeletes(t *testing.T) {
 	f.memory(2).SetCapacity(8 << 20)
 	f.create("t", [][]int32{{1, 2}}, "segment.bytes=500000")
 	for len(f.describe(1, "t").OfflineReplicas) == 0 {
-		f.produce("t", strings.Repeat("v", 50_000))
+		f.rawProduce(1, "t", -1, plainBatch(strings.Repeat("v", 50_000))) // A client would compress it to a twentieth.
 	}
 	f.deleteRecords("t", f.highWatermark(1, "t"))
 	f.produce("t", "more")
