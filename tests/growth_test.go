@@ -31,7 +31,7 @@ import (
 const (
 	baseBytes      = 100e6
 	partitionBytes = 7e3
-	topicBytes     = 24e3
+	topicBytes     = 28e3
 	groupBytes     = 4e3
 	producerBytes  = 400
 	mirrorBytes    = 500e3

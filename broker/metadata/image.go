@@ -161,7 +161,8 @@ func (p *Partition) Equal(other *Partition) bool {
 	return p.Leader == other.Leader && p.LeaderEpoch == other.LeaderEpoch && p.Epoch == other.Epoch && p.RiskEpoch == other.RiskEpoch &&
 		p.ReadOnly == other.ReadOnly && slices.Equal(p.Replicas, other.Replicas) && slices.Equal(p.ISR, other.ISR) &&
 		slices.Equal(p.Offline, other.Offline) && slices.Equal(p.Fallback, other.Fallback) && p.SameEligibility(other.Eligibility) &&
-		slices.Equal(p.LostDirs, other.LostDirs) && reflect.DeepEqual(p.Reassignment, other.Reassignment) && reflect.DeepEqual(p.Grace, other.Grace)
+		slices.Equal(p.LostDirs, other.LostDirs) &&
+		reflect.DeepEqual(p.Reassignment, other.Reassignment) && reflect.DeepEqual(p.Grace, other.Grace)
 }
 
 // A RetentionGrace lets the records below EndOffset stay for Millis longer than retention.ms.

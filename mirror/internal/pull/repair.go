@@ -144,7 +144,8 @@ func (p *partition) fillFromLeader(ctx context.Context, c *newCopy) (whole bool,
 	settings := p.settings
 	pacer := p.engine.meters.NewPacer(p.watcher.mirror, p.throttledLocked())
 	const format = "it is being copied again, up to offset %d of %d so far; the old copy serves meanwhile"
-	p.repairing.edit().cause = lifecycle.NewCause(mirrormsg.CauseRepairing, c.began, format, max(c.span().End, offsets.Start), offsets.HighWatermark)
+	reached := max(c.span().End, offsets.Start)
+	p.repairing.edit().cause = lifecycle.NewCause(mirrormsg.CauseRepairing, c.began, format, reached, offsets.HighWatermark)
 	p.mu.Unlock()
 	defer pacer.Close()
 	return c.fill(ctx, pacer.Paced(client.Log(leader, offsets)), asOf, time.Now().Add(repairSlice), settings)
