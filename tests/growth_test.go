@@ -30,7 +30,7 @@ import (
 // The sizing rule, in bytes.
 const (
 	baseBytes      = 100e6
-	partitionBytes = 7e3
+	partitionBytes = 8e3
 	topicBytes     = 28e3
 	groupBytes     = 4e3
 	producerBytes  = 400
