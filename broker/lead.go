@@ -37,8 +37,10 @@ func (l *Lead) ReadBatches(offset int64, maxBytes int) ([]byte, error) {
 	return l.inner().ReadBatches(offset, maxBytes)
 }
 
-// Producers returns every producer that the log remembers, by id.
-func (l *Lead) Producers() []storage.ProducerState { return l.inner().Log().Producers() }
+// TransactionalProducers returns, by id, those that have a transaction open or have ended one.
+func (l *Lead) TransactionalProducers() []storage.ProducerState {
+	return l.inner().Log().TransactionalProducers()
+}
 
 // RetainedFrom is where retention would put the log's start now, were it not suspended.
 func (l *Lead) RetainedFrom(now time.Time) int64 { return l.inner().Log().RetainedFrom(now) }

@@ -183,10 +183,21 @@ func decodeProducers(body []byte) (ps producers, err error) {
 
 // Producers returns every producer that the log remembers, by id.
 func (l *Log) Producers() []ProducerState {
+	return l.producersWhere(func(*producer) bool { return true })
+}
+
+// TransactionalProducers returns, by id, those that have a transaction open or have ended one.
+func (l *Log) TransactionalProducers() []ProducerState {
+	return l.producersWhere(func(p *producer) bool { return p.TxnFirstOffset >= 0 || p.CoordinatorEpoch >= 0 })
+}
+
+func (l *Log) producersWhere(wanted func(*producer) bool) []ProducerState {
+	all := []ProducerState{}
 	l.mu.Lock()
-	all := make([]ProducerState, 0, len(l.producers.byID))
 	for _, p := range l.producers.byID {
-		all = append(all, p.ProducerState)
+		if wanted(p) {
+			all = append(all, p.ProducerState)
+		}
 	}
 	l.mu.Unlock()
 	slices.SortFunc(all, func(a, b ProducerState) int { return cmp.Compare(a.ID, b.ID) })

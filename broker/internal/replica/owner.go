@@ -48,7 +48,7 @@ func (l *Lead) AdvanceStart(offset int64) error {
 // producer's last epochs. It returns their producer ids.
 func (l *Lead) AbortOpenTxns() (aborted []int64, err error) {
 	err = l.writeAsOwner(func(p *Partition, now time.Time) error {
-		for _, producer := range p.log.Producers() {
+		for _, producer := range p.log.TransactionalProducers() {
 			if producer.TxnFirstOffset < 0 {
 				continue
 			}

@@ -62,7 +62,7 @@ func (p *partition) receiptLocked(now time.Time) lifecycle.Receipt {
 	if p.progress.sourceEnd != notKnown {
 		receipt.LostRecords = max(0, p.progress.sourceEnd-offsets.End)
 	}
-	for _, producer := range p.lead.Producers() {
+	for _, producer := range p.lead.TransactionalProducers() {
 		if producer.TxnFirstOffset >= 0 {
 			receipt.AbortedTransactions++
 		}

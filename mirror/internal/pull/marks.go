@@ -86,7 +86,7 @@ func (p *partition) resetMarksLocked() {
 	m.end = spanOf(p.lead).End
 	m.fresh = true
 	m.commitEnd = m.end
-	for _, producer := range p.lead.Producers() {
+	for _, producer := range p.lead.TransactionalProducers() {
 		if producer.TxnFirstOffset >= 0 {
 			m.pieces.Reopen(producer.ID, producer.Epoch, producer.TxnFirstOffset)
 			m.transactional = true

@@ -158,7 +158,7 @@ func Recommit(lead *broker.Lead, r consistency.Rollback) error {
 		}
 	}
 	open := map[int64]bool{}
-	for _, producer := range lead.Producers() {
+	for _, producer := range lead.TransactionalProducers() {
 		open[producer.ID] = producer.TxnFirstOffset >= 0
 	}
 	for _, c := range r.Commits {
