@@ -88,5 +88,6 @@ func (b *bench) perfTest(c contestant, topic string) (figures, error) {
 	}
 	cpu := usageOf(c.pids...).cpuSeconds - before.cpuSeconds
 	consumed, err := tool(`(?m)^\d{4}-.*, ([\d.]+)$`, "consumer-perf-test")
-	return figures{"MB/s produced": produced / 1000, "CPU s/GB produced": cpu * 1000 / float64(megabytes), "MB/s consumed": consumed / 1000}, err
+	f := figures{"MB/s produced": produced / 1000, "CPU s/GB produced": cpu * 1000 / float64(megabytes), "MB/s consumed": consumed / 1000}
+	return f, err
 }
