@@ -45,7 +45,6 @@ type Config struct {
 type Grant struct {
 	MaxBytes int32         // The most that the request may ask for.
 	Waited   time.Duration // How long Pace held it back.
-	Metered  bool          // Some limit applies, whether or not it has held the request back.
 	// Spend is told the size of the response, or 0 if there was none.
 	Spend func(bytes int)
 }

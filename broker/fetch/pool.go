@@ -8,7 +8,6 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kmsg"
 
-	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/protocol"
 )
 
@@ -29,7 +28,6 @@ type pool struct {
 	idle       int // Those that wait for work, or have been woken and have yet to run.
 	// asleep wakes idle connections. The last to have had work gets the next, so that surplus ones reach idleFor and close.
 	asleep         []chan struct{}
-	beating        bool           // A member waits in endBeat.
 	suspendedUntil time.Time      // The session keeps every partition until then.
 	members        sync.WaitGroup // One goroutine for each connection.
 }
@@ -51,11 +49,6 @@ func (f *Fetcher) dispatch(ctx context.Context) {
 		c.dialing++
 		c.members.Go(func() { (&spare{Fetcher: f}).run(ctx) })
 	}
-	if len(f.plan.askedInBeat) > 0 && !c.beating && ctx.Err() == nil {
-		c.beating = true
-		length := f.plan.roundTrip / overlapRequests
-		c.members.Go(func() { f.endBeat(ctx, length) })
-	}
 	if f.plan.ranged > 0 && (c.size == 0 || c.width < 2) {
 		f.suspendRanges(suspendFor)
 	}
@@ -63,18 +56,6 @@ func (f *Fetcher) dispatch(ctx context.Context) {
 		f.plan.returned = false
 		f.interruptPoll()
 	}
-}
-
-// endBeat has the tails that were asked for in this beat asked for again, once it is over.
-func (f *Fetcher) endBeat(ctx context.Context, length time.Duration) {
-	if !sleep.For(ctx, length) {
-		return
-	}
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.pool.beating = false
-	f.plan.nextBeat()
-	f.dispatch(ctx)
 }
 
 // suspendRanges returns every partition to the session, and keeps them there for d. The caller holds mu.
@@ -178,7 +159,6 @@ func (s *spare) fetchRanges(ctx context.Context) error {
 	grant := s.cfg.pace(ctx, 2*maxRangeBytes)
 	s.mu.Lock()
 	version, err := s.conn.Version(kmsg.Fetch.Int16(), s.plan.versionLimit())
-	s.plan.tails.metered = grant.Metered
 	req, claims := s.plan.claim(version, s.pool.requestBytes(s.pool.size, began), grant.MaxBytes, s.pool.size)
 	s.dispatch(ctx)
 	s.mu.Unlock()
@@ -213,8 +193,8 @@ func (s *spare) fetchRanges(ctx context.Context) error {
 	loaded := round.saturated || slices.ContainsFunc(claims, func(c claim) bool { return !c.tail })
 	paced := grant.binds(time.Since(began)-grant.Waited) || round.Throttle > 0
 	s.plan.roundTrip = min(s.plan.roundTrip, round.firstByte)
-	if round.Throttle > 0 {
-		s.plan.tails.rate = 0 // The broker's quota counts what is fetched twice.
+	if paced {
+		s.plan.tails.rate = 0 // More connections would not help.
 	}
 	s.requests++
 	if s.requests > 1 && (loaded && s.pool.idle+s.pool.dialing == 0 || paced) {

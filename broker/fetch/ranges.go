@@ -45,7 +45,6 @@ func (d *density) observe(batches []byte) {
 type span struct {
 	from, to int64  // to is exclusive.
 	batches  []byte // Nil while in flight.
-	tail     bool   // It is in flight, and asks for whatever follows from: see tail.go.
 	reserved int64  // Bytes that it holds of Spare.Memory.
 }
 
@@ -55,7 +54,6 @@ type reorderBuffer struct {
 	queued bool      // The entry is in ranges.queue.
 	live   bool      // It has reached its tail once, so what it brings is traffic and not a backlog.
 	busyAt time.Time // When it last brought batches.
-	asked  bool      // It is in ranges.askedInBeat.
 	// The newest answer's account of the partition.
 	logStart int64
 	asOf     time.Time
@@ -83,8 +81,6 @@ type ranges struct {
 	queue    []*entry            // Those that may have a gap, in turn.
 	returned bool                // An entry has gone back to the session since this was last cleared.
 	tails    tailGauge
-	// askedInBeat has the entries whose tails have been asked for in this beat, while such requests overlap.
-	askedInBeat []*entry
 	// roundTrip is the least time that the broker has taken to begin an answer.
 	roundTrip time.Duration
 }
@@ -154,12 +150,12 @@ func (p *plan) claim(version int16, size, limit int32, connections int) (*kmsg.F
 	req.Version = version
 	req.ReplicaID = -1
 	req.SessionEpoch = -1
-	claims := make([]claim, 0, min(len(p.queue), maxClaims))
+	var claims []claim
 	total := 0
 	tails := 0
 	for len(p.queue) > 0 && total < int(size)/2+1 && len(claims) < maxClaims {
 		e := p.queue[0]
-		if e.reorder != nil && e.atTail() && tails*p.tailShares(connections) >= p.ranged {
+		if e.reorder != nil && e.atTail() && tails*connections >= p.ranged {
 			break
 		}
 		p.queue = p.queue[1:]
@@ -167,16 +163,14 @@ func (p *plan) claim(version int16, size, limit int32, connections int) (*kmsg.F
 			continue
 		}
 		e.reorder.queued = false
-		if !e.atTail() {
-			if sp, bytes := p.nextSpan(e, int(size), int(limit)); sp != nil {
-				appendPartition(req, e, sp.from, int32(bytes))
-				claims = append(claims, claim{entry: e, buffer: e.reorder, span: sp})
-				total += bytes
-			}
-		} else if p.mayClaimTail(e) {
+		if e.atTail() {
 			appendPartition(req, e, e.pos.Offset, size)
-			claims = append(claims, p.claimTail(e))
+			claims = append(claims, e.claimTail())
 			tails++
+		} else if sp, bytes := p.nextSpan(e, int(size), int(limit)); sp != nil {
+			appendPartition(req, e, sp.from, int32(bytes))
+			claims = append(claims, claim{entry: e, buffer: e.reorder, span: sp})
+			total += bytes
 		}
 	}
 	for _, c := range claims { // Only now, since a request names a partition once.
@@ -244,7 +238,7 @@ func (p *plan) fill(c claim, rp *kmsg.FetchResponseTopicPartition, asOf time.Tim
 		return false
 	}
 	if c.buffer.live {
-		p.tails.observe(freshBytes(r.Batches, c.pos.Offset), asOf)
+		p.tails.observe(len(r.Batches), asOf)
 	}
 	if len(r.Batches) == 0 && !hasData && !p.keepsTail(c, asOf) {
 		p.returnToSession(c.entry)
@@ -273,7 +267,6 @@ func (p *plan) fill(c claim, rp *kmsg.FetchResponseTopicPartition, asOf time.Tim
 	sp.from = min(sp.from, batch.Batch(r.Batches).BaseOffset())
 	sp.to = r.Position.Offset
 	sp.batches = r.Batches
-	sp.tail = false
 	c.buffer.sort()
 	p.enqueue(c.entry)
 	return true

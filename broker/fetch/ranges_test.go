@@ -147,8 +147,6 @@ func (m *model) act(t *rapid.T) {
 	l := rapid.SampledFrom(m.logs).Draw(t, "partition")
 	flight := rapid.IntRange(0, max(0, len(m.flights)-1)).Draw(t, "flight")
 	switch n := rapid.IntRange(0, 39).Draw(t, "action"); {
-	case n < 3:
-		m.nextBeat()
 	case n < 16:
 		m.send(rapid.SampledFrom([]int32{1, 200, 3000}).Draw(t, "size"))
 	case n < 26 && len(m.flights) > 0:
@@ -158,7 +156,6 @@ func (m *model) act(t *rapid.T) {
 	case n < 35:
 		m.sessionRound(t, 200)
 		m.tails.begin(rapid.SampledFrom([]float64{1, 1e9}).Draw(t, "rate"))
-		m.tails.rate = rapid.SampledFrom([]float64{0, 1}).Draw(t, "live rate") // Requests for tails overlap if there is one.
 		m.startRanges(m.now)
 	case n == 35 || n == 39:
 		l.grow(t, rapid.SampledFrom([]int{1, 5}).Draw(t, "batches"))
@@ -177,7 +174,6 @@ func TestReorderedRangesEqualASequentialCopy(t *testing.T) {
 		budget := rapid.SampledFrom([]int64{0, 20_000, 1 << 30}).Draw(t, "budget")
 		m := model{plan: newPlan(Limits{}.withDefaults(), false)}
 		m.memory = semaphore.NewWeighted(budget)
-		m.roundTrip = overlapRoundTrip
 		for i := range rapid.Int32Range(1, 3).Draw(t, "partitions") {
 			l := new(modelLog)
 			l.grow(t, rapid.SampledFrom([]int{2, 80}).Draw(t, "backlog")) // A short one is soon down to its tail.
@@ -188,7 +184,6 @@ func TestReorderedRangesEqualASequentialCopy(t *testing.T) {
 			m.act(t)
 		}
 		for steps := 0; m.ranged > 0 || slices.ContainsFunc(m.logs, func(l *modelLog) bool { return l.next < l.end }); steps++ {
-			m.nextBeat()
 			m.send(3000)
 			if steps > 2000 {
 				t.Fatal("the copy is stuck")

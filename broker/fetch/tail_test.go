@@ -1,8 +1,6 @@
 package fetch
 
 import (
-	"bytes"
-	"slices"
 	"testing"
 	"time"
 
@@ -98,36 +96,17 @@ func TestOneBurstIsNotSteadyTraffic(t *testing.T) {
 	}
 }
 
-func TestATailIsAskedForOnceInEachBeatOnlyWhereThatIsCheap(t *testing.T) {
-	for name, tc := range map[string]struct {
+func TestTailsGetConnectionsOfTheirOwnOnlyOnAFarLink(t *testing.T) {
+	m := live(t, 16)
+	for _, tc := range []struct {
 		roundTrip time.Duration
 		rate      float64
-		metered   bool
 		want      int
-	}{
-		"a far link":    {100 * time.Millisecond, 2e6, false, maxTailsInFlight},
-		"a near one":    {5 * time.Millisecond, 2e6, false, 1},
-		"a throttle":    {100 * time.Millisecond, 2e6, true, 1},
-		"heavy traffic": {40 * time.Millisecond, 5e6, false, 1},
-	} {
-		m := live(t, 1)
+	}{{time.Millisecond, 50e6, 0}, {100 * time.Millisecond, 1e6, 8}, {100 * time.Millisecond, 20e6, 16}} {
 		m.roundTrip = tc.roundTrip
 		m.tails.rate = tc.rate
-		m.tails.metered = tc.metered
-		for beat := range 10 {
-			m.logs[0].write(10)
-			m.send(firstBytes)
-			m.send(firstBytes)
-			if want := min(beat+1, tc.want); len(m.flights) != want {
-				t.Fatalf("%s: %d requests after %d beats, want %d", name, len(m.flights), beat, want)
-			}
-			m.nextBeat()
-		}
-		for len(m.flights) > 0 {
-			m.receive(0)
-		}
-		if l := m.logs[0]; !bytes.Equal(l.copied, slices.Concat(l.batches...)) {
-			t.Errorf("%s: the copy is not the log", name)
+		if got := m.tailConnections(); got != tc.want {
+			t.Errorf("%+v: got %d connections", tc, got)
 		}
 	}
 }

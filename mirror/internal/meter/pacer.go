@@ -74,7 +74,6 @@ func (p *Pacer) Wait(ctx context.Context, maxBytes int32, weight int) fetch.Gran
 			spends = append(spends, spend)
 		}
 	}
-	grant.Metered = len(spends) > 0
 	if grant.Waited > 0 {
 		p.counters.ThrottledSeconds.WithLabelValues(p.mirror, "throttle").Add(grant.Waited.Seconds())
 	}
