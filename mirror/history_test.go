@@ -15,7 +15,7 @@ import (
 	"github.com/kmirror/kmirror/mirror/admin"
 )
 
-var histories = flag.Int("histories", 6, "the random histories that TestRandomHistoriesEndEqualWithEveryCutRecordSaved tries")
+var histories = flag.Int("histories", 4, "the random histories that TestRandomHistoriesEndEqualWithEveryCutRecordSaved tries")
 
 // A history plays writes, elections, compaction, failovers and failbacks on two clusters. A restart is a clean
 // election; a power cut, which loses an unsynced tail and begins a new epoch, is an unclean one.

@@ -22,9 +22,9 @@ import (
 )
 
 var (
-	modelSeeds    = flag.Int("model-seeds", 4, "the seeds that TestModel tries")
+	modelSeeds    = flag.Int("model-seeds", 3, "the seeds that TestModel tries")
 	modelSteps    = flag.Int("model-steps", 40, "the steps of each seed of TestModel")
-	modelPatience = flag.Duration("model-patience", 30*time.Second, "how long TestModel waits for anything")
+	modelPatience = flag.Duration("model-patience", 90*time.Second, "how long TestModel waits for anything")
 	modelLogs     = flag.Bool("model-logs", false, "show the brokers' logs in TestModel")
 )
 

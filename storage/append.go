@@ -90,7 +90,10 @@ func (l *Log) AppendAt(batches []byte, epoch int32, now time.Time) error {
 		end = b.EndOffset()
 	}
 	return l.appendAndFlush(func() error {
-		if err := checkOffsets(batches, l.end, l.end == l.start); err != nil {
+		l.mu.Lock() // The state changes without appending.
+		empty := l.end == l.start
+		l.mu.Unlock()
+		if err := checkOffsets(batches, l.end, empty); err != nil {
 			return fmt.Errorf("append to %s: %w", l.id, err)
 		}
 		if !l.hasGaps && (skips || batch.Batch(batches).BaseOffset() > l.end) {

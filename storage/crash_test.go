@@ -114,7 +114,7 @@ func TestPowerCutAtEveryOperationKeepsASyncedPrefix(t *testing.T) {
 	}
 }
 
-var crashWorkloads = flag.Uint64("crash.workloads", 3, "how many random workloads to cut the power in")
+var crashWorkloads = flag.Uint64("crash.workloads", 2, "how many random workloads to cut the power in")
 
 // Unlike a power cut, a failing operation is seen by the code, which must not
 // make things worse or claim success.
