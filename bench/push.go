@@ -51,11 +51,15 @@ func (b *bench) pushBacklog() (err error) {
 	defer j.target.Close()
 	client := newClient(j.target.Addr)
 	defer client.Close()
-	for _, turn := range []struct{ name, contender string }{
-		{"lz4 into a new Apache Kafka", "kmirror-push"},
-		{"lz4 into Apache Kafka", "kmirror-push"},
-		{"lz4 into Apache Kafka", "mm2-tuned"},
-	} {
+	type turn struct{ name, contender string }
+	turns := []turn{{"lz4 into a new Apache Kafka", "kmirror-push"}}
+	for round := range b.rounds {
+		if round == b.rounds/2 {
+			turns = append(turns, turn{"lz4 into Apache Kafka", "mm2-tuned"})
+		}
+		turns = append(turns, turn{"lz4 into Apache Kafka", "kmirror-push"})
+	}
+	for _, turn := range turns {
 		if err := b.timeCopy(turn.name, turn.contender, j, nil); err != nil {
 			return fmt.Errorf("%s: %w", turn.contender, err)
 		}
