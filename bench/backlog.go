@@ -3,9 +3,12 @@ package main
 import (
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/kmirror/kmirror/internal/sleep"
 )
 
 const (
@@ -73,13 +76,7 @@ func (b *bench) timeCopy(name, contender string, j job, finished func(figures)) 
 		return err
 	}
 	reach := func(size int64, limit time.Duration) (at time.Time, copied int64, used usage, err error) {
-		start := time.Now()
-		err = b.await(pollInterval, func() error {
-			if copied = c.copied(); copied < size && time.Since(start) < limit {
-				return fmt.Errorf("copied only %d of %d bytes", copied, j.bytes)
-			}
-			return nil
-		})
+		copied, err = b.awaitCopied(c, size, limit)
 		return time.Now(), copied, usageOf(c.pids...), err
 	}
 	if _, _, _, err := reach(1, time.Hour); err != nil {
@@ -112,4 +109,38 @@ func (b *bench) timeCopy(name, contender string, j job, finished func(figures)) 
 	f["MB peak resident"] = used.peakMB
 	b.record(name, contender, f)
 	return nil
+}
+
+// awaitCopied returns what has been copied once that is size bytes, or the limit has passed. Looking at many partitions takes CPU from
+// the contender, so it sleeps for half of the time that seems to be left.
+func (b *bench) awaitCopied(c *runningCopy, size int64, limit time.Duration) (int64, error) {
+	began := time.Now()
+	first := c.copied()
+	copied := first
+	for copied < size && time.Since(began) < limit {
+		pause := pollInterval
+		if copied > first {
+			left := float64(time.Since(began)) * float64(size-copied) / float64(copied-first)
+			pause = min(max(time.Duration(left/2), pollInterval/5), 10*pollInterval)
+		}
+		if !sleep.For(b.ctx, pause) || time.Since(began) > maxWait {
+			return copied, errors.Join(fmt.Errorf("copied only %d of %d bytes", copied, size), b.ctx.Err())
+		}
+		copied = c.copied()
+	}
+	return copied, nil
+}
+
+// touchMemory fills and frees as much of the page cache as a copy is about to. A virtual machine gives memory that has been free for
+// a few seconds back to its host, and whoever starts slowest would pay for getting it again.
+func touchMemory(j job) error {
+	f, err := os.CreateTemp(j.dir, "filler")
+	if err != nil {
+		return err
+	}
+	chunk := make([]byte, 1<<20)
+	for left := j.bytes * int64(max(1, j.nodes)); left > 0 && err == nil; left -= int64(len(chunk)) {
+		_, err = f.Write(chunk)
+	}
+	return errors.Join(err, f.Close(), os.Remove(f.Name()))
 }

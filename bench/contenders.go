@@ -143,7 +143,8 @@ func (b *bench) startKmirror(c *runningCopy, j job) error {
 			"ssl.truststore.certificates": b.source.certPEM,
 		}
 	}
-	if _, err = cluster.CreateMirror(b.ctx, "bench", settings); err == nil {
+	_, err = cluster.CreateMirror(b.ctx, "bench", settings)
+	if err = errors.Join(err, touchMemory(j)); err == nil {
 		c.added = time.Now()
 		_, err = cluster.Mirrors(b.ctx, "--add", "--mirror", "bench", "--topic", j.topic, "--replication-factor", fmt.Sprint(len(cluster.Nodes)))
 	}
@@ -157,7 +158,7 @@ func (b *bench) startBare(c *runningCopy, j job, connections int) error {
 	}
 	text, err := json.Marshal(bare)
 	self, selfErr := os.Executable()
-	if err = errors.Join(err, selfErr); err != nil {
+	if err = errors.Join(err, selfErr, touchMemory(j)); err != nil {
 		return err
 	}
 	args := append(b.overLink(), self)
@@ -215,6 +216,7 @@ func (b *bench) startFollower(c *runningCopy, j job) error {
 		func() error { return settled(j.bytes) },
 		func() error { return assign(1) },
 		func() error { return settled(0) },
+		func() error { return touchMemory(j) },
 		func() error { return assign(1, 2) },
 	} {
 		if err := step(); err != nil {

@@ -183,9 +183,12 @@ func (b *bench) scratch(name string) (string, func()) {
 	}
 }
 
-// await calls check at intervals until it returns nil, for at most ten minutes.
+// maxWait bounds each wait for a contender.
+const maxWait = 10 * time.Minute
+
+// await calls check at intervals until it returns nil.
 func (b *bench) await(interval time.Duration, check func() error) error {
-	for deadline := time.Now().Add(10 * time.Minute); ; time.Sleep(interval) {
+	for deadline := time.Now().Add(maxWait); ; time.Sleep(interval) {
 		if err := check(); err == nil || b.ctx.Err() != nil || time.Now().After(deadline) {
 			return errors.Join(err, b.ctx.Err())
 		}

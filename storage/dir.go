@@ -44,6 +44,11 @@ type LogID struct {
 // String returns topic-partition, which is the name of the log's directory.
 func (id LogID) String() string { return id.Topic + "-" + strconv.Itoa(int(id.Partition)) }
 
+// Compare orders logs by topic and partition.
+func (id LogID) Compare(other LogID) int {
+	return cmp.Or(cmp.Compare(id.Topic, other.Topic), cmp.Compare(id.Partition, other.Partition))
+}
+
 // ParseLogName is the inverse of LogID.String, and so leaves LocalID zero.
 func ParseLogName(name string) (id LogID, ok bool) {
 	i := strings.LastIndexByte(name, '-')
@@ -280,9 +285,7 @@ func (d *Dir) ForgetVanished() {
 func (d *Dir) List() []LogID {
 	var ids []LogID
 	d.eachMark(false, func(k logKey, m mark) { ids = append(ids, LogID{k.topic, k.partition, m.localID}) })
-	slices.SortFunc(ids, func(a, b LogID) int {
-		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Partition, b.Partition))
-	})
+	slices.SortFunc(ids, LogID.Compare)
 	return ids
 }
 

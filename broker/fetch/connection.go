@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -120,18 +121,27 @@ func (c *connection) needsSpares(round Round, took time.Duration, grant Grant) b
 	free := !grant.binds(took) && round.Throttle == 0
 	saturated := free && round.saturated
 	behind := free && c.plan.behind
-	slow := c.gauge.observe(round.Bytes, took, saturated, behind)
+	rate := c.gauge.observe(round.Bytes, took, saturated, behind)
+	width := firstWidth
 	if behind && c.pool.size == 0 && c.plan.roundTrip >= farRoundTrip && time.Now().After(c.pool.holdUntil) {
-		c.pool.startWidth = startWidth(c.backlogBytes())
-		if c.pool.startWidth > firstWidth {
-			slow = max(slow, float64(round.Bytes)/took.Seconds())
+		width = max(width, startWidth(c.backlogBytes()))
+		if width > firstWidth {
+			rate = max(rate, float64(round.Bytes)/took.Seconds())
 		}
 	}
-	if slow > 0 {
-		c.plan.tails.begin(slow)
+	slow := rate > 0 && (rate < slowRate || width > firstWidth)
+	if slow {
+		c.plan.tails.begin(rate)
 	}
 	followingTails := c.plan.ranged > 0 && c.plan.tails.wanted
-	return (slow > 0 || behind && c.pool.size > 0 || saturated && followingTails) && time.Now().After(c.pool.suspendedUntil)
+	wanted := slow || rate > 0 && behind && c.plan.severalLag() || behind && c.pool.size > 0 || saturated && followingTails
+	if !wanted || time.Now().Before(c.pool.suspendedUntil) {
+		return false
+	}
+	if c.pool.size == 0 {
+		c.pool.poolSizer = poolSizer{width: width, cores: runtime.GOMAXPROCS(0), rateEach: rate}
+	}
+	return true
 }
 
 // backlogBytes estimates what the last response has left behind. The caller holds mu.

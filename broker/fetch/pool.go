@@ -21,11 +21,9 @@ const (
 // A pool is a Fetcher's spare connections. It is guarded by Fetcher.mu.
 type pool struct {
 	poolSizer
-	// startWidth is the width with which the next connections begin, if it is above firstWidth.
-	startWidth int
-	size       int // Connections that hold a unit of Spare.Connections.
-	dialing    int // Those of them that are not yet open.
-	idle       int // Those that wait for work, or have been woken and have yet to run.
+	size    int // Connections that hold a unit of Spare.Connections.
+	dialing int // Those of them that are not yet open.
+	idle    int // Those that wait for work, or have been woken and have yet to run.
 	// asleep wakes idle connections. The last to have had work gets the next, so that surplus ones reach idleFor and close.
 	asleep         []chan struct{}
 	suspendedUntil time.Time      // The session keeps every partition until then.
@@ -35,10 +33,6 @@ type pool struct {
 // dispatch gives the pool's work to idle connections, or else opens more. The caller holds mu.
 func (f *Fetcher) dispatch(ctx context.Context) {
 	c := &f.pool
-	if c.size == 0 {
-		c.poolSizer = poolSizer{width: max(firstWidth, c.startWidth)}
-		c.startWidth = 0
-	}
 	c.width = max(c.width, f.plan.tailConnections())
 	if n := len(c.asleep); n > 0 && n == c.idle && len(f.plan.queue) > 0 { // It wakes the next if it leaves work over.
 		close(c.asleep[n-1])

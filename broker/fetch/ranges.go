@@ -95,6 +95,20 @@ type claim struct {
 
 func (c claim) stale() bool { return c.reorder != c.buffer }
 
+// severalLag reports whether the session has more than one partition with data to fetch.
+func (p *plan) severalLag() bool {
+	lagging := 0
+	for _, e := range p.entries {
+		if e.active() && e.pos.Offset < e.sourceEnd {
+			lagging++
+		}
+		if lagging > 1 {
+			return true
+		}
+	}
+	return false
+}
+
 // startRanges takes from the session the partitions that lag, or had batches in its last response.
 // Every delivery must have been through applyNext.
 func (p *plan) startRanges(now time.Time) {

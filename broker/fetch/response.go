@@ -75,13 +75,12 @@ func resultOf(rp *kmsg.FetchResponseTopicPartition, asked Position, asOf time.Ti
 		return r
 	}
 	var last batch.Batch
-	b, rest, err := batch.Next(rp.RecordBatches)
-	for ; err == nil; b, rest, err = batch.Next(rest) {
+	rest := rp.RecordBatches
+	for b := range batch.All(rp.RecordBatches) {
 		last = b
-		if len(rest) == 0 {
-			break
-		}
+		rest = rest[len(b):]
 	}
+	_, _, err := batch.Next(rest)
 	switch {
 	case last == nil && !errors.Is(err, batch.ErrPartial): // After whole batches, the next fetch meets the error again.
 		r.Err = fmt.Errorf("at offset %d: %w", asked.Offset, err)

@@ -6,8 +6,12 @@ const (
 	// A connection that brings less than slowRate bytes a second, over gaugeTime of lagging, gets spare connections.
 	slowRate  = 50 << 20
 	gaugeTime = 300 * time.Millisecond
-	// firstBytes is the size of a request until the link is known.
-	firstBytes = 1 << 20
+	// A faster one gets them once it has lagged for longLagBytes, if several partitions do. Its two ends take turns at working, and
+	// its partitions at being written, which leaves cores idle.
+	longLagBytes = 64 << 20
+	// firstBytes is the size of a request until the link is known, and steadyBytes the most for ranges after that.
+	firstBytes  = 1 << 20
+	steadyBytes = 4 << 20
 	// A response that takes saturationTime, and a third of its round, from its first byte to its last has had to wait for
 	// the link. It takes saturatedRounds of those in a row to tell steady traffic from a burst.
 	saturationTime  = 20 * time.Millisecond
@@ -28,7 +32,7 @@ const (
 	requestTime = 3 * time.Second
 )
 
-// A gauge tells whether the session's connection is slow, and keeps its rounds short enough to tell soon.
+// A gauge tells whether the session's connection holds the copy back, and keeps its rounds short enough to tell soon.
 type gauge struct {
 	doublings int // A request asks for firstBytes, doubled so many times.
 
@@ -43,8 +47,8 @@ func (g *gauge) requestBytes(limit int32) int32 {
 }
 
 // observe takes in a round, and whether the link held it up or made it leave data behind. It returns the
-// connection's rate once that is known to be slow, and otherwise 0.
-func (g *gauge) observe(bytes int, took time.Duration, saturated, behind bool) (slow float64) {
+// connection's rate once that is known to hold the copy back, and otherwise 0.
+func (g *gauge) observe(bytes int, took time.Duration, saturated, behind bool) (rate float64) {
 	if !saturated && !behind {
 		*g = gauge{doublings: g.doublings}
 		return 0
@@ -57,14 +61,12 @@ func (g *gauge) observe(bytes int, took time.Duration, saturated, behind bool) (
 	g.rounds++
 	g.bytes += bytes
 	g.took += took
-	if g.took < gaugeTime || !behind && g.rounds < saturatedRounds {
+	rate = float64(g.bytes) / g.took.Seconds()
+	slow := rate < slowRate && g.took >= gaugeTime && (behind || g.rounds >= saturatedRounds)
+	if !slow && g.bytes < longLagBytes {
 		return 0
 	}
-	rate := float64(g.bytes) / g.took.Seconds()
 	*g = gauge{doublings: g.doublings}
-	if rate >= slowRate {
-		return 0
-	}
 	return rate
 }
 
@@ -76,6 +78,8 @@ func startWidth(backlogBytes float64) int {
 // A poolSizer finds how many spare connections are worth having: it doubles them while that brings more bytes.
 type poolSizer struct {
 	width int // How many connections the pool may have.
+	// cores bounds the width beyond firstWidth while each connection is fast. It is then the machine that limits them, and not the link.
+	cores int
 	// While trying is set, width has just been raised from lastWidth, which brought lastRate.
 	trying    bool
 	lastWidth int
@@ -110,10 +114,11 @@ func (c *poolSizer) hold(width int, now time.Time) {
 
 // requestBytes is how much a request should ask for. Smaller ones measure sooner, and larger ones waste less.
 func (c *poolSizer) requestBytes(connections int, now time.Time) int32 {
+	lasting := gaugeTime / 4
 	if connections < c.width && !c.trying || now.Before(c.holdUntil) {
-		return int32(min(max(c.rateEach*requestTime.Seconds(), firstBytes), 4*firstBytes))
+		lasting = requestTime
 	}
-	return firstBytes
+	return int32(min(max(c.rateEach*lasting.Seconds(), firstBytes), steadyBytes))
 }
 
 // observe takes in one request of a connection, from its Grant to its last append, while all were busy.
@@ -140,6 +145,8 @@ func (c *poolSizer) observe(began, now time.Time, bytes, connections int, paced 
 		c.hold(enough, now)
 	case c.trying && rate < minGain*c.lastRate:
 		c.hold(c.lastWidth, now)
+	case c.rateEach >= slowRate && c.width >= c.cores:
+		c.trying = false
 	case connections >= c.width && now.After(c.holdUntil):
 		c.trying = true
 		c.lastWidth = c.width

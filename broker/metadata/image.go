@@ -162,8 +162,11 @@ func (p *Partition) Equal(other *Partition) bool {
 		p.ReadOnly == other.ReadOnly && slices.Equal(p.Replicas, other.Replicas) && slices.Equal(p.ISR, other.ISR) &&
 		slices.Equal(p.Offline, other.Offline) && slices.Equal(p.Fallback, other.Fallback) && p.SameEligibility(other.Eligibility) &&
 		slices.Equal(p.LostDirs, other.LostDirs) &&
-		reflect.DeepEqual(p.Reassignment, other.Reassignment) && reflect.DeepEqual(p.Grace, other.Grace)
+		sameTarget(p.Reassignment, other.Reassignment) && sameTarget(p.Grace, other.Grace)
 }
+
+// sameTarget is reflect.DeepEqual, and quick for pointers that are mostly nil.
+func sameTarget[T any](a, b *T) bool { return a == b || reflect.DeepEqual(a, b) }
 
 // A RetentionGrace lets the records below EndOffset stay for Millis longer than retention.ms.
 type RetentionGrace struct {

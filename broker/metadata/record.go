@@ -26,10 +26,12 @@ type Record struct {
 	Entry        *Entry           `json:"entry,omitempty"`
 }
 
-// A PartitionRecord replaces one partition.
+// A PartitionRecord replaces one partition, or several of a topic that become alike.
 type PartitionRecord struct {
 	Topic string `json:"t"`
 	Index int32  `json:"n"`
+	// Also has the indexes of the others. It needs format version 2.
+	Also []int32 `json:"also,omitempty"`
 	Partition
 }
 
@@ -117,11 +119,7 @@ func (d *Draft) Apply(r Record) error {
 			delete(own(d, topics, &d.Topics), t.Name)
 		}
 	case r.Partition != nil:
-		t, _, err := d.Partition(r.Partition.Topic, r.Partition.Index)
-		if err != nil {
-			return err
-		}
-		d.ownTopic(t).Partitions[r.Partition.Index] = r.Partition.Partition
+		return d.applyPartitions(r.Partition)
 	case r.Configs != nil && len(r.Configs.Values) == 0:
 		delete(own(d, configs, &d.Configs), r.Configs.Resource)
 	case r.Configs != nil:
@@ -134,6 +132,20 @@ func (d *Draft) Apply(r Record) error {
 		d.applyEntry(*r.Entry)
 	default:
 		return fmt.Errorf("a metadata record is of no kind that this version knows")
+	}
+	return nil
+}
+
+func (d *Draft) applyPartitions(r *PartitionRecord) error {
+	p := r.clipped()
+	for _, indexes := range [][]int32{{r.Index}, r.Also} {
+		for _, index := range indexes {
+			t, _, err := d.Partition(r.Topic, index)
+			if err != nil {
+				return err
+			}
+			d.ownTopic(t).Partitions[index] = p
+		}
 	}
 	return nil
 }

@@ -100,12 +100,12 @@ func Next(buf []byte) (b Batch, rest []byte, err error) {
 // stops at a partial one.
 func All(buf []byte) iter.Seq[Batch] {
 	return func(yield func(Batch) bool) {
-		for rest := buf; ; {
-			b, next, err := Next(rest)
-			if err != nil || !yield(b) {
+		for rest := buf; len(rest) >= HeaderSize; { // This is Next without its errors, since a mirror walks each batch several times.
+			size := Batch(rest).Size()
+			if rest[atMagic] != magic || size < HeaderSize || size > len(rest) || !yield(Batch(rest[:size:size])) {
 				return
 			}
-			rest = next
+			rest = rest[size:]
 		}
 	}
 }

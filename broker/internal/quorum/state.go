@@ -26,9 +26,15 @@ type entry struct {
 	Records []metadata.Record `json:"records,omitempty"`
 }
 
+// coalescedFormat is the format version from which one record may stand for several partitions.
+const coalescedFormat = 2
+
 // encodeEntry gives the entry that raises the format the new version already, since an older node would drop that field.
 func encodeEntry(base *metadata.Image, records []metadata.Record) ([]byte, error) {
 	version := base.FormatVersion()
+	if version >= coalescedFormat {
+		records = metadata.Coalesce(records)
+	}
 	for _, r := range records {
 		if r.Cluster != nil {
 			version = max(version, r.Cluster.Format)

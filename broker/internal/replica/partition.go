@@ -2,6 +2,7 @@ package replica
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"slices"
 	"sync"
@@ -182,9 +183,16 @@ func (p *Partition) Lead(epoch int32) (*Lead, error) {
 	return nil, p.notLeader()
 }
 
-func (p *Partition) notLeader() error {
-	return protocol.Errorf(kerr.NotLeaderForPartition, "broker %d does not lead %s", p.set.opts.NodeID, p.id)
+func (p *Partition) notLeader() error { return notLeaderError{p} }
+
+// A notLeaderError costs nothing until it is printed. Most are only compared with nil, for each of many partitions.
+type notLeaderError struct{ p *Partition }
+
+func (e notLeaderError) Error() string {
+	return fmt.Sprintf("broker %d does not lead %s", e.p.set.opts.NodeID, e.p.id)
 }
+
+func (notLeaderError) Unwrap() error { return kerr.NotLeaderForPartition }
 
 func (p *Partition) logger() *slog.Logger {
 	return p.set.opts.Logger.With("topic", p.id.Topic, "partition", p.id.Index)

@@ -23,7 +23,6 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/kmirror/kmirror/broker/internal/quota"
 	"github.com/kmirror/kmirror/broker/internal/settings"
@@ -235,20 +234,32 @@ func (s *Set) disownStrays(image *metadata.Image) {
 // recoverLogs opens the logs found on disk, several at a time. A log that fails to open does so again, and is
 // reported, when its partition claims it.
 func (s *Set) recoverLogs(image *metadata.Image) {
-	configs := map[string]*config{}
-	var group errgroup.Group
-	group.SetLimit(max(32, 2*runtime.GOMAXPROCS(0))) // With a cold cache, each mostly waits for the disk.
-	for id, dir := range s.unclaimed {
-		if configs[id.Topic] == nil {
-			configs[id.Topic] = s.newConfig(image, image.Topics[id.Topic])
-		}
-		c := configs[id.Topic]
-		group.Go(func() error {
-			_, _ = dir.Open(id, c.log)
-			return nil
+	type job struct {
+		id     storage.LogID
+		dir    *storage.Dir
+		config *config
+	}
+	workers := min(len(s.unclaimed), max(32, 2*runtime.GOMAXPROCS(0))) // With a cold cache, each mostly waits for the disk.
+	jobs := make(chan job, workers)
+	var opening sync.WaitGroup
+	for range workers {
+		opening.Go(func() {
+			for j := range jobs {
+				_, _ = j.dir.Open(j.id, j.config.log)
+			}
 		})
 	}
-	_ = group.Wait()
+	var next job
+	for _, id := range slices.SortedFunc(maps.Keys(s.unclaimed), storage.LogID.Compare) { // A topic's logs then share their settings.
+		if next.id.Topic != id.Topic {
+			next.config = s.newConfig(image, image.Topics[id.Topic])
+		}
+		next.id = id
+		next.dir = s.unclaimed[id]
+		jobs <- next
+	}
+	close(jobs)
+	opening.Wait()
 }
 
 func (s *Set) remove(p *Partition) {

@@ -5,6 +5,7 @@ package gather
 import (
 	"context"
 	"fmt"
+	"runtime"
 	"sync"
 )
 
@@ -59,6 +60,7 @@ func (g *Group[K, In, Out]) Do(ctx context.Context, key K, in In) (none Out, err
 }
 
 func (g *Group[K, In, Out]) drain(key K) {
+	runtime.Gosched() // Callers that are about to arrive share the first request.
 	for calls := g.take(key); len(calls) > 0; calls = g.take(key) {
 		ins := make([]In, len(calls))
 		for i, c := range calls {

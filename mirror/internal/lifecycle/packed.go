@@ -16,7 +16,7 @@ type Packed struct {
 	aligned, compacted                        bool
 
 	failover *packedFailover // Nil before the first.
-	rest     *Record         // Has all other fields, so that a new one needs no place here. Nil if they are zero.
+	rest     *Record         // Has all other fields. Nil if they are zero.
 }
 
 type packedFailover struct {
@@ -54,10 +54,19 @@ func (r Record) Pack() Packed {
 	if r.Receipt == (Receipt{Partition: p.partition}) {
 		r.Receipt = Receipt{}
 	}
-	if !reflect.ValueOf(&r).Elem().IsZero() {
+	if r.hasRest() {
 		p.rest = new(r)
 	}
 	return p
+}
+
+// hasRest reports whether any field is set that Pack may have left. A new field of Record belongs here.
+func (r *Record) hasRest() bool {
+	lists := len(r.Causes) + len(r.LostRanges) + len(r.Cuts) + len(r.Groups)
+	ofCopy := r.Emptied || r.StartOffset != 0 || r.Rewrites != 0 || r.DoubtMillis != 0 || r.ConfirmedBelow != 0
+	ofRepair := r.Replacement != (Replacement{}) || !reflect.ValueOf(&r.Superseded).Elem().IsZero()
+	ofFailover := r.Receipt != (Receipt{}) || r.StopEpoch != 0 || !reflect.ValueOf(&r.Rollback).Elem().IsZero()
+	return lists > 0 || ofCopy || ofRepair || ofFailover || r.Push != (PushProgress{}) || r.Unknown != ""
 }
 
 // Unpack reverses Record.Pack, except that a receipt always names the record's partition.

@@ -25,8 +25,9 @@ var errNoTopics = errors.New("no topic follows the source")
 // A callOutcome is the leaders' part of a mark.
 type callOutcome struct {
 	reports []consistency.Report
-	// left have not reached the mark, and are not waited for. Excused are those of them that were covered, and have lagged too long.
-	left, excused    []consistency.Partition
+	// left, by topic, have not reached the mark, and are not waited for. Excused are those that were covered, and have lagged too long.
+	left             map[string][]int32
+	excused          []consistency.Partition
 	startsAreWaiting bool
 }
 
@@ -78,11 +79,11 @@ func (t *Taker) callLeaders(ctx context.Context, began time.Time) (callOutcome, 
 		t.gone = answer.Gone
 		t.topicsAsOf = topicsKey{}
 	}
-	outcome := callOutcome{reports: answer.Reports, startsAreWaiting: answer.Waiting}
+	outcome := callOutcome{reports: answer.Reports, left: answer.Behind, startsAreWaiting: answer.Waiting}
 	var waited behindError
 	t.update(func(s *shared) {
 		t.setTopicsLocked(v, s)
-		outcome.left, waited = sortBehind(t.window, answer.Behind, m.Settings.RollsBack)
+		waited = waitedFor(t.window, answer.Behind, m.Settings.RollsBack)
 		if hasOverlooked(t.window, answer) {
 			t.run = rand.Uint64()
 		}
@@ -123,19 +124,18 @@ func topicOf(t *intent.Topic) consistency.Topic {
 	return consistency.Topic{Name: t.Name, AddEpoch: t.Entry.AddEpoch, Partitions: len(t.Partitions)}
 }
 
-// sortBehind lists the partitions that have not reached a mark, and those of them that it waits for.
-func sortBehind(w *consistency.Window, behind map[string][]int32, rollsBack bool) (all []consistency.Partition, waited behindError) {
+// waitedFor returns those that a mark waits for among the partitions that have not reached it.
+func waitedFor(w *consistency.Window, behind map[string][]int32, rollsBack bool) (waited behindError) {
 	for topic, indexes := range behind {
 		for _, index := range indexes {
 			p := consistency.Partition{Topic: topic, Index: index}
-			all = append(all, p)
 			if covered, transactional := w.Standing(p); covered {
 				waited.partitions = append(waited.partitions, p)
 				waited.transactional = waited.transactional || transactional && rollsBack
 			}
 		}
 	}
-	return all, waited
+	return waited
 }
 
 // hasOverlooked reports whether a partition that is outside the marks has reached one and has not reported. Its leader then does not

@@ -27,7 +27,8 @@ const (
 	minPeriod  = 50 * time.Millisecond
 	maxPeriod  = time.Second
 	idleFactor = 5
-	// Each report of a mark puts the next off by reportPause. With more than manyMirrors, idle ones take marks less often, in proportion.
+	// Each partition that reports or is left behind puts the next mark off by reportPause.
+	// With more than manyMirrors, idle ones take marks less often, in proportion.
 	reportPause   = 20 * time.Microsecond
 	manyMirrors   = 100
 	maxIdlePeriod = 5 * time.Second
@@ -262,6 +263,9 @@ func (t *Taker) addMark(mark consistency.Mark, called callOutcome) (plan *newPla
 	}
 	t.unmirrored = noteUnmirrored(t.unmirrored, mark.States, t.holds())
 	t.lastReports = len(mark.Reports)
+	for _, indexes := range called.left {
+		t.lastReports += len(indexes)
+	}
 	t.startsAreWaiting = called.startsAreWaiting
 	olderFlow := false
 	for _, r := range mark.Reports {
@@ -278,8 +282,10 @@ func (t *Taker) addMark(mark consistency.Mark, called callOutcome) (plan *newPla
 		if t.states.tail == nil {
 			w.FollowStates(false)
 		}
-		for _, p := range called.left {
-			w.Leave(p)
+		for topic, indexes := range called.left {
+			for _, index := range indexes {
+				w.Leave(consistency.Partition{Topic: topic, Index: index})
+			}
 		}
 		w.Add(mark)
 		t.followWindow()

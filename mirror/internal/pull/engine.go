@@ -139,8 +139,15 @@ func (e *Engine) reconcile(v *intent.View) {
 			e.reconcileTopic(v, name)
 		}
 	}
+	byShard := map[int32][]string{} // Partitions that take their steps together then share the syncs of their records.
 	for name, t := range v.Topics {
 		if e.reconciled[name] != t || len(outdated) > 0 {
+			shard := e.states.ShardOf(t.StateKey())
+			byShard[shard] = append(byShard[shard], name)
+		}
+	}
+	for _, names := range byShard {
+		for _, name := range names {
 			e.reconcileTopic(v, name)
 		}
 	}

@@ -139,7 +139,7 @@ func (p *partition) isRedirectedLocked(r fetch.Result) bool {
 		return false
 	}
 	p.freezeCaughtUpLocked()
-	p.fetch.preferred = &r.PreferredReplica
+	p.fetch.preferred = new(r.PreferredReplica)
 	return true
 }
 

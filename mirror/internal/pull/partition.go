@@ -169,11 +169,12 @@ func (p *partition) dueInLocked() *workQueue {
 	if !p.loaded {
 		return local
 	}
-	step, due := p.nextStepLocked()
+	f := p.factsLocked()
+	step, due := p.nextStepLocked(&f)
 	switch {
 	case due && step.NeedsSource():
 		return &p.watcher.queue
-	case due || p.hasLocalChoresLocked():
+	case due || p.hasLocalChoresLocked(&f):
 		return local
 	case p.marks.vouching:
 		return &p.watcher.queue
@@ -182,20 +183,17 @@ func (p *partition) dueInLocked() *workQueue {
 }
 
 // nextStepLocked is lifecycle.Next, except that a repair, which is due for a long time, lets chores go first.
-func (p *partition) nextStepLocked() (lifecycle.Step, bool) {
-	step, due := lifecycle.Next(p.factsLocked())
-	if step.Repairs() && p.hasChoresLocked() {
+func (p *partition) nextStepLocked(f *lifecycle.Facts) (lifecycle.Step, bool) {
+	step, due := lifecycle.Next(*f)
+	if step.Repairs() && (p.hasLocalChoresLocked(f) || p.marks.vouching) {
 		return step, false
 	}
 	return step, due
 }
 
-// hasChoresLocked reports whether something other than a step is due.
-func (p *partition) hasChoresLocked() bool { return p.hasLocalChoresLocked() || p.marks.vouching }
-
 // hasLocalChoresLocked reports whether fetching is to start or stop, the log's start to move, or the record to be saved.
-func (p *partition) hasLocalChoresLocked() bool {
-	return p.wantsFetcher != p.factsLocked().ShouldFetch() || p.start.get().due > 0 || p.needsSaveLocked()
+func (p *partition) hasLocalChoresLocked(f *lifecycle.Facts) bool {
+	return p.wantsFetcher != f.ShouldFetch() || p.start.get().due > 0 || p.needsSaveLocked(&f.Record)
 }
 
 // advance does the one thing that is due, if it belongs in q. Every decision belongs in package lifecycle.
@@ -206,7 +204,7 @@ func (p *partition) advance(ctx context.Context, q *workQueue) error {
 	wantsFetcher := p.wantsFetcher
 	belongs := p.dueInLocked() == q
 	startIsDue := p.start.get().due > 0
-	step, due := p.nextStepLocked()
+	step, due := p.nextStepLocked(&f)
 	p.mu.Unlock()
 	if !belongs {
 		return nil

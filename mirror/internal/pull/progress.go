@@ -128,9 +128,8 @@ func (p *partition) withProgressLocked(r lifecycle.Record) lifecycle.Record {
 }
 
 // needsSaveLocked reports whether the stored record lacks something that copying has learned.
-func (p *partition) needsSaveLocked() bool {
-	saved := p.record.Unpack()
-	r := p.withProgressLocked(saved)
+func (p *partition) needsSaveLocked(saved *lifecycle.Record) bool {
+	r := p.withProgressLocked(*saved)
 	return p.unsaved || r.SourceEpoch != saved.SourceEpoch || r.SourceOffset != saved.SourceOffset ||
 		r.CaughtUpMillis != saved.CaughtUpMillis || len(r.Causes) != len(saved.Causes) ||
 		r.DoubtMillis != saved.DoubtMillis || r.ConfirmedBelow != saved.ConfirmedBelow || r.Compacted != saved.Compacted ||

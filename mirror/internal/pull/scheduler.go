@@ -83,6 +83,7 @@ func (s *scheduler) enqueueLocked(p *partition) {
 func (s *scheduler) work(q *workQueue) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	ctx, cancel := context.WithCancel(context.Background()) // Interrupting or retiring the worker's partition ends it.
 	for len(q.waiting) > 0 {
 		p := q.waiting[0]
 		q.waiting[0] = nil
@@ -90,7 +91,9 @@ func (s *scheduler) work(q *workQueue) {
 		if p.schedule.queue != q {
 			continue
 		}
-		ctx, cancel := context.WithCancel(context.Background()) // Retiring the partition ends it.
+		if ctx.Err() != nil {
+			ctx, cancel = context.WithCancel(context.Background())
+		}
 		p.schedule.queue = nil
 		p.schedule.cancel = cancel
 		s.mu.Unlock()
@@ -102,9 +105,9 @@ func (s *scheduler) work(q *workQueue) {
 		} else {
 			p.schedule.failures = 0
 		}
-		cancel()
 		s.enqueueLocked(p)
 	}
+	cancel()
 	q.waiting = nil
 	q.workers--
 }

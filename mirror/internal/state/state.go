@@ -89,6 +89,9 @@ func (s *Store) CreateTopic(ctx context.Context) error {
 	return err
 }
 
+// ShardOf returns the partition of Topic that holds a topic's records, or -1 if Topic does not exist yet.
+func (s *Store) ShardOf(k Key) int32 { return s.shards.Partition(k.shardKey()) }
+
 // Locate returns the coordinator of a key, which is a topic id in text form or a mirror's name.
 func (s *Store) Locate(ctx context.Context, key string) (int32, error) {
 	_, coordinator, err := s.shards.Locate(ctx, key)

@@ -114,7 +114,7 @@ func addResults(answers []mirrormsg.StateResult, positions []int, results []resu
 func (s *Store) eachShard(results []mirrormsg.StateResult, keyAt func(i int) Key, do func(index int32, positions []int) error) {
 	byShard := map[int32][]int{}
 	for i := range results {
-		index := s.shards.Partition(keyAt(i).shardKey())
+		index := s.ShardOf(keyAt(i))
 		byShard[index] = append(byShard[index], i)
 	}
 	var wg sync.WaitGroup
