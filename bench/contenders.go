@@ -144,11 +144,19 @@ func (b *bench) startKmirror(c *runningCopy, j job) error {
 		}
 	}
 	_, err = cluster.CreateMirror(b.ctx, "bench", settings)
-	if err = errors.Join(err, touchMemory(j)); err == nil {
-		c.added = time.Now()
-		_, err = cluster.Mirrors(b.ctx, "--add", "--mirror", "bench", "--topic", j.topic, "--replication-factor", fmt.Sprint(len(cluster.Nodes)))
+	if err = errors.Join(err, touchMemory(j)); err != nil {
+		return err
 	}
-	return err
+	add := func() error {
+		replicas := fmt.Sprint(len(cluster.Nodes))
+		_, err := cluster.Mirrors(b.ctx, "--add", "--mirror", "bench", "--topic", j.topic, "--replication-factor", replicas)
+		return err
+	}
+	c.added = time.Now()
+	if b.inside != "" { // The operator is on the copy's side of the link.
+		return inNamespace(b.inside, add)
+	}
+	return add()
 }
 
 func (b *bench) startBare(c *runningCopy, j job, connections int) error {

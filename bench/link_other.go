@@ -11,3 +11,5 @@ import (
 func dialIn(string) protocol.Dialer { return nil }
 
 func openLink(_, _ string) (func(), error) { return func() {}, errors.ErrUnsupported }
+
+func inNamespace(string, func() error) error { return errors.ErrUnsupported }

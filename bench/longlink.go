@@ -21,6 +21,7 @@ import (
 // The two ends of the long link. The addresses exist only inside the namespaces that we make.
 const (
 	sourceIP, copyIP = "10.79.0.1", "10.79.0.2"
+	linkNetwork      = "10.79.0.0/30"
 	linkDevice       = "wan0"
 	linkRate         = 50e6 // Bytes a second, each way.
 	linkRoundTrip    = 100 * time.Millisecond

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -73,6 +72,9 @@ func (c *connection) round(ctx context.Context) error {
 		}
 	}
 	grant := c.cfg.pace(ctx, maxBytes)
+	if c.cfg.Spare != nil && grant.MaxBytes == maxBytes && grant.Waited == 0 {
+		c.dialAhead(ctx)
+	}
 	began := time.Now()
 	round, err := c.exchange(buf, grant)
 	grant.Spend(round.Bytes)
@@ -122,14 +124,14 @@ func (c *connection) needsSpares(round Round, took time.Duration, grant Grant) b
 	saturated := free && round.saturated
 	behind := free && c.plan.behind
 	rate := c.gauge.observe(round.Bytes, took, saturated, behind)
-	width := firstWidth
-	if behind && c.pool.size == 0 && c.plan.roundTrip >= farRoundTrip && time.Now().After(c.pool.holdUntil) {
-		width = max(width, startWidth(c.backlogBytes()))
-		if width > firstWidth {
-			rate = max(rate, float64(round.Bytes)/took.Seconds())
-		}
+	farWidth := 0
+	if behind && c.plan.ranged == 0 && c.plan.roundTrip >= farRoundTrip && time.Now().After(c.pool.holdUntil) {
+		farWidth = startWidth(c.backlogBytes())
 	}
-	slow := rate > 0 && (rate < slowRate || width > firstWidth)
+	if farWidth > firstWidth {
+		rate = max(rate, float64(round.Bytes)/took.Seconds())
+	}
+	slow := rate > 0 && (rate < slowRate || farWidth > firstWidth)
 	if slow {
 		c.plan.tails.begin(rate)
 	}
@@ -139,8 +141,9 @@ func (c *connection) needsSpares(round Round, took time.Duration, grant Grant) b
 		return false
 	}
 	if c.pool.size == 0 {
-		c.pool.poolSizer = poolSizer{width: width, cores: runtime.GOMAXPROCS(0), rateEach: rate}
+		c.pool.poolSizer = newPoolSizer(firstWidth, rate)
 	}
+	c.pool.width = max(c.pool.width, farWidth)
 	return true
 }
 

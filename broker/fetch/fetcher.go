@@ -67,6 +67,14 @@ func (f *Fetcher) Add(p Partition, pos Position, h Handler) {
 	awaitHandler(old)
 }
 
+// Expect says that a partition which has just been added lags by so many offsets. On a far link, spare connections are then opened
+// while the first answer is on its way.
+func (f *Fetcher) Expect(offsets int64) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.pool.expected += offsets
+}
+
 // Remove stops fetching a partition. It waits for that partition's handler, so the caller must hold no lock that the handler takes.
 func (f *Fetcher) Remove(p Partition) {
 	f.mu.Lock()

@@ -21,9 +21,10 @@ const (
 // A pool is a Fetcher's spare connections. It is guarded by Fetcher.mu.
 type pool struct {
 	poolSizer
-	size    int // Connections that hold a unit of Spare.Connections.
-	dialing int // Those of them that are not yet open.
-	idle    int // Those that wait for work, or have been woken and have yet to run.
+	expected int64 // Offsets, by Expect, since the session's last request.
+	size     int   // Connections that hold a unit of Spare.Connections.
+	dialing  int   // Those of them that are not yet open.
+	idle     int   // Those that wait for work, or have been woken and have yet to run.
 	// asleep wakes idle connections. The last to have had work gets the next, so that surplus ones reach idleFor and close.
 	asleep         []chan struct{}
 	suspendedUntil time.Time      // The session keeps every partition until then.
@@ -38,10 +39,8 @@ func (f *Fetcher) dispatch(ctx context.Context) {
 		close(c.asleep[n-1])
 		c.asleep = c.asleep[:n-1]
 	}
-	for len(f.plan.queue) > 0 && c.idle == 0 && c.size < c.width && ctx.Err() == nil && f.cfg.Spare.Connections.TryAcquire(1) {
-		c.size++
-		c.dialing++
-		c.members.Go(func() { (&spare{Fetcher: f}).run(ctx) })
+	if len(f.plan.queue) > 0 && c.idle == 0 {
+		f.fillPool(ctx)
 	}
 	if f.plan.ranged > 0 && (c.size == 0 || c.width < 2) {
 		f.suspendRanges(suspendFor)
@@ -49,6 +48,28 @@ func (f *Fetcher) dispatch(ctx context.Context) {
 	if f.plan.returned {
 		f.plan.returned = false
 		f.interruptPoll()
+	}
+}
+
+// fillPool opens as many connections as the pool may have. The caller holds mu.
+func (f *Fetcher) fillPool(ctx context.Context) {
+	c := &f.pool
+	for c.size < c.width && ctx.Err() == nil && f.cfg.Spare.Connections.TryAcquire(1) {
+		c.size++
+		c.dialing++
+		c.members.Go(func() { (&spare{Fetcher: f}).run(ctx) })
+	}
+}
+
+// dialAhead opens spare connections on a far link if a large backlog is expected. Those that get no work close after idleFor.
+func (f *Fetcher) dialAhead(ctx context.Context) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	width := startWidth(float64(f.pool.expected) * assumedOffsetBytes)
+	f.pool.expected = 0
+	if width > firstWidth && f.pool.size == 0 && f.plan.roundTrip >= farRoundTrip && time.Now().After(f.pool.holdUntil) {
+		f.pool.poolSizer = newPoolSizer(width, 0)
+		f.fillPool(ctx)
 	}
 }
 

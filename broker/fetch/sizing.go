@@ -1,6 +1,9 @@
 package fetch
 
-import "time"
+import (
+	"runtime"
+	"time"
+)
 
 const (
 	// A connection that brings less than slowRate bytes a second, over gaugeTime of lagging, gets spare connections.
@@ -22,6 +25,8 @@ const (
 	farRoundTrip  = 20 * time.Millisecond
 	assumedWindow = 64 << 10
 	maxStartWidth = 64
+	// assumedOffsetBytes sizes a backlog of which no batch has come yet.
+	assumedOffsetBytes = 500
 
 	firstWidth = 4
 	// minGain is the factor by which more connections must raise the rate to be kept. If they do not, the next try
@@ -93,6 +98,11 @@ type poolSizer struct {
 	paced    int           // How many of the requests Pace or the broker's throttle limited.
 	read     int           // Their bytes.
 	busy     time.Duration // The sum of their durations.
+}
+
+// newPoolSizer starts from what the session's connection has carried, or 0.
+func newPoolSizer(width int, sessionRate float64) poolSizer {
+	return poolSizer{width: width, cores: runtime.GOMAXPROCS(0), rateEach: sessionRate}
 }
 
 // restart begins a new sample.

@@ -184,12 +184,13 @@ func Build(p Producer, records []Record) Batch {
 	for _, r := range records {
 		size += framingBytes + len(r.Key) + len(r.Value)
 	}
-	e := encoder{header: h, records: make([]byte, 0, size)}
+	e := encoder{header: h, records: make([]byte, HeaderSize, HeaderSize+size)}
 	for i, r := range records {
 		r.Offset = int64(i)
 		e.add(r)
 	}
-	return append(h, e.records...).seal()
+	copy(e.records, h)
+	return Batch(e.records).seal()
 }
 
 // Filter returns a new batch with the records that keep accepts, as a cleaner

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -38,10 +39,12 @@ type Client struct {
 	mechanism sasl.Mechanism // Nil without SASL.
 }
 
+var clientSchema = sync.OnceValue(func() *props.Schema { return props.NewSchema(ClientDefs()) })
+
 // NewClient checks the security settings among those of a Kafka client, which must name no file.
 // It calls a token URL or AWS, later, through dialer.
 func NewClient(settings map[string]string, dialer protocol.Dialer) (*Client, error) {
-	schema := props.NewSchema(ClientDefs())
+	schema := clientSchema()
 	v := schema.Values(settings)
 	if err := cmp.Or(checkCovered(schema, settings), checkIntent(v, settings)); err != nil {
 		return nil, err

@@ -217,7 +217,7 @@ func (s *Set) reopen(unopened []*Partition) {
 			t = &topic{meta: t.meta, config: t.config, partitions: slices.Clone(t.partitions)}
 			next.topics[p.id.Topic] = t
 		}
-		opened := &Partition{set: s, id: p.id, dir: p.dir, log: log, meta: new(metadata.Partition)}
+		opened := &Partition{set: s, id: p.id, dir: p.dir, log: log, meta: &s.noMeta}
 		opened.checkLog()
 		opened.update(next.image, t.meta, t.config)
 		t.partitions[p.id.Index] = opened

@@ -60,6 +60,8 @@ type Set struct {
 	leaderThrottle, followerThrottle quota.Bucket
 
 	offline offlineReplicas
+	// noMeta stays zero, and stands for the metadata of a replica until its first update.
+	noMeta metadata.Partition
 	// refills has the goroutines that put followers' new logs in place.
 	refills sync.WaitGroup
 
@@ -203,7 +205,7 @@ func (s *Set) open(id metadata.PartitionID, c *config) *Partition {
 }
 
 func (s *Set) openIn(dir *storage.Dir, id metadata.PartitionID, c *config) *Partition {
-	p := &Partition{set: s, id: id, dir: dir, meta: new(metadata.Partition)}
+	p := &Partition{set: s, id: id, dir: dir, meta: &s.noMeta}
 	log, err := dir.Open(logID(id), c.log)
 	if err != nil {
 		p.fail(p.cannotOpen(err))

@@ -30,8 +30,10 @@ func MarkAPI(host *broker.Host, serve func(context.Context, consistency.Call) (c
 
 // A Placement says which brokers hold the partitions of a mirror that follow the source, in one view.
 type Placement struct {
-	View *intent.View
+	// Index is that of the view's image. The view itself is not kept, or each of many mirrors would keep another.
+	Index uint64
 
+	topics     []*intent.Topic
 	leaders    brokerSet
 	followers  brokerSet // Those that serve, and lead none.
 	leaderless bool      // Some partition is.
@@ -39,8 +41,8 @@ type Placement struct {
 
 // PlacementOf goes through all of the mirror's partitions.
 func PlacementOf(v *intent.View, mirror string) Placement {
-	placed := Placement{View: v, leaders: leadersOf(v.Following(mirror)), followers: brokerSet{}}
-	for _, t := range v.Following(mirror) {
+	placed := Placement{Index: v.Image.Index, topics: v.Following(mirror), leaders: leadersOf(v.Following(mirror)), followers: brokerSet{}}
+	for _, t := range placed.topics {
 		for _, p := range t.Partitions {
 			placed.leaderless = placed.leaderless || p.Leader < 0
 			for _, id := range p.Replicas {
@@ -85,7 +87,7 @@ func (c *Client) CallMark(ctx context.Context, placed Placement, call consistenc
 		}
 	})
 	if placed.leaderless || len(answered) < len(placed.leaders) {
-		for _, t := range placed.View.Following(call.Mirror) {
+		for _, t := range placed.topics {
 			for i, p := range t.Partitions {
 				if !answered[p.Leader] {
 					all.Behind[t.Name] = append(all.Behind[t.Name], int32(i))

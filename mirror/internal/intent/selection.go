@@ -57,6 +57,12 @@ func Named(patterns []string) map[string]bool {
 	return named
 }
 
+// OnlyNames reports whether each of patterns gives names in full.
+func OnlyNames(patterns []string) bool {
+	list, err := pattern.Parse(patterns...)
+	return err == nil && !slices.ContainsFunc(list, func(p pattern.Pattern) bool { return !p.IsName() })
+}
+
 // Select returns the topics of a mirror that patterns select, by name. With skipRemoved, a topic that has been removed from the
 // mirror is selected only by its own name.
 func (v *View) Select(mirror string, patterns []string, skipRemoved bool) ([]*Topic, error) {

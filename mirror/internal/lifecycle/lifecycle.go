@@ -137,29 +137,34 @@ func (s Step) Repairs() bool { return slices.Contains(s.Do, Repair) }
 // Fail returns the step that records a failure.
 func Fail(because Cause) Step { return Step{Then: mirrormsg.Failed, Because: because} }
 
+// The actions of the steps that every partition takes. Steps share them, so they are never changed.
+var (
+	prepare        = []Action{StopFetching, Align, AwaitReplicas}
+	beginStopping  = []Action{StopFetching, MakeReceipt}
+	finishStopping = []Action{
+		LowerReceipt, // Before the markers, which would hide that records are missing.
+		RollBack,
+		RaiseEpoch,
+		Recommit, // Before the rest is aborted.
+		AbortTransactions,
+		AwaitReplicas,
+		SyncToDisk,
+		ClampOffsets,
+		CommitOffsets,
+		NoteGroups,
+	}
+	becomeWritable = []Action{RollBack, Recommit, AbortTransactions, MakeWritable}
+)
+
 // Next is the life cycle of a read-only partition. It reports false when nothing is due.
 func Next(f Facts) (Step, bool) {
 	switch state := f.Record.State; {
 	case state == mirrormsg.Stopping: // Never turn back: half a failover may be on disk.
-		return Step{
-			Do: []Action{
-				LowerReceipt, // Before the markers, which would hide that records are missing.
-				RollBack,
-				RaiseEpoch,
-				Recommit, // Before the rest is aborted.
-				AbortTransactions,
-				AwaitReplicas,
-				SyncToDisk,
-				ClampOffsets,
-				CommitOffsets,
-				NoteGroups,
-			},
-			Then: mirrormsg.Stopped,
-		}, true
+		return Step{Do: finishStopping, Then: mirrormsg.Stopped}, true
 	case state == mirrormsg.Stopped: // A leader from an unclean election may lack the cut or the markers.
-		return Step{Do: []Action{RollBack, Recommit, AbortTransactions, MakeWritable}}, true
+		return Step{Do: becomeWritable}, true
 	case f.Intent.Goal == Stop:
-		return Step{Do: []Action{StopFetching, MakeReceipt}, Then: mirrormsg.Stopping}, true
+		return Step{Do: beginStopping, Then: mirrormsg.Stopping}, true
 	case f.Intent.Goal == Pause && state == mirrormsg.Failed: // Answer the request, but do not hide the failure.
 		return Fail(f.failure()), f.PendingRequest()
 	case f.Intent.Goal == Pause:
@@ -190,7 +195,7 @@ func nextWhileFollowing(f Facts) (Step, bool) {
 	case f.Fatal.IsSet():
 		return Step{Do: []Action{StopFetching}, Then: mirrormsg.Failed, Because: f.Fatal}, true
 	case state == mirrormsg.Preparing:
-		return Step{Do: []Action{StopFetching, Align, AwaitReplicas}, Then: mirrormsg.Mirroring}, true
+		return Step{Do: prepare, Then: mirrormsg.Mirroring}, true
 	case f.PendingRequest():
 		return Step{Then: mirrormsg.Mirroring}, true
 	case f.Unmendable, f.Record.NeedsRepair() && !f.MaybeDiverged: // Damage may be what keeps the logs from being compared.

@@ -68,7 +68,7 @@ func (t *Taker) callLeaders(ctx context.Context, began time.Time) (callOutcome, 
 	})
 	bounded, cancel := context.WithTimeout(ctx, m.Settings.Connection.Limits.MaxWait+callTimeout)
 	defer cancel()
-	if t.placed.View != v {
+	if t.placed.Index != v.Image.Index {
 		t.placed = cluster.PlacementOf(v, t.mirror)
 	}
 	answer := t.keeper.cluster.CallMark(bounded, t.placed, call)

@@ -136,7 +136,7 @@ func (a *adder) find(ctx context.Context) ([]intent.Addition, error) {
 func (a *adder) expandPatterns(ctx context.Context) (remote.Listing, []string, error) {
 	const maxAttempts = 4
 	for attempt := 1; ; attempt++ {
-		listing, err := a.client.List(ctx, nil)
+		listing, err := a.list(ctx)
 		if err != nil {
 			return listing, nil, protocol.Errorf(kerr.BrokerNotAvailable, "%w", err)
 		}
@@ -148,6 +148,20 @@ func (a *adder) expandPatterns(ctx context.Context) (remote.Listing, []string, e
 			return listing, names, err
 		}
 	}
+}
+
+// list returns a listing that has all that the request selects. For topics that are named, that need not be the whole source.
+func (a *adder) list(ctx context.Context) (remote.Listing, error) {
+	names := slices.Collect(maps.Keys(intent.Named(a.req.Topics)))
+	// Before Kafka 2.8, to ask for an internal topic by name creates it.
+	if len(names) == 0 || !intent.OnlyNames(a.req.Topics) || slices.ContainsFunc(names, intent.IsCoordinatorTopic) {
+		return a.client.List(ctx, nil)
+	}
+	listing, err := a.client.List(ctx, names)
+	if err == nil && slices.ContainsFunc(names, func(name string) bool { return listing.Topics[name].Err != nil }) {
+		return a.client.List(ctx, nil) // It leaves out what is missing or hidden.
+	}
+	return listing, err
 }
 
 // check gives each addition a result, and refuses those that may not be made. It changes nothing.

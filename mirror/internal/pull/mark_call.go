@@ -18,8 +18,9 @@ import (
 const (
 	// markWait bounds one call's wait beyond a poll of the source. A partition that is further behind than that is not waited for.
 	markWait = 2 * time.Second
-	// maxMarkPause is the longest pause between two looks at the partitions that have not reached a mark.
-	maxMarkPause = 40 * time.Millisecond
+	// Two looks at the partitions that have not reached a mark are at most maxMarkPause apart, plus pausePerPartition for each.
+	maxMarkPause      = 40 * time.Millisecond
+	pausePerPartition = 5 * time.Microsecond
 )
 
 var errOtherLayout = errors.New("the brokers do not yet agree on the mirror's partitions and their leaders")
@@ -32,8 +33,9 @@ type markClock struct {
 	called map[int64]time.Time
 	times  markTimes
 
-	// led has the partitions that this broker leads in view, or is nil if it must be made again. Fetchers are those of the last mark.
-	view     *intent.View
+	// led has the partitions that this broker leads in the image of that index, or is nil if it must be made again.
+	// Fetchers are those of the last mark.
+	index    uint64
 	led      []ledPartition
 	fetchers []*brokerFetcher
 }
@@ -115,7 +117,7 @@ func (c *markClock) now() markTimes {
 func (c *markClock) recall(v *intent.View) ([]ledPartition, []*brokerFetcher) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.view != v {
+	if c.index != v.Image.Index {
 		return nil, c.fetchers
 	}
 	return c.led, c.fetchers
@@ -124,7 +126,7 @@ func (c *markClock) recall(v *intent.View) ([]ledPartition, []*brokerFetcher) {
 func (c *markClock) remember(v *intent.View, led []ledPartition, fetchers []*brokerFetcher) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.view = v
+	c.index = v.Image.Index
 	c.led = led
 	c.fetchers = fetchers
 }
@@ -177,9 +179,9 @@ func (e *Engine) Mark(ctx context.Context, call consistency.Call) (answer consis
 		}
 	}
 	pass := markPass{round: round, patience: patience, answer: &answer, rounds: map[*brokerFetcher]time.Time{}}
-	pending := pass.visit(led)
-	for len(pending) > 0 && wait() {
-		pending = pass.visit(pending)
+	pending := pass.visit(led, nil)
+	for len(pending) > 0 && sleep.For(ctx, time.Duration(len(pending))*pausePerPartition) && wait() {
+		pending = pass.visit(pending, pending[:0])
 	}
 	for _, p := range pending {
 		pass.leaveBehind(p)
@@ -226,8 +228,8 @@ type markPass struct {
 	rounds   map[*brokerFetcher]time.Time // The last full round of each fetcher that has resting partitions.
 }
 
-// visit looks at some partitions once, and returns those that are worth another look.
-func (m *markPass) visit(partitions []ledPartition) (pending []ledPartition) {
+// visit looks at some partitions once, and appends to pending those that are worth another look.
+func (m *markPass) visit(partitions, pending []ledPartition) []ledPartition {
 	for f := range m.rounds {
 		m.rounds[f] = f.lastFullRound()
 	}

@@ -97,8 +97,12 @@ func (p *partition) joinFetcher(fetcher *brokerFetcher, leader remote.Partition)
 	p.progress.sourceEpoch = max(p.progress.sourceEpoch, leader.Epoch)
 	p.retriable.set(lifecycle.Cause{})
 	position := p.positionLocked()
+	backlog := p.marks.sourceEnd - position.Offset
 	p.mu.Unlock()
 	fetcher.add(p, position)
+	if justCompared && backlog > 0 {
+		fetcher.fetcher.Expect(backlog)
+	}
 }
 
 // leaveFetcher needs placing.

@@ -18,12 +18,14 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 	"github.com/twmb/franz-go/pkg/kversion"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/kmirror/kmirror/mirror/internal/gather"
 	"github.com/kmirror/kmirror/protocol"
@@ -112,17 +114,22 @@ func New(cfg Config, dialer protocol.Dialer) *Client {
 	return c
 }
 
-func (c *Client) newKafkaClient() (*kgo.Client, error) {
+// maxVersions is made once, since that takes a millisecond. Clients only read it.
+var maxVersions = sync.OnceValue(func() *kversion.Versions {
 	versions := kversion.Stable()
 	versions.SetMaxKeyVersion(kmsg.OffsetFetch.Int16(), 9)
 	versions.SetMaxKeyVersion(kmsg.ApiVersions.Int16(), 3) // A broker that lacks the version asked in costs a round trip more.
+	return versions
+})
+
+func (c *Client) newKafkaClient() (*kgo.Client, error) {
 	seeds := strings.Split(c.cfg.Bootstrap, ",")
 	return kgo.NewClient(
 		kgo.SeedBrokers(seeds...),
 		kgo.ClientID(c.cfg.ClientID),
 		kgo.Dialer(c.dial),
 		kgo.SASL(c.security.Mechanisms()...),
-		kgo.MaxVersions(versions),
+		kgo.MaxVersions(maxVersions()),
 		kgo.DisableClientMetrics(),
 		kgo.BrokerMaxReadBytes(1<<30),
 		kgo.RequestTimeoutOverhead(min(max(c.cfg.RequestTimeout, time.Second), 15*time.Minute)),
@@ -212,8 +219,13 @@ func (c *Client) askLastMirrored(ctx context.Context, ourID string, topics []str
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.RequestTimeout)
 	defer cancel()
 	answers := make([]mirrormsg.LastMirroredTopic, len(topics))
-	if c.lacksAPI(ctx, mirrormsg.KeyLastMirroredOffsets) { // That takes one round trip, and a connection of our own four.
+	var pinned errgroup.Group
+	pinned.Go(func() error {
 		_, err := c.List(ctx, []string{})
+		return err
+	})
+	lacking := c.lacksAPI(ctx, mirrormsg.KeyLastMirroredOffsets) // These two take one round trip, and a connection of our own four.
+	if err := pinned.Wait(); lacking {
 		return answers, err
 	}
 	conn, err := c.anyConn(ctx)
