@@ -73,7 +73,7 @@ func openEnd(namespace, address, wire, port string) (frames *os.File, err error)
 		{"-n", namespace, "address", "add", address + "/30", "dev", linkDevice},
 		{"-n", namespace, "link", "set", linkDevice, "up"},
 		{"-n", namespace, "link", "set", "lo", "up"},
-		// Linux's default, whatever this machine's is. BBR all but stops a busy connection for 200 ms in every 10 s.
+		// Linux's default, whatever this machine's is.
 		{"-n", namespace, "route", "replace", linkNetwork, "dev", linkDevice, "congctl", "cubic"},
 	} {
 		if err := ip(args...); err != nil {

@@ -16,6 +16,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 	"github.com/twmb/franz-go/pkg/kversion"
 	"go.uber.org/goleak"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/kmirror/kmirror/protocol"
 	"github.com/kmirror/kmirror/protocol/batch"
@@ -313,5 +314,40 @@ func TestReplicaSendsWhatItsHandlerReturnedAndNothingBefore(t *testing.T) {
 	}
 	if req.ReplicaState.ID != 3 || req.ReplicaState.Epoch != 9 || *req.ClusterID != "c" {
 		t.Errorf("request is from %+v of %q", req.ReplicaState, *req.ClusterID)
+	}
+}
+
+func TestSparesAreDialedAheadOnlyForALargeBacklogOnAFarLink(t *testing.T) {
+	for name, tc := range map[string]struct {
+		roundTrip time.Duration
+		offsets   int64
+		want      int
+	}{
+		"far and large": {farRoundTrip, 1e6, 8},
+		"far and small": {farRoundTrip, 1000, 0},
+		"near":          {farRoundTrip / 2, 1e6, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := New(Config{
+				Spare: &Spare{Connections: semaphore.NewWeighted(8)},
+				Dial: func(ctx context.Context) (*protocol.Conn, error) {
+					<-ctx.Done()
+					return nil, ctx.Err()
+				},
+			})
+			defer f.Close()
+			f.mu.Lock()
+			f.plan.roundTrip = tc.roundTrip
+			f.mu.Unlock()
+			f.Expect(tc.offsets)
+			ctx, cancel := context.WithCancel(t.Context())
+			defer cancel()
+			f.dialAhead(ctx)
+			f.mu.Lock()
+			defer f.mu.Unlock()
+			if f.pool.dialing != tc.want {
+				t.Errorf("%d connections are being opened, want %d", f.pool.dialing, tc.want)
+			}
+		})
 	}
 }

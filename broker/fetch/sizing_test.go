@@ -45,3 +45,19 @@ func TestABacklogOnAFarLinkStartsWideAndKeepsWhatTheLinkCanUse(t *testing.T) {
 		}
 	}
 }
+
+func TestFastConnectionsDoNotOutnumberTheCores(t *testing.T) {
+	if got := steadyWidth(300e6, 100e9, 39, false); got != firstWidth {
+		t.Errorf("%d connections, want %d", got, firstWidth)
+	}
+}
+
+func TestAFastSessionIsReportedOnlyAfterALongLag(t *testing.T) {
+	const bytes = longLagBytes / 4
+	var g gauge
+	for round, behind := range []bool{true, true, true, false, true, true, true, true} {
+		if rate := g.observe(bytes, 10*time.Millisecond, false, behind); (rate > slowRate) != (round == 7) {
+			t.Errorf("round %d gave the rate %v", round, rate)
+		}
+	}
+}

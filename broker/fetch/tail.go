@@ -50,8 +50,13 @@ func (p *plan) tailConnections() int {
 	return min(p.ranged, int(p.tails.rate*p.roundTrip.Seconds()/tailAnswerBytes))
 }
 
-// atTail reports whether all that the source is known to hold has arrived, and nothing more has been asked for.
-func (e *entry) atTail() bool { return e.pos.Offset >= e.sourceEnd && len(e.reorder.spans) == 0 }
+// atTail reports whether nothing is being asked for, and at most a little is lacking of what the source is known to hold. A range
+// for only that would leave all that has come since for the next, and so keep the partition a round trip behind for good.
+func (e *entry) atTail() bool {
+	lacking := e.sourceEnd - e.pos.Offset
+	little := e.density.perOffset > 0 && float64(lacking)*e.density.perOffset <= assumedWindow
+	return len(e.reorder.spans) == 0 && (lacking <= 0 || little)
+}
 
 // claimTail needs no memory from the budget, because a tail is its partition's only span.
 func (e *entry) claimTail() claim {

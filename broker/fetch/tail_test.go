@@ -110,3 +110,20 @@ func TestTailsGetConnectionsOfTheirOwnOnlyOnAFarLink(t *testing.T) {
 		}
 	}
 }
+
+func TestAPartitionThatIsALittleBehindCatchesUpWithTraffic(t *testing.T) {
+	m := live(t, 1)
+	log := m.logs[0]
+	e := m.find(Partition{Topic: "t"})
+	e.density.observe(log.batches[0])
+	log.write(100)
+	e.sourceEnd = log.end
+	for range 20 {
+		log.write(100)
+	}
+	m.send(firstBytes)
+	m.receive(0)
+	if log.next != log.end {
+		t.Errorf("one answer brought the copy to offset %d of %d", log.next, log.end)
+	}
+}
