@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/twmb/franz-go/pkg/kgo"
 )
 
 // TestMain lets the test binary be the bare copy, as the program is.
@@ -56,6 +58,19 @@ func TestSoakFailsOnALeakOrASlowdown(t *testing.T) {
 		_, err := judge([]figures{{"goroutines": 1, throughput: 1}, {"goroutines": 100, throughput: 1000}, last})
 		if (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
 			t.Errorf("%v: got %v", last, err)
+		}
+	}
+}
+
+func TestSoakFailsOnALostTornOrAbortedTransaction(t *testing.T) {
+	counts := ledgerCounts{outcomes: map[int]bool{1: true, 2: false}}
+	for values, sound := range map[string]bool{"1 1": true, "1 1 3 3": true, "": false, "1": false, "1 1 2 2": false, "1 1 3": false} {
+		var read []*kgo.Record
+		for value := range strings.FieldsSeq(values) {
+			read = append(read, &kgo.Record{Value: []byte(value)})
+		}
+		if err := counts.check(read); (err == nil) != sound {
+			t.Errorf("records %q: %v", values, err)
 		}
 	}
 }

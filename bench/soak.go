@@ -34,7 +34,7 @@ const (
 	throughput    = "records/s"
 )
 
-// A soakSide is one of the two kmirror processes, which take turns at being the source of the topic "both-ways".
+// A soakSide is one of the kmirror processes. The primary and the standby take turns at being the source of the topic "both-ways".
 type soakSide struct {
 	*process.Cluster
 	client *kgo.Client
@@ -44,7 +44,8 @@ type soakSide struct {
 type soakRun struct {
 	*bench
 	primary, standby soakSide
-	metrics          string // The standby's metrics address.
+	target           soakSide // What the standby pushes "ledger" to.
+	metrics          string   // The standby's metrics address.
 }
 
 // soak runs live traffic and repeated disruption for --duration, and fails if the standby degrades.
@@ -57,8 +58,12 @@ func (b *bench) soak() error {
 		return err
 	}
 	r := &soakRun{bench: b, metrics: addrs[0]}
-	for name, side := range map[string]*soakSide{"primary": &r.primary, "standby": &r.standby} {
-		settings := map[string]string{"log.retention.check.interval.ms": "1000", "mirror.metadata.refresh.interval.ms": "2000"}
+	for name, side := range map[string]*soakSide{"primary": &r.primary, "standby": &r.standby, "target": &r.target} {
+		settings := map[string]string{
+			"log.retention.check.interval.ms":     "1000",
+			"log.scrub.interval.ms":               "10000",
+			"mirror.metadata.refresh.interval.ms": "2000",
+		}
 		if side == &r.standby {
 			settings["metrics.listener"] = r.metrics
 			settings["metrics.pprof.enable"] = "true"
@@ -71,7 +76,7 @@ func (b *bench) soak() error {
 		defer side.client.Close()
 		side.admin = kadm.NewClient(side.client)
 	}
-	if err := r.prepare(); err != nil {
+	if err := errors.Join(r.prepare(), r.prepareLedger()); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(b.ctx, b.duration)
@@ -79,7 +84,12 @@ func (b *bench) soak() error {
 	group, ctx := errgroup.WithContext(ctx)
 	var samples []figures
 	cycles := 0
+	var ledger ledgerCounts
 	group.Go(func() error { return r.traffic(ctx) })
+	group.Go(func() (err error) {
+		ledger, err = r.transact(ctx)
+		return err
+	})
 	group.Go(func() (err error) {
 		samples, err = r.sample(ctx)
 		return err
@@ -93,8 +103,9 @@ func (b *bench) soak() error {
 	if err := errors.Join(group.Wait(), b.ctx.Err(), r.primary.client.Flush(b.ctx)); err != nil {
 		return fmt.Errorf("%w\nthe standby logged:\n%s", err, r.standby.Nodes[0].Output())
 	}
-	err = r.awaitEqual("live")
 	f, worse := judge(samples)
+	err = errors.Join(r.awaitEqual("live"), r.checkLedger(ledger), r.checkScrub(f))
+	f["transactions committed"] = float64(ledger.committed)
 	f["cycles"] = float64(cycles)
 	f["minutes"] = b.duration.Minutes()
 	b.record("soak", "kmirror", f)
@@ -249,7 +260,7 @@ func (r *soakRun) sample(ctx context.Context) (samples []figures, err error) {
 			"MB heap":    gauges["go_gc_heap_live_bytes"] / 1e6,
 			"goroutines": gauges["go_goroutines"],
 			"open files": float64(usageOf(node.PID()).openFiles),
-			"MB on disk": float64(bytesIn(node.DataDir, "")) / 1e6,
+			"MB on disk": float64(bytesIn(node.DataDir, "")-segmentBytes(node.DataDir, ledgerTopic)) / 1e6,
 			throughput:   float64(now-copied) / time.Since(last).Seconds(),
 		})
 		copied = now
@@ -260,6 +271,18 @@ func (r *soakRun) sample(ctx context.Context) (samples []figures, err error) {
 		return nil
 	})
 	return samples, err
+}
+
+// checkScrub fails unless the standby's scrub has been reading.
+func (r *soakRun) checkScrub(f figures) error {
+	text, err := r.get("/metrics")
+	found := regexp.MustCompile(`(?m)^kmirror_scrub_bytes_total.* (.*)$`).FindSubmatch(text)
+	if found == nil || string(found[1]) == "0" {
+		return errors.Join(err, errors.New("the scrub has read nothing"))
+	}
+	bytes, err := strconv.ParseFloat(string(found[1]), 64)
+	f["GB scrubbed"] = bytes / 1e9
+	return err
 }
 
 // judge compares the medians of the last third of the samples with those of the middle third.

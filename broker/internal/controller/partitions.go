@@ -247,7 +247,14 @@ func (d *decision) cancelReassignment(t *metadata.Topic, id metadata.PartitionID
 // ElectPending elects the leaders that a change of settings has made possible and, if rebalance is set, preferred ones.
 func (p Policy) ElectPending(image *metadata.Image, rebalance bool) Decision {
 	d := &decision{Policy: p, image: image}
-	for _, name := range image.TopicNames() {
+	var names []string // This runs for every image, and mostly there are none.
+	for name, t := range image.Topics {
+		if rebalance || hasOffline(t) {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+	for _, name := range names {
 		t := image.Topics[name]
 		for i, part := range t.Partitions {
 			if preferred := part.Replicas[0]; rebalance && part.Leader != preferred && part.Reassignment == nil && d.successor(part) == preferred {
@@ -259,6 +266,16 @@ func (p Policy) ElectPending(image *metadata.Image, rebalance bool) Decision {
 		}
 	}
 	return d.done()
+}
+
+// hasOffline reports whether a partition of t, or one of its replicas, is offline.
+func hasOffline(t *metadata.Topic) bool {
+	for i := range t.Partitions {
+		if p := &t.Partitions[i]; p.Leader == metadata.NoLeader || len(p.Offline) > 0 {
+			return true
+		}
+	}
+	return false
 }
 
 func (d *decision) restoreReplica(c *metadata.RestoreReplica) error {

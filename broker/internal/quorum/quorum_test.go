@@ -178,6 +178,19 @@ func TestWhatANewerVersionWroteIsRefused(t *testing.T) {
 	}
 }
 
+func TestOneRecordStandsForSeveralPartitionsOnlyOnceEveryNodeReadsThat(t *testing.T) {
+	records := []metadata.Record{
+		{Partition: &metadata.PartitionRecord{Topic: "t", Index: 0}},
+		{Partition: &metadata.PartitionRecord{Topic: "t", Index: 1}},
+	}
+	for format, want := range map[int]int{1: 2, 2: 1} {
+		data, err := encodeEntry(&metadata.Image{Cluster: metadata.Cluster{Format: format}}, records)
+		if got := strings.Count(string(data), `"t":"t"`); err != nil || got != want {
+			t.Errorf("format %d: %d records, want %d: %s, %v", format, got, want, data, err)
+		}
+	}
+}
+
 func alone(store *Store) Options {
 	return Options{NodeID: 1, Voters: map[int32]string{1: ""}, Store: store, Logger: slog.New(slog.DiscardHandler)}
 }

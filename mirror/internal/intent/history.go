@@ -81,8 +81,8 @@ func (s *Store) Record(ctx context.Context, e mirrormsg.Event) {
 func expiredEvents(events map[string][]byte, addedBytes int) (expired []string) {
 	var asked, unasked []string
 	size := addedBytes
-	for _, key := range slices.Sorted(maps.Keys(events)) {
-		size += len(events[key])
+	for key, event := range events {
+		size += len(event)
 		if strings.HasSuffix(key, unaskedSuffix) {
 			unasked = append(unasked, key)
 		} else {
@@ -91,12 +91,13 @@ func expiredEvents(events map[string][]byte, addedBytes int) (expired []string) 
 	}
 	for count := len(events); count > 0 && (count >= maxEvents || size > maxHistoryBytes); count-- {
 		from := &asked
-		if len(unasked) > len(asked) || len(unasked) > 0 && unasked[0] < asked[0] {
+		if len(unasked) > len(asked) || len(unasked) > 0 && slices.Min(unasked) < slices.Min(asked) {
 			from = &unasked
 		}
-		expired = append(expired, (*from)[0])
-		size -= len(events[(*from)[0]])
-		*from = (*from)[1:]
+		oldest := slices.Min(*from) // Mostly one goes, so nothing is sorted.
+		expired = append(expired, oldest)
+		size -= len(events[oldest])
+		*from = slices.DeleteFunc(*from, func(key string) bool { return key == oldest })
 	}
 	return expired
 }

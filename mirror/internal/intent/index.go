@@ -11,10 +11,9 @@ const plansFormat = 2
 
 // A mirrorIndex is what a View has of one mirror.
 type mirrorIndex struct {
-	topics      []*Topic // By name.
-	following   []*Topic // Those of them that follow the source.
-	layout      uint64
-	lastRequest int64 // Of its topics and pushes.
+	topics    []*Topic // By name.
+	following []*Topic // Those of them that follow the source.
+	layout    uint64
 }
 
 func (v *View) indexed() map[string]mirrorIndex {
@@ -24,17 +23,11 @@ func (v *View) indexed() map[string]mirrorIndex {
 			t := v.Topics[name]
 			index := v.byMirror[t.Entry.Mirror]
 			index.topics = append(index.topics, t)
-			index.lastRequest = max(index.lastRequest, t.Entry.Request)
 			if t.Follows() {
 				index.following = append(index.following, t)
 				index.layout += layoutOf(t)
 			}
 			v.byMirror[t.Entry.Mirror] = index
-		}
-		for _, p := range v.Pushes {
-			index := v.byMirror[p.Entry.Mirror]
-			index.lastRequest = max(index.lastRequest, p.Entry.Request)
-			v.byMirror[p.Entry.Mirror] = index
 		}
 	})
 	return v.byMirror

@@ -27,7 +27,7 @@ func (v *View) RememberedACLs(clusterID string) iter.Seq[metadata.ACL] {
 // SharedACLs returns RememberedACLs, each with the value true. With false it adds the copies that are not remembered yet, as when
 // an earlier release made them. The caller owns the map.
 func (v *View) SharedACLs(clusterID string) map[metadata.ACL]bool {
-	shared := map[metadata.ACL]bool{}
+	shared := make(map[metadata.ACL]bool, len(v.Image.ACLs))
 	for acl, owner := range v.Image.ACLs {
 		if source, copied := sourceOfACL(owner); copied && source == clusterID {
 			shared[acl] = false

@@ -67,6 +67,8 @@ func (s *Store) Watch() (*View, <-chan struct{}) {
 		Swaps:   parseEntries[Swap](s, image, swapSpace),
 		Yields:  parseEntries[Yield](s, image, yieldSpace),
 		inUse:   make(map[string]bool, len(s.last.inUse)),
+
+		lastRequests: make(map[string]int64, len(s.last.lastRequests)),
 	}
 	for name, encoded := range image.Entries(mirrorSpace) {
 		m := reusable[name]
@@ -81,10 +83,14 @@ func (s *Store) Watch() (*View, <-chan struct{}) {
 		t := s.parseTopic(name, encoded, image.Topics[name], s.last.Topics[name])
 		if t != nil && t.Topic != nil && t.LocalID == t.Entry.LocalID && v.Mirrors[t.Entry.Mirror] != nil {
 			v.Topics[name] = t
+			v.noteRequest(t.Entry.Mirror, t.Entry.Request)
 			if !t.Removed() {
 				v.inUse[t.Entry.Mirror] = true
 			}
 		}
+	}
+	for _, p := range v.Pushes {
+		v.noteRequest(p.Entry.Mirror, p.Entry.Request)
 	}
 	s.last = v
 	s.inherited = inherited

@@ -30,6 +30,8 @@ type View struct {
 
 	// inUse has the mirrors with a topic that has not been removed.
 	inUse map[string]bool
+	// lastRequests has the last request for any topic or push of each mirror.
+	lastRequests map[string]int64
 	// byMirror is made when it is first needed.
 	byMirror map[string]mirrorIndex
 	indexing sync.Once
@@ -91,7 +93,14 @@ type Revision struct {
 
 // Revision returns that of m.
 func (v *View) Revision(m *Mirror) Revision {
-	return Revision{lastRequest: v.indexed()[m.Name].lastRequest, entry: m.encoded}
+	return Revision{lastRequest: v.lastRequests[m.Name], entry: m.encoded}
+}
+
+// noteRequest is for building v.
+func (v *View) noteRequest(mirror string, request int64) {
+	if request > v.lastRequests[mirror] {
+		v.lastRequests[mirror] = request
+	}
 }
 
 // TopicEntryAsIs returns a topic's entry as it stands, for a Change to require.

@@ -79,10 +79,11 @@ func DiffACLs(v *intent.View, m *intent.Mirror, theirs remote.Access, opensUncov
 		}
 	}
 	unwanted := map[metadata.ACL]bool{}
+	ourOwner := m.ACLOwner()
 	for acl, owner := range f.here {
 		shared := f.sharedByThem[acl] && !f.reversed.mayUse(acl) && !f.liveOwners[owner]
 		revoked := !f.onSource[acl] && rules.Match(acl) && (m.CopiedACL(owner) || shared)
-		if !revoked && (owner != m.ACLOwner() || !rules.LeavesOut(acl) || selectedByAnother(v, m, acl)) {
+		if !revoked && (owner != ourOwner || !rules.LeavesOut(acl) || selectedByAnother(v, m, acl)) {
 			continue
 		}
 		unwanted[acl] = true
@@ -93,7 +94,7 @@ func DiffACLs(v *intent.View, m *intent.Mirror, theirs remote.Access, opensUncov
 		}
 	}
 	for acl := range f.sharedByUs {
-		if !f.onSource[acl] && !unwanted[acl] && !m.CopiedACL(f.here[acl]) {
+		if !m.CopiedACL(f.here[acl]) && !f.onSource[acl] && !unwanted[acl] {
 			diff.toForget = append(diff.toForget, acl)
 		}
 	}

@@ -9,13 +9,14 @@ import (
 )
 
 const (
-	// headroomBytes is how much garbage a small heap may gather between collections.
-	headroomBytes = 16 << 20
+	// A heap may gather as much garbage between collections as it has live data, within these bounds.
+	leastHeadroomBytes, mostHeadroomBytes = 16 << 20, 80 << 20
 	// A large heap is mostly partitions at rest, and Go's default would let it double.
 	leastGCPercent, mostGCPercent = 40, 400
 )
 
 func gcPercent(liveBytes uint64) int {
+	headroomBytes := min(max(liveBytes, leastHeadroomBytes), mostHeadroomBytes)
 	return int(min(max(100*headroomBytes/max(liveBytes, 1), leastGCPercent), mostGCPercent))
 }
 
