@@ -19,7 +19,7 @@
 //	partition.placing
 //	scheduler.mu, sourceWatcher.mu, Engine.mu (never two of these)
 //	partition.mu
-//	brokerFetcher.mu, markClock.mu, auditQueue.mu (never two of these)
+//	brokerFetcher.mu, markClock.mu, auditQueue.mu, changeQueue.mu (never two of these)
 package pull
 
 import (
@@ -64,13 +64,14 @@ type Engine struct {
 	scheduler   scheduler
 	shared      *sharedCalls
 	audits      *auditQueue
+	changes     *changeQueue
 	rangeMemory *semaphore.Weighted
 	revisions   atomic.Int64 // Numbers the records that this broker writes.
 
 	// Only Run uses these.
 	reconciled map[string]*intent.Topic  // The topics of the last view.
 	watchers   map[string]*sourceWatcher // By mirror. Between two views, each has a partition.
-	background sync.WaitGroup            // Of mendCopies, the audits, and of the watchers that are being closed.
+	background sync.WaitGroup            // Of mendCopies, the audits, the changes, and of the watchers that are being closed.
 
 	mu sync.Mutex
 	// partitions is by topic and index, with nil where we do not lead. A slice is replaced, and never changed.
@@ -90,6 +91,7 @@ func New(cfg Config) *Engine {
 		counters:    cfg.Counters,
 		shared:      newSharedCalls(cfg.Host),
 		audits:      newAuditQueue(),
+		changes:     newChangeQueue(),
 		rangeMemory: semaphore.NewWeighted(rangeMemoryBytes),
 		watchers:    map[string]*sourceWatcher{},
 		partitions:  map[string][]*partition{},
@@ -101,6 +103,7 @@ func New(cfg Config) *Engine {
 func (e *Engine) Run(ctx context.Context) {
 	e.background.Go(func() { e.mendCopies(ctx) })
 	e.background.Go(func() { e.audits.run(ctx) })
+	e.background.Go(func() { e.changes.run(ctx, e.host) })
 	for ctx.Err() == nil {
 		v, newer := e.intents.Watch()
 		e.setRates(v)

@@ -91,22 +91,14 @@ func (p *partition) lowerReceipt(ctx context.Context, f *lifecycle.Facts) error 
 }
 
 // raiseEpoch succeeds only if the leader epoch was high enough already. To raise it ends p, and p's successor takes the step again.
-func (p *partition) raiseEpoch(ctx context.Context, atLeast int32) error {
+func (p *partition) raiseEpoch(atLeast int32) error {
 	if change, due := p.lead.EpochRaise(atLeast); due {
-		if err := p.engine.shared.change(ctx, change); err != nil {
-			return err
-		}
+		return p.change(change)
 	}
 	return p.lead.Err()
 }
 
-func (p *partition) makeWritable(ctx context.Context, receipt lifecycle.Receipt) error {
+func (p *partition) makeWritable(receipt lifecycle.Receipt) error {
 	grace := metadata.RetentionGrace{EndOffset: receipt.LastMirroredOffset + 1, Millis: receipt.OutageMillis}
-	if err := p.engine.shared.change(ctx, p.lead.WritableChange(grace)); err != nil {
-		return err
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.writable = true
-	return nil
+	return p.change(p.lead.WritableChange(grace))
 }

@@ -34,7 +34,7 @@ type addedTopic struct {
 // retired, and a new one starts from the stored record.
 //
 // Others reach it through events: onIntent and retire from the engine, advance from the scheduler, onSourceMetadata from its watcher,
-// and onFetch from its fetcher.
+// onFetch from its fetcher, and onChanged from the queue of changes.
 //
 // A broker may have 100,000, so what few of them need is sparse.
 type partition struct {
@@ -82,6 +82,7 @@ type partition struct {
 	progress             progress
 	// headCheckedAt is the log's start when it was last compared with the source's, or notKnown.
 	headCheckedAt int64
+	changing      sparse[changeState]
 	repairing     sparse[repairState]
 	marks         markState
 	start         sparse[startState]
@@ -162,7 +163,7 @@ func (p *partition) dueIn() *workQueue {
 }
 
 func (p *partition) dueInLocked() *workQueue {
-	if p.retired || p.writable || p.lead.Err() != nil {
+	if p.retired || p.writable || p.changing.get().pending || p.lead.Err() != nil {
 		return nil
 	}
 	local := &p.engine.scheduler.local
@@ -232,7 +233,7 @@ func (p *partition) advance(ctx context.Context, q *workQueue) error {
 
 // noteOutcome makes a step's error the partition's cause, unless the step was overtaken. It returns err.
 func (p *partition) noteOutcome(ctx context.Context, err error) error {
-	if ctx.Err() != nil || p.lead.Err() != nil {
+	if ctx.Err() != nil || p.lead.Err() != nil || errors.Is(err, errChangePending) {
 		return err
 	}
 	if err != nil {
@@ -355,7 +356,7 @@ func (p *partition) perform(ctx context.Context, action lifecycle.Action, f *lif
 	case lifecycle.NoteGroups:
 		f.Record.Groups = p.engine.shared.ownedGroups(ctx, intent.Owner(p.watcher.mirror), p.lead.ID())
 	case lifecycle.RaiseEpoch:
-		err = p.raiseEpoch(ctx, f.Record.StopEpoch)
+		err = p.raiseEpoch(f.Record.StopEpoch)
 	case lifecycle.AbortTransactions:
 		_, err = p.lead.AbortOpenTxns()
 	case lifecycle.AwaitReplicas:
@@ -365,7 +366,7 @@ func (p *partition) perform(ctx context.Context, action lifecycle.Action, f *lif
 	case lifecycle.ClampOffsets:
 		err = p.engine.shared.lowerOffsets(ctx, intent.Owner(p.watcher.mirror), p.lead.ID(), f.Record.Receipt.LastMirroredOffset+1)
 	case lifecycle.MakeWritable:
-		err = p.makeWritable(ctx, f.Record.Receipt)
+		err = p.makeWritable(f.Record.Receipt)
 	default:
 		panic(fmt.Sprintf("no code for the action %q", action))
 	}

@@ -2,6 +2,7 @@ package pull
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 
@@ -100,9 +101,11 @@ func (s *scheduler) work(q *workQueue) {
 		err := p.advance(ctx, q)
 		s.mu.Lock()
 		p.schedule.cancel = nil
-		if err != nil && ctx.Err() == nil {
+		switch {
+		case errors.Is(err, errChangePending): // It is too early to tell.
+		case err != nil && ctx.Err() == nil:
 			s.backOffLocked(p)
-		} else {
+		default:
 			p.schedule.failures = 0
 		}
 		s.enqueueLocked(p)

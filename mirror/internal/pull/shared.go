@@ -1,7 +1,6 @@
 package pull
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -26,7 +25,6 @@ type sharedCalls struct {
 	commits   *gather.Group[string, []broker.OwnedOffset, error]    // By the offsets' owner.
 	owned     *gather.Group[string, metadata.PartitionID, []string] // Likewise.
 	slowest   *gather.Group[*sourceWatcher, consistency.Partition, int64]
-	changes   *gather.Group[struct{}, metadata.Change, error]
 	syncedAll time.Time // When syncMany last synced every log. Its calls never overlap.
 }
 
@@ -38,30 +36,16 @@ func newSharedCalls(host *broker.Host) *sharedCalls {
 	s.commits = gather.New(s.commitMany)
 	s.owned = gather.New(s.listOwned)
 	s.slowest = gather.New(findSlowest)
-	s.changes = gather.New(s.changeMany)
 	return s
 }
 
 func (s *sharedCalls) close() {
-	s.changes.Close()
 	s.slowest.Close()
 	s.owned.Close()
 	s.commits.Close()
 	s.syncs.Close()
 	s.aborts.Close()
 	s.lowerings.Close()
-}
-
-// change returns once this broker's metadata has the outcome of a change.
-func (s *sharedCalls) change(ctx context.Context, change metadata.Change) error {
-	failure, err := s.changes.Do(ctx, struct{}{}, change)
-	return cmp.Or(err, failure)
-}
-
-func (s *sharedCalls) changeMany(ctx context.Context, _ struct{}, changes []metadata.Change) ([]error, error) {
-	ctx, cancel := context.WithTimeout(ctx, localTimeout)
-	defer cancel()
-	return s.host.Change(ctx, changes...), nil
 }
 
 // lowerOffsets brings down to offset the group offsets that owner has committed in a partition.
