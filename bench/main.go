@@ -106,7 +106,7 @@ func parse(args []string, stderr io.Writer) (o options, err error) {
 	f.IntVar(&o.rounds, "rounds", 5, "how often kmirror and the bare copies take turns; Java contenders take one, and scale at most three")
 	f.Int64Var(&o.startOffset, "start-offset", 1e9, "where the log of the push-start case begins")
 	f.DurationVar(&o.window, "window", 20*time.Second, "the longest that a rate or a latency is measured for")
-	f.IntSliceVar(&o.partitions, "partitions", []int{10_000, 100_000}, "the sizes of the scale case, in topics of 100 partitions")
+	f.IntSliceVar(&o.partitions, "partitions", []int{100_000}, "the sizes of the scale case, in topics of 100 partitions")
 	f.DurationVar(&o.duration, "duration", 7*24*time.Hour, "how long the soak runs; giving it alone picks that case")
 	f.BoolVar(&o.kfake, "kfake", false, "use kfake as the source, and no Java; implied if there is no java on the PATH")
 	f.StringToStringVar(&o.settings, "settings", nil,

@@ -37,7 +37,7 @@ type Config struct {
 	Down func(error)
 	// Pace holds back each request, which would like to ask for maxBytes, until it may go or ctx ends.
 	Pace func(ctx context.Context, maxBytes int32) Grant
-	// Spare lets a consumer that lags on a slow connection fetch offset ranges over more of them.
+	// Spare lets a consumer that one connection holds back fetch offset ranges over more of them.
 	Spare *Spare
 }
 

@@ -153,8 +153,10 @@ func (a *adder) expandPatterns(ctx context.Context) (remote.Listing, []string, e
 // list returns a listing that has all that the request selects. For topics that are named, that need not be the whole source.
 func (a *adder) list(ctx context.Context) (remote.Listing, error) {
 	names := slices.Collect(maps.Keys(intent.Named(a.req.Topics)))
-	// Before Kafka 2.8, to ask for an internal topic by name creates it.
-	if len(names) == 0 || !intent.OnlyNames(a.req.Topics) || slices.ContainsFunc(names, intent.IsCoordinatorTopic) {
+	unfit := func(name string) bool { // Before Kafka 2.8, to ask for an internal topic by name creates it.
+		return intent.IsCoordinatorTopic(name) || metadata.CheckName(name) != nil
+	}
+	if len(names) == 0 || !intent.OnlyNames(a.req.Topics) || slices.ContainsFunc(names, unfit) {
 		return a.client.List(ctx, nil)
 	}
 	listing, err := a.client.List(ctx, names)
