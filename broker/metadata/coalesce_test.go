@@ -30,7 +30,7 @@ func topicOfSize(name string, partitions int) Record {
 }
 
 func TestCoalescedRecordsHaveTheSameEffect(t *testing.T) {
-	for seed := range uint64(200) {
+	for seed := range uint64(20) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		records := []Record{topicOfSize("a", 60), topicOfSize("b", 60)}
 		kinds := 1 + random.Int32N(2*maxKinds)

@@ -1,5 +1,5 @@
 // Package golden holds what each release wrote, a directory under testdata/ apiece, and checks that the code still
-// reads all of it: two data directories, and the bytes of every mirror RPC.
+// reads all of it: some data directories, and the bytes of every mirror RPC.
 //
 // Before a release, add its directory. One that exists is never rewritten:
 //

@@ -34,6 +34,9 @@ func checkData(t *testing.T, release string) {
 	dr := startNode(t, dir, "destination")
 	dr.checkMirrorAlone()
 	dr.checkMirrorGoesOn(source)
+	if filepath.Base(release) != "v1.0.0" {
+		checkFormat2(t, dir)
+	}
 }
 
 func equal[T any](t *testing.T, what string, got, want T) {

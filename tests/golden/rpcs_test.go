@@ -109,7 +109,14 @@ func writeRPCs(t *testing.T, release string) {
 			for nth, flags := 0, 1; nth < flags; nth++ {
 				flags = fill(m, nth)
 				m.SetVersion(version)
-				samples[name] = append(samples[name], sample{m.Key(), version, hex.EncodeToString(m.AppendTo(nil)), fieldsOf(m)})
+				wire := m.AppendTo(nil)
+				carried := m
+				if version < m.MaxVersion() { // It lacks some fields.
+					carried = messages()[name]
+					carried.SetVersion(version)
+					must(t, carried.ReadFrom(wire))
+				}
+				samples[name] = append(samples[name], sample{m.Key(), version, hex.EncodeToString(wire), fieldsOf(carried)})
 			}
 		}
 	}

@@ -21,7 +21,7 @@ import (
 
 const dataFile = "data.zip"
 
-// writeData stores two data directories. The source has a broker's own state, and was stopped in good order.
+// writeData stores data directories. The source has a broker's own state, and was stopped in good order.
 // The destination mirrors it, with a topic in each state, and was killed.
 func writeData(t *testing.T, release string) {
 	dir := t.TempDir()
@@ -32,6 +32,7 @@ func writeData(t *testing.T, release string) {
 	source.writeAccess()
 	source.snapshot()
 	dr.writeMirror(source)
+	writeFormat2(t, dir)
 
 	file, err := os.Create(filepath.Join(release, dataFile))
 	must(t, err)
@@ -159,11 +160,7 @@ func (n *node) writeMirror(source *node) {
 	must(t, err)
 	n.awaitState("failed", admin.Failed)
 
-	// The last two cannot end: one lacks its source, and the other its disk.
-	must(t, source.Stop(1))
-	_, err = n.mirrors.Resume(ctx, "dr", []string{"preparing"}, admin.ResumeOptions{Truncate: true, Timeout: time.Second})
-	t.Log("resume:", err)
-	n.awaitState("preparing", admin.Preparing)
+	// The last two cannot end: one lacks its disk, and the other its source, whose loss would sync the first.
 	n.Disk(1).Inject(func(op vfs.Op, path string) error {
 		if op == vfs.OpSync && strings.Contains(path, "stopping-0") {
 			return errors.New("the test holds this sync back")
@@ -173,5 +170,9 @@ func (n *node) writeMirror(source *node) {
 	_, err = n.mirrors.Remove(ctx, "dr", []string{"stopping"}, admin.RemoveOptions{Timeout: time.Second})
 	t.Log("remove:", err)
 	n.awaitState("stopping", admin.Stopping)
+	must(t, source.Stop(1))
+	_, err = n.mirrors.Resume(ctx, "dr", []string{"preparing"}, admin.ResumeOptions{Truncate: true, Timeout: time.Second})
+	t.Log("resume:", err)
+	n.awaitState("preparing", admin.Preparing)
 	must(t, n.Kill(1))
 }

@@ -111,7 +111,7 @@ func (p *partition) compare(ctx context.Context, r lifecycle.Record) (lifecycle.
 	}
 	c, leader, err := pair.withHandover(p.engine.host, p.engine.intents.View(), p.added.key.SourceClusterID).compare(ctx)
 	if errors.Is(err, remote.ErrNotListed) { // The watcher decides what that means.
-		p.watcher.refreshMetadata(p.topic)
+		p.watcher.refreshMetadata(p.added.topic)
 	}
 	if err != nil || !c.SourceIsShort {
 		p.shortSince.set(time.Time{})
@@ -144,7 +144,7 @@ func (p *partition) truncate(ctx context.Context, r *lifecycle.Record, d lifecyc
 	saved, err := p.lead.Cut(ctx, d.CutOffset)
 	if saved != "" {
 		p.engine.counters.CutRecords.WithLabelValues(p.watcher.mirror).Add(float64(d.Cut.Records))
-		p.engine.log.Warn("cut records that the source does not have", "mirror", p.watcher.mirror, "topic", p.topic, "partition", p.index,
+		p.engine.log.Warn("cut records that the source does not have", "mirror", p.watcher.mirror, "topic", p.added.topic, "partition", p.index,
 			"offset", d.Cut.Offset, "records", d.Cut.Records, "reason", d.Cut.Reason, "saved", saved)
 		p.recordUnaskedCut(ctx, d.Cut)
 	}
@@ -158,7 +158,7 @@ func (p *partition) recordUnaskedCut(ctx context.Context, cut lifecycle.Cut) {
 	p.mu.Unlock()
 	if !asked {
 		cuts := []mirrormsg.Cut{{Partition: p.index, Offset: cut.Offset, Records: cut.Records, Reason: cut.Reason}}
-		topics := []mirrormsg.TopicResult{{Topic: p.topic, Cuts: cuts}}
+		topics := []mirrormsg.TopicResult{{Topic: p.added.topic, Cuts: cuts}}
 		p.engine.intents.Record(ctx, mirrormsg.Event{Mirror: p.watcher.mirror, Action: mirrormsg.ActionCut, Topics: topics})
 	}
 }
@@ -184,7 +184,7 @@ func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c l
 		}
 	}
 	if lost, ok := c.Lost(*r, time.Now()); ok {
-		lost.Acknowledged = p.engine.shared.allGroupsPassed(ctx, p.watcher, p.topic, p.index, lost.EndOffset)
+		lost.Acknowledged = p.engine.shared.allGroupsPassed(ctx, p.watcher, p.added.topic, p.index, lost.EndOffset)
 		r.LostRanges = lifecycle.WithLost(r.LostRanges, lost)
 		r.Rewrites++
 		if err := p.save(ctx, *r); err != nil {
@@ -192,7 +192,7 @@ func (p *partition) prepareToFetch(ctx context.Context, r *lifecycle.Record, c l
 		}
 		p.engine.counters.LostRecords.WithLabelValues(p.watcher.mirror).Add(float64(lost.EndOffset - lost.StartOffset))
 		p.engine.log.Warn("the source deleted records before they were copied",
-			"mirror", p.watcher.mirror, "topic", p.topic, "partition", p.index, "from", lost.StartOffset, "to", lost.EndOffset-1)
+			"mirror", p.watcher.mirror, "topic", p.added.topic, "partition", p.index, "from", lost.StartOffset, "to", lost.EndOffset-1)
 	}
 	if err := p.followStart(c.Source.Start); err != nil {
 		return err

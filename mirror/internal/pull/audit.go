@@ -164,12 +164,12 @@ func (p *partition) compareInFull(ctx context.Context) (found logmatch.Audited, 
 	defer pacer.Close()
 	open := func(ctx context.Context) (local, source logmatch.Log, err error) {
 		span := spanOf(p.lead)
-		leader, offsets, err := p.watcher.client.Locate(ctx, p.topic, p.added.sourceID, p.index)
+		leader, offsets, err := p.watcher.client.Locate(ctx, p.added.topic, p.added.sourceID, p.index)
 		local = logmatch.Log{Start: span.Start, End: span.End, Read: p.readToAudit}
 		return local, pacer.Paced(p.watcher.client.Log(leader, offsets)), err
 	}
 	if !compacted { // The policy here may be out of date, or not synced.
-		if compacted, err = intent.IsCompactedOnSource(ctx, p.watcher.client, p.engine.host.TopicSchema(), p.topic); err != nil {
+		if compacted, err = intent.IsCompactedOnSource(ctx, p.watcher.client, p.engine.host.TopicSchema(), p.added.topic); err != nil {
 			return found, false, err
 		}
 	}

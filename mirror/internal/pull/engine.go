@@ -176,7 +176,7 @@ func (e *Engine) reconcileTopic(v *intent.View, name string) {
 	if t != nil && !t.Stopped() {
 		partitions = make([]*partition, len(t.Partitions))
 		asked = new(t.Entry.Intent())
-		added = &addedTopic{key: t.StateKey(), addEpoch: t.Entry.AddEpoch, sourceID: t.Entry.SourceTopicID}
+		added = &addedTopic{topic: t.Name, key: t.StateKey(), addEpoch: t.Entry.AddEpoch, sourceID: t.Entry.SourceTopicID}
 		settings = intent.ParseTopicSettings(e.host.TopicSettings(t.Topic))
 	}
 	ours := func(i int) bool {
@@ -222,7 +222,6 @@ func (e *Engine) newPartition(v *intent.View, t *intent.Topic, added *addedTopic
 		engine:   e,
 		watcher:  w,
 		lead:     lead,
-		topic:    t.Name,
 		index:    index,
 		added:    added,
 		intent:   &lifecycle.Intent{},

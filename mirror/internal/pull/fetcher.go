@@ -137,12 +137,12 @@ func (f *brokerFetcher) close() {
 
 func (f *brokerFetcher) add(p *partition, from fetch.Position) {
 	f.partitions.Add(1)
-	f.fetcher.Add(fetch.Partition{Topic: p.topic, TopicID: p.added.sourceID, Index: p.index}, from, p.onFetch)
+	f.fetcher.Add(fetch.Partition{Topic: p.added.topic, TopicID: p.added.sourceID, Index: p.index}, from, p.onFetch)
 }
 
 // remove returns once p's onFetch is not running, and will not be called again.
 func (f *brokerFetcher) remove(p *partition) {
-	f.fetcher.Remove(fetch.Partition{Topic: p.topic, Index: p.index})
+	f.fetcher.Remove(fetch.Partition{Topic: p.added.topic, Index: p.index})
 	f.partitions.Add(-1)
 }
 

@@ -72,7 +72,7 @@ func (p *partition) onFetch(r fetch.Result) fetch.Next {
 		p.progress.gap.get().Gap != hadGap || p.doubt.raised != doubts
 	p.mu.Unlock()
 	if r.Err != nil || r.PreferredReplica >= 0 {
-		p.watcher.refreshMetadata(p.topic)
+		p.watcher.refreshMetadata(p.added.topic)
 	}
 	if stepMayBeDue {
 		p.engine.scheduler.wake(p)

@@ -193,7 +193,7 @@ func (p *partition) takeSnapshotLocked(round markRound) {
 	m.news = nil
 	if m.fresh || m.missed || m.end != m.snapshotEnd {
 		m.news = &consistency.Report{
-			Partition:     consistency.Partition{Topic: p.topic, Index: p.index},
+			Partition:     consistency.Partition{Topic: p.added.topic, Index: p.index},
 			End:           m.end,
 			Fresh:         m.fresh,
 			Transactional: m.transactional,

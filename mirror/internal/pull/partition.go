@@ -25,6 +25,7 @@ const (
 
 // An addedTopic is what the partitions of one add of a topic share. It never changes.
 type addedTopic struct {
+	topic    string
 	key      state.Key
 	addEpoch int64
 	sourceID protocol.UUID // The source topic's; zero if it has none.
@@ -42,7 +43,6 @@ type partition struct {
 	engine  *Engine
 	watcher *sourceWatcher
 	added   *addedTopic
-	topic   string
 	lead    *broker.Lead
 	index   int32
 
@@ -133,7 +133,7 @@ func (p *partition) onIntent(asked *lifecycle.Intent, settings *intent.TopicSett
 	if newRequest {
 		p.engine.scheduler.interrupt(p)
 	} else if wrongFetcher {
-		p.watcher.refreshMetadata(p.topic)
+		p.watcher.refreshMetadata(p.added.topic)
 	}
 }
 
@@ -237,7 +237,7 @@ func (p *partition) noteOutcome(ctx context.Context, err error) error {
 		return err
 	}
 	if err != nil {
-		p.engine.log.Debug("a step failed, and is retried", "topic", p.topic, "partition", p.index, "error", err)
+		p.engine.log.Debug("a step failed, and is retried", "topic", p.added.topic, "partition", p.index, "error", err)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -326,7 +326,7 @@ func (p *partition) take(ctx context.Context, step lifecycle.Step, f lifecycle.F
 	p.endRepair() // If one is still due in the new state, it begins again.
 	if step.Then == mirrormsg.Failed {
 		p.engine.log.Error("partition has failed",
-			"mirror", p.watcher.mirror, "topic", p.topic, "partition", p.index, "cause", step.Because.Message)
+			"mirror", p.watcher.mirror, "topic", p.added.topic, "partition", p.index, "cause", step.Because.Message)
 	}
 	return nil
 }

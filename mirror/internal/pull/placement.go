@@ -16,7 +16,7 @@ func (p *partition) startFetching() {
 	p.mu.Lock()
 	p.wantsFetcher = !p.retired
 	p.mu.Unlock()
-	p.watcher.refreshMetadata(p.topic)
+	p.watcher.refreshMetadata(p.added.topic)
 }
 
 // stopFetching takes p from its fetcher. When it returns, nothing more is appended.

@@ -79,7 +79,7 @@ func (p *partition) replace(ctx context.Context, r *lifecycle.Record, d lifecycl
 	r.Cuts = []lifecycle.Cut{d.Cut}
 	r.LostRanges = nil
 	p.engine.log.Warn("cutting all records, since the partition has been copied again", "mirror", p.watcher.mirror,
-		"topic", p.topic, "partition", p.index, "records", d.Cut.Records, "reason", d.Cut.Reason)
+		"topic", p.added.topic, "partition", p.index, "records", d.Cut.Records, "reason", d.Cut.Reason)
 	p.engine.counters.CutRecords.WithLabelValues(p.watcher.mirror).Add(float64(d.Cut.Records))
 	return p.install(ctx, r, c)
 }
@@ -121,7 +121,7 @@ func (p *partition) fillNewCopy(ctx context.Context) (*newCopy, error) {
 func (p *partition) fillFromLeader(ctx context.Context, c *newCopy) (whole bool, err error) {
 	client := p.watcher.client
 	asOf := time.Now()
-	leader, offsets, err := client.Locate(ctx, p.topic, p.added.sourceID, p.index)
+	leader, offsets, err := client.Locate(ctx, p.added.topic, p.added.sourceID, p.index)
 	if err != nil {
 		return false, remote.Blame(err)
 	}

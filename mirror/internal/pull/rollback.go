@@ -141,7 +141,7 @@ func (p *partition) rollBack(ctx context.Context, r *lifecycle.Record) error {
 	}
 	if saved != "" {
 		p.engine.counters.CutRecords.WithLabelValues(p.watcher.mirror).Add(float64(log.End - offset))
-		p.engine.log.Warn("rolled back records, so that each transaction is whole", "mirror", p.watcher.mirror, "topic", p.topic,
+		p.engine.log.Warn("rolled back records, so that each transaction is whole", "mirror", p.watcher.mirror, "topic", p.added.topic,
 			"partition", p.index, "offset", offset, "records", r.Receipt.RolledBackRecords, "saved", saved)
 	}
 	return errors.Join(err, p.lead.Err())

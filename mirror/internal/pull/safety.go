@@ -66,7 +66,7 @@ func (e *Engine) mendCopies(ctx context.Context) {
 // the whole partition is to be copied again.
 func (p *partition) mend(ctx context.Context) {
 	client := p.watcher.client
-	leader, offsets, err := client.Locate(ctx, p.topic, p.added.sourceID, p.index)
+	leader, offsets, err := client.Locate(ctx, p.added.topic, p.added.sourceID, p.index)
 	if err != nil {
 		return // The partition's cause names the damage meanwhile.
 	}

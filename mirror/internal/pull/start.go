@@ -25,7 +25,7 @@ func (p *partition) chooseStart(ctx context.Context, f *lifecycle.Facts) error {
 	log := spanOf(p.lead)
 	offset := log.Start
 	if log.End == 0 {
-		leader, _, err := p.watcher.client.Locate(ctx, p.topic, p.added.sourceID, p.index)
+		leader, _, err := p.watcher.client.Locate(ctx, p.added.topic, p.added.sourceID, p.index)
 		if err != nil {
 			return remote.Blame(err)
 		}
@@ -82,7 +82,7 @@ func (p *partition) advanceStart(start int64) error {
 	log := spanOf(p.lead)
 	if end := min(start, log.End, p.lead.HeldFrom()); end > log.Start && !p.retentionDeletes(end) {
 		p.engine.log.Info("deleting records as the source has, ahead of the topic's retention",
-			"mirror", p.watcher.mirror, "topic", p.topic, "partition", p.index, "from", log.Start, "to", end-1)
+			"mirror", p.watcher.mirror, "topic", p.added.topic, "partition", p.index, "from", log.Start, "to", end-1)
 	}
 	return p.lead.AdvanceStart(start)
 }

@@ -131,20 +131,20 @@ func (w *sourceWatcher) close() {
 func (w *sourceWatcher) join(p *partition) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.partitions[p.topic] == nil {
-		w.partitions[p.topic] = map[int32]*partition{}
+	if w.partitions[p.added.topic] == nil {
+		w.partitions[p.added.topic] = map[int32]*partition{}
 	}
-	w.partitions[p.topic][p.index] = p
+	w.partitions[p.added.topic][p.index] = p
 	w.size.Add(1)
 }
 
 func (w *sourceWatcher) leave(p *partition) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	delete(w.partitions[p.topic], p.index)
+	delete(w.partitions[p.added.topic], p.index)
 	w.size.Add(-1)
-	if len(w.partitions[p.topic]) == 0 {
-		delete(w.partitions, p.topic)
+	if len(w.partitions[p.added.topic]) == 0 {
+		delete(w.partitions, p.added.topic)
 	}
 }
 

@@ -225,8 +225,9 @@ func (c *Client) askLastMirrored(ctx context.Context, ourID string, topics []str
 		return err
 	})
 	lacking := c.lacksAPI(ctx, mirrormsg.KeyLastMirroredOffsets) // These two take one round trip, and a connection of our own four.
-	if err := pinned.Wait(); lacking {
-		return answers, err
+	listErr := pinned.Wait()
+	if lacking {
+		return answers, listErr
 	}
 	conn, err := c.anyConn(ctx)
 	if err != nil {
