@@ -33,7 +33,8 @@ type ledgerCounts struct {
 
 func (r *soakRun) prepareLedger() error {
 	err := r.createTopic(r.primary.client, ledgerTopic, ledgerPartitions, nil)
-	_, pushErr := r.standby.CreateMirror(r.ctx, "push", map[string]string{"bootstrap.servers": r.target.Bootstrap(), "mirror.direction": "push"})
+	push := map[string]string{"bootstrap.servers": r.target.Bootstrap(), "mirror.direction": "push"}
+	_, pushErr := r.standby.CreateMirror(r.ctx, "push", push)
 	return errors.Join(err, pushErr, r.act(r.standby, "--add", "out", ledgerTopic), r.act(r.standby, "--add", "push", ledgerTopic))
 }
 

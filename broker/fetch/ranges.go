@@ -1,8 +1,8 @@
 package fetch
 
 // A broker's send buffer holds a connection to one small window per round trip, and even a near one uses only one core at
-// each end. A partition that lags on such a connection leaves the session, and is fetched as offset ranges over several, under the one leader epoch of
-// its position. An offset counts as absent only if a fetch that began at or before it has passed over it.
+// each end. A partition that lags on such a connection leaves the session, and is fetched as offset ranges over several, under
+// the one leader epoch of its position. An offset counts as absent only if a fetch that began at or before it has passed over it.
 
 import (
 	"cmp"

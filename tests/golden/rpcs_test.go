@@ -146,7 +146,10 @@ func checkRPCs(t *testing.T, release string) (names []string) {
 				continue
 			}
 			got := sample{m.Key(), want.Version, hex.EncodeToString(m.AppendTo(nil)), fieldsOf(m)}
-			maps.DeleteFunc(got.Fields, func(path, _ string) bool { return want.Fields[path] == "" }) // Added since.
+			maps.DeleteFunc(got.Fields, func(path, _ string) bool { // Added since.
+				_, had := want.Fields[path]
+				return !had
+			})
 			if diff := cmp.Diff(want, got); diff != "" {
 				t.Errorf("%s (-%s +now):\n%s", name, release, diff)
 			}
