@@ -13,6 +13,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kmirror/kmirror/broker/brokertest"
 	"github.com/kmirror/kmirror/internal/apache"
@@ -96,10 +97,14 @@ func TestCopyingGoesOnDuringAReassignmentInTheOldestKafka(t *testing.T) {
 	must(t, os.WriteFile(plan, []byte(`{"version":1,"partitions":[{"topic":"moving","partition":0,"replicas":[2]}]}`), 0o600))
 	must(t, p.kafka.Tool(t.Context(), "kafka.admin.ReassignPartitionsCommand",
 		"--zookeeper", p.kafka.ZooKeeper, "--execute", "--reassignment-json-file", plan, "--throttle", "1000"))
-	isMoving := func() error {
-		topics, err := kadm.NewClient(p.source).ListTopics(t.Context(), "moving")
-		if partition := topics["moving"].Partitions[0]; len(partition.Replicas) != 2 || len(partition.ISR) != 1 {
-			return errors.Join(err, fmt.Errorf("it is not being reassigned: %+v", partition))
+	isMoving := func() error { // The leader is asked, since the new broker may not have heard of it yet.
+		req := &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{{Topic: new("moving")}}}
+		resp, err := req.RequestWith(t.Context(), p.source.Broker(1))
+		if err != nil {
+			return err
+		}
+		if partition := resp.Topics[0].Partitions[0]; len(partition.Replicas) != 2 || len(partition.ISR) != 1 {
+			return fmt.Errorf("it is not being reassigned: %+v", partition)
 		}
 		return nil
 	}
