@@ -83,6 +83,13 @@ func (b *bench) timeCopy(name, contender string, j job, finished func(figures)) 
 		return err
 	}
 	from, before, usedBefore, warmErr := reach(j.bytes/4, warmUp)
+	if warmErr == nil && strings.HasPrefix(contender, "mm2") && j.target == nil {
+		// It warms up for so long that memory touched before its start would be gone by now.
+		if err := touchMemory(j); err != nil {
+			return err
+		}
+		from, before, usedBefore, warmErr = reach(before, warmUp)
+	}
 	if before > j.bytes/2 {
 		b.say("%s was half done before it could be timed; a larger --backlog-mb gives a better figure", contender)
 	}
