@@ -80,11 +80,11 @@ func resultOf(rp *kmsg.FetchResponseTopicPartition, asked Position, asOf time.Ti
 		last = b
 		rest = rest[len(b):]
 	}
-	_, _, err := batch.Next(rest)
 	switch {
-	case last == nil && !errors.Is(err, batch.ErrPartial): // After whole batches, the next fetch meets the error again.
-		r.Err = fmt.Errorf("at offset %d: %w", asked.Offset, err)
-	case last == nil:
+	case last == nil: // After whole batches, the next fetch meets any error again.
+		if _, _, err := batch.Next(rest); !errors.Is(err, batch.ErrPartial) {
+			r.Err = fmt.Errorf("at offset %d: %w", asked.Offset, err)
+		}
 	case last.EndOffset() <= asked.Offset:
 		r.Err = fmt.Errorf("%w: the answer for offset %d ends at offset %d", batch.ErrCorrupt, asked.Offset, last.LastOffset())
 	default:

@@ -41,7 +41,8 @@ type Placement struct {
 
 // PlacementOf goes through all of the mirror's partitions.
 func PlacementOf(v *intent.View, mirror string) Placement {
-	placed := Placement{Index: v.Image.Index, topics: v.Following(mirror), leaders: leadersOf(v.Following(mirror)), followers: brokerSet{}}
+	topics := v.Following(mirror)
+	placed := Placement{Index: v.Image.Index, topics: topics, leaders: leadersOf(topics), followers: brokerSet{}}
 	for _, t := range placed.topics {
 		for _, p := range t.Partitions {
 			placed.leaderless = placed.leaderless || p.Leader < 0
