@@ -242,15 +242,21 @@ func (s *shard) startAsOwner(g *group, p partition, t *metadata.Topic, owner str
 	return Applied, nil
 }
 
-// lower brings offsets and share start offsets down to their bounds, and counts those that it changed. If an owner is
-// named, it touches only what that owner wrote. Who wrote an offset, and when, stays as it was.
-func (s *shard) lower(bounds []Bound, owner string) (lowered int) {
+// limitsOf returns the bounds of the partitions that exist.
+func (s *shard) limitsOf(bounds []Bound) map[partition]int64 {
 	limits := map[partition]int64{}
 	for _, b := range bounds {
 		if _, err := s.topicOf(b.Partition); err == nil {
 			limits[partition{b.Partition.Topic, b.Partition.Index}] = b.Offset
 		}
 	}
+	return limits
+}
+
+// lower brings offsets and share start offsets down to their bounds, and counts those that it changed. If an owner is
+// named, it touches only what that owner wrote. Who wrote an offset, and when, stays as it was.
+func (s *shard) lower(bounds []Bound, owner string) (lowered int) {
+	limits := s.limitsOf(bounds)
 	for _, g := range s.groups {
 		for p, o := range g.offsets {
 			if limit, ok := limits[p]; ok && o.offset > limit && (owner == "" || o.owner == owner) && s.liveTopic(p.topic, o.localID) != nil {
@@ -273,8 +279,24 @@ func (s *shard) lower(bounds []Bound, owner string) (lowered int) {
 	return lowered
 }
 
-// consumers lists the groups that have members reading one of the partitions, or are committing one in a transaction.
-func (s *shard) consumers(ids []metadata.PartitionID) (groups []string) {
+// producersBeyond lists the producers whose open transaction holds an offset above its bound.
+func (s *shard) producersBeyond(bounds []Bound) (producers []int64) {
+	limits := s.limitsOf(bounds)
+	for producer, groups := range s.txns {
+		for g := range groups {
+			for p, o := range g.pending[producer] {
+				if limit, ok := limits[p]; ok && o.offset > limit && s.liveTopic(p.topic, o.localID) != nil {
+					producers = append(producers, producer)
+				}
+			}
+		}
+	}
+	return producers
+}
+
+// consumers lists the groups that have members reading one of the partitions. Unless membersOnly is set, it adds those that are
+// committing one in a transaction.
+func (s *shard) consumers(ids []metadata.PartitionID, membersOnly bool) (groups []string) {
 	for _, g := range s.groups {
 		if !g.hasMembers() && len(g.pending) == 0 {
 			continue
@@ -283,7 +305,7 @@ func (s *shard) consumers(ids []metadata.PartitionID) (groups []string) {
 		if slices.ContainsFunc(ids, func(id metadata.PartitionID) bool {
 			p := partition{id.Topic, id.Index}
 			_, committed := s.committed(g, p)
-			return subscribed[id.Topic] || !known && committed || g.unsettled(p)
+			return subscribed[id.Topic] || !known && committed || !membersOnly && g.unsettled(p)
 		}) {
 			groups = append(groups, g.id)
 		}

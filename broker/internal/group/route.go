@@ -36,6 +36,8 @@ type shardRequest struct {
 	Consumers []metadata.PartitionID  `json:",omitempty"`
 	Share     *shareCall              `json:",omitempty"`
 	Owned     *ownedQuery             `json:",omitempty"`
+
+	MembersOnly bool `json:",omitempty"` // Modifies Consumers.
 }
 
 // A shardResponse is one shard's answer to a shardRequest.
@@ -43,6 +45,7 @@ type shardResponse struct {
 	Failure  *node.Failure `json:",omitempty"`
 	Outcomes []outcome     `json:",omitempty"`
 	Lowered  int           `json:",omitempty"`
+	Beyond   []int64       `json:",omitempty"` // See Lowering.
 	Groups   []string      `json:",omitempty"`
 	Owned    []Owned       `json:",omitempty"`
 	State    ShareState    `json:",omitzero"`
@@ -65,8 +68,11 @@ func (s *shard) serveShardRequest(e *shardRequest, index int32) (r shardResponse
 			s.records = nil // Nothing has changed in place.
 			return shardResponse{}, s.noRoom
 		}
+		if e.Owner == "" { // What a transaction holds is no owner's.
+			r.Beyond = s.producersBeyond(e.Bounds)
+		}
 	case e.Consumers != nil:
-		r.Groups = s.consumers(e.Consumers)
+		r.Groups = s.consumers(e.Consumers, e.MembersOnly)
 	case e.Owned != nil:
 		r.Owned = s.owned(e.Owner, e.Owned)
 	case e.Share != nil:
@@ -196,11 +202,23 @@ func (c *Coordinator) broadcast(ctx context.Context, e shardRequest, take func(s
 	return err
 }
 
-// Lower brings every group's offsets and share start offsets down to the bounds, and counts those that it changed.
-// Unless owner is empty, it touches only what that owner wrote. After an error it may have done a part.
-func (c *Coordinator) Lower(ctx context.Context, owner string, bounds []Bound) (lowered int, err error) {
-	err = c.broadcast(ctx, shardRequest{Owner: owner, Bounds: bounds}, func(r shardResponse) { lowered += r.Lowered })
-	return lowered, err
+// A Lowering is what Lower has done, and what it could not do.
+type Lowering struct {
+	Lowered int
+	// Beyond lists, in order, the producers whose open transaction holds an offset above a bound, which its commit would put in force.
+	Beyond []int64
+}
+
+// Lower brings every group's offsets and share start offsets down to the bounds. Unless owner is empty, it touches only what that
+// owner wrote. After an error it may have done a part.
+func (c *Coordinator) Lower(ctx context.Context, owner string, bounds []Bound) (done Lowering, err error) {
+	err = c.broadcast(ctx, shardRequest{Owner: owner, Bounds: bounds}, func(r shardResponse) {
+		done.Lowered += r.Lowered
+		done.Beyond = append(done.Beyond, r.Beyond...)
+	})
+	slices.Sort(done.Beyond)
+	done.Beyond = slices.Compact(done.Beyond)
+	return done, err
 }
 
 // Owned lists the offsets, or share start offsets, that an owner has written in some topics, which must be in order.
@@ -210,9 +228,11 @@ func (c *Coordinator) Owned(ctx context.Context, owner string, topics []string, 
 	return owned, err
 }
 
-// Consumers lists, in order, the groups whose members read any of the partitions, or that have an offset for one in an open transaction.
-func (c *Coordinator) Consumers(ctx context.Context, partitions []metadata.PartitionID) (groups []string, err error) {
-	err = c.broadcast(ctx, shardRequest{Consumers: partitions}, func(r shardResponse) { groups = append(groups, r.Groups...) })
+// Consumers lists, in order, the groups whose members read any of the partitions. Unless membersOnly is set, it adds those that have
+// an offset for one in an open transaction.
+func (c *Coordinator) Consumers(ctx context.Context, partitions []metadata.PartitionID, membersOnly bool) (groups []string, err error) {
+	req := shardRequest{Consumers: partitions, MembersOnly: membersOnly}
+	err = c.broadcast(ctx, req, func(r shardResponse) { groups = append(groups, r.Groups...) })
 	slices.Sort(groups)
 	return groups, err
 }

@@ -278,7 +278,7 @@ func (a *adder) checkCuts(ctx context.Context, r *mirrormsg.TopicResult) error {
 		const format = "%d record(s) here would be cut, in %d partition(s); --truncate allows that, and saves them under truncated/"
 		return protocol.Errorf(kerr.PolicyViolation, format, records, len(partitions))
 	}
-	groups, err := a.server.host.ConsumingGroups(ctx, partitions)
+	groups, err := a.server.host.SubscribedGroups(ctx, partitions)
 	if len(groups) > 0 {
 		const format = "records would be cut from under the consumers of these groups, which must stop first: %s"
 		return protocol.Errorf(kerr.PolicyViolation, format, text.Some(groups))

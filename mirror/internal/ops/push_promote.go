@@ -271,7 +271,9 @@ func (h *handover) checkConsumers(ctx context.Context, partitions []metadata.Par
 	groups, err := h.server.host.ConsumingGroups(ctx, partitions)
 	groups = slices.DeleteFunc(groups, func(group string) bool { return !h.mirror.Settings.Groups.Match(group) })
 	if len(groups) > 0 {
-		return fmt.Errorf("these groups still consume here, and must stop or be listed in mirror.groups.exclude: %s", text.Some(groups))
+		const format = "these groups still consume here or have offsets in an open transaction, " +
+			"and must stop or be listed in mirror.groups.exclude: %s"
+		return fmt.Errorf(format, text.Some(groups))
 	}
 	return err
 }
