@@ -21,6 +21,7 @@ type narrowLink struct {
 	conns       map[*narrowConn]bool
 	mostFetches int
 	stallsNew   atomic.Bool // A new connection hangs.
+	widened     atomic.Bool // Connections are only counted.
 }
 
 type narrowConn struct {
@@ -62,6 +63,9 @@ func (c *narrowConn) Write(frame []byte) (int, error) {
 }
 
 func (c *narrowConn) Read(p []byte) (int, error) {
+	if c.link.widened.Load() {
+		return c.Conn.Read(p)
+	}
 	if c.window <= 0 {
 		time.Sleep(25 * time.Millisecond)
 		c.window = 100_000
@@ -104,6 +108,20 @@ func TestLaggingMirrorOpensMoreConnectionsAndGivesThemBack(t *testing.T) {
 			source.write("later")
 			dr.AwaitCaughtUp(t)
 		})
+	}
+}
+
+func TestALongBacklogOnAFastLinkIsCopiedWholeOverSeveralConnections(t *testing.T) {
+	t.Parallel()
+	const partitions = 8
+	source := startFake(t, kfake.NumBrokers(1), kfake.SeedTopics(partitions, "t"))
+	dr, link := startBehindNarrowLink(t)
+	link.widened.Store(true)
+	source.backlog("t", partitions, 32, 500_000)
+	dr.follow(source.endpoint)
+	dr.sameAs(source.endpoint, "t", partitions)
+	if _, most := link.fetching(); most < 2 {
+		t.Errorf("used %d connection, want several", most)
 	}
 }
 
