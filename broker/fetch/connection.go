@@ -92,7 +92,7 @@ func (c *connection) round(ctx context.Context) error {
 	c.mu.Lock()
 	c.plan.roundTrip = min(c.plan.roundTrip, round.firstByte)
 	c.deliveries, err = c.plan.response(&c.resp, round.AsOf, c.deliveries[:0])
-	useRanges := c.cfg.Spare != nil && c.needsSpares(round, took, grant)
+	useRanges := c.cfg.Spare != nil && c.prepareSpares(round, took, grant)
 	c.mu.Unlock()
 	if err != nil {
 		return err
@@ -118,14 +118,15 @@ func (c *connection) round(ctx context.Context) error {
 	return nil
 }
 
-// needsSpares reports whether spare connections should take over the partitions that keep the session busy. The caller holds mu.
-func (c *connection) needsSpares(round Round, took time.Duration, grant Grant) bool {
+// prepareSpares takes in a round. If spare connections should take over the partitions that keep the session busy, it sizes the pool
+// for that and reports true. The caller holds mu.
+func (c *connection) prepareSpares(round Round, took time.Duration, grant Grant) bool {
 	free := !grant.binds(took) && round.Throttle == 0
 	saturated := free && round.saturated
 	behind := free && c.plan.behind
 	rate := c.gauge.observe(round.Bytes, took, saturated, behind)
 	farWidth := 0
-	if behind && c.plan.ranged == 0 && c.plan.roundTrip >= farRoundTrip && time.Now().After(c.pool.holdUntil) {
+	if behind && c.plan.ranged == 0 && c.mayStartWide() {
 		farWidth = startWidth(c.backlogBytes())
 	}
 	if farWidth > firstWidth {

@@ -61,13 +61,18 @@ func (f *Fetcher) fillPool(ctx context.Context) {
 	}
 }
 
+// mayStartWide reports whether the link is far, and the pool is not held to a width that it has found to be enough. The caller holds mu.
+func (f *Fetcher) mayStartWide() bool {
+	return f.plan.roundTrip >= farRoundTrip && time.Now().After(f.pool.holdUntil)
+}
+
 // dialAhead opens spare connections on a far link if a large backlog is expected. Those that get no work close after idleFor.
 func (f *Fetcher) dialAhead(ctx context.Context) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	width := startWidth(float64(f.pool.expected) * assumedOffsetBytes)
 	f.pool.expected = 0
-	if width > firstWidth && f.pool.size == 0 && f.plan.roundTrip >= farRoundTrip && time.Now().After(f.pool.holdUntil) {
+	if width > firstWidth && f.pool.size == 0 && f.mayStartWide() {
 		f.pool.poolSizer = newPoolSizer(width, 0)
 		f.fillPool(ctx)
 	}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"maps"
 	"math/rand/v2"
 	"slices"
@@ -29,6 +30,18 @@ type callOutcome struct {
 	left             map[string][]int32
 	excused          []consistency.Partition
 	startsAreWaiting bool
+}
+
+func (o callOutcome) leftPartitions() iter.Seq[consistency.Partition] {
+	return func(yield func(consistency.Partition) bool) {
+		for topic, indexes := range o.left {
+			for _, index := range indexes {
+				if !yield(consistency.Partition{Topic: topic, Index: index}) {
+					return
+				}
+			}
+		}
+	}
 }
 
 // A behindError says which partitions a mark waits for.

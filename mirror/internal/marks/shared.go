@@ -73,12 +73,9 @@ func (s *shared) noteMark(called callOutcome, whyNoCommits, whyNoStates error, o
 	for _, p := range called.excused {
 		excused[p] = s.markedAt
 	}
-	for topic, indexes := range called.left {
-		for _, index := range indexes {
-			p := consistency.Partition{Topic: topic, Index: index}
-			if since, was := s.excused[p]; was {
-				excused[p] = since
-			}
+	for p := range called.leftPartitions() {
+		if since, was := s.excused[p]; was {
+			excused[p] = since
 		}
 	}
 	s.excused = excused

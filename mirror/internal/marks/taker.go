@@ -282,10 +282,8 @@ func (t *Taker) addMark(mark consistency.Mark, called callOutcome) (plan *newPla
 		if t.states.tail == nil {
 			w.FollowStates(false)
 		}
-		for topic, indexes := range called.left {
-			for _, index := range indexes {
-				w.Leave(consistency.Partition{Topic: topic, Index: index})
-			}
+		for p := range called.leftPartitions() {
+			w.Leave(p)
 		}
 		w.Add(mark)
 		t.followWindow()
