@@ -113,10 +113,28 @@ func (c *Cluster) Await(t testing.TB, ok func(admin.Partition) bool, topics ...s
 // AwaitCaughtUp returns once consumers here can read all that the source held when it was called, and a failover would keep that.
 func (c *Cluster) AwaitCaughtUp(t testing.TB, topics ...string) []admin.Partition {
 	t.Helper()
-	called := time.Now()
-	return c.await(t, topics, func(p admin.Partition, asked time.Time) bool {
-		return p.State == admin.Mirroring && p.Lag() == 0 && !p.StartHeld && p.RPO >= 0 && asked.Add(-p.RPO-time.Millisecond).After(called)
-	})
+	return c.await(t, topics, holdsAllOf(time.Now()))
+}
+
+// holdsAllOf returns a test of whether a partition holds what its source did at a time. The test remembers the first source offset
+// that it sees after that time, since a source that is being written to may never be seen without a lag.
+func holdsAllOf(then time.Time) func(p admin.Partition, asked time.Time) bool {
+	type key struct {
+		topic     string
+		partition int32
+	}
+	goals := map[key]int64{}
+	return func(p admin.Partition, asked time.Time) bool {
+		k := key{p.Topic, p.Partition}
+		if p.State != admin.Mirroring || p.StartHeld || p.Lag() < 0 || p.RPO < 0 || !asked.Add(-p.RPO-time.Millisecond).After(then) {
+			delete(goals, k)
+			return false
+		}
+		if _, isSet := goals[k]; !isSet {
+			goals[k] = p.SourceOffset
+		}
+		return p.Lag() == 0 || p.DestinationOffset >= goals[k]
+	}
 }
 
 // AwaitCovered returns once each mirror's plan covers those of some partitions that it ever will.
