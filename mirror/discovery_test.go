@@ -47,7 +47,7 @@ func TestAnIncludedTopicThatExistsHereIsTakenOverIfEmptyAndIsOtherwiseACause(t *
 	words := []string{"written", "has been written to here"}
 	dr.awaitSyncCause("topics", words...)
 	refused(t, fmt.Errorf("%+v", dr.verifyAll().Differences), words...)
-	options := admin.PromoteOptions{QuietPeriod: 20 * time.Millisecond, Timeout: 2 * time.Second}
+	options := admin.PromoteOptions{QuietPeriod: 20 * time.Millisecond, Timeout: runsOut}
 	refused(t, errOf(dr.Admin.Promote(t.Context(), "dr", []string{".*"}, options)), words...)
 	equal(t, "values", valuesOf(recordsOf(t, dr.read("written", 0).batches)), []string{"ours0"})
 

@@ -89,7 +89,7 @@ func TestFailoverWorksFromEveryState(t *testing.T) {
 		"while paused": func(_ *fake, dr *node) { dr.pause() },
 		"while preparing": func(source *fake, dr *node) {
 			dr.BlackholeLink(source.addrs...)
-			_, err := dr.Admin.Resume(dr.t.Context(), "dr", topicT, admin.ResumeOptions{Truncate: true, Timeout: time.Second})
+			_, err := dr.Admin.Resume(dr.t.Context(), "dr", topicT, admin.ResumeOptions{Truncate: true, Timeout: runsOut})
 			refused(dr.t, err, "not yet mirroring")
 			dr.Await(dr.t, func(p admin.Partition) bool { return p.State == admin.Preparing })
 		},

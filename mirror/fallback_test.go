@@ -102,7 +102,7 @@ func TestAFailoverBeforeADrillsWritesAreGoneDoesNotCountThemAsMirrored(t *testin
 		source, dr := startCompacted(t, 1, "log.cleaner.backoff.ms=10")
 		drillUntilCompacted(dr)
 		release := source.holdUpNewCopies()
-		_, _ = dr.add(source.endpoint, admin.AddOptions{Truncate: true, Timeout: time.Second}) // It times out.
+		_, _ = dr.add(source.endpoint, admin.AddOptions{Truncate: true, Timeout: runsOut}) // It times out.
 		_ = dr.awaitCause(admin.Preparing, mirrormsg.CauseRepairing)
 		check(dr)
 		release()

@@ -30,6 +30,9 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
+// runsOut is the timeout of a request that is to make its change, and then wait in vain. It allows a busy machine to get that far.
+const runsOut = 4 * time.Second
+
 // The tests mirror the topic "t", in the mirror "dr".
 var topicT = []string{"t"}
 

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kfake"
@@ -51,10 +50,10 @@ func TestCutToTheStartIsNotMadeAgainWhileFollowersAreSlow(t *testing.T) {
 	source.write("c", "d")
 	source.trimTo(4) // With no record to copy, there is no new copy to wait for.
 	stalled.Store(true)
-	_, _ = dr.add(source.endpoint, admin.AddOptions{Truncate: true, Timeout: 2 * time.Second}) // It cannot finish yet.
+	_, _ = dr.add(source.endpoint, admin.AddOptions{Truncate: true, Timeout: runsOut}) // It cannot finish yet.
 	dr.Await(t, func(p admin.Partition) bool { return p.State == admin.Preparing && p.DestinationOffset == 4 })
 	// A new request starts the step again, as its timeout would.
-	refused(t, errOf(dr.Admin.Resume(t.Context(), "dr", topicT, admin.ResumeOptions{Timeout: time.Second})), "not yet mirroring")
+	refused(t, errOf(dr.Admin.Resume(t.Context(), "dr", topicT, admin.ResumeOptions{Timeout: runsOut})), "not yet mirroring")
 	stalled.Store(false)
 	dr.AwaitCaughtUp(t)
 	described := must(dr.Request(t.Context(), 1, &mirrormsg.DescribeMirrorsRequest{}))(t).(*mirrormsg.DescribeMirrorsResponse)

@@ -119,7 +119,7 @@ func TestTheOldCopyMirrorsAndFailsOverWhileARepairIsHeldUp(t *testing.T) {
 	source.write("live=1")
 	dr.AwaitCaughtUp(t)
 	equal(t, "differences", len(dr.verifyDifferences()), 1)
-	hurried := admin.PromoteOptions{QuietPeriod: time.Millisecond, Timeout: time.Second}
+	hurried := admin.PromoteOptions{QuietPeriod: time.Millisecond, Timeout: runsOut}
 	refused(t, errOf(dr.Admin.Promote(t.Context(), "dr", topicT, hurried)), "not promoted", "tombstones")
 	refused(t, errors.New(fmt.Sprint(dr.FailOver(t, "dr", "t").Warnings)), "t-0 may have missed tombstones")
 	dr.holds("first=1", "k=1", "j=1", "kept=1", "j=2", "z=1", "live=1")
@@ -187,7 +187,7 @@ func TestAFailbackThatMustStartAfreshKeepsTheOldCopyUntilTheNewIsWhole(t *testin
 	source, dr := startCompacted(t, 1, "log.cleaner.backoff.ms=10")
 	drillUntilCompacted(dr)
 	release := source.holdUpNewCopies()
-	refused(t, errOf(dr.add(source.endpoint, admin.AddOptions{Truncate: true, Timeout: time.Second})), "not yet mirroring")
+	refused(t, errOf(dr.add(source.endpoint, admin.AddOptions{Truncate: true, Timeout: runsOut})), "not yet mirroring")
 	_ = dr.awaitCause(admin.Preparing, mirrormsg.CauseRepairing)
 	if served := valuesOf(recordsOf(t, dr.read("t", 0).batches)); !slices.Contains(served, "kept=1") {
 		t.Fatalf("only %q are served", served)
