@@ -2,13 +2,10 @@ package broker
 
 import (
 	"context"
-	"fmt"
-	"time"
 
 	"github.com/kmirror/kmirror/broker/internal/group"
 	"github.com/kmirror/kmirror/broker/internal/settings"
 	"github.com/kmirror/kmirror/broker/metadata"
-	"github.com/kmirror/kmirror/internal/sleep"
 	"github.com/kmirror/kmirror/protocol/props"
 )
 
@@ -58,23 +55,12 @@ func (h *Host) OwnedOffsets(ctx context.Context, owner string, topics []string, 
 // Without an owner it also aborts the transactions that hold an offset above a bound, and waits until they have ended. One that has
 // already been committed ends with its offset in force, and the next round lowers that.
 func (h *Host) LowerOffsets(ctx context.Context, owner string, bounds []OffsetBound) (lowered int, _ error) {
-	const markerPause = 50 * time.Millisecond
-	ctx, cancel := context.WithTimeout(ctx, time.Minute)
-	defer cancel()
-	for {
+	_, err := h.endHolders(ctx, 0, func(ctx context.Context) ([]int64, error) {
 		done, err := h.groups.Lower(ctx, owner, bounds)
 		lowered += done.Lowered
-		if err != nil || len(done.Beyond) == 0 {
-			return lowered, err
-		}
-		if _, err = h.txns.AbortProducers(ctx, done.Beyond); err == nil && !sleep.For(ctx, markerPause) {
-			err = ctx.Err()
-		}
-		if err != nil {
-			const format = "%d open transaction(s) in %s hold a higher offset and have not ended, such as that of producer %d: %w"
-			return lowered, fmt.Errorf(format, len(done.Beyond), group.Topic, done.Beyond[0], err)
-		}
-	}
+		return done.Beyond, err
+	})
+	return lowered, err
 }
 
 // SubscribedGroups lists, in order, the groups whose members read any of the partitions.

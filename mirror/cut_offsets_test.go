@@ -1,8 +1,9 @@
 package mirror_test
 
-// These tests cut a log while an open transaction holds a group's offset in it.
+// These tests cut or close a log while an open transaction holds a group's offset in it.
 
 import (
+	"errors"
 	"testing"
 	"time"
 
@@ -11,6 +12,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 	"github.com/twmb/franz-go/pkg/kversion"
+
+	"github.com/kmirror/kmirror/mirror/admin"
 )
 
 // holdOffset opens a transaction, under the group's name, that has an offset in topic t. It returns the transaction's commit.
@@ -35,38 +38,67 @@ func (e *endpoint) holdOffset(group string, offset int64) (commit func() error) 
 	}
 }
 
-func TestFailbackAbortsOnlyTheTransactionsThatHoldAnOffsetBeyondTheCut(t *testing.T) {
+func TestFailbackAbortsTheTransactionsThatHoldAnOffsetAndGroupsFollowTheSource(t *testing.T) {
 	home, dr := startTwo(t)
 	home.fill("t", 0, "shared", 100)
 	dr.follow(home.endpoint)
 	dr.FailOver(t, "dr", "t")
 	home.fill("t", 0, "lost", 20)
-	home.commitAt("beyond", "t", 90, -1)
-	commitBeyond := home.holdOffset("beyond", 101)
-	commitAtTheCut := home.holdOffset("at-the-cut", 100)
+	commits := map[string]func() error{}
+	for group, held := range map[string]int64{"beyond": 101, "below": 95} {
+		home.commitAt(group, "t", 90, -1)
+		commits[group] = home.holdOffset(group, held)
+		dr.commitAt(group, "t", 80, -1)
+	}
 	home.restart()
 	home.endpoint = connect(t, home.addrs) // The client does not retry every request on a connection that has died.
 
 	equal(t, "cut", home.failBack(dr.endpoint), [2]int64{100, 20})
-	refused(t, commitBeyond(), "PRODUCER_FENCED")
-	equal(t, "the aborted group's offset", home.offsetsOf("beyond")["t"], 90)
-	ok(t, commitAtTheCut())
-	eventually(t, "the other group's offset", func() bool { return home.offsetsOf("at-the-cut")["t"] == 100 })
+	for group, commit := range commits {
+		refused(t, commit(), "PRODUCER_FENCED")
+		eventually(t, "the source's offset for "+group, func() bool { return home.offsetsOf(group)["t"] == 80 })
+	}
 }
 
-func TestAForkThatIsFollowedLetsNoTransactionCommitAnOffsetBeyondTheCut(t *testing.T) {
+func TestAForkAbortsOnlyTheTransactionsWhoseOffsetItWouldMakeWrong(t *testing.T) {
 	t.Parallel()
 	source := startFake(t, kafka21(), kfake.SeedTopics(1, "t"))
 	dr := startNode(t, 3)
 	source.write("a", "b")
 	dr.follow(source.endpoint)
 	dr.alter("mirror.divergence.policy=follow")
-	dr.commitAt("g", "t", 0, -1)
-	commit := dr.holdOffset("g", 2)
+	groups := []struct {
+		name                  string
+		committed, held, want int64
+		aborted               bool
+		commit                func() error
+	}{
+		{name: "beyond", committed: 0, held: 2, want: 0, aborted: true},
+		{name: "rewinding", committed: 2, held: 0, want: 1, aborted: true},
+		{name: "at-the-cut", committed: 0, held: 1, want: 1},
+	}
+	for i, g := range groups {
+		dr.commitAt(g.name, "t", g.committed, -1)
+		groups[i].commit = dr.holdOffset(g.name, g.held)
+	}
 
 	forkSource(source, dr, "a", "x", "y")
 	dr.AwaitCaughtUp(t)
 	dr.holds("a", "x", "y")
+	for _, g := range groups {
+		equal(t, g.name+" is fenced", errors.Is(g.commit(), kerr.ProducerFenced), g.aborted)
+		eventually(t, "the offset of "+g.name, func() bool { return dr.offsetsOf(g.name)["t"] == g.want })
+	}
+}
+
+func TestASwapAbortsATransactionThatOnlyHoldsAnOffset(t *testing.T) {
+	t.Parallel()
+	a, b := startSides(t, 1, 1)
+	a.commitAt("dead", "t", 0, -1)
+	commit := a.holdOffset("dead", 1)
+	result := must(b.swap(admin.ReverseOptions{Timeout: 30 * time.Second}))(t)
+	wantLine(t, result.Warnings, "have been aborted: dead")
 	refused(t, commit(), "PRODUCER_FENCED")
-	equal(t, "the group's offset", dr.offsetsOf("g")["t"], 0)
+	equal(t, "offsets", b.offsetsOf("dead"), map[string]int64{"t": 0})
+	wantRoles(t, b, a)
 }

@@ -255,11 +255,15 @@ func (s *shard) limitsOf(bounds []Bound) map[partition]int64 {
 
 // lower brings offsets and share start offsets down to their bounds, and counts those that it changed. If an owner is
 // named, it touches only what that owner wrote. Who wrote an offset, and when, stays as it was.
+// Without an owner it leaves an offset that a transaction holds, whose commit would otherwise be void. See producersBeyond.
 func (s *shard) lower(bounds []Bound, owner string) (lowered int) {
 	limits := s.limitsOf(bounds)
 	for _, g := range s.groups {
 		for p, o := range g.offsets {
-			if limit, ok := limits[p]; ok && o.offset > limit && (owner == "" || o.owner == owner) && s.liveTopic(p.topic, o.localID) != nil {
+			if limit, ok := limits[p]; ok && o.offset > limit && s.liveTopic(p.topic, o.localID) != nil {
+				if owner == "" && g.unsettled(p) || owner != "" && o.owner != owner {
+					continue
+				}
 				o.offset = limit
 				o.leaderEpoch = -1
 				s.writeOffset(g.id, p, o)
@@ -279,13 +283,20 @@ func (s *shard) lower(bounds []Bound, owner string) (lowered int) {
 	return lowered
 }
 
-// producersBeyond lists the producers whose open transaction holds an offset above its bound.
+// producersBeyond lists the producers whose open transaction holds an offset above its bound, or would replace one that is.
 func (s *shard) producersBeyond(bounds []Bound) (producers []int64) {
+	if len(s.txns) == 0 {
+		return nil
+	}
 	limits := s.limitsOf(bounds)
 	for producer, groups := range s.txns {
 		for g := range groups {
-			for p, o := range g.pending[producer] {
-				if limit, ok := limits[p]; ok && o.offset > limit && s.liveTopic(p.topic, o.localID) != nil {
+			for p, held := range g.pending[producer] {
+				limit, bounded := limits[p]
+				if !bounded || s.liveTopic(p.topic, held.localID) == nil {
+					continue
+				}
+				if old, committed := s.committed(g, p); held.offset > limit || committed && old.offset > limit {
 					producers = append(producers, producer)
 				}
 			}

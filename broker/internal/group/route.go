@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -33,6 +34,7 @@ type shardRequest struct {
 	Owner     string                  `json:",omitempty"`
 	Commits   map[int32][]OwnedOffset `json:",omitempty"` // By shard.
 	Bounds    []Bound                 `json:",omitempty"`
+	Beyond    []Bound                 `json:",omitempty"` // Only asks for the producers.
 	Consumers []metadata.PartitionID  `json:",omitempty"`
 	Share     *shareCall              `json:",omitempty"`
 	Owned     *ownedQuery             `json:",omitempty"`
@@ -45,7 +47,7 @@ type shardResponse struct {
 	Failure  *node.Failure `json:",omitempty"`
 	Outcomes []outcome     `json:",omitempty"`
 	Lowered  int           `json:",omitempty"`
-	Beyond   []int64       `json:",omitempty"` // See Lowering.
+	Beyond   []int64       `json:",omitempty"` // See producersBeyond.
 	Groups   []string      `json:",omitempty"`
 	Owned    []Owned       `json:",omitempty"`
 	State    ShareState    `json:",omitzero"`
@@ -71,6 +73,8 @@ func (s *shard) serveShardRequest(e *shardRequest, index int32) (r shardResponse
 		if e.Owner == "" { // What a transaction holds is no owner's.
 			r.Beyond = s.producersBeyond(e.Bounds)
 		}
+	case e.Beyond != nil:
+		r.Beyond = s.producersBeyond(e.Beyond)
 	case e.Consumers != nil:
 		r.Groups = s.consumers(e.Consumers, e.MembersOnly)
 	case e.Owned != nil:
@@ -101,7 +105,7 @@ func (c *Coordinator) serveShardRequest(ctx context.Context, e *shardRequest) []
 // roomFor fails if the disk has no room for what a request may write to a shard.
 func (c *Coordinator) roomFor(e *shardRequest, index int32) error {
 	switch {
-	case e.Consumers != nil:
+	case e.Consumers != nil, e.Beyond != nil:
 		return nil
 	case e.Bounds != nil, e.Share != nil && !e.Share.Save:
 		return c.runtime.Room(index)
@@ -205,7 +209,7 @@ func (c *Coordinator) broadcast(ctx context.Context, e shardRequest, take func(s
 // A Lowering is what Lower has done, and what it could not do.
 type Lowering struct {
 	Lowered int
-	// Beyond lists, in order, the producers whose open transaction holds an offset above a bound, which its commit would put in force.
+	// Beyond lists, in order, the producers whose open transaction must end before its group is within the bounds for good.
 	Beyond []int64
 }
 
@@ -219,6 +223,17 @@ func (c *Coordinator) Lower(ctx context.Context, owner string, bounds []Bound) (
 	slices.Sort(done.Beyond)
 	done.Beyond = slices.Compact(done.Beyond)
 	return done, err
+}
+
+// Holders lists, in order, the producers whose open transaction holds an offset in any of the partitions.
+func (c *Coordinator) Holders(ctx context.Context, partitions []metadata.PartitionID) (producers []int64, err error) {
+	bounds := make([]Bound, len(partitions))
+	for i, p := range partitions {
+		bounds[i] = Bound{Partition: p, Offset: math.MinInt64}
+	}
+	err = c.broadcast(ctx, shardRequest{Beyond: bounds}, func(r shardResponse) { producers = append(producers, r.Beyond...) })
+	slices.Sort(producers)
+	return slices.Compact(producers), err
 }
 
 // Owned lists the offsets, or share start offsets, that an owner has written in some topics, which must be in order.

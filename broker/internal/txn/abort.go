@@ -83,7 +83,7 @@ func (c *Coordinator) abortHere(ctx context.Context, order abortOrder) (aborted 
 				case slices.ContainsFunc(t.partitions, named.has):
 					c.node.Logger().Warn("aborting a transaction that wrote to a partition that is now read-only", "transactional_id", id)
 				case ofProducer:
-					c.node.Logger().Warn("aborting a transaction that read records which are being cut", "transactional_id", id)
+					c.node.Logger().Warn("aborting a transaction that holds an offset in a partition that is cut or closed", "transactional_id", id)
 				default:
 					continue
 				}

@@ -243,7 +243,10 @@ func (w *swapper) closeSource(ctx context.Context) error {
 			}
 			w.warn(resp.Warnings)
 		}
-		_, err := w.link.ask(ctx, w.link.step(mirrormsg.SwapDrain))
+		resp, err := w.link.ask(ctx, w.link.step(mirrormsg.SwapDrain))
+		if err == nil {
+			w.warn(resp.Warnings)
+		}
 		return err
 	})
 	if err != nil {

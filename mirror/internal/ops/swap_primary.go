@@ -77,10 +77,12 @@ func (y *yielder) take(ctx context.Context) error {
 	case y.yield == nil:
 		return errReopened()
 	case step == mirrormsg.SwapDrain:
-		_, err := y.closedEnds(ctx)
-		return err
+		if _, err := y.closedEnds(ctx); err != nil {
+			return err
+		}
+		return y.abortTransactions(ctx, y.server.host.AbortOffsetHolders)
 	case step == mirrormsg.SwapAbort:
-		return y.abortTransactions(ctx)
+		return y.abortTransactions(ctx, y.server.host.AbortTransactions)
 	case step == mirrormsg.SwapHandOver:
 		return y.handOver(ctx)
 	case step == mirrormsg.SwapReopen:
@@ -151,12 +153,12 @@ func (y *yielder) closedEnds(ctx context.Context) (map[string][]int64, error) {
 	return ends, nil
 }
 
-func (y *yielder) abortTransactions(ctx context.Context) error {
+func (y *yielder) abortTransactions(ctx context.Context, abort func(context.Context, []metadata.PartitionID) ([]string, error)) error {
 	topics, err := y.topics()
 	if err != nil || y.yield.HandedOver {
 		return err
 	}
-	aborted, err := y.server.host.AbortTransactions(ctx, partitionsOf(topics))
+	aborted, err := abort(ctx, partitionsOf(topics))
 	if len(aborted) > 0 {
 		y.out.Warnings = []string{"these transactions stayed open on the source, and have been aborted: " + text.Some(aborted)}
 	}

@@ -77,7 +77,8 @@ func (s *sharedCalls) forCoordinators(ctx context.Context) (context.Context, con
 }
 
 // abortLocalTransactions aborts the transactions here that have written to a partition which has just become read-only. Their
-// records in it are about to be cut, so they must not commit elsewhere.
+// records in it are about to be cut, so they must not commit elsewhere. It also ends those that hold a group's offset in
+// it, which would keep the group from following the source.
 func (s *sharedCalls) abortLocalTransactions(ctx context.Context, partition metadata.PartitionID) error {
 	_, err := s.aborts.Do(ctx, struct{}{}, partition)
 	return err
@@ -87,8 +88,13 @@ func (s *sharedCalls) abortMany(ctx context.Context, _ struct{}, partitions []me
 	ctx, cancel := context.WithTimeout(ctx, localTimeout)
 	defer cancel()
 	aborted, err := s.host.AbortTransactions(ctx, partitions)
+	if err == nil {
+		var holders []string
+		holders, err = s.host.AbortOffsetHolders(ctx, partitions)
+		aborted = append(aborted, holders...)
+	}
 	if len(aborted) > 0 {
-		s.host.Logger().Warn("aborted transactions that wrote to a topic which is now mirrored", "transactional ids", text.Some(aborted))
+		s.host.Logger().Warn("aborted transactions that used a topic which is now mirrored", "transactional ids", text.Some(aborted))
 	}
 	return make([]struct{}, len(partitions)), err
 }
