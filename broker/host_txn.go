@@ -43,7 +43,9 @@ func (h *Host) AbortOffsetHolders(ctx context.Context, partitions []metadata.Par
 }
 
 // endHolders calls find until it lists no producer. Once grace has passed, it aborts the transactions of those that are listed.
-func (h *Host) endHolders(ctx context.Context, grace time.Duration, find func(context.Context) ([]int64, error)) (aborted []string, _ error) {
+func (h *Host) endHolders(
+	ctx context.Context, grace time.Duration, find func(context.Context) ([]int64, error),
+) (aborted []string, _ error) {
 	ctx, cancel := context.WithTimeout(ctx, holderWait)
 	defer cancel()
 	for began := time.Now(); ; {
