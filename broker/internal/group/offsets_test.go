@@ -100,6 +100,25 @@ func (r *rig) lower(owner string, to int64) {
 	})
 }
 
+func TestAnOffsetThatIsNotLoweredNamesTheTransactionInItsWay(t *testing.T) {
+	r := newRig(t)
+	r.expect(r.commit(admin, 7, "t", 1), nil)
+	r.create("t", 4) // The transaction now holds an offset of a deleted topic.
+	r.expect(r.commit(admin, -1, "t", 50), nil)
+	var answer shardResponse
+	r.expect(r.do(func(s *shard) (err error) {
+		answer, err = s.serveShardRequest(&shardRequest{Bounds: []Bound{{t0, 10}}}, 0)
+		return err
+	}), nil)
+	if diff := cmp.Diff([]int64{7}, answer.Beyond); diff != "" {
+		t.Errorf("producers (-want +got):\n%s", diff)
+	}
+	r.endTxn(7, false)
+	r.expectOffset("t", 50)
+	r.lower("", 10)
+	r.expectOffset("t", 10)
+}
+
 func TestAnOwnerGivesWayToClients(t *testing.T) {
 	r := newRig(t)
 	r.expect(r.commit(admin, -1, "t", 7), nil) // From before mirroring began.

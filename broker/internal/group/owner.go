@@ -293,10 +293,12 @@ func (s *shard) producersBeyond(bounds []Bound) (producers []int64) {
 		for g := range groups {
 			for p, held := range g.pending[producer] {
 				limit, bounded := limits[p]
-				if !bounded || s.liveTopic(p.topic, held.localID) == nil {
+				if !bounded {
 					continue
 				}
-				if old, committed := s.committed(g, p); held.offset > limit || committed && old.offset > limit {
+				old, committed := s.committed(g, p)
+				holdsBeyond := held.offset > limit && s.liveTopic(p.topic, held.localID) != nil
+				if holdsBeyond || committed && old.offset > limit {
 					producers = append(producers, producer)
 				}
 			}
