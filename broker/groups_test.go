@@ -329,10 +329,10 @@ func TestAnExtensionCommitsThroughAnyBrokerAndGivesWayToClients(t *testing.T) {
 	if groups, err := host.ConsumingGroups(f.ctx, []metadata.PartitionID{t0}); err != nil || !slices.Equal(groups, []string{"g"}) {
 		t.Errorf("consuming groups = %v, %v, want g", groups, err)
 	}
-	_, err := host.LowerOffsets(f.ctx, "m", []broker.OffsetBound{{Partition: t0, Offset: 40}})
+	err := host.LowerOffsets(f.ctx, "m", []broker.OffsetBound{{Partition: t0, Offset: 40}})
 	f.must(err)
 	f.awaitCommitted("moved", 80)
-	_, err = host.LowerOffsets(f.ctx, "", []broker.OffsetBound{{Partition: t0, Offset: 45}})
+	err = host.LowerOffsets(f.ctx, "", []broker.OffsetBound{{Partition: t0, Offset: 45}})
 	f.must(err)
 	f.awaitCommitted("moved", 45)
 	for _, group := range numbers(0, 8) {

@@ -49,18 +49,16 @@ func (h *Host) OwnedOffsets(ctx context.Context, owner string, topics []string, 
 	return h.groups.Owned(ctx, owner, topics, share)
 }
 
-// LowerOffsets brings every group's offsets and share start offsets down to the bounds, and counts those that it
-// changed. Unless owner is empty, it touches only what that owner wrote. Each call visits every coordinator.
+// LowerOffsets brings every group's offsets and share start offsets down to the bounds.
+// Unless owner is empty, it touches only what that owner wrote. Each call visits every coordinator.
 //
 // Without an owner it also aborts the transactions that hold an offset above a bound, and waits until they have ended. One that has
 // already been committed ends with its offset in force, and the next round lowers that.
-func (h *Host) LowerOffsets(ctx context.Context, owner string, bounds []OffsetBound) (lowered int, _ error) {
+func (h *Host) LowerOffsets(ctx context.Context, owner string, bounds []OffsetBound) error {
 	_, err := h.endHolders(ctx, 0, func(ctx context.Context) ([]int64, error) {
-		done, err := h.groups.Lower(ctx, owner, bounds)
-		lowered += done.Lowered
-		return done.Beyond, err
+		return h.groups.Lower(ctx, owner, bounds)
 	})
-	return lowered, err
+	return err
 }
 
 // SubscribedGroups lists, in order, the groups whose members read any of the partitions.

@@ -225,7 +225,7 @@ func TestAShareGroupStartsWhereItWasPutWhileEmpty(t *testing.T) {
 	_, err := f.admin.AlterShareGroupOffsets(f.ctx, "g", offsetOfT(2))
 	f.must(err)
 	consumeFrom(2)
-	_, err = host.LowerOffsets(f.ctx, "", []broker.OffsetBound{{Partition: t0, Offset: 8}})
+	err = host.LowerOffsets(f.ctx, "", []broker.OffsetBound{{Partition: t0, Offset: 8}})
 	f.must(err)
 	consumeFrom(8)
 	_, err = f.admin.DeleteShareGroupOffsets(f.ctx, "g", "t")

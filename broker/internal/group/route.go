@@ -46,7 +46,6 @@ type shardRequest struct {
 type shardResponse struct {
 	Failure  *node.Failure `json:",omitempty"`
 	Outcomes []outcome     `json:",omitempty"`
-	Lowered  int           `json:",omitempty"`
 	Beyond   []int64       `json:",omitempty"` // See producersBeyond.
 	Groups   []string      `json:",omitempty"`
 	Owned    []Owned       `json:",omitempty"`
@@ -65,8 +64,8 @@ func (s *shard) serveShardRequest(e *shardRequest, index int32) (r shardResponse
 	}
 	switch {
 	case e.Bounds != nil:
-		r.Lowered = s.lower(e.Bounds, e.Owner)
-		if r.Lowered > 0 && s.noRoom != nil {
+		lowered := s.lower(e.Bounds, e.Owner)
+		if lowered > 0 && s.noRoom != nil {
 			s.records = nil // Nothing has changed in place.
 			return shardResponse{}, s.noRoom
 		}
@@ -206,32 +205,25 @@ func (c *Coordinator) broadcast(ctx context.Context, e shardRequest, take func(s
 	return err
 }
 
-// A Lowering is what Lower has done, and what it could not do.
-type Lowering struct {
-	Lowered int
-	// Beyond lists, in order, the producers whose open transaction must end before its group is within the bounds for good.
-	Beyond []int64
-}
-
 // Lower brings every group's offsets and share start offsets down to the bounds. Unless owner is empty, it touches only what that
-// owner wrote. After an error it may have done a part.
-func (c *Coordinator) Lower(ctx context.Context, owner string, bounds []Bound) (done Lowering, err error) {
-	err = c.broadcast(ctx, shardRequest{Owner: owner, Bounds: bounds}, func(r shardResponse) {
-		done.Lowered += r.Lowered
-		done.Beyond = append(done.Beyond, r.Beyond...)
-	})
-	slices.Sort(done.Beyond)
-	done.Beyond = slices.Compact(done.Beyond)
-	return done, err
+// owner wrote. After an error it may have done a part. It lists, in order, the producers whose open transaction must end before its
+// group is within the bounds for good.
+func (c *Coordinator) Lower(ctx context.Context, owner string, bounds []Bound) ([]int64, error) {
+	return c.gatherProducers(ctx, shardRequest{Owner: owner, Bounds: bounds})
 }
 
 // Holders lists, in order, the producers whose open transaction holds an offset in any of the partitions.
-func (c *Coordinator) Holders(ctx context.Context, partitions []metadata.PartitionID) (producers []int64, err error) {
+func (c *Coordinator) Holders(ctx context.Context, partitions []metadata.PartitionID) ([]int64, error) {
 	bounds := make([]Bound, len(partitions))
 	for i, p := range partitions {
 		bounds[i] = Bound{Partition: p, Offset: math.MinInt64}
 	}
-	err = c.broadcast(ctx, shardRequest{Beyond: bounds}, func(r shardResponse) { producers = append(producers, r.Beyond...) })
+	return c.gatherProducers(ctx, shardRequest{Beyond: bounds})
+}
+
+// gatherProducers broadcasts a request, and lists in order the producers that the shards name.
+func (c *Coordinator) gatherProducers(ctx context.Context, req shardRequest) (producers []int64, err error) {
+	err = c.broadcast(ctx, req, func(r shardResponse) { producers = append(producers, r.Beyond...) })
 	slices.Sort(producers)
 	return slices.Compact(producers), err
 }

@@ -59,7 +59,7 @@ func (s *sharedCalls) lowerOffsets(ctx context.Context, owner string, partition 
 func (s *sharedCalls) lowerMany(ctx context.Context, owner string, bounds []broker.OffsetBound) ([]struct{}, error) {
 	ctx, cancel := s.forCoordinators(ctx)
 	defer cancel()
-	_, err := s.host.LowerOffsets(ctx, owner, bounds)
+	err := s.host.LowerOffsets(ctx, owner, bounds)
 	if err != nil && owner != anyOwner {
 		s.host.Logger().Warn("failing over without clamping some groups' synced offsets", "partitions", len(bounds), "error", err)
 		err = nil
